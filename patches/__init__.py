@@ -1,0 +1,1 @@
+"""One upstream defect a file: why, when it applies, and its hooks."""

@@ -1,0 +1,44 @@
+"""The runtime needs one token for each embedding row, and upstream asserts or writes another number when they differ."""
+
+from typing import Any
+
+from portkit.patching import Checkpoint, Metadata, Original, Patch, Pending, current, hooked, stand_aside
+
+TOKENS = "tokenizer.ggml.tokens"
+FILLERS = {"tokenizer.ggml.token_type": 5, "tokenizer.ggml.scores": -10000.0}  # 5: unused
+
+
+def has_vocabulary(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.vocabulary and checkpoint.vocabulary.size and checkpoint.embeddings)
+
+
+def fit_to_rows(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+    vocabulary, metadata = current().checkpoint.vocabulary, Metadata(model.gguf_writer)
+    assert vocabulary
+    table = next(
+        (shard["token_embd.weight"] for shard in model.gguf_writer.tensors if "token_embd.weight" in shard), None
+    )
+    if table is None or (rows := table.shape[0]) != model.hparams.get("vocab_size"):
+        stand_aside()
+        original(*args, **kwargs)
+        return
+
+    def with_room(set_vocab: Original, _: Any) -> None:
+        model.hparams["vocab_size"] = max(rows, vocabulary.size)
+        set_vocab()
+
+    with hooked(type(model), "set_vocab", with_room):
+        original(*args, **kwargs)
+    if tokens := metadata.get(TOKENS):
+        text = str.encode if isinstance(tokens[0], bytes) else str
+        metadata[TOKENS] = [*tokens[:rows], *(text(f"[PAD{i}]") for i in range(len(tokens), rows))]
+        for key in FILLERS.keys() & metadata.keys():
+            metadata[key] = [*metadata[key][:rows], *[FILLERS[key]] * (rows - len(tokens))]
+        for key in [key for key in metadata if key.endswith("_token_id") and key.startswith("tokenizer.")]:
+            if metadata[key] >= rows:
+                del metadata[key]
+    if not metadata.changed:
+        stand_aside()
+
+
+PATCH = Patch(status=Pending(), applies=has_vocabulary, hooks={"TextModel.prepare_metadata": fit_to_rows})

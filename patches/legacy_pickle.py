@@ -1,0 +1,17 @@
+"""Upstream memory-maps `.bin` weights, which fails on files in the format from before torch 1.6."""
+
+import zipfile
+from typing import Any
+
+from portkit.patching import Checkpoint, Original, Patch, Pending
+
+
+def has_old_files(checkpoint: Checkpoint) -> bool:
+    return any(name.endswith(".bin") and not zipfile.is_zipfile(path) for name, path in checkpoint.weights.items())
+
+
+def read_whole(original: Original, file: Any, **options: Any) -> Any:
+    return original(file, **options | {"mmap": zipfile.is_zipfile(file), "weights_only": True})
+
+
+PATCH = Patch(status=Pending(), applies=has_old_files, hooks={"torch.load": read_whole})

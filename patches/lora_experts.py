@@ -1,0 +1,56 @@
+"""peft keeps one pair for all routed experts, and upstream wants a pair for each expert and each projection."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from portkit.checks.adapter import pairs
+from portkit.patching import Checkpoint, Patch, Pending, current, editing_adapter
+
+EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.lora_([AB])\.weight")
+
+
+def adapts_experts(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.adapter and any(".experts." in name for name in checkpoint.adapter.tensors))
+
+
+def projections(stack: str) -> list[str]:
+    return ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+
+
+def per_expert(tensors: dict[str, Any]) -> dict[str, Any]:
+    from portkit.checks.adapter_fit import expert_parameter, short
+    from portkit.modeling import skeleton
+
+    checkpoint = current().checkpoint
+    assert checkpoint.adapter
+    if (model := skeleton(checkpoint)) is None:
+        return tensors
+    for module, pair in pairs(checkpoint.adapter).items():
+        if found := expert_parameter(checkpoint.adapter, module, model):
+            (count, rows, columns), names = found[1].shape, projections(found[0])
+            a, b = tensors.pop(pair["A"]).reshape(count, -1, columns), tensors.pop(pair["B"]).reshape(rows, -1, count)
+            for expert in range(count):
+                for name, part in zip(names, b[:, :, expert].chunk(len(names)), strict=True):
+                    prefix = f"base_model.model.{module.replace('.base_layer', '')}.{expert}.{name}"
+                    tensors[f"{prefix}.lora_A.weight"], tensors[f"{prefix}.lora_B.weight"] = a[expert], part
+
+    # Upstream stacks a layer's experts once it has them all, so whatever is not adapted gets a pair of zeros.
+    layers: dict[str, dict[str, Any]] = defaultdict(dict)
+    for match in filter(None, map(EXPERT.fullmatch, list(tensors))):
+        if match[4] == "A":
+            layers[match[1]][match[3]] = tensors[match[0]]
+    modules = {short(name): module for name, module in model.named_modules()}
+    for layer, adapted in layers.items():
+        stacks = modules[short(layer)].named_parameters(recurse=False) if short(layer) in modules else ()
+        for stack, (count, rows, columns) in ((name, value.shape) for name, value in stacks if value.ndim == 3):
+            for name in projections(stack):
+                like = adapted.get(name, next(iter(adapted.values())))
+                shapes = {"A": (len(like), columns), "B": (rows // len(projections(stack)), len(like))}
+                for expert in range(count):
+                    for half, shape in shapes.items():
+                        tensors.setdefault(f"{layer}.{expert}.{name}.lora_{half}.weight", like.new_zeros(shape))
+    return tensors
+
+
+PATCH = Patch(status=Pending(), applies=adapts_experts, hooks=editing_adapter(per_expert))

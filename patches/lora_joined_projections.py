@@ -1,0 +1,61 @@
+"""Upstream joins Qwen3.5's linear-attention projections in a model but not in its adapter, which then doesn't load.
+
+Two pairs become one: their As stacked, their Bs on a diagonal.
+"""
+
+from typing import Any
+
+from portkit.patching import Checkpoint, Original, Patch, Pending, Upstream, current
+
+
+def adapts_linear_attention(checkpoint: Checkpoint) -> bool:
+    adapter = checkpoint.adapter
+    # A quantized base keeps its projections apart, for the sake of their scales.
+    return bool(adapter and not adapter.base_is_quantized and any(".in_proj_" in name for name in adapter.tensors))
+
+
+def join(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+    import gguf
+    import numpy as np
+
+    writer, sizes, held = model.gguf_writer, model.hparams, {}
+    merges = {
+        gguf.TENSOR_NAMES[joined]: [gguf.TENSOR_NAMES[part] for part in parts]
+        for joined, parts, _ in getattr(model, "_SHARED_INPUT_MERGES", ())
+    }
+    layers = [i for i, kind in enumerate(sizes["layer_types"]) if kind == "linear_attention"] if merges else []
+    wanted = {f"{part.format(bid=i)}.weight" for parts in merges.values() for part in parts for i in layers}
+
+    def hold_back(add_tensor: Original, _: Any, name: str, data: Any, **options: Any) -> None:
+        if name.rpartition(".")[0] in wanted:
+            held[name] = gguf.quants.dequantize(gguf.LazyNumpyTensor.to_eager(data), options["raw_dtype"])
+        else:
+            add_tensor(name, data, **options)
+
+    with current().hook("gguf.GGUFWriter.add_tensor", hold_back):
+        original(*args, **kwargs)
+    heads = sizes.get("linear_num_value_heads", 0)
+    values = heads * sizes.get("linear_value_head_dim", 0)
+    keys = sizes.get("linear_num_key_heads", 0) * sizes.get("linear_key_head_dim", 0)
+    rows = {"attn_qkv": 2 * keys + values, "attn_gate": values, "ssm_beta": heads, "ssm_alpha": heads}
+    for layer in layers:
+        for joined, parts in merges.items():
+            names = [f"{part.format(bid=layer)}.weight" for part in parts]
+            if not (present := [held[f"{name}.lora_a"] for name in names if f"{name}.lora_a" in held]):
+                continue
+            a, column, blocks = np.concatenate(present), 0, []
+            for name in names:
+                blocks.append(np.zeros((rows[name.split(".")[2]], len(a)), np.float32))
+                if (b := held.get(f"{name}.lora_b")) is not None:
+                    # The runtime divides by the rank, which is now the sum of both.
+                    blocks[-1][:, column : column + b.shape[1]] = b * (len(a) / b.shape[1])
+                    column += b.shape[1]
+            writer.add_tensor(f"{joined.format(bid=layer)}.weight.lora_a", a)
+            writer.add_tensor(f"{joined.format(bid=layer)}.weight.lora_b", np.concatenate(blocks))
+
+
+def fixed(upstream: Upstream) -> bool:
+    return not any(getattr(cls, "_SHARED_INPUT_MERGES", ()) for cls in upstream.classes.values())
+
+
+PATCH = Patch(status=Pending(), applies=adapts_linear_attention, hooks={"ModelBase.prepare_tensors": join}, fixed=fixed)

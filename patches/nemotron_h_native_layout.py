@@ -1,0 +1,33 @@
+"""Saved with `save_original_format=False`, Nemotron-H has other names and stacked experts, which upstream can't read."""
+
+import re
+from functools import partial
+from typing import Any
+
+from portkit.patching import Checkpoint, Original, Patch, Pending
+
+STACKED = re.compile(r"(.*\.mixer\.experts)\.(up_proj|down_proj)")
+
+
+def has_native_names(checkpoint: Checkpoint) -> bool:
+    native = any(name.startswith("model.") or STACKED.fullmatch(name) for name in checkpoint.tensors)
+    return checkpoint.config.get("model_type") == "nemotron_h" and native and not checkpoint.adapter
+
+
+def one_expert(load: Any, expert: int) -> Any:
+    return load()[expert]
+
+
+def restore_layout(original: Original, model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+    for name, load in original(*args, **kwargs).items():
+        name = re.sub(r"^model\.", "backbone.", name)
+        if match := STACKED.fullmatch(name):
+            for expert in range(load().shape[0]):
+                tensors[f"{match[1]}.{expert}.{match[2]}.weight"] = partial(one_expert, load, expert)
+        else:
+            tensors[name] = load
+    return tensors
+
+
+PATCH = Patch(status=Pending(), applies=has_native_names, hooks={"NemotronHModel.index_tensors": restore_layout})

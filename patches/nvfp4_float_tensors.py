@@ -1,0 +1,90 @@
+"""Upstream keeps every NVFP4 weight packed, even where the runtime has no scale for it or a row doesn't fill a block.
+
+Routers, embeddings, draft layers and odd row lengths are decoded to float, exactly, and then converted like any other.
+"""
+
+import re
+from functools import partial
+from typing import Any
+
+from portkit.checkpoint.quantization import has_nvfp4
+from portkit.patching import Original, Patch, Pending, current, stand_aside
+
+# Upstream's NVFP4 path skips modify_tensors, so only the modules that it is known to get right stay packed.
+STAY_PACKED = re.compile(r"(.*\.)?([qkvo]_proj|(gate|up|down|in|out)_proj|in_proj_(qkv|z|a|b)|w[123])")
+PARTS = (
+    "weight",
+    "weight_packed",
+    "weight_scale",
+    "weight_scale_2",
+    "weight_global_scale",
+    "input_scale",
+    "input_global_scale",
+)
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+BLOCK = 64
+
+
+def decode(packed: Any, scale: Any, overall: Any, inverted: bool) -> Any:
+    import torch
+
+    codes = torch.stack([packed & 15, packed >> 4], dim=-1).reshape(*scale.shape, 16)
+    step = scale.float() * (1 / overall.float() if inverted else overall.float()).reshape(())
+    return (torch.tensor(E2M1)[codes.int()] * step[..., None]).flatten(-2)
+
+
+def decoded(parts: dict[str, Any]) -> Any:
+    import torch
+
+    lazy, inverted = current().upstream["LazyTorchTensor"], "weight_global_scale" in parts
+    packed = parts.get("weight_packed", parts.get("weight"))()
+    arguments = (
+        packed,
+        parts["weight_scale"](),
+        parts["weight_global_scale" if inverted else "weight_scale_2"](),
+        inverted,
+    )
+    if not isinstance(packed, lazy):
+        return decode(*arguments)
+    meta = lazy.meta_with_dtype_and_shape(torch.float32, (packed.shape[0], 2 * packed.shape[1]))
+    return lazy(meta=meta, args=arguments, func=decode)
+
+
+def must_decode(model: Any, module: str, columns: int) -> bool:
+    layer = re.search(r"layers\.(\d+)\.", module)
+    draft = module.startswith("mtp.") or (layer and int(layer[1]) >= model.hparams.get("num_hidden_layers", 10**6))
+    scaled_head = module == "lm_head" and '"scale"' in "".join(re.findall(r"LLM_TENSOR_OUTPUT,.*", runtime_loader()))
+    return bool(draft or columns % BLOCK or not (STAY_PACKED.fullmatch(module) or scaled_head))
+
+
+def runtime_loader() -> str:
+    return current().upstream.runtime_source("src/llama-model.cpp")
+
+
+def decode_first(original: Original, model: Any) -> None:
+    import torch
+
+    tensors, columns, floats = model.model_tensors, {}, []
+    for name in tensors:
+        module, _, part = name.rpartition(".")
+        if part in PARTS[:2]:
+            weight = tensors[name]()
+            if weight.dtype == torch.uint8 and weight.ndim == 2 and f"{module}.weight_scale" in tensors:
+                columns[module] = 2 * weight.shape[1]
+            else:
+                floats.append(module)
+
+    def group(module: str) -> str:  # a layer's experts are stacked together, so they go the same way
+        return re.sub(r"(\.experts)\.\d+\..*", r"\1", module)
+
+    chosen = {group(module) for module in floats} | {group(m) for m in columns if must_decode(model, m, columns[m])}
+    modules = [module for module in columns if group(module) in chosen]
+    for module in modules:
+        parts = {part: tensors.pop(f"{module}.{part}") for part in PARTS if f"{module}.{part}" in tensors}
+        tensors[f"{module}.weight"] = partial(decoded, parts)
+    if not modules:
+        stand_aside()
+    original()
+
+
+PATCH = Patch(status=Pending(), applies=has_nvfp4, hooks={"ModelBase.prepare_tensors": decode_first})

@@ -1,0 +1,77 @@
+"""Upstream packs every NVFP4 weight before it writes the first, so it holds the whole model in memory.
+
+Here its own packing code runs for each tensor only when that tensor is written.
+"""
+
+import copy
+from functools import partial
+from typing import Any
+
+from portkit.checkpoint.quantization import has_nvfp4
+from portkit.patching import Original, Patch, Pending, current, stand_aside
+
+
+class Packed(Exception):
+    """Carries the bytes out of upstream's repacking, before it adds them to the file a second time."""
+
+
+def deferred(shape: tuple[int, ...], compute: Any) -> Any:
+    import gguf
+    import numpy as np
+
+    return gguf.LazyNumpyTensor(meta=gguf.LazyNumpyTensor.meta_with_dtype_and_shape(np.uint8, shape), func=compute)
+
+
+def placeholder(compute: Any, weight: Any, scale: Any) -> tuple[Any, list[int]]:
+    """Stands in for _nvfp4_pack: 36 bytes for every 64 values."""
+    rows, blocks = weight.shape[0], scale.shape[1] // 4
+    return deferred((rows, 36 * blocks), compute), [rows, 64 * blocks]
+
+
+def pack_lazily(original: Original, model: Any) -> None:
+    import numpy as np
+
+    from portkit.fast.graph import evaluate, is_lazy
+
+    if not model.lazy:
+        stand_aside()
+        original()
+        return
+    session, pack, repack = current(), model._nvfp4_pack, type(model)._repack_nvfp4
+
+    def run_repack(packer: Any, name: str, *tensors: Any) -> None:
+        twin = copy.copy(model)
+        twin._nvfp4_pack = packer
+        repack(twin, name, *evaluate(tensors))
+        vars(model).update(
+            {key: value for key, value in vars(twin).items() if key not in vars(model) and value is not packer}
+        )
+
+    def capture(weight: Any, scale: Any) -> None:
+        raise Packed(pack(weight, scale)[0])
+
+    def replay(*arguments: Any) -> Any:
+        try:
+            run_repack(capture, *arguments)
+        except Packed as packed:
+            return packed.args[0]
+
+    def stack(stack_now: Original, experts: list[Any], axis: int = 0) -> Any:
+        if not is_lazy(experts[0]):
+            return stack_now(experts, axis=axis)
+        stacked = deferred((len(experts), *experts[0].shape), lambda: np.stack(evaluate(experts)))
+        stacked.tofile = lambda file: [file.write(evaluate(expert)) for expert in experts]
+        return stacked
+
+    # Single weights may be reordered on their way to _nvfp4_pack; experts go straight there.
+    model._repack_nvfp4 = lambda *arguments: run_repack(partial(placeholder, partial(replay, *arguments)), *arguments)
+    model._nvfp4_pack = lambda *pair: placeholder(lambda: pack(*evaluate(pair))[0], *pair)
+    with (
+        session.hook("LazyTorchTensor.to_eager", lambda _, cls, t: t if len(t.shape) > 1 else evaluate(t).clone()),
+        session.hook("numpy.stack", stack),
+    ):
+        original()
+    del model._repack_nvfp4, model._nvfp4_pack
+
+
+PATCH = Patch(status=Pending(), applies=has_nvfp4, hooks={"ModelBase._generate_nvfp4_tensors": pack_lazily})

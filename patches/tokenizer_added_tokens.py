@@ -1,0 +1,41 @@
+"""Upstream turns added tokens into padding, mangles them or drops their special flag, depending on the file they are in."""
+
+from portkit.patching import Checkpoint, Metadata, Patch, Pending, current, editing_metadata
+
+TOKENS, TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
+UNKNOWN, CONTROL, USER_DEFINED, BYTE = 2, 3, 4, 6
+
+
+def has_added_tokens(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.vocabulary and checkpoint.vocabulary.added)
+
+
+def restore(metadata: Metadata) -> None:
+    vocabulary, model = current().checkpoint.vocabulary, metadata.get("tokenizer.ggml.model")
+    assert vocabulary
+    if model not in ("llama", "gpt2") or TYPES not in metadata:
+        return
+    tokens, types = list(metadata[TOKENS]), list(metadata[TYPES])
+    encode = str.encode if isinstance(tokens[0], bytes) else str
+    for token in (token for token in vocabulary.added if token["id"] < len(tokens)):
+        number, text = token["id"], token["content"]
+        # In a SentencePiece vocabulary, a run of spaces is saved with ▁ but must match the spaces in a text.
+        spaced = vocabulary.kind != "byte-level" and not token["special"]
+        wanted = encode(text.replace("▁", " ") if spaced else text)
+        # Some converters make a special token visible on purpose; SentencePiece's path does it by accident.
+        settled = (
+            (UNKNOWN, CONTROL, BYTE)
+            if token["special"] and model == "llama"
+            else (UNKNOWN, CONTROL, BYTE, USER_DEFINED)
+        )
+        if types[number] not in settled or tokens[number] not in (wanted, encode(text)):
+            types[number] = CONTROL if token["special"] else USER_DEFINED
+        if types[number] == USER_DEFINED or tokens[number] != encode(text):
+            tokens[number] = wanted
+    if len(set(tokens)) == len(tokens):  # the runtime aborts on a duplicate
+        metadata[TOKENS] = tokens
+    if types != list(metadata[TYPES]):
+        metadata[TYPES] = [int(kind) for kind in types]
+
+
+PATCH = Patch(status=Pending(), applies=has_added_tokens, hooks=editing_metadata(restore))

@@ -1,0 +1,18 @@
+"""A token id of -1 in config.json means that there is no such token, and upstream raises on it."""
+
+from typing import Any
+
+from portkit.patching import Checkpoint, Original, Patch, Pending
+
+
+def has_negative_id(checkpoint: Checkpoint) -> bool:
+    settings = [*checkpoint.config.items(), *checkpoint.settings.items()]
+    return any(key.endswith("_token_id") and type(value) is int and value < 0 for key, value in settings)
+
+
+def skip_negative(original: Original, vocabulary: Any, kind: str, number: Any) -> None:
+    if type(number) is not int or number >= 0:
+        original(kind, number)
+
+
+PATCH = Patch(status=Pending(), applies=has_negative_id, hooks={"gguf.SpecialVocab._set_special_token": skip_negative})

@@ -1,0 +1,92 @@
+"""Upstream identifies a pre-tokenizer by a hash of token ids, which one added token breaks and which can pick wrong rules."""
+
+import json
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+from portkit.errors import InputError
+from portkit.patching import Checkpoint, Original, Patch, Pending, current, stand_aside
+from portkit.tokenization import splitting
+from portkit.tokenization.vocabulary import Vocabulary
+
+
+def has_vocabulary(checkpoint: Checkpoint) -> bool:
+    return checkpoint.vocabulary is not None
+
+
+def by_hash(original: Original, tokenizer: Any) -> str | None:
+    with suppress(NotImplementedError):
+        return str(original(tokenizer))
+    return None
+
+
+def runtime_knows(name: str) -> bool:
+    return f'tokenizer_pre == "{name}"' in current().upstream.runtime_source("src/llama-vocab.cpp")
+
+
+def by_rules(vocabulary: Vocabulary, hashed: str | None, hashed_as_saved: str | None) -> str:
+    document = vocabulary.document()
+    tabled = {name for rules in splitting.TABLE for name in rules.names}
+    if not splitting.normalizer_is_supported(vocabulary):
+        if not hashed_as_saved:
+            raise no_match("normalizer", document["normalizer"])
+        current().findings.warn(
+            "llama.cpp doesn't apply tokenizer.json's normalizer, so some texts will split otherwise."
+        )
+    if (rules := splitting.identify(document["pre_tokenizer"])) is None:
+        if hashed_as_saved and hashed_as_saved not in tabled:  # a rarer family, which upstream knows and we don't
+            return hashed_as_saved
+        raise no_match("splitting rule", document["pre_tokenizer"])
+    exact = rules.whole_words if document["model"].get("ignore_merges") else rules.merging
+    hashed = next((name for name in (hashed, hashed_as_saved) if name in rules.names), None)
+    if hashed in exact:
+        return str(hashed)
+    names = [name for name in exact if runtime_knows(name)]
+    others = [name for name in (hashed, *rules.names) if name and runtime_knows(name)]
+    # Where it makes no difference, the name that upstream chose, or the best known one, loads in more runtimes.
+    if others and (hashed or not names or "inkling2" in names) and splitting.merges_reach_every_token(vocabulary):
+        return others[0]
+    if names:
+        return names[0]
+    if hashed:
+        current().findings.warn(
+            f"llama.cpp's {hashed} doesn't follow ignore_merges, so rare words will split otherwise."
+        )
+        return hashed
+    raise no_match("splitting rule with this ignore_merges", document["pre_tokenizer"])
+
+
+def no_match(what: str, rule: Any) -> InputError:
+    return InputError(
+        f"llama.cpp has no equivalent of tokenizer.json's {what}: {json.dumps(rule, ensure_ascii=False)[:900]}. "
+        "If you accept different tokens, choose the nearest with --pre-tokenizer NAME, and check it with `portkit verify`."
+    )
+
+
+def identify(original: Original, model: Any, tokenizer: Any) -> str:
+    session = current()
+    vocabulary, hashed = session.checkpoint.vocabulary, by_hash(original, tokenizer)
+    assert vocabulary
+    if name := session.pre_tokenizer:
+        if not runtime_knows(name):
+            common = ", ".join(rules.names[0] for rules in splitting.TABLE)
+            raise InputError(f"llama.cpp has no pre-tokenizer named {name}. The common ones: {common}.")
+    elif vocabulary.kind == "byte-level":
+        # transformers 5 rebuilds a tokenizer from its class, so what upstream hashes may not be the file.
+        as_saved = SimpleNamespace(encode=lambda text: vocabulary.tokenizer.encode(text).ids)
+        name = by_rules(vocabulary, hashed, by_hash(original, as_saved))
+    elif hashed:
+        name = hashed
+    elif vocabulary.text and vocabulary.document()["model"].get("type") == "WordPiece":
+        name = "default"  # the runtime's WordPiece has one rule, whatever the name
+    else:
+        raise no_match(
+            "splitting rule", vocabulary.document().get("pre_tokenizer") if vocabulary.text else "it is missing"
+        )
+    if name == hashed:
+        stand_aside()
+    return name
+
+
+PATCH = Patch(status=Pending(), applies=has_vocabulary, hooks={"TextModel.get_vocab_base_pre": identify})

@@ -1,0 +1,100 @@
+"""What is known about a checkpoint from its small files and its tensor headers."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from portkit.source import Source
+from portkit.tokenization.vocabulary import Vocabulary
+
+HEADS = ("lm_head.weight", "embed_out.weight")
+EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|wte|embed_in|embeddings?|word_embeddings|tok_embeddings)\.weight$")
+OTHER_TOWERS = re.compile(r"vis(ual|ion)|audio|image|projector|connector|talker|token2wav|code2wav")
+TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "lm_config")
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    key: str  # its name in the file
+    file: Path
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+    offset: int | None = None  # None in a .bin file
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A PEFT adapter."""
+
+    source: Source
+    config: dict[str, Any]
+    tensors: dict[str, TensorInfo]
+    weights: Path
+    files: dict[str, Path]
+    texts: dict[str, str]
+    base_is_quantized: bool = False
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    config: dict[str, Any]
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)  # by name, without training wrappers' prefixes
+    weights: dict[str, Path] = field(default_factory=dict)  # the files that hold them
+    files: dict[str, Path] = field(default_factory=dict)  # every other file that upstream may read
+    texts: dict[str, str] = field(default_factory=dict)  # clean copies of the text files among those
+    ignored: tuple[str, ...] = ()  # weight files that don't count
+    hollow: bool = False  # the weight files hold only their headers
+    unrecognised: str | None = None  # why this is no transformers checkpoint; upstream may still know its layout
+    adapter: Adapter | None = None  # set when an adapter for this base is being converted
+    vocabulary: Vocabulary | None = None
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The language model's settings, wherever the config nests them."""
+        nested = next((self.config[key] for key in TEXT_CONFIGS if isinstance(self.config.get(key), dict)), {})
+        return self.config | nested
+
+    @property
+    def model_type(self) -> str:
+        return str(self.settings.get("model_type") or "")
+
+    @property
+    def architecture(self) -> str:
+        return str((self.config.get("architectures") or self.settings.get("architectures") or [""])[0])
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        """The rotary settings of the full-attention layers, in either config dialect."""
+        rope = self.settings.get("rope_parameters") or self.settings.get("rope_scaling") or {}
+        rope = rope.get("full_attention") or rope
+        theta = self.settings.get("rope_theta") or self.settings.get("rotary_emb_base")
+        return {"rope_theta": theta, "rope_type": rope.get("type") or "default", **rope}
+
+    @cached_property
+    def head_size(self) -> int | None:
+        """Where a config has both the old and the new key and they differ, the tensors decide."""
+        stated = [self.settings[key] for key in ("head_dim", "attention_head_dim") if self.settings.get(key)]
+        rows = {info.shape[0] for name, info in self.tensors.items() if name.endswith("q_proj.weight") and info.shape}
+        fitting = [size for size in stated if size * self.settings.get("num_attention_heads", 0) in rows]
+        return next(iter(fitting + stated), None)
+
+    @cached_property
+    def head(self) -> str | None:
+        return self._language_tensor([name for name in self.tensors if name.endswith(HEADS)])
+
+    @cached_property
+    def embeddings(self) -> str | None:
+        return self._language_tensor([name for name in self.tensors if EMBEDDINGS.search(name)])
+
+    def _language_tensor(self, names: list[str]) -> str | None:
+        return min(
+            (name for name in names if not OTHER_TOWERS.search(name) and "mtp" not in name), key=len, default=None
+        )

@@ -1,0 +1,147 @@
+"""Builds the Checkpoint and Adapter values, and refuses what their files alone show to be wrong."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from portkit import hub
+from portkit.checkpoint.headers import MAX_TENSORS, hollow_copy, read_tensors
+from portkit.checkpoint.model import Adapter, Checkpoint, TensorInfo
+from portkit.checkpoint.small_files import is_extra, is_small, is_tokenizer_file, read_small_files
+from portkit.checkpoint.weights import ADAPTER_WEIGHTS, LEFTOVERS, WEIGHT_SUFFIXES, NoWeights, choose_weights
+from portkit.errors import InputError, some
+from portkit.findings import Findings
+from portkit.source import Source
+from portkit.tokenization.vocabulary import read_vocabulary
+
+# What torch.compile, distributed training, activation checkpointing and PEFT put into names.
+WRAPPERS = re.compile(
+    r"^(_orig_mod\.|module\.|_forward_module\.|base_model\.model\.)+"
+    r"|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+
+
+def read_settings(source: Source, findings: Findings, *, code: bool = False, config: str = "config.json") -> Checkpoint:
+    """A checkpoint without its weights. `code` includes its Python files."""
+    names = [name for name in source.names if is_small(name) or (code and name.endswith(".py"))]
+    files, texts, documents = read_small_files(source, names, findings)
+    checkpoint = Checkpoint(source, documents.get(config, {}), files=files, texts=texts)
+    if config not in source.names:
+        if any(name in source.names for name in ADAPTER_WEIGHTS):
+            choose_weights(source)  # says what to do with an adapter
+        inner = [name.removesuffix(f"/{config}") for name in source.names if name.endswith(f"/{config}")]
+        cure = f"Did you mean its subfolder {some(inner)}?" if inner else "Download it, or give the folder that has it."
+        return replace(checkpoint, unrecognised=f"{source.label} has no {config}. {cure}")
+    if config == "config.json":
+        with findings.collecting():
+            return replace(checkpoint, vocabulary=read_vocabulary(documents, texts, checkpoint.settings))
+    return checkpoint
+
+
+def with_weights(
+    checkpoint: Checkpoint, findings: Findings, *, hollow: Path | None = None, mistral: bool = False
+) -> Checkpoint:
+    """Add the weights. From the hub, `hollow` is a folder for stand-ins that spare the download."""
+    source = checkpoint.source
+    names: list[str] = []
+    index: dict[str, str] = {}
+    with findings.collecting():
+        try:
+            if mistral:
+                names = [name for name in source.names if re.fullmatch(r"consolidated.*\.safetensors", name)]
+            if not names:
+                names, index = choose_weights(source, checkpoint.config.get("transformers_weights"))
+        except NoWeights as error:
+            checkpoint = replace(checkpoint, unrecognised=checkpoint.unrecognised or str(error))
+    if checkpoint.unrecognised and (source.repo or findings.problems):
+        findings.refuse(checkpoint.unrecognised)
+    if source.repo and findings.problems and not hollow:
+        findings.raise_problems()  # before the long download
+
+    weights: dict[str, Path] = {}
+    tensors: dict[str, TensorInfo] = {}
+    stand_ins = False
+    for name in names:
+        with findings.collecting():
+            if hollow and source.repo and source.revision and not hub.cached(source.repo, source.revision, name):
+                stand_ins = True
+                if not name.endswith(".safetensors"):
+                    findings.warn(f"{name} has no header to read without downloading it, so its tensors are unchecked.")
+                    continue
+                path = hollow_copy(source, name, hollow)
+            else:
+                path = source.path(name)
+            _add(tensors, read_tensors(path, name), name, index)
+            weights[name] = path
+    if len(weights) == len(names):
+        keys = {tensor.key for tensor in tensors.values()}
+        if absent := [key for key in index if key not in keys]:
+            findings.refuse(
+                f"The index places {some(absent)} in {index[absent[0]]}, which doesn't hold it. "
+                "The files come from different saves: download them again."
+            )
+    extras = {name: source.path(name) for name in source.names if _wanted(checkpoint, name, names, bool(hollow))}
+    ignored = [n for n in source.names if n.endswith(WEIGHT_SUFFIXES) and "/" not in n and n not in names]
+    return replace(
+        checkpoint,
+        tensors=tensors,
+        weights=weights,
+        files=checkpoint.files | extras,
+        ignored=tuple(ignored),
+        hollow=stand_ins,
+    )
+
+
+def _wanted(checkpoint: Checkpoint, name: str, weights: list[str], headers_only: bool) -> bool:
+    if name in weights or name in checkpoint.files:
+        return False
+    if checkpoint.source.repo:  # other parts of the model lie in subfolders
+        return not headers_only and "/" in name and name.endswith(".safetensors") and not LEFTOVERS.fullmatch(name)
+    return is_extra(name) or (bool(checkpoint.unrecognised) and name.endswith((*WEIGHT_SUFFIXES, ".index.json")))
+
+
+def _add(tensors: dict[str, TensorInfo], found: list[TensorInfo], file: str, index: dict[str, str]) -> None:
+    if not found:
+        raise InputError(f"{file} holds no tensors. Save the model again, after gathering its weights.")
+    for tensor in found:
+        name = WRAPPERS.sub("", tensor.key)
+        if name in tensors and index.get(tensor.key) != file:
+            raise InputError(f"{name} is stored twice, in {tensors[name].file.name} and {file}. Save the model again.")
+        tensors[name] = tensor
+    if len(tensors) > MAX_TENSORS:
+        raise InputError(f"The checkpoint has more tensors than the limit of {MAX_TENSORS:,}. Check its shards.")
+
+
+def read_adapter(source: Source, findings: Findings) -> Adapter:
+    config = "adapter_config.json"
+    weights = next((name for name in ADAPTER_WEIGHTS if name in source.names), None)
+    if config not in source.names:
+        if "config.json" in source.names and not weights:
+            raise InputError(f"{source.label} holds a model, not an adapter. Convert it with `portkit convert`.")
+        raise InputError(f"{source.label} has no {config}. Give the folder that PEFT's save_pretrained() wrote.")
+    if not weights:
+        raise InputError(f"{source.label} has no {' or '.join(ADAPTER_WEIGHTS)}. Download the adapter's weights.")
+    names = [name for name in source.names if name in (config, "README.md") or is_tokenizer_file(name)]
+    files, texts, documents = read_small_files(source, names, findings)
+    path = source.path(weights)
+    tensors: dict[str, Any] = {}
+    with findings.collecting():
+        tensors = {tensor.key: tensor for tensor in read_tensors(path, weights)}
+        if not tensors:
+            raise InputError(f"{weights} holds no tensors. Save the adapter again, after gathering its weights.")
+    findings.raise_problems()
+    return Adapter(source, documents[config], tensors, path, files | {weights: path}, texts)
+
+
+def with_adapters_tokenizer(base: Checkpoint, adapter: Adapter) -> Checkpoint:
+    """A tokenizer saved with an adapter is the fine-tune's own, with its added tokens and its chat template."""
+    if "tokenizer.json" not in adapter.files:
+        return base
+    theirs = {name: path for name, path in adapter.files.items() if is_tokenizer_file(name)}
+    files = {name: path for name, path in base.files.items() if not is_tokenizer_file(name)} | theirs
+    texts = {name: text for name, text in base.texts.items() if not is_tokenizer_file(name)}
+    texts |= {name: adapter.texts[name] for name in theirs if name in adapter.texts}
+    documents = {name: json.loads(text) for name, text in texts.items() if name.endswith(".json")}
+    return replace(base, files=files, texts=texts, vocabulary=read_vocabulary(documents, texts, base.settings))

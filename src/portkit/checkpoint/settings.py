@@ -1,0 +1,46 @@
+"""Gives the numbers in JSON files the types that their keys call for."""
+
+import math
+import re
+from typing import Any
+
+from portkit.errors import InputError
+
+COUNTS = re.compile(
+    r"(^|_)(size|dim|dims|layers?|heads?|experts|embeddings|positions|window|kernel|length|groups?|interval|rank"
+    r"|indices|section|bits|top_k|tok|token_ids?)$|^(num|n|d)_|^(r|id|ids|type_id)$"
+)
+REALS = re.compile(r"(^|_)(eps|epsilon|theta|factor|temperature|top_p|min_p|penalty|alpha|pct)$|^rotary_emb_base$")
+TABLES = ("vocab", "rank_pattern")  # their keys are data, and their values are counts
+NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*", re.ASCII)
+OBJECTS = ("rope_parameters", "rope_scaling", "quantization_config", "added_tokens_decoder")
+
+
+def retyped(value: Any, file: str, key: str = "") -> Any:
+    """`value` with `2.0` and `"2"` turned into 2 where a count belongs. Other values stay as they are."""
+    if isinstance(value, dict):
+        if set(value) == {"__float__"} and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
+            return retyped(float(value["__float__"]), file, key)
+        if key in TABLES:
+            return {name: _whole(item) for name, item in value.items()}
+        return {name: retyped(item, file, name) for name, item in value.items()}
+    if key in OBJECTS and value:
+        raise InputError(f"{file}: {key} must be an object, in braces, but is {value!r}. Mend it.")
+    if isinstance(value, list):
+        if key in ("merges", "vocab"):
+            return value
+        items = [retyped(item, file, key) for item in value]
+        return value if len({type(item) for item in items}) > len({type(item) for item in value}) else items
+    real, count = REALS.search(key), COUNTS.search(key)
+    if isinstance(value, str) and key not in ("id", "ids") and (real or count):
+        if NUMBER.fullmatch(value):
+            value = float(value)
+        elif (real or key.endswith(("_size", "_embeddings"))) and re.fullmatch(r"\s*\d[\d\s.,eE+-]*", value):
+            raise InputError(f"{file}: {key} is {value!r}, which is not a number. Write it like 1000 or 0.5.")
+    if real and isinstance(value, float) and not math.isfinite(value):
+        raise InputError(f"{file}: {key} is {value}. Give it a finite value.")
+    return _whole(value) if count and not real else value
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,58 @@
+"""Builds the folder that upstream reads: links to the chosen weights, and clean copies of the small files.
+
+Encodings, stray files, the folder's name and the checkpoint's own Python all end here. The source is never written to.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from portkit.checkpoint.model import Adapter, Checkpoint
+
+INDEX = "model.safetensors.index.json"
+MAY_NAME_CODE = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+
+
+def stage(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool = False) -> Path:
+    texts = dict(checkpoint.texts)
+    for name in MAY_NAME_CODE:
+        if name in texts:
+            document = json.loads(texts[name])
+            if "auto_map" in document and not trust_remote_code:
+                document["auto_map"] = _without_code(document["auto_map"])
+                if not document["auto_map"]:
+                    del document["auto_map"]
+            if str(document.get("_name_or_path")).startswith((".", "~", "/")):  # upstream makes a name of it
+                del document["_name_or_path"]
+            texts[name] = json.dumps(document)
+    staged = {path: _findable(name) for name, path in checkpoint.weights.items()}
+    if any(name.endswith(".safetensors") for name in staged.values()):  # a few converters insist on an index
+        weight_map = {tensor.key: staged[tensor.file] for tensor in checkpoint.tensors.values()}
+        texts[INDEX] = json.dumps({"metadata": {}, "weight_map": weight_map})
+    return _fill(folder, checkpoint.files | {name: path for path, name in staged.items()}, texts)
+
+
+def stage_adapter(adapter: Adapter, folder: Path) -> Path:
+    return _fill(folder, adapter.files, adapter.texts)
+
+
+def _without_code(auto_map: object) -> dict[str, object]:
+    """Upstream tells one family apart by its AutoModel entry, which nothing here ever loads."""
+    return {key: value for key, value in auto_map.items() if key == "AutoModel"} if isinstance(auto_map, dict) else {}
+
+
+def _findable(name: str) -> str:
+    stem = "model" if name.endswith(".safetensors") else "pytorch_model"
+    name = name.replace("/", "-")
+    return name if name.startswith((stem, "consolidated")) else f"{stem}-{name}"
+
+
+def _fill(folder: Path, links: Mapping[str, Path], texts: Mapping[str, str]) -> Path:
+    folder.mkdir(parents=True)
+    for name in {*links, *texts}:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name in texts:
+            (folder / name).write_text(texts[name], encoding="utf-8", newline="")
+        else:
+            (folder / name).symlink_to(links[name].absolute())
+    return folder

@@ -1,0 +1,1 @@
+"""The checks that stand between a checkpoint and a wrong file."""

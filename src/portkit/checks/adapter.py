@@ -1,0 +1,81 @@
+"""Refuses the adapters that a GGUF adapter can't express, from the config and the headers alone."""
+
+import re
+from typing import Any
+
+from portkit.checkpoint import Adapter
+from portkit.errors import some
+from portkit.findings import Findings
+
+MERGE = "Merge it into the base instead: `portkit convert BASE --merge-lora ADAPTER`."
+PAIR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_(?:embedding_([AB])|([AB])\.weight)")
+# Options that are handled, or that leave no trace in the arithmetic of a trained adapter.
+HARMLESS = {
+    "alora_invocation_tokens", "alpha_pattern", "auto_mapping", "base_model_name_or_path", "ensure_weight_tying",
+    "eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode", "init_lora_weights", "invocation_string",
+    "layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_config", "megatron_core",
+    "peft_type", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision", "runtime_config",
+    "target_modules", "target_parameters", "task_type", "use_rslora",
+}  # fmt: skip
+FEATURES = {
+    "use_dora": "DoRA (use_dora)",
+    "modules_to_save": "whole trained modules (modules_to_save)",
+    "bias": "trained biases (bias)",
+    "lora_bias": "trained biases (lora_bias)",
+    "trainable_token_indices": "trained token embeddings (trainable_token_indices)",
+    "layer_replication": "replicated layers (layer_replication)",
+}
+# The other initialisations (PiSSA and its kin) take something out of the base's weights.
+PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+INITIALISATIONS = {"pissa": "PiSSA", "olora": "OLoRA", "corda": "CorDA", "loftq": "LoftQ"}
+
+
+def pairs(adapter: Adapter) -> dict[str, dict[str, str]]:
+    """For each adapted module, the names of its A and B."""
+    found: dict[str, dict[str, str]] = {}
+    for match in filter(None, map(PAIR.fullmatch, adapter.tensors)):
+        found.setdefault(match[1], {})[match[2] or match[3]] = match[0]
+    return found
+
+
+def pattern_value(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
+    """A module's entry in rank_pattern or alpha_pattern: as in peft, the first whose expression ends its name."""
+    return next((value for key, value in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", module)), default)
+
+
+def check_adapter(adapter: Adapter, findings: Findings) -> None:
+    config, features = adapter.config, []
+    if str(config.get("peft_type", "LORA")).upper() != "LORA":
+        findings.refuse(f"This is a {config['peft_type']} adapter, and GGUF holds only LoRA. {MERGE}")
+        return
+    for key in ("r", "lora_alpha"):
+        if type(config.get(key)) not in (int, float) or config[key] <= 0:
+            findings.refuse(
+                f"adapter_config.json: {key} must be a positive number, but is {config.get(key)!r}. Mend it."
+            )
+    for key in ("rank_pattern", "alpha_pattern"):
+        try:
+            for expression, value in (config.get(key) or {}).items():
+                re.compile(expression), float(value)
+        except (re.error, AttributeError, TypeError, ValueError):
+            findings.refuse(f"adapter_config.json: {key} must map regular expressions to numbers. Mend it.")
+    if (start := config.get("init_lora_weights", True)) not in (*PLAIN_INITIALISATIONS, None):
+        name = INITIALISATIONS.get(str(start).split("_")[0].lower(), start)
+        features.append(f"{name} (init_lora_weights = {start}), which belongs on a changed base")
+    for key, value in config.items():
+        if key not in HARMLESS and value and value != "none":
+            features.append(FEATURES.get(key, f"the option {key}, which portkit doesn't know"))
+    # peft saves a targeted embedding's unchanged base_layer too.
+    others = [name for name in adapter.tensors if not PAIR.fullmatch(name) and ".base_layer.weight" not in name]
+    if others and not features:
+        features.append(f"whole tensors ({some(others, 2)})")
+    for feature in features:
+        findings.refuse(f"A GGUF adapter can't express {feature}. {MERGE}")
+    for module, pair in pairs(adapter).items():
+        shapes = [adapter.tensors[pair[half]].shape for half in sorted(pair)]
+        if len(shapes) != 2:
+            findings.refuse(f"{module} has only one of lora_A and lora_B. Save or download the adapter again.")
+        elif len(shapes[0]) != 2 or len(shapes[1]) != 2:
+            findings.refuse(f"A GGUF adapter can't express LoRA on a convolution ({module}). {MERGE}")
+        elif shapes[0][0] != shapes[1][1]:
+            findings.refuse(f"{pair['A']} and its B disagree on the rank: {shapes}. Save the adapter again.")

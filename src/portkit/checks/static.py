@@ -1,0 +1,162 @@
+"""What the small files and the tensor headers alone show to be wrong. Nothing here loads torch."""
+
+import math
+import re
+import shlex
+from collections import defaultdict
+
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.quantization import SCALES, Quantized, quantization_config, quantized_modules
+from portkit.checkpoint.weights import ADAPTER_WEIGHTS
+from portkit.errors import some
+from portkit.findings import Findings
+
+VOCABULARY_FILES = re.compile(r"tokenizer\.json|.*vocab.*|tekken\.json|.*\.(model|tiktoken|jsonl)")
+NO_VOCABULARY = "has no tokenizer.json or other vocabulary file. Download it, or save the tokenizer into that folder."
+NOT_CONVERTIBLE = ("aqlm", "awq", "bitsandbytes", "eetq", "exl2", "exl3", "hqq", "quanto", "torchao")
+EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.+)")
+EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+
+def check_settings(checkpoint: Checkpoint, findings: Findings, merging: bool = False) -> None:
+    """Before any weights are downloaded."""
+    source = checkpoint.source
+    stated = checkpoint.config.get("architectures") or []
+    if not isinstance(stated, list) or not all(isinstance(name, str) for name in stated):
+        findings.refuse(
+            f'config.json: architectures must be a list of names, such as ["LlamaForCausalLM"], not {stated!r}.'
+        )
+    if "tokenizer_config.json" in source.names and not has_vocabulary(checkpoint):
+        findings.refuse(f"{source.label} {NO_VOCABULARY}", "tokenizer")
+    adapter = next((name for name in ADAPTER_WEIGHTS if name in source.names), None)
+    if adapter and not merging and "adapter_config.json" in source.names:
+        folder = shlex.quote(source.label)
+        findings.refuse(
+            f"An unmerged adapter ({adapter}) lies beside the weights, and transformers would apply it. "
+            f"Merge it with `portkit convert {folder} --merge-lora {folder}`, or move it away.",
+            "adapter",
+        )
+    elif adapter and not merging:
+        findings.warn(f"{adapter} has no adapter_config.json, so it can't be applied. It is left out.")
+
+
+def has_vocabulary(checkpoint: Checkpoint) -> bool:
+    return any(map(VOCABULARY_FILES.fullmatch, checkpoint.source.names))
+
+
+def check_tensors(checkpoint: Checkpoint, findings: Findings) -> None:
+    if wrapped := next((name for name in checkpoint.tensors if ".base_layer." in name or ".lora_A." in name), None):
+        findings.refuse(
+            f"{wrapped} shows a PEFT model that was saved without merging. Call merge_and_unload() before saving, "
+            "or save the adapter alone and use `portkit convert BASE --merge-lora ADAPTER`."
+        )
+        return
+    _check_quantization(checkpoint, findings)
+    _check_experts(checkpoint, findings)
+    _check_vocabulary(checkpoint, findings)
+
+
+def _check_quantization(checkpoint: Checkpoint, findings: Findings) -> None:
+    modules, config = quantized_modules(checkpoint), quantization_config(checkpoint)
+    method = config.get("quant_method") or ("bitsandbytes" if config.get("load_in_8bit") else None)
+    if method in NOT_CONVERTIBLE:
+        example = f" ({next(iter(modules))})" if modules else ""
+        findings.refuse(
+            f"The weights{example} are quantized with {method}, which llama.cpp can't convert. "
+            "Convert the original checkpoint, or dequantize this one in transformers and save it."
+        )
+        return
+    scales = [name for name in checkpoint.tensors if name.endswith(tuple(f".{part}" for part in SCALES[:4]))]
+    if scales and not config and "params.json" not in checkpoint.files:
+        findings.refuse(
+            f"{scales[0]} is a quantization scale, but config.json has no quantization_config and there is no "
+            "hf_quant_config.json. Restore them from the quantizer's output.",
+            "quantization",
+        )
+        return
+    faults = defaultdict(list)
+    for name, module in modules.items():
+        if fault := _fault(module, config):
+            faults[fault].append(name)
+    for name in scales:
+        module_name = name.rpartition(".")[0]
+        if not any(f"{module_name}.{part}" in checkpoint.tensors for part in ("weight", "weight_packed")):
+            faults["has scales but no weight"].append(module_name)
+    for fault, names in faults.items():
+        more = f" (as do {len(names) - 1} more)" if len(names) > 1 else ""
+        findings.refuse(
+            f"{names[0]} {fault.format(names[0])}{more}. Download or quantize the checkpoint again, "
+            "or convert the original one.",
+            "quantization",
+        )
+
+
+def _fault(module: Quantized, config: dict[str, object]) -> str | None:
+    parts, method = module.parts, config.get("quant_method")
+    if module.scheme == "FP8" and config and not any("scale" in part and part not in SCALES[4:] for part in parts):
+        return "is an FP8 weight without its scale, {}.weight_scale"
+    if method not in ("modelopt", "modelopt_mixed", "compressed-tensors"):
+        return None
+    if "pre_quant_scale" in parts:
+        return "has {}.pre_quant_scale (AWQ or SmoothQuant), a scheme that llama.cpp can't convert"
+    if module.scheme == "other" and method != "compressed-tensors" and module.weight.dtype == "U8":
+        return f"is packed as {config.get('quant_algo')}, a scheme that llama.cpp can't convert"
+    if module.scheme == "other" and "weight_scale" not in parts and module.weight.key.endswith("_packed"):
+        return "is a packed weight without its scale, {}.weight_scale"
+    if module.scheme != "NVFP4":
+        return None
+    overall = "weight_global_scale" if "weight_packed" in parts else "weight_scale_2"
+    for part in ("weight_scale", overall):
+        if part not in parts:
+            return f"is an NVFP4 weight without its scale, {{}}.{part}"
+    rows, pairs = module.weight.shape
+    scale = parts["weight_scale"]
+    if scale.dtype != "F8_E4M3" or scale.shape != (rows, pairs / 8) or math.prod(parts[overall].shape) != 1:
+        return "is not NVFP4 as llama.cpp knows it: {}.weight_scale must hold one E4M3 scale for every 16 values"
+    return None
+
+
+def _check_experts(checkpoint: Checkpoint, findings: Findings) -> None:
+    groups: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for name in checkpoint.tensors:
+        if (match := EXPERT.fullmatch(name)) and match[3].endswith(("weight", "weight_packed")):
+            groups[match[1], match[3].removesuffix("_packed")].add(int(match[2]))
+    counts: dict[str, int] = defaultdict(int)
+    for (layer, _), found in groups.items():
+        counts[layer] = max(counts[layer], min(max(found) + 1, 100_000))
+    # Layers may differ in size, so the config's count holds only where some layer reaches it.
+    stated = next((checkpoint.settings[key] for key in EXPERT_COUNTS if checkpoint.settings.get(key)), None)
+    uniform = stated in counts.values() and "block_configs" not in checkpoint.settings
+    missing = [
+        f"{layer}.{expert}.{part}"
+        for (layer, part), found in groups.items()
+        for expert in range(stated if uniform and stated else counts[layer])
+        if expert not in found
+    ]
+    if missing:
+        findings.refuse(f"Missing expert tensors: {some(missing)}. Download the checkpoint again.", "shapes")
+
+
+def _check_vocabulary(checkpoint: Checkpoint, findings: Findings) -> None:
+    vocabulary, embeddings = checkpoint.vocabulary, checkpoint.embeddings
+    if not vocabulary or not embeddings or len(shape := checkpoint.tensors[embeddings].shape) != 2:
+        return
+    rows, cure = shape[0], "Call resize_token_embeddings() and save again, or restore the model's own tokenizer."
+    if rows != checkpoint.settings.get("vocab_size"):
+        return  # either the config is wrong, which the shapes will show, or this is not the token table
+    homeless = [token for token in vocabulary.added if token["id"] >= rows]
+    names = some(f"{token['content']} (id {token['id']})" for token in homeless)
+    if vocabulary.base_size > rows:
+        tokens = vocabulary.document()["model"]["vocab"]
+        first = (
+            next((text for text, i in tokens.items() if i == rows), "") if isinstance(tokens, dict) else tokens[rows][0]
+        )
+        findings.refuse(
+            f"tokenizer.json has {vocabulary.base_size:,} tokens, but {embeddings} has {rows:,} rows, so the tokens "
+            f"from {first!r} on have none. {cure}",
+            "tokenizer",
+        )
+    elif any(token["id"] in vocabulary.stops[:1] for token in homeless):
+        findings.refuse(f"The stop token is among those with no row in {embeddings}: {names}. {cure}", "tokenizer")
+    elif homeless:
+        findings.warn(f"No row in {embeddings} for the added token {names}, so it is left out of the vocabulary.")

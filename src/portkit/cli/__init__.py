@@ -1,0 +1,59 @@
+"""The command line. Only this package prints."""
+
+import signal
+import sys
+import traceback
+from types import FrameType
+
+import typer
+
+from portkit.cli import console, converting, porting, upstream, verifying
+from portkit.errors import PortkitError, first_line
+
+SETTINGS = {
+    "no_args_is_help": True,
+    "add_completion": False,
+    "rich_markup_mode": None,
+    "pretty_exceptions_enable": False,
+}
+
+
+def application() -> typer.Typer:
+    app, inner = typer.Typer(**SETTINGS), typer.Typer(**SETTINGS)  # type: ignore[arg-type]
+    app.callback()(console.portkit)
+    for command in (converting.convert, converting.convert_lora, converting.inspect, verifying.verify):
+        app.command()(command)
+    app.command("list")(porting.list_ports)
+    app.command()(upstream.patches)
+    for other in (porting.new, porting.lock, porting.reproduce, porting.host, porting.fetch, porting.claim):
+        app.command()(other)
+    for each in (upstream.status, upstream.sync, upstream.build, upstream.pin):
+        inner.command()(each)
+    app.add_typer(inner, name="upstream", help="Show, obtain, compile or move the pinned llama.cpp.")
+    return app
+
+
+def _stop(number: int, _: FrameType | None) -> None:
+    raise SystemExit(128 + number)  # so that temporary files are removed on the way out
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    signal.signal(signal.SIGTERM, _stop)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, _stop)
+    try:
+        application()(prog_name="portkit")
+    except Exception as error:
+        detail = error.detail if isinstance(error, PortkitError) else ""
+        if console.state.verbose:
+            print(detail or traceback.format_exc(), file=sys.stderr)
+        if isinstance(error, PortkitError):
+            message = str(error)
+        elif isinstance(error, OSError):
+            message = f"{first_line(error)}. Check the path, its permissions and the free disk space."
+        else:
+            message = f"Unexpected {type(error).__name__}: {first_line(error)}. Please report it, with --verbose."
+        console.error(message)
+        sys.exit(error.exit_code if isinstance(error, PortkitError) else 1)

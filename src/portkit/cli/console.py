@@ -1,0 +1,157 @@
+"""Results go to stdout; progress and warnings go to stderr."""
+
+import dataclasses
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated, Any
+
+import typer
+from pydantic import BaseModel
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from portkit.errors import size
+from portkit.events import Reporter
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show llama.cpp's log, and tracebacks.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the checkpoint's own Python run.")]
+Revision = Annotated[str | None, typer.Option(metavar="REV", help="A hub id's branch, tag or commit.")]
+Commit = Annotated[
+    str | None, typer.Option("--upstream", metavar="COMMIT", help="Another llama.cpp commit than the pin.")
+]
+PortSource = Annotated[
+    str | None, typer.Option("--source", metavar="SOURCE", help="Other weights for a port: a folder or hub id.")
+]
+RuntimeDir = Annotated[
+    Path | None, typer.Option("--runtime", metavar="DIR", help="llama.cpp binaries. [default: a build of the pin]")
+]
+MaxKl = Annotated[float | None, typer.Option(metavar="KL", help="The threshold for mean KL. [default: by file type]")]
+
+SECONDS_BETWEEN_LINES = 10
+state = SimpleNamespace(verbose=False, aftermath="")
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"portkit {metadata.version('portkit')}")
+        raise typer.Exit
+
+
+def portkit(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Convert Hugging Face checkpoints to GGUF: right, proven right, and the same every time."""
+    state.verbose, state.aftermath = verbose, ""
+
+
+class _Terminal(Reporter):
+    """One line that is redrawn on a terminal, and a few plain ones in a log."""
+
+    def __init__(self, bar: Progress | None) -> None:
+        self.bar, self.text, self.began, self.printed, self.finished = bar, "", 0.0, 0.0, False
+        self.task = bar.add_task("", total=None, pace="") if bar else None
+
+    def _begin(self, text: str) -> None:
+        self.text, self.began, self.printed, self.finished = text, time.monotonic(), time.monotonic(), False
+        if self.bar and self.task is not None:
+            self.bar.remove_task(self.task)
+            self.task = self.bar.add_task(text, total=None, pace="")
+
+    def _say(self, line: str) -> None:
+        if self.bar:
+            self.bar.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        else:
+            print(line, file=sys.stderr, flush=True)
+
+    def step(self, text: str) -> None:
+        self._begin(text)
+        if not self.bar:
+            self._say(text)
+
+    def progress(self, text: str, done: int, total: int, unit: str = "bytes") -> None:
+        if text != self.text:
+            self._begin(text)
+        now = time.monotonic()
+        rate = done / max(now - self.began, 1e-3)
+        left = (total - done) / rate if rate else 0
+        amount = f"{size(done)} of {size(total)}, {size(rate)}/s" if unit == "bytes" else f"{done} of {total} {unit}"
+        pace = f"{amount}, {left // 60:.0f}:{left % 60:02.0f} left"
+        if self.bar and self.task is not None:
+            self.bar.update(self.task, completed=done, total=total, pace=pace)
+        elif not self.finished and (done >= total or now - self.printed > SECONDS_BETWEEN_LINES):
+            self.printed, self.finished = now, done >= total
+            self._say(f"{text}: {done / max(total, 1):.0%}, {pace}")
+
+    def warn(self, text: str) -> None:
+        self._say(f"warning: {text}")
+
+    def log(self, line: str) -> None:
+        if state.verbose:
+            self._say(line)
+
+
+@contextmanager
+def reporting(verbose: bool, aftermath: str = "") -> Iterator[Reporter]:
+    """`aftermath` ends the message of any error in the block."""
+    state.verbose, state.aftermath = state.verbose or verbose, aftermath
+    if not state.verbose:
+        from huggingface_hub.utils import logging as hub_logging
+
+        hub_logging.set_verbosity(logging.ERROR)
+    try:
+        if sys.stderr.isatty():
+            columns = (
+                SpinnerColumn(),
+                TextColumn("{task.description}", markup=False),
+                BarColumn(),
+                TextColumn("{task.fields[pace]}"),
+            )
+            with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+                yield _Terminal(bar)
+        else:
+            yield _Terminal(None)
+    except KeyboardInterrupt:
+        error("Interrupted.")
+        raise typer.Exit(130) from None
+    state.aftermath = ""
+
+
+def error(message: str) -> None:
+    print(f"error: {message}" + (f"\n{state.aftermath}" if state.aftermath else ""), file=sys.stderr)
+
+
+def print_json(value: Any, **more: Any) -> None:
+    print(json.dumps(more | _plain(value) if more else _plain(value), indent=2))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json")
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and value - value != 0:  # JSON has no NaN or Inf
+        return str(value)
+    return str(value) if isinstance(value, Path) else value
+
+
+def print_rows(rows: Iterable[Sequence[str]]) -> None:
+    """Aligned columns that are never cut or wrapped, so that hashes and names can be copied."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

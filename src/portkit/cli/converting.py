@@ -1,0 +1,220 @@
+"""convert, convert-lora and inspect."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from portkit import inspection
+from portkit.cli.console import (
+    Commit,
+    Json,
+    MaxKl,
+    PortSource,
+    Revision,
+    RuntimeDir,
+    Trust,
+    Verbose,
+    print_json,
+    print_rows,
+    reporting,
+)
+from portkit.cli.verifying import print_report
+from portkit.conversion.adapters import convert_adapter
+from portkit.conversion.models import convert_target, supported_models
+from portkit.conversion.options import Options
+from portkit.conversion.pipeline import Conversion
+from portkit.conversion.targets import resolve
+from portkit.errors import InputError, size
+from portkit.findings import SKIPPABLE
+from portkit.ports.port import Port, find_port
+from portkit.source import open_source
+
+NOTHING_WRITTEN = "Nothing was written."
+TARGET = "A port's name, a port folder, a checkpoint folder or a hub id."
+Words = Annotated[
+    list[str] | None, typer.Argument(metavar="[-- UPSTREAM_FLAGS]", help="Passed to llama.cpp's script as they are.")
+]
+Outfile = Annotated[
+    str | None, typer.Option("--outfile", "-o", metavar="PATH", help="A file or a folder. [default: NAME-TYPE.gguf]")
+]
+ModelName = Annotated[str | None, typer.Option(metavar="NAME", help="The name in the metadata.")]
+Without = Annotated[list[str] | None, typer.Option(metavar="PATCH", help="Leave a patch out. Repeatable.")]
+Skip = Annotated[
+    list[str] | None, typer.Option(metavar="CHECK", help=f"Turn a refusal into a warning: {', '.join(SKIPPABLE)}.")
+]
+PreTokenizer = Annotated[str | None, typer.Option(metavar="NAME", help="Force one of llama.cpp's pre-tokenizers.")]
+Wrapper = Annotated[Path | None, typer.Option(hidden=True)]  # set by a convert_wrapper.py that is run by its path
+
+
+def convert(
+    target: Annotated[str | None, typer.Argument(metavar="TARGET", help=TARGET)] = None,
+    words: Words = None,
+    outtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TYPE",
+            help="f32, f16, bf16, q8_0, q4_k_m or any llama-quantize type. [default: a port's own, or auto]",
+        ),
+    ] = None,
+    outfile: Outfile = None,
+    model_name: ModelName = None,
+    source: PortSource = None,
+    revision: Revision = None,
+    merge_lora: Annotated[
+        str | None, typer.Option(metavar="ADAPTER", help="Merge a PEFT adapter into the model.")
+    ] = None,
+    imatrix: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="An importance matrix for llama-quantize.")
+    ] = None,
+    verify: Annotated[bool, typer.Option("--verify", help="Publish the file only if `portkit verify` passes.")] = False,
+    max_kl: MaxKl = None,
+    runtime: RuntimeDir = None,
+    upstream: Commit = None,
+    without: Without = None,
+    skip_check: Skip = None,
+    pre_tokenizer: PreTokenizer = None,
+    trust_remote_code: Trust = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    wrapper: Wrapper = None,
+) -> None:
+    """Write a GGUF from a port, a checkpoint folder or a hub id."""
+    if target and target.startswith("--"):  # no target came before the `--`
+        target, words = None, [target, *(words or ())]
+    options = Options(
+        outtype=outtype,
+        outfile=outfile,
+        model_name=model_name,
+        upstream=upstream,
+        without=tuple(without or ()),
+        skip_checks=tuple(skip_check or ()),
+        pre_tokenizer=pre_tokenizer,
+        trust_remote_code=trust_remote_code,
+        imatrix=imatrix,
+        runtime=runtime,
+        max_kl=max_kl,
+        wrapper=wrapper,
+        upstream_args=tuple(words or ()),
+        single_use=True,
+    )
+    with reporting(verbose, NOTHING_WRITTEN) as reporter:
+        if options.has("--print-supported-models"):
+            print("\n".join(supported_models(options, reporter)))
+            return
+        if wrapper and (wrapper.parent / "port.toml").exists():
+            resolved = resolve(Port.read(wrapper.parent), source or target, revision)
+        elif target:
+            resolved = resolve(target, source, revision)
+        else:
+            raise InputError(f"Say what to convert. {TARGET}")
+        result = convert_target(resolved, options, reporter, merge_lora=merge_lora, verify=verify)
+    _print_conversion(result, as_json)
+
+
+def convert_lora(
+    adapter: Annotated[str, typer.Argument(metavar="ADAPTER", help="A PEFT adapter's folder or hub id.")],
+    words: Words = None,
+    base: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SOURCE", help="The base's folder or hub id; its config is enough. [default: the adapter's]"
+        ),
+    ] = None,
+    outtype: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="f32, f16, bf16, q8_0 or auto. [default: f32]")
+    ] = None,
+    outfile: Outfile = None,
+    model_name: ModelName = None,
+    revision: Revision = None,
+    base_revision: Annotated[str | None, typer.Option(metavar="REV", help="The base's branch, tag or commit.")] = None,
+    upstream: Commit = None,
+    without: Without = None,
+    skip_check: Skip = None,
+    trust_remote_code: Trust = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    wrapper: Wrapper = None,
+) -> None:
+    """Write a GGUF adapter from a PEFT LoRA."""
+    with reporting(verbose, NOTHING_WRITTEN) as reporter:
+        port = find_port(wrapper.parent) if wrapper else None
+        options = Options(
+            outtype=outtype or (port.settings.outtype if port else None),
+            outfile=outfile,
+            model_name=model_name,
+            upstream=upstream,
+            without=tuple(without or ()),
+            skip_checks=tuple(skip_check or ()),
+            trust_remote_code=trust_remote_code,
+            wrapper=wrapper,
+            upstream_args=tuple(words or ()),
+            single_use=True,
+        )
+        result = convert_adapter(open_source(adapter, revision), base, base_revision, options, reporter)
+    _print_conversion(result, as_json)
+
+
+def _print_conversion(result: Conversion, as_json: bool) -> None:
+    if as_json:
+        print_json(result, path=str(result.path) if result.files else None, size=result.size, sha256=result.sha256)
+        return
+    if result.report:
+        print_report(result.report)
+        print()
+    rows = [("patches", ", ".join(result.patches) or "none"), *(("dry run", line) for line in result.printed)]
+    for path, output in zip(result.files, result.manifest.outputs if result.manifest else (), strict=True):
+        rows += [
+            ("wrote", str(path)),
+            ("size", f"{size(output.size)} ({output.size:,} bytes)"),
+            ("sha256", output.sha256),
+        ]
+    print_rows(rows + ([("manifest", str(result.manifest_path))] if result.manifest_path else []))
+
+
+def inspect(
+    target: Annotated[str, typer.Argument(metavar="TARGET", help=TARGET)],
+    source: PortSource = None,
+    revision: Revision = None,
+    upstream: Commit = None,
+    skip_check: Skip = None,
+    pre_tokenizer: PreTokenizer = None,
+    trust_remote_code: Trust = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Say what a checkpoint is, what is wrong with it, and which patches it will get. Writes nothing."""
+    with reporting(verbose) as reporter:
+        found = inspection.inspect(
+            target,
+            source=source,
+            revision=revision,
+            upstream=upstream,
+            skip_checks=skip_check or (),
+            pre_tokenizer=pre_tokenizer,
+            trust_remote_code=trust_remote_code,
+            reporter=reporter,
+        )
+    if as_json:
+        print_json(found, convertible=found.convertible)
+    else:
+        unseen = "Only the headers were read." if found.headers_only else "Values are checked while converting."
+        sections = {
+            "source": [found.source + (f" at {found.revision}" if found.revision else "")],
+            "architecture": [found.architecture or "unknown"],
+            "parameters": [f"{found.parameters:,}"] if found.parameters else [],
+            "stored as": [", ".join(f"{kind} ({count:,})" for kind, count in found.dtypes.items())]
+            if found.dtypes
+            else [],
+            "quantization": [found.quantization or "none"],
+            "files": [", ".join(found.files)],
+            "ignored": [", ".join(found.ignored_files)] if found.ignored_files else [],
+            "patches": [f"{name}: {defect}" for name, defect in found.patches.items()],
+            "output, about": [", ".join(f"{kind} {size(n)}" for kind, n in found.output_bytes.items())]
+            * bool(found.output_bytes),
+            "warnings": list(found.warnings),
+            "problems": list(found.problems) or [f"none found. {unseen}"],
+        }
+        print_rows(("" if i else title, line) for title, lines in sections.items() for i, line in enumerate(lines))
+    if not found.convertible:
+        raise typer.Exit(InputError.exit_code)

@@ -1,0 +1,175 @@
+"""list, new, lock, reproduce, host, fetch and claim."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from portkit.cli.console import (
+    Commit,
+    Json,
+    MaxKl,
+    PortSource,
+    Revision,
+    RuntimeDir,
+    Trust,
+    Verbose,
+    print_json,
+    print_rows,
+    reporting,
+)
+from portkit.cli.converting import NOTHING_WRITTEN
+from portkit.cli.verifying import print_report
+from portkit.conversion.options import Options
+from portkit.errors import InputError, size
+from portkit.ports import claim as claims
+from portkit.ports import hosting
+from portkit.ports.lock import evidence
+from portkit.ports.locking import lock_port, reproduce_port
+from portkit.ports.new import new_port
+from portkit.ports.port import Port, builtin_ports, open_port
+
+PortName = Annotated[str, typer.Argument(metavar="PORT", help="A port's name or folder.")]
+
+
+def list_ports(as_json: Json = False, verbose: Verbose = False) -> None:
+    """The ports, and how strong the evidence for each is."""
+    ports = [
+        {
+            "name": port.name,
+            "source": port.settings.source.repo if port.settings.source else None,
+            "outtype": port.settings.outtype,
+            "locked": port.lock_path.exists(),
+            "evidence": evidence(port),
+        }
+        for port in map(Port.read, builtin_ports().values())
+    ]
+    if as_json:
+        print_json(ports)
+    else:
+        rows = [[str(port[key] or "yours") for key in ("name", "source", "outtype", "evidence")] for port in ports]
+        print_rows([["port", "source", "type", "evidence"], *rows])
+
+
+def new(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where the port goes. Its name is the port's name.")],
+    source: Annotated[str, typer.Option("--source", metavar="HUB_ID", help="The model to port.")],
+    revision: Revision = None,
+    outtype: Annotated[str, typer.Option(metavar="TYPE", help="The port's output type.")] = "q8_0",
+    verbose: Verbose = False,
+) -> None:
+    """Start a port of your own, anywhere on disk."""
+    with reporting(verbose, NOTHING_WRITTEN) as reporter:
+        port = new_port(folder, source, revision, outtype, reporter)
+    print(f"Started {port.name} in {port.folder}: port.toml, convert_wrapper.py and RECIPE.md.")
+    print(f"Next: portkit lock {shlex.quote(str(port.folder))}")
+
+
+def lock(
+    port: PortName,
+    source: PortSource = None,
+    max_kl: MaxKl = None,
+    runtime: RuntimeDir = None,
+    trust_remote_code: Trust = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Prove a port at f32 and at its own type, and record its lock and its oracle."""
+    with reporting(verbose, NOTHING_WRITTEN) as reporter:
+        opened, options = open_port(port), Options(runtime=runtime, max_kl=max_kl, trust_remote_code=trust_remote_code)
+        locked = lock_port(opened, source, options, reporter)
+    if as_json:
+        print_json(locked)
+        return
+    rows = [(each.outtype, f"mean KL {each.mean_kl:.1e} (threshold {each.max_kl:g})") for each in locked.measured]
+    rows += [("output", f"{locked.output.file}, {size(locked.output.size)}"), ("sha256", locked.output.sha256)]
+    print_rows([*rows, ("wrote", str(opened.lock_path)), ("", str(opened.oracle_path))])
+
+
+def reproduce(
+    port: PortName,
+    source: PortSource = None,
+    runtime: RuntimeDir = None,
+    upstream: Commit = None,
+    trust_remote_code: Trust = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Convert again from the lock, and fail unless the hash and the oracle hold."""
+    with reporting(verbose) as reporter:
+        options = Options(runtime=runtime, upstream=upstream, trust_remote_code=trust_remote_code)
+        result = reproduce_port(open_port(port), source, options, reporter)
+    if as_json:
+        print_json(result, passed=result.passed)
+    elif result.passed:
+        print_report(result.report)
+        print(f"{result.port} is reproduced: sha256 {result.sha256}")
+    else:
+        print("\n- ".join([f"{result.port} is NOT reproduced:", *result.differences]))
+    if not result.passed:
+        raise typer.Exit(1)
+
+
+def host(
+    port: PortName,
+    repo: Annotated[str, typer.Option("--repo", metavar="HUB_ID", help="The repository that holds the GGUF.")],
+    revision: Annotated[
+        str | None, typer.Option(metavar="REV", help="A branch, tag or commit. [default: main]")
+    ] = None,
+    file: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The file's name there. [default: the lock's]")
+    ] = None,
+    sha256: Annotated[
+        str | None, typer.Option(metavar="HASH", help="Record someone else's build, with this hash.")
+    ] = None,
+    upload: Annotated[
+        bool, typer.Option("--upload", help="First upload the file, its manifest and a model card.")
+    ] = False,
+    gguf: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The file to upload. [default: convert it again]")
+    ] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Pin a hosted GGUF by commit and hash."""
+    if (gguf and not upload) or (sha256 and upload):
+        raise InputError("--gguf goes with --upload, and --sha256 without it.")
+    with reporting(verbose) as reporter:
+        opened = open_port(port)
+        if upload:
+            revision, file = hosting.upload(opened, repo, revision, file, gguf, reporter)
+        entry = hosting.host(opened, repo, revision, file, sha256)
+    if as_json:
+        print_json(entry)
+    else:
+        print_rows([*entry.model_dump().items(), ("recorded in", str(opened.folder / "port.toml"))])
+
+
+def fetch(
+    port: PortName,
+    outfile: Annotated[str | None, typer.Option("--outfile", "-o", metavar="PATH", help="A file or a folder.")] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Download a port's hosted GGUF, and check its hash."""
+    with reporting(verbose, NOTHING_WRITTEN) as reporter:
+        path, entry = hosting.fetch(open_port(port), outfile, reporter)
+    if as_json:
+        print_json(entry, path=str(path))
+    else:
+        print_rows([("wrote", str(path)), ("sha256", entry.sha256)])
+
+
+def claim(
+    port: PortName,
+    benchmark_config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Check that it has the port's entry.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
+    verbose: Verbose = False,
+) -> None:
+    """Print the leaderboard's claim JSON."""
+    with reporting(verbose) as reporter:
+        document = claims.claim(open_port(port), benchmark_config, reporter)
+    print_json(document)

@@ -1,0 +1,97 @@
+"""patches, and upstream status, sync, build and pin."""
+
+from typing import Annotated
+
+import typer
+
+from portkit.cli.console import Commit, Json, Verbose, print_json, print_rows, reporting
+from portkit.errors import ConversionError
+from portkit.patching.registry import all_patches
+from portkit.ports import bump
+from portkit.upstream import build as building
+from portkit.upstream import sync as syncing
+from portkit.upstream import tree
+
+CommitArgument = Annotated[str | None, typer.Argument(metavar="[COMMIT]", help="[default: the pin]")]
+
+
+def patches(upstream: Commit = None, as_json: Json = False, verbose: Verbose = False) -> None:
+    """The patches, and each one's state at the pin."""
+    commit, known = tree.full_commit(upstream), all_patches()
+    if commit == tree.pin():
+        states = bump.recorded_states()
+    else:
+        with reporting(verbose) as reporter:
+            states = {name: state.state for name, state in bump.survey(commit, reporter)[0].items()}
+    rows = [(name, patch.standing, states.get(name, "needed"), patch.defect) for name, patch in known.items()]
+    if as_json:
+        print_json([dict(zip(("name", "status", "state", "defect"), row, strict=True)) for row in rows])
+    else:
+        print_rows([("patch", "status", f"at {commit[:9]}", "defect"), *rows])
+
+
+def status(upstream: Commit = None, as_json: Json = False, verbose: Verbose = False) -> None:
+    """Show the pin, and where its tree and its runtime are."""
+    found = tree.status(tree.full_commit(upstream))
+    runtime = building.built(found.commit)
+    if as_json:
+        print_json(found, pin=tree.pin(), runtime=runtime and str(runtime))
+    else:
+        rows = [("pin", tree.pin()), *([("commit", found.commit)] if upstream else []), ("tree", str(found.path))]
+        advice = found.problem or ("`portkit upstream sync` obtains it." if found.state == "missing" else "")
+        rows += [("state", f"{found.state}. {advice}" if advice else found.state)]
+        print_rows([*rows, ("runtime", str(runtime or "not built. `portkit upstream build` compiles it."))])
+    if found.problem:
+        raise typer.Exit(1)
+
+
+def sync(
+    commit: CommitArgument = None,
+    upstream: Commit = None,
+    remote: Annotated[str | None, typer.Option(metavar="URL", help="A mirror of llama.cpp's git repository.")] = None,
+    verbose: Verbose = False,
+) -> None:
+    """Obtain llama.cpp. The first conversion does this by itself."""
+    with reporting(verbose) as reporter:
+        path = syncing.sync(tree.full_commit(commit or upstream), reporter, remote)
+    print(path)
+
+
+def build(commit: CommitArgument = None, upstream: Commit = None, verbose: Verbose = False) -> None:
+    """Compile the runtime, which verifying and K-quants need."""
+    with reporting(verbose) as reporter:
+        path = building.build(tree.full_commit(commit or upstream), reporter)
+    print(path)
+
+
+def pin(
+    commit: Annotated[str, typer.Argument(metavar="COMMIT")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only report.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Move the pin although a patch is broken.")] = False,
+    skip_locks: Annotated[bool, typer.Option("--skip-locks", help="Don't convert the locked ports.")] = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Report what another commit does to the patches and the locks, and move the pin to it."""
+    if not dry_run:
+        bump.require_clone()
+    with reporting(verbose) as reporter:
+        forecast = bump.forecast(tree.full_commit(commit), reporter, try_locks=not skip_locks)
+    if as_json:
+        print_json(forecast)
+    else:
+        print(f"From {forecast.pin[:9]} to {forecast.commit[:9]}:\n")
+        print_rows((name, state.state, state.reason) for name, state in forecast.patches.items())
+        print("\nHooked functions that changed:", ", ".join(forecast.changed_functions) or "none", end="\n\n")
+        print_rows((f"lock {name}", outcome) for name, outcome in forecast.locks.items())
+    if dry_run:
+        return
+    if forecast.broken and not force:
+        raise ConversionError(
+            f"The pin stays, because these are broken there: {', '.join(forecast.broken)}. Mend them, or use --force."
+        )
+    with reporting(verbose) as reporter:
+        bump.move_pin(forecast, reporter)
+        reporter.warn(
+            f"The pin is now {forecast.commit}, and the change is staged. Run `portkit lock` on each locked port."
+        )

@@ -1,0 +1,1 @@
+"""One conversion: resolve, read, stage, select patches, run upstream, check, publish."""

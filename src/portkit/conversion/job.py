@@ -1,0 +1,62 @@
+"""What passes between the caller and the worker that runs upstream."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from portkit.checkpoint import Checkpoint
+
+PART = ".part"
+# With these, upstream writes a part of the model or a companion to it.
+PARTIAL_FLAGS = ("--mmproj", "--mtp", "--ple-only", "--no-ple", "--dspark", "--vocab-only", "--target-model-dir")
+
+
+@dataclass(frozen=True)
+class PlannedTensor:
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class PlannedFile:
+    path: Path
+    tensors: tuple[PlannedTensor, ...]
+    header_bytes: int  # an estimate
+
+    def size(self, bits: float | None = None) -> int:
+        """As planned, or with the matrices that are not kept in F32 at this many bits a weight."""
+        if bits is None:
+            return self.header_bytes + sum(tensor.nbytes for tensor in self.tensors)
+        resized = [tensor for tensor in self.tensors if tensor.type in ("F16", "BF16", "Q8_0")]
+        return self.size() + sum(int(math.prod(tensor.shape) * bits / 8) - tensor.nbytes for tensor in resized)
+
+
+@dataclass(frozen=True)
+class Job:
+    checkpoint: Checkpoint
+    folder: Path
+    arguments: tuple[str, ...]
+    patches: tuple[str, ...]
+    wrapper: Path | None = None
+    skip_checks: tuple[str, ...] = ()
+    pre_tokenizer: str | None = None
+    trust_remote_code: bool = False
+    plan_only: bool = False
+    then_bits: float = 0  # bits a weight of a second file that will be made from this one
+
+    @property
+    def whole_model(self) -> bool:
+        return not any(word.partition("=")[0] in PARTIAL_FLAGS for word in self.arguments)
+
+    def disk_needed(self, plan: tuple[PlannedFile, ...]) -> int:
+        weights = sum(math.prod(tensor.shape) for file in plan for tensor in file.tensors)
+        return sum(file.size() for file in plan) + int(weights * self.then_bits / 8)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: tuple[PlannedFile, ...]
+    fired: tuple[str, ...]
+    printed: tuple[str, ...]  # by a run that planned no file

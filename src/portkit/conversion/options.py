@@ -1,0 +1,49 @@
+"""The choices of one conversion."""
+
+import argparse
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from portkit.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    outtype: str | None = None
+    outfile: str | None = None
+    model_name: str | None = None
+    upstream: str | None = None
+    without: tuple[str, ...] = ()
+    skip_checks: tuple[str, ...] = ()
+    pre_tokenizer: str | None = None
+    trust_remote_code: bool = False
+    imatrix: Path | None = None
+    runtime: PathLike | None = None
+    max_kl: float | None = None
+    wrapper: Path | None = None
+    upstream_args: tuple[str, ...] = ()
+    single_use: bool = False  # nothing will follow this conversion in the calling process
+
+    def has(self, flag: str) -> bool:
+        return flag in self.upstream_args
+
+    def settled(self) -> "Options":
+        """With portkit's own flags taken out of the words for upstream, which must never choose where to write."""
+        parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+        for flag in ("--outfile", "--outtype", "--model-name"):
+            parser.add_argument(flag)
+        try:
+            ours, rest = parser.parse_known_args(self.upstream_args)
+        except (argparse.ArgumentError, SystemExit) as error:
+            raise InputError(f"The words after `--` are incomplete or ambiguous: {error}. Spell them out.") from error
+        outtype = ours.outtype or self.outtype
+        return replace(
+            self,
+            outtype=outtype.lower() if outtype else None,
+            outfile=ours.outfile or self.outfile,
+            model_name=ours.model_name or self.model_name,
+            upstream_args=tuple(rest),
+        )

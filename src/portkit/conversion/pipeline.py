@@ -1,0 +1,194 @@
+"""From a checkpoint that has been read to a published file."""
+
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from portkit import worker
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.quantization import quantized_modules
+from portkit.checkpoint.stage import stage, stage_adapter
+from portkit.checks.output import Scan, scan
+from portkit.conversion import destination, quantize
+from portkit.conversion.job import PART, Job
+from portkit.conversion.manifest import SUFFIX, Manifest, Origin, OutputFile, hashing
+from portkit.conversion.options import Options
+from portkit.conversion.writing import run_upstream
+from portkit.errors import size
+from portkit.findings import Findings
+from portkit.gguf_file import SHARD
+from portkit.machine import file_sha256, library_versions
+from portkit.patching.registry import all_patches, select
+from portkit.source import Source
+from portkit.upstream.runtime import open_runtime
+from portkit.verification.report import Report
+from portkit.workspace import publish, workspace
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What was written. After upstream's --dry-run, nothing: `printed` then holds its plan."""
+
+    files: tuple[Path, ...]
+    manifest: Manifest | None
+    manifest_path: Path | None
+    patches: tuple[str, ...]
+    warnings: tuple[str, ...]
+    report: Report | None = None
+    printed: tuple[str, ...] = ()
+
+    @property
+    def path(self) -> Path:
+        """The file to load: the first, if the output is split."""
+        return self.files[0]
+
+    @property
+    def size(self) -> int:
+        return sum(output.size for output in self.manifest.outputs) if self.manifest else 0
+
+    @property
+    def sha256(self) -> str | None:
+        return self.manifest.outputs[0].sha256 if self.manifest else None
+
+
+@dataclass(frozen=True)
+class Request:
+    checkpoint: Checkpoint
+    options: Options
+    findings: Findings
+    commit: str
+    tree: Path
+    name: str | None  # from the port or the hub id, never from a path
+    file_stem: str
+    inputs: tuple[tuple[Source, dict[str, Path]], ...]  # the source's files, and then the adapter's
+    prove: Callable[[Path], Report] | None = None
+
+
+def make_job(checkpoint: Checkpoint, options: Options, name: str | None, scratch: Path, outfile: Path) -> Job:
+    """Stage the checkpoint and select its patches."""
+    # Upstream makes the model's name out of the folder's, so the folder gets one that doesn't depend on any path.
+    name = re.sub(r"[^\w.-]|^\.", "-", name or checkpoint.model_type or "model", flags=re.ASCII)[:200]
+    folder = stage(replace(checkpoint, weights={}) if checkpoint.adapter else checkpoint,
+                   scratch / "model" / name, options.trust_remote_code)  # fmt: skip
+    if checkpoint.adapter:
+        arguments = [str(stage_adapter(checkpoint.adapter, scratch / "adapter" / name)), f"--base={folder}"]
+    else:
+        arguments = [checkpoint.source.label if options.has("--remote") else str(folder)]
+        arguments += [f"--model-name={options.model_name}"] if options.model_name else []
+    arguments += [*options.upstream_args, f"--outtype={options.outtype}", f"--outfile={outfile}"]
+    patches = select(all_patches(options.wrapper), checkpoint, options.without)
+    return Job(
+        checkpoint,
+        folder,
+        tuple(arguments),
+        tuple(patch.name for patch in patches),
+        options.wrapper,
+        options.skip_checks,
+        options.pre_tokenizer,
+        options.trust_remote_code,
+        plan_only=options.has("--dry-run"),
+    )
+
+
+def run(request: Request) -> Conversion:
+    options, findings, checkpoint = request.options, request.findings, request.checkpoint
+    outtype = options.outtype or "auto"
+    two_steps = outtype not in quantize.CONVERTER_TYPES
+    target = destination.destination(options.outfile, _default_name(request))
+    if outtype != "auto" and (two_steps or options.outfile):
+        target = target.with_name(destination.fill_template(target.name, outtype))
+    protected = [path for _, files in request.inputs for path in files.values()]
+    protected += [source.folder / name for source, _ in request.inputs if source.folder for name in source.names
+                  if not name.endswith((".gguf", SUFFIX))] + ([options.imatrix] if options.imatrix else [])  # fmt: skip
+    destination.guard(target, protected, request.tree)
+    if outtype not in ("auto", "f32", "f16", "bf16") and (modules := quantized_modules(checkpoint)):
+        kept = not two_steps and all(module.scheme == "NVFP4" for module in modules.values())
+        if not kept:
+            findings.warn(
+                f"This checkpoint is already quantized ({next(iter(modules.values())).scheme}), and {outtype} "
+                "quantizes it again, which adds error. For the best result, convert the original weights."
+            )
+    runtime = open_runtime(options.runtime, findings.reporter) if two_steps and not options.has("--dry-run") else None
+    destination.prepare_folder(target.parent)
+
+    with ExitStack() as stack:
+        scratch, folder = stack.enter_context(workspace()), stack.enter_context(workspace(target.parent))
+        hashes = [stack.enter_context(hashing(source, files)) for source, files in request.inputs]
+        first = replace(options, outtype=quantize.lossless_type(checkpoint) if two_steps else outtype)
+        # Upstream formats the name as a template, so only a wanted template may reach it.
+        written = "lossless.gguf" if two_steps else re.sub(r"\{(?:ftype|outtype|FTYPE|OUTTYPE)\}|([{}])",
+                                                           lambda m: m[1] * 2 if m[1] else m[0], target.name)  # fmt: skip
+        job = make_job(checkpoint, first, request.name, scratch, folder / written)
+        job = replace(job, then_bits=quantize.most_bits(outtype) if two_steps else 0)
+        findings.reporter.step("Checking the checkpoint and starting llama.cpp's converter")
+        outcome, scans = run_upstream(job, request.tree, findings, last=options.single_use and not request.prove)
+        parts = [file.path for file in outcome.plan]
+        if not scans:
+            planned = [f"{file.path.name.removesuffix(PART)}: {len(file.tensors)} tensors, about {size(file.size())}"
+                       for file in outcome.plan]  # fmt: skip
+            return Conversion(
+                (), None, None, outcome.fired, tuple(findings.warnings), None, (*outcome.printed, *planned)
+            )
+        _check_values(scans, checkpoint, findings)
+        if runtime:
+            parts = quantize.quantize(runtime, parts, folder / target.name, outtype, options.imatrix)
+            scans = [scan(part) for part in parts]
+            _check_values(scans, checkpoint, findings)
+        findings.reporter.step("Hashing the source")
+        origins = [each.origin() for each in hashes]
+        report = (
+            request.prove(quantize.link_finished(parts, stack.enter_context(workspace()))) if request.prove else None
+        )
+
+        names = {part.name: part.name.removesuffix(PART) for part in parts}
+        files = tuple(target.parent / name for name in names.values())
+        manifest = _manifest(request, origins, outcome.fired, files, scans)
+        whole = f"{match[1]}.gguf" if files[1:] and (match := SHARD.fullmatch(files[0].name)) else files[0].name
+        for path in (*files, target.with_name(whole + SUFFIX)):
+            destination.guard(path, protected, request.tree)
+        (folder / "manifest").write_text(manifest.text())
+        findings.reporter.step("Flushing to disk")
+        publish(folder, names | {"manifest": whole + SUFFIX}, entry=files[0].name if files[1:] else None)
+    return Conversion(
+        files, manifest, target.with_name(whole + SUFFIX), outcome.fired, tuple(findings.warnings), report
+    )
+
+
+def _default_name(request: Request) -> str:
+    options = request.options
+    prefix = next((f"{flag[2:]}-" for flag in ("--mmproj", "--mtp", "--ple-only", "--dspark") if options.has(flag)), "")
+    kind = "vocab" if options.has("--vocab-only") else "{FTYPE}"
+    return f"{prefix}{request.file_stem}-{kind}.gguf"
+
+
+def _check_values(scans: list[Scan], checkpoint: Checkpoint, findings: Findings) -> None:
+    if faulty := next((tensor for found in scans for tensor in found.not_finite), None):
+        findings.reporter.step("Looking for the cause of a value that is not finite")
+        stored = checkpoint.adapter.tensors if checkpoint.adapter else checkpoint.tensors
+        findings.refuse(worker.run("portkit.checks.values:explain_value", stored, faulty.name, faulty.type), "values")
+        findings.raise_problems()
+
+
+def _manifest(
+    request: Request, origins: list[Origin], fired: tuple[str, ...], files: tuple[Path, ...], scans: list[Scan]
+) -> Manifest:
+    options = request.options
+    return Manifest(
+        source=origins[0],
+        adapter=origins[1] if origins[1:] else None,
+        imatrix_sha256=file_sha256(options.imatrix) if options.imatrix else None,
+        upstream_commit=request.commit,
+        patches=list(fired),
+        without=sorted(options.without),
+        skipped_checks=sorted(options.skip_checks),
+        outtype=options.outtype or "auto",
+        model_name=options.model_name,
+        pre_tokenizer=options.pre_tokenizer,
+        upstream_args=list(options.upstream_args),
+        libraries=library_versions(),
+        outputs=[
+            OutputFile(file=file.name, size=s.size, sha256=s.sha256) for file, s in zip(files, scans, strict=True)
+        ],
+    )

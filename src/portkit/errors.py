@@ -1,0 +1,41 @@
+"""The errors that users see. Each message names the cause and the cure."""
+
+from collections.abc import Iterable
+
+
+class PortkitError(Exception):
+    """A failure with a message fit to print. `detail` holds the log or traceback that `--verbose` adds."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, detail: str = "") -> None:
+        super().__init__(message)
+        self.detail = detail
+
+
+class ConversionError(PortkitError):
+    """A conversion, a check or a tool failed."""
+
+
+class InputError(PortkitError):
+    """The command or its input is wrong."""
+
+    exit_code = 2
+
+
+def some(items: Iterable[str], most: int = 3) -> str:
+    """The first few items, for a message."""
+    names = list(items)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    return " ".join(str(error).strip().split("\n\n")[0].split())[:400] or type(error).__name__
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:,.1f} {unit}"
+    return f"{count:.0f} bytes"

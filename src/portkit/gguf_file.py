@@ -1,0 +1,138 @@
+"""Reads a GGUF's header from a stream.
+
+gguf-py's reader needs the whole file and seconds for a vocabulary. This one also reads a file that is still growing.
+"""
+
+import math
+import re
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from portkit.errors import InputError, size
+
+SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY = 8, 9
+MAX_FIELD = 2**28
+# (name, values a block, bytes a block) of the types that the pin has and the gguf package may lack.
+NEWER_TYPES = {40: ("NVFP4", 64, 36), 41: ("Q1_0", 128, 18), 42: ("Q2_0", 64, 18), 43: ("F8_E4M3", 1, 1)}
+SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+
+
+@cache
+def tensor_types() -> dict[int, tuple[str, int, int]]:
+    from gguf import GGML_QUANT_SIZES
+
+    return NEWER_TYPES | {int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    name: str
+    type: str
+    shape: tuple[int, ...]  # in torch's order
+    offset: int  # from the start of the file
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tensors: tuple[GgufTensor, ...]
+    length: int
+    byte_order: str
+
+    @property
+    def end(self) -> int:
+        return max((tensor.offset + tensor.nbytes for tensor in self.tensors), default=self.length)
+
+    def setting(self, key: str) -> Any:
+        return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")
+
+
+class _Parser:
+    def __init__(self, read: Callable[[int], bytes], name: str) -> None:
+        self.read, self.name, self.position, self.order = read, name, 0, "<"
+
+    def damaged(self) -> InputError:
+        return InputError(f"{self.name} has a damaged GGUF header. Convert or download it again.")
+
+    def take(self, count: int) -> bytes:
+        if count > MAX_FIELD:
+            raise self.damaged()
+        if len(data := self.read(count)) < count:
+            raise InputError(f"{self.name} is cut short inside its header. Convert or download it again.")
+        self.position += count
+        return data
+
+    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        data = self.take(count * struct.calcsize(code))
+        return struct.unpack(f"{self.order}{count}{code}", data)
+
+    def number(self, code: str) -> int:
+        return int(self.numbers(code, 1)[0])
+
+    def string(self) -> str:
+        length = int.from_bytes(self.take(8), "little" if self.order == "<" else "big")
+        return self.take(length).decode("utf-8", "surrogateescape")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in SCALARS:
+            return self.numbers(SCALARS[kind], 1)[0]
+        if kind == STRING:
+            return self.string()
+        if kind != ARRAY or depth > 4:
+            raise self.damaged()
+        kind, count = self.number("I"), self.number("Q")
+        if kind in SCALARS:
+            return list(self.numbers(SCALARS[kind], count))
+        return [self.value(kind, depth + 1) for _ in range(count)]
+
+
+def parse_header(read: Callable[[int], bytes], name: str) -> Header:
+    parser = _Parser(read, name)
+    if parser.take(4) != b"GGUF":
+        raise InputError(f"{name} is not a GGUF file. Check the path, or download it again.")
+    if parser.number("I") > 0xFFFF:
+        parser.order = ">"
+    tensor_count, key_count = parser.numbers("Q", 2)
+    metadata = {parser.string(): parser.value(parser.number("I")) for _ in range(key_count)}
+    entries = []
+    for _ in range(tensor_count):
+        tensor, rank = parser.string(), parser.number("I")
+        if rank > 8:
+            raise parser.damaged()
+        entries.append((tensor, parser.numbers("Q", rank)[::-1], parser.number("I"), parser.number("Q")))
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise parser.damaged()
+    start = -(-parser.position // alignment) * alignment
+    tensors = []
+    for tensor, shape, kind, offset in entries:
+        type_name, block, block_bytes = tensor_types().get(kind, (f"type {kind}", 1, 0))
+        tensors.append(GgufTensor(tensor, type_name, shape, start + offset, math.prod(shape) // block * block_bytes))
+    return Header(metadata, tuple(tensors), parser.position, parser.order)
+
+
+def read_header(path: Path) -> Header:
+    """The header of a complete file."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Convert or download it again.")
+    with path.open("rb") as file:
+        header = parse_header(file.read, path.name)
+    if (actual := path.stat().st_size) < header.end:
+        raise InputError(
+            f"{path.name} is cut short: it lacks the last {size(header.end - actual)} of {size(header.end)}. "
+            "Convert or download it again."
+        )
+    return header
+
+
+def shards(path: Path) -> list[Path]:
+    """Every file of the model that `path` belongs to, in order."""
+    if not (match := SHARD.fullmatch(path.name)):
+        return [path]
+    return [path.with_name(f"{match[1]}-{i + 1:05}-of-{match[3]}.gguf") for i in range(int(match[3]))] or [path]

@@ -1,0 +1,61 @@
+"""Facts about this machine and this installation."""
+
+import hashlib
+import os
+import shutil
+from importlib import metadata
+from pathlib import Path
+
+import platformdirs
+
+from portkit.errors import ConversionError, size
+
+LIBRARIES = ("portkit", "numpy", "peft", "safetensors", "sentencepiece", "tokenizers", "torch", "transformers")
+
+
+def cache_dir(*parts: str) -> Path:
+    root = Path(os.environ.get("PORTKIT_CACHE") or platformdirs.user_cache_dir("portkit"))
+    folder = root.absolute().joinpath(*parts)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def usable_memory() -> int:
+    """Bytes that a model may take. PORTKIT_MEMORY_GB overrides it."""
+    import psutil
+
+    if stated := os.environ.get("PORTKIT_MEMORY_GB"):
+        return int(float(stated) * 1e9)
+    available = psutil.virtual_memory().available
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.is_file() and (limit := container.read_text().strip()).isdigit():
+        available = min(available, int(limit))
+    return int(available * 0.6)
+
+
+def require_disk(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < needed:
+        raise ConversionError(
+            f"Too little disk space: this needs {size(needed)}, and {folder} has {size(free)} free. "
+            "Free some space, or write to another disk."
+        )
+
+
+def library_versions() -> dict[str, str]:
+    versions = {}
+    for name in LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

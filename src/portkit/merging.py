@@ -1,0 +1,67 @@
+"""Merges an adapter into its base with peft, and proves that the result still computes the same. For workers only."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from portkit import loading, worker
+from portkit.checkpoint import Adapter, Checkpoint
+from portkit.errors import InputError, first_line, size
+from portkit.machine import usable_memory
+from portkit.workspace import workspace
+
+MAX_KL = {torch.float32: 1e-5, torch.bfloat16: 5e-2}
+
+
+def merge(base: Checkpoint, adapter: Adapter, folder: Path, trust_remote_code: bool) -> None:
+    needed = loading.float32_bytes(base)
+    dtype = torch.float32 if needed <= usable_memory() else torch.bfloat16
+    if dtype != torch.float32:
+        worker.Relay().warn(f"Merging in bfloat16, since float32 would take {size(needed)} of memory.")
+    with workspace(folder.parent) as scratch, torch.no_grad():
+        wrapped = loading.load_adapter(
+            loading.load_model(base, scratch, trust_remote_code, dtype=dtype), adapter, scratch
+        )
+        before = _log_probabilities(wrapped)
+        head = _plain(wrapped.get_base_model().get_output_embeddings())
+        if head is not None:  # or else merging into one of a tied pair would change the other
+            head.weight = torch.nn.Parameter(head.weight.clone())
+        try:
+            model = wrapped.merge_and_unload(safe_merge=True)
+        except Exception as error:
+            raise InputError(f"peft can't merge this adapter: {first_line(error)}") from error
+        _retie_if_equal(model)
+        after = _log_probabilities(model)
+        if before.shape != after.shape or not (before.exp() * (before - after)).sum(-1).mean() <= MAX_KL[dtype]:
+            raise InputError("Merged by peft, this adapter no longer computes the same, so it can't be made a GGUF.")
+        kept = (
+            (folder / "generation_config.json").read_bytes() if (folder / "generation_config.json").exists() else None
+        )
+        model.save_pretrained(folder, max_shard_size="2GB")
+        if kept:
+            (folder / "generation_config.json").write_bytes(kept)
+
+
+def _plain(module: Any) -> Any:
+    """The layer inside peft's wrappers."""
+    while inner := next((name for name in ("base_layer", "original_module") if hasattr(module, name)), None):
+        module = getattr(module, inner)
+    return module
+
+
+def _retie_if_equal(model: Any) -> None:
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None or not getattr(model.config, "tie_word_embeddings", False):
+        return
+    if torch.equal(head.weight, embeddings.weight):
+        head.weight = embeddings.weight
+    else:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _log_probabilities(model: Any) -> Any:
+    rows = model.config.get_text_config().vocab_size
+    ids = torch.randint(rows, (1, 16), generator=torch.Generator().manual_seed(0))
+    output = model(input_ids=ids)
+    return output[0].float().log_softmax(-1)

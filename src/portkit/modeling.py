@@ -1,0 +1,82 @@
+"""transformers' view of a checkpoint: its config, its model class, and a weightless model. For workers only."""
+
+import copy
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.model import TEXT_CONFIGS
+
+MAJOR = int(transformers.__version__.split(".")[0])
+LOADING = {"use_kernels": False}
+FIELD_ERROR = re.compile(r"Validation error for field '(\w+)'")
+
+
+def model_class(checkpoint: Checkpoint) -> Any:
+    """None if this transformers doesn't have the architecture."""
+    known = str(checkpoint.config.get("model_type")) in transformers.CONFIG_MAPPING
+    found = getattr(transformers, checkpoint.architecture, None) if known else None
+    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
+
+
+def raw_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    raw = copy.deepcopy(checkpoint.config)
+    if "attention_head_dim" in checkpoint.settings:  # the older key, which transformers 5 ignores for its default
+        text_level(raw)["head_dim"] = checkpoint.head_size
+    return raw
+
+
+def load_config(raw: dict[str, Any], warn: Callable[[str], None] = lambda _: None) -> Any:
+    """The config of the float model. A field that transformers rejects is retyped if it can be, or else left out."""
+    raw = copy.deepcopy(raw)
+    levels = [raw, *(value for value in raw.values() if isinstance(value, dict))]
+    for level in levels:
+        level.pop("quantization_config", None)
+        level.pop("auto_map", None)
+        if type(pad := level.get("pad_token_id")) is int and pad >= level.get("vocab_size", pad + 1):
+            level["pad_token_id"] = None
+    while True:
+        try:
+            return transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(copy.deepcopy(raw))
+        except Exception as error:
+            key = match[1] if (match := FIELD_ERROR.search(str(error))) else None
+            if not key or not (holders := [level for level in levels if key in level]):
+                raise
+            for level in holders:
+                if type(level[key]) is int:
+                    level[key] = float(level[key])
+                else:
+                    warn(f"config.json: transformers rejects the value {level.pop(key)!r} of {key}.")
+
+
+def weightless(cls: Any, config: Any) -> Any:
+    with torch.device("meta"):
+        return cls._from_config(copy.deepcopy(config))
+
+
+def skeleton(checkpoint: Checkpoint) -> Any:
+    """The model on the meta device, or None if transformers can't build it."""
+    try:
+        return weightless(cls, load_config(raw_config(checkpoint))) if (cls := model_class(checkpoint)) else None
+    except Exception:
+        return None
+
+
+def name_of(model: Any, module: Any) -> str | None:
+    return next((f"{name}.weight" for name, other in model.named_modules() if other is module), None)
+
+
+def text_level(raw: dict[str, Any]) -> dict[str, Any]:
+    return next((raw[key] for key in TEXT_CONFIGS if isinstance(raw.get(key), dict)), raw)
+
+
+def default_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What transformers assumes for the language model where config.json is silent."""
+    try:
+        return dict(transformers.CONFIG_MAPPING[checkpoint.model_type]().to_dict())
+    except Exception:
+        return {}

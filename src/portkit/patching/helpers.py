@@ -1,0 +1,100 @@
+"""Ready-made hooks for the commonest kinds of patch."""
+
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+from portkit.checkpoint.stage import INDEX
+from portkit.patching.hooks import Hook, Original
+from portkit.patching.session import current, stand_aside
+
+
+class Metadata(MutableMapping[str, Any]):
+    """The keys that upstream is about to write. A new key takes its GGUF type from its Python type."""
+
+    def __init__(self, writer: Any) -> None:
+        self.writer = writer
+        self.changed = False
+
+    def __getitem__(self, key: str) -> Any:
+        return self.writer.kv_data[0][key.format(arch=self.writer.arch)].value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        import gguf
+
+        key = key.format(arch=self.writer.arch)
+        if key not in self:
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            self.writer.add_key_value(key, value, kind)
+        elif self[key] != value:
+            self.writer.kv_data[0][key].value = value
+        else:
+            return
+        self.changed = True
+
+    def __delitem__(self, key: str) -> None:
+        del self.writer.kv_data[0][key.format(arch=self.writer.arch)]
+        self.changed = True
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self.writer.kv_data[0]))
+
+    def __len__(self) -> int:
+        return len(self.writer.kv_data[0])
+
+
+def editing_metadata(edit: Callable[[Metadata], None]) -> dict[str, Hook]:
+    """Call `edit` once upstream has set a language model's metadata and vocabulary."""
+
+    def prepare_metadata(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        edit(metadata := Metadata(model.gguf_writer))
+        if not metadata.changed:
+            stand_aside()
+
+    return {"TextModel.prepare_metadata": prepare_metadata}
+
+
+def editing_hparams(model_class: str, edit: Callable[[dict[str, Any]], None]) -> dict[str, Hook]:
+    """Call `edit` on the language model's hyper-parameters as the class is built.
+
+    They arrive as an argument, or through load_hparams, or both, depending on the script and the commit.
+    """
+
+    def edited(hparams: dict[str, Any]) -> dict[str, Any]:
+        edit(hparams.get("text_config", hparams))
+        return hparams
+
+    def init(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("hparams"):
+            edited(kwargs["hparams"])
+        with current().hook("ModelBase.load_hparams", lambda load, *a, **k: edited(load(*a, **k))):
+            original(*args, **kwargs)
+
+    return {f"{model_class}.__init__": init}
+
+
+def renaming(rename: Callable[[str], str]) -> dict[str, Hook]:
+    """Show upstream the checkpoint's tensors under other names, as if they had been saved so."""
+
+    def renamed(original: Original, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {rename(name): tensor for name, tensor in original(*args, **kwargs).items()}
+
+    def index_tensors(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+        session = current()
+        (session.folder / INDEX).unlink(missing_ok=True)  # it has the old names
+        with (
+            session.hook("gguf.utility.SafetensorsLocal.__enter__", lambda enter, _: renamed(enter)),
+            session.hook("torch.load", renamed),
+        ):
+            return original(*args, **kwargs)
+
+    return {"ModelBase.index_tensors": index_tensors}
+
+
+def editing_adapter(edit: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Hook]:
+    """Pass the adapter's tensors through `edit` as upstream loads them."""
+
+    def load(original: Original, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return edit(original(*args, **kwargs))
+
+    return {"safetensors.torch.load_file": load, "torch.load": load}

@@ -1,0 +1,74 @@
+"""What a hook can reach while upstream runs."""
+
+import importlib
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from portkit.checkpoint import Checkpoint
+from portkit.findings import Findings
+from portkit.patching.hooks import Hook, hooked
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """The loaded converter. Its classes are found by name, whichever file holds them at this commit."""
+
+    root: Path
+    classes: Mapping[str, Any]
+
+    def __getitem__(self, dotted: str) -> Any:
+        first, *rest = dotted.split(".")
+        if first in self.classes:
+            return reduce(getattr, rest, self.classes[first])
+        found = importlib.import_module(first)
+        for part in rest:
+            found = (
+                getattr(found, part) if hasattr(found, part) else importlib.import_module(f"{found.__name__}.{part}")
+            )
+        return found
+
+    def trial(self, name: str, **config: Any) -> Any:
+        """One of upstream's models, built from this config and no weights."""
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            return self[name](Path(folder), self["gguf.LlamaFileType"].ALL_F32, Path(folder, "out.gguf"))
+
+    def runtime_source(self, path: str) -> str:
+        return (self.root / path).read_text(encoding="utf-8")
+
+
+@dataclass
+class Session:
+    upstream: Upstream
+    checkpoint: Checkpoint
+    folder: Path  # the staged checkpoint, which hooks may write to
+    findings: Findings
+    pre_tokenizer: str | None = None
+    trust_remote_code: bool = False
+    calls: Counter[str] = field(default_factory=Counter)  # by patch: the calls in which it changed something
+    running: list[str] = field(default_factory=list)
+
+    def hook(self, target: str, hook: Hook) -> AbstractContextManager[None]:
+        """Hook one more target, for the length of a `with` block."""
+        owner, _, attribute = target.rpartition(".")
+        return hooked(self.upstream[owner], attribute, hook)
+
+
+active: list[Session] = []
+
+
+def current() -> Session:
+    return active[-1]
+
+
+def stand_aside() -> None:
+    """In a hook: this call changed nothing, so it doesn't count as the patch having fired."""
+    session = current()
+    session.calls[session.running[-1]] -= 1

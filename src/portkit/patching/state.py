@@ -1,0 +1,79 @@
+"""Tells whether a patch is needed, fixed upstream or broken at the loaded commit, and installs the needed ones."""
+
+import hashlib
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from portkit.errors import ConversionError, first_line
+from portkit.patching.hooks import Hook, hooked, signature_mismatch
+from portkit.patching.patch import Patch
+from portkit.patching.session import Session, Upstream, active
+
+NEEDED, FIXED, BROKEN = "needed", "fixed upstream", "broken"
+
+
+@dataclass(frozen=True)
+class State:
+    state: str
+    reason: str = ""
+
+
+def _locate(upstream: Upstream, target: str) -> tuple[Any, str]:
+    path, _, attribute = target.rpartition(".")
+    owner = upstream[path]
+    getattr(owner, attribute)
+    return owner, attribute
+
+
+def state_of(patch: Patch, upstream: Upstream) -> State:
+    failure = None
+    try:
+        if patch.fixed and patch.fixed(upstream):
+            return State(FIXED)
+    except Exception as error:
+        failure = f"its trial of upstream's code failed with {type(error).__name__}: {first_line(error)}"
+    for target, hook in patch.hooks.items():
+        try:
+            mismatch = signature_mismatch(*_locate(upstream, target), hook)
+        except (ImportError, AttributeError):
+            mismatch = "is gone"
+        if mismatch:
+            return State(BROKEN, f"its target {target} {mismatch}")
+    return State(BROKEN, failure) if failure else State(NEEDED)
+
+
+def fingerprint(upstream: Upstream, target: str) -> str | None:
+    """A hash of a hooked function's source."""
+    try:
+        return hashlib.sha256(inspect.getsource(getattr(*_locate(upstream, target))).encode()).hexdigest()
+    except (ImportError, AttributeError, OSError, TypeError):
+        return None
+
+
+@contextmanager
+def installed(patches: Iterable[Patch], session: Session) -> Iterator[None]:
+    def counted(name: str, hook: Hook, *args: Any, **kwargs: Any) -> Any:
+        session.calls[name] += 1
+        session.running.append(name)
+        try:
+            return hook(*args, **kwargs)
+        finally:
+            session.running.pop()
+
+    states = [(patch, state_of(patch, session.upstream)) for patch in patches]  # before any hook can sway a trial
+    with ExitStack() as stack:
+        active.append(session)
+        stack.callback(active.pop)
+        for patch, state in states:
+            if state.state == BROKEN:
+                raise ConversionError(
+                    f"The patch {patch.name} is broken at this llama.cpp commit: {state.reason}. "
+                    f"Use the pinned commit, mend the patch, or go on with --without {patch.name}."
+                )
+            for target, hook in patch.hooks.items() if state.state == NEEDED else ():
+                stack.enter_context(hooked(*_locate(session.upstream, target), partial(counted, patch.name, hook)))
+        yield

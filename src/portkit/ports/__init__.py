@@ -1,0 +1,1 @@
+"""Ports: a model's choices, lock, oracle, hosting and claim."""

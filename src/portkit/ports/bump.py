@@ -1,0 +1,89 @@
+"""`portkit upstream pin`: what another llama.cpp commit would do to the patches and the locks, and the move to it."""
+
+import tomllib
+from dataclasses import dataclass
+
+import tomlkit
+
+from portkit import worker
+from portkit.conversion.options import Options
+from portkit.errors import InputError, PortkitError
+from portkit.events import Reporter
+from portkit.patching.state import BROKEN, NEEDED, State
+from portkit.ports.lock import read_lock
+from portkit.ports.locking import convert_locked, differences
+from portkit.ports.port import Port, builtin_ports
+from portkit.upstream.sync import ensure, sync
+from portkit.upstream.tree import PIN_FILE, SUBMODULE, clone_root, git, pin
+from portkit.workspace import workspace, write_atomically
+
+
+@dataclass(frozen=True)
+class Forecast:
+    pin: str
+    commit: str
+    patches: dict[str, State]
+    changed_functions: tuple[str, ...]
+    locks: dict[str, str]
+
+    @property
+    def broken(self) -> list[str]:
+        return [name for name, state in self.patches.items() if state.state == BROKEN]
+
+
+def survey(commit: str, reporter: Reporter) -> tuple[dict[str, State], dict[str, str | None]]:
+    tree = ensure(commit, reporter)
+    reporter.step(f"Trying the patches at {commit[:9]}")
+    result: tuple[dict[str, State], dict[str, str | None]] = worker.run("portkit.wrappers.vendor:survey", tree=tree)
+    return result
+
+
+def forecast(commit: str, reporter: Reporter, try_locks: bool = True) -> Forecast:
+    (_, before), (states, after) = survey(pin(), reporter), survey(commit, reporter)
+    ports = [Port.read(folder) for folder in builtin_ports().values()]
+    locks = {
+        port.name: _lock_at(port, commit, reporter) if try_locks else "not tried"
+        for port in ports
+        if port.lock_path.exists()
+    }
+    return Forecast(pin(), commit, states, tuple(sorted(name for name in before if before[name] != after[name])), locks)
+
+
+def _lock_at(port: Port, commit: str, reporter: Reporter) -> str:
+    lock = read_lock(port)
+    try:
+        with workspace() as scratch:
+            found = differences(lock, convert_locked(port, lock, None, Options(upstream=commit), scratch, reporter))
+    except PortkitError as error:
+        return f"not converted: {error}"
+    return f"would change: {'; '.join(found[1:])}" if found else "unchanged"
+
+
+def require_clone() -> None:
+    if (root := clone_root()) is None or not (root / ".git").exists():
+        raise InputError(
+            "The pin moves only in a git clone of portkit. Use --upstream COMMIT for one run, or --dry-run."
+        )
+
+
+def recorded_states() -> dict[str, str]:
+    """Of the patches that are not needed at the pin. Recorded, because trying them takes torch."""
+    return dict(tomllib.loads(PIN_FILE.read_text())["patches"])
+
+
+def move_pin(forecast: Forecast, reporter: Reporter) -> None:
+    """The tree, the gitlink and the package's pin move together, or none does."""
+    root, before = clone_root(), PIN_FILE.read_text()
+    assert root
+    document = tomlkit.parse(before)
+    document["commit"] = forecast.commit
+    document["patches"] = {name: state.state for name, state in forecast.patches.items() if state.state != NEEDED}
+    write_atomically(PIN_FILE, tomlkit.dumps(document))
+    try:
+        sync(forecast.commit, reporter)
+        git(root).update_index("--add", "--cacheinfo", f"160000,{forecast.commit},{SUBMODULE}")
+    except BaseException:
+        write_atomically(PIN_FILE, before)
+        sync(forecast.pin, reporter)
+        raise
+    git(root).add("--", str(PIN_FILE))

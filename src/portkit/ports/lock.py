@@ -1,0 +1,95 @@
+"""port.lock: everything that a port's output was made from, and what was measured on it."""
+
+import hashlib
+import re
+from pathlib import Path
+
+from portkit.conversion.manifest import Origin, OutputFile
+from portkit.errors import InputError
+from portkit.gguf_file import read_header
+from portkit.ports.port import Port
+from portkit.stored import Commit, Record, Sha256, Stored
+from portkit.upstream.tree import pin
+
+RECIPE_BLOCK = re.compile(r"(?<=<!-- lock -->\n).*?(?=<!-- /lock -->)", re.DOTALL)
+
+
+class Measured(Record):
+    outtype: str
+    mean_kl: float
+    max_kl: float
+    top1_agreement: float
+    perplexity: float | None
+    source_perplexity: float
+
+
+class Lock(Stored):
+    source: Origin
+    upstream_commit: Commit
+    patches: list[str]
+    libraries: dict[str, str]
+    outtype: str
+    output: OutputFile
+    oracle_sha256: Sha256
+    measured: list[Measured]
+    metadata: dict[str, Sha256]
+    tensors: dict[str, Sha256]
+
+
+def read_lock(port: Port) -> Lock:
+    if not port.lock_path.exists():
+        raise InputError(f"{port.name} is not locked. Someone with its weights has to run `portkit lock` on it first.")
+    return Lock.read(port.lock_path)
+
+
+def content_hashes(gguf: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """Of each metadata value, and of each tensor's type, shape and bytes."""
+    header, tensors = read_header(gguf), {}
+    with gguf.open("rb") as file:
+        for tensor in header.tensors:
+            digest = hashlib.sha256(f"{tensor.type} {list(tensor.shape)}".encode())
+            file.seek(tensor.offset)
+            for start in range(0, tensor.nbytes, 2**20):
+                digest.update(file.read(min(2**20, tensor.nbytes - start)))
+            tensors[tensor.name] = digest.hexdigest()
+    return {key: hashlib.sha256(ascii(value).encode()).hexdigest() for key, value in header.metadata.items()}, tensors
+
+
+def staleness(port: Port, lock: Lock) -> list[str]:
+    """How port.toml has moved on since it was locked."""
+    source, reasons = port.settings.source, []
+    if source and lock.source.repo and (source.repo, source.revision) != (lock.source.repo, lock.source.revision):
+        reasons.append(
+            f"port.toml names {source.repo}@{source.revision}, and the lock {lock.source.repo}@{lock.source.revision}"
+        )
+    if port.settings.outtype.lower() != lock.outtype:
+        reasons.append(f"port.toml has outtype {port.settings.outtype}, and the lock {lock.outtype}")
+    return reasons
+
+
+def evidence(port: Port) -> str:
+    """How strong the proof of a port is, in a few words."""
+    if not port.lock_path.exists():
+        if port.settings.source:
+            return "unlocked: not run on its real weights; someone who has them must run `portkit lock`"
+        return "unlocked: takes your checkpoint; not run on real weights"
+    lock = Lock.read(port.lock_path)
+    if staleness(port, lock):
+        return "stale: port.toml changed since it was locked"
+    where = "real weights" if lock.source.repo else "local files"
+    commit = "" if lock.upstream_commit == pin() else f", at llama.cpp {lock.upstream_commit[:9]} and not the pin"
+    return f"locked on {where}: mean KL {lock.measured[0].mean_kl:.1e} at {lock.measured[0].outtype}{commit}"
+
+
+def recipe_block(lock: Lock) -> str:
+    """The part of RECIPE.md that `portkit lock` keeps equal to the lock."""
+    rows = "".join(
+        f"| {m.outtype} | {m.mean_kl:.1e} | {m.max_kl:g} | {m.top1_agreement:.1%} | {m.perplexity} | {m.source_perplexity} |\n"
+        for m in lock.measured
+    )
+    return (
+        f"`{lock.output.file}` has {lock.output.size:,} bytes and the sha256\n`{lock.output.sha256}`,\n"
+        f"at llama.cpp `{lock.upstream_commit[:9]}`. Against transformers {lock.libraries.get('transformers')} in float32, "
+        "on portkit's corpus:\n\n"
+        f"| Type | Mean KL | Threshold | Top-1 agreement | Perplexity | Source's perplexity |\n|---|---|---|---|---|---|\n{rows}"
+    )

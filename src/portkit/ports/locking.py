@@ -1,0 +1,159 @@
+"""`portkit lock` and `portkit reproduce`."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from portkit import worker
+from portkit.conversion.models import convert_target
+from portkit.conversion.options import Options, PathLike
+from portkit.conversion.pipeline import Conversion
+from portkit.conversion.targets import Target, read_target, resolve
+from portkit.errors import ConversionError, InputError, some
+from portkit.events import Reporter
+from portkit.findings import Findings
+from portkit.machine import file_sha256
+from portkit.ports.lock import RECIPE_BLOCK, Lock, Measured, content_hashes, read_lock, recipe_block, staleness
+from portkit.ports.port import Port
+from portkit.source import open_source
+from portkit.text import read_text
+from portkit.upstream.runtime import open_runtime
+from portkit.verification.evaluation import Trial
+from portkit.verification.examination import examine
+from portkit.verification.oracle import Oracle
+from portkit.verification.report import FAILED, NOT_RUN, Report, VerificationFailed
+from portkit.verification.standards import from_oracle, shipped_corpus
+from portkit.workspace import publish, workspace
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    port: str
+    expected_sha256: str
+    sha256: str
+    differences: tuple[str, ...]
+    report: Report
+
+    @property
+    def passed(self) -> bool:
+        return not self.differences and self.report.passed and self.report.complete
+
+
+def lock_port(port: Port, source: PathLike | None, options: Options, reporter: Reporter) -> Lock:
+    target, measured = resolve(port, source), []
+    with workspace() as scratch:
+        for outtype in dict.fromkeys(("f32", port.settings.outtype.lower())):
+            for earlier in scratch.glob("*.gguf"):
+                earlier.unlink()
+            # Only a lossless file can prove a port, so its threshold is never the user's to loosen.
+            chosen = replace(
+                options, outtype=outtype, outfile=str(scratch), max_kl=None if outtype == "f32" else options.max_kl
+            )
+            result = convert_target(target, chosen, reporter, verify=True)
+            measured.append(_measured(outtype, result))
+        assert result.manifest and result.report
+        reporter.step("Making the oracle")
+        checkpoint = read_target(target, options, Findings())
+        oracle: Oracle = worker.run(
+            "portkit.verification.reference:make_oracle",
+            checkpoint,
+            shipped_corpus(),
+            scratch,
+            options.trust_remote_code,
+        )
+        oracle = oracle.model_copy(update={"max_kl": oracle.max_kl | {result.report.file_type: measured[-1].max_kl}})
+        report = examine(result.path, Trial(open_runtime(options.runtime, reporter)), from_oracle(oracle, port.name))
+        if not report.passed:
+            raise VerificationFailed(report)
+        metadata, tensors = content_hashes(result.path)
+    lock = Lock(
+        source=result.manifest.source,
+        upstream_commit=result.manifest.upstream_commit,
+        patches=result.manifest.patches,
+        libraries=result.manifest.libraries,
+        outtype=outtype,
+        output=result.manifest.outputs[0],
+        oracle_sha256=hashlib.sha256(oracle.text().encode()).hexdigest(),
+        measured=measured,
+        metadata=metadata,
+        tensors=tensors,
+    )
+    texts = {port.oracle_path.name: oracle.text(), port.lock_path.name: lock.text()}
+    if port.recipe.exists():
+        texts[port.recipe.name] = RECIPE_BLOCK.sub(lambda _: recipe_block(lock), read_text(port.recipe))
+    with workspace(port.folder) as folder:
+        for name, text in texts.items():
+            (folder / name).write_text(text, encoding="utf-8")
+        publish(folder, {name: name for name in texts})
+    return lock
+
+
+def _measured(outtype: str, result: Conversion) -> Measured:
+    assert result.report
+    if not result.report.complete:
+        raise ConversionError(f"A port can't be locked unless every check runs.\n{result.report.summary(NOT_RUN)}")
+    figures = result.report["logits"].figures
+    return Measured(
+        outtype=outtype,
+        mean_kl=float(f"{figures['mean_kl']:.2e}"),
+        max_kl=figures["max_kl"],
+        top1_agreement=round(figures["top1_agreement"], 4),
+        perplexity=figures["perplexity"],
+        source_perplexity=round(figures["reference_perplexity"], 4),
+    )
+
+
+def convert_locked(
+    port: Port, lock: Lock, source: PathLike | None, options: Options, folder: Path, reporter: Reporter
+) -> Conversion:
+    if source is not None:
+        target = resolve(port, source)
+    elif lock.source.repo:
+        target = Target(open_source(lock.source.repo, lock.source.revision), port)
+    elif port.settings.source:
+        target = resolve(port)
+    else:
+        raise InputError(f"{port.name} was locked on local files. Give them with --source.")
+    chosen = replace(
+        options, outtype=lock.outtype, outfile=str(folder), upstream=options.upstream or lock.upstream_commit
+    )
+    return convert_target(target, chosen, reporter)
+
+
+def reproduce_port(port: Port, source: PathLike | None, options: Options, reporter: Reporter) -> Reproduction:
+    lock, oracle = read_lock(port), Oracle.read(port.oracle_path)
+    trial = Trial(open_runtime(options.runtime, reporter))
+    with workspace() as scratch:
+        result = convert_locked(port, lock, source, options, scratch, reporter)
+        found = [*staleness(port, lock), *differences(lock, result)]
+        report = examine(result.path, trial, from_oracle(oracle, port.name))
+    # Line ends don't count: git may have changed them.
+    if hashlib.sha256(read_text(port.oracle_path).encode()).hexdigest() != lock.oracle_sha256:
+        found.append(f"oracle.json (sha256 {file_sha256(port.oracle_path)[:12]}) is not the one that was locked")
+    found += report.summary(FAILED, NOT_RUN).splitlines()
+    return Reproduction(port.name, lock.output.sha256, str(result.sha256), tuple(found), report)
+
+
+def differences(lock: Lock, result: Conversion) -> list[str]:
+    """Nothing if the bytes are the locked ones, and otherwise everything that might be the cause."""
+    manifest = result.manifest
+    assert manifest
+    if result.sha256 == lock.output.sha256:
+        return []
+    metadata, tensors = content_hashes(result.path)
+    found = [f"the output's sha256 is {result.sha256}, and the lock's is {lock.output.sha256}"]
+    for label, locked, now in (
+        ("source files", lock.source.files, manifest.source.files),
+        ("metadata keys", lock.metadata, metadata),
+        ("tensors", lock.tensors, tensors),
+        ("patches", dict.fromkeys(lock.patches, ""), dict.fromkeys(manifest.patches, "")),
+    ):
+        changed = [
+            name + ("" if name in locked and name in now else " (new)" if name in now else " (gone)")
+            for name in locked | now
+            if locked.get(name) != now.get(name)
+        ]
+        found += [f"{label} that differ: {some(changed, 6)}"] if changed else []
+    versions = {"llama.cpp": (lock.upstream_commit[:9], manifest.upstream_commit[:9])}
+    versions |= {name: (version, manifest.libraries.get(name, "missing")) for name, version in lock.libraries.items()}
+    return found + [f"{name} is {now}, and was {locked}" for name, (locked, now) in versions.items() if locked != now]

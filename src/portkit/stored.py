@@ -1,0 +1,66 @@
+"""The base of every file that portkit stores: a format number, and a schema that is checked on reading."""
+
+import difflib
+import json
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+
+from portkit.errors import InputError
+from portkit.text import parse_object, read_text
+from portkit.workspace import write_atomically
+
+Commit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]
+Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+class Stored(Record):
+    FORMAT: ClassVar[int] = 1
+    INDENT: ClassVar[int | None] = 2
+
+    format: int = 1
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        text = read_text(path)
+        try:
+            document = tomllib.loads(text) if path.suffix == ".toml" else parse_object(text, str(path))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise InputError(f"{path} is not valid TOML: {error}. Mend it.") from error
+        number = document.get("format")
+        if isinstance(number, bool) or not isinstance(number, (int, float)) or not number >= 1:
+            raise InputError(f"{path} needs its format number: the key `format`, with the value {cls.FORMAT}.")
+        if number > cls.FORMAT:
+            raise InputError(f"{path} has format {number}, and this portkit reads up to {cls.FORMAT}. Upgrade portkit.")
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            raise InputError(f"{path}: " + " ".join(cls._explain(each) for each in error.errors()[:4])) from error
+
+    @classmethod
+    def _explain(cls, error: Any) -> str:
+        key = ".".join(map(str, error["loc"]))
+        if error["type"] == "extra_forbidden":
+            schema = cls.model_json_schema()
+            known = {name for part in (schema, *schema.get("$defs", {}).values()) for name in part["properties"]}
+            near = difflib.get_close_matches(str(error["loc"][-1]).lower(), known, 1)
+            return f"`{key}` is not a known key. " + (f"Did you mean `{near[0]}`?" if near else "Remove it.")
+        if error["type"] == "missing":
+            return f"The key `{key}` is missing."
+        if error["type"] == "string_pattern_mismatch":
+            digits = error["ctx"]["pattern"][-4:-2]
+            return f"`{key}` is {error['input']!r}, but must be all {digits} hex digits, in lower case."
+        return f"`{key}`: {error['msg']}."
+
+    def text(self) -> str:
+        separators = None if self.INDENT else (",", ":")
+        return json.dumps(self.model_dump(mode="json"), indent=self.INDENT, separators=separators) + "\n"
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.text())

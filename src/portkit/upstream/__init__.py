@@ -1,0 +1,1 @@
+"""Obtains, checks, compiles and moves the pinned llama.cpp."""

@@ -1,0 +1,79 @@
+"""Compiles llama.cpp's runtime, out of tree and once per commit."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from filelock import FileLock
+
+from portkit.errors import ConversionError, InputError
+from portkit.events import SILENT, Reporter
+from portkit.machine import cache_dir, cores
+from portkit.processes import stream
+from portkit.upstream.sync import ensure
+
+TOOLS = ("llama-perplexity", "llama-quantize", "llama-tokenize")
+FLAGS = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_RPC=ON",
+    "-DLLAMA_OPENSSL=OFF",
+    *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("SERVER", "TESTS", "EXAMPLES", "APP")),
+    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",  # the binaries are moved once they are complete
+    # Fused multiply-adds would make K-quants depend on the processor.
+    "-DCMAKE_C_FLAGS=-ffp-contract=off",
+    "-DCMAKE_CXX_FLAGS=-ffp-contract=off",
+    f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('quick.cmake')}",
+)
+
+
+def built(commit: str) -> Path | None:
+    folder = cache_dir("runtime") / commit
+    return folder if all((folder / tool).is_file() for tool in TOOLS) else None
+
+
+def _require_tools() -> None:
+    compilers = [os.environ["CXX"].split()[0]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
+    needs = {"a C++ compiler": compilers, "cmake": ["cmake"], "make": ["make", "gmake", "ninja"]}
+    if missing := [name for name, programs in needs.items() if not any(map(shutil.which, programs))]:
+        raise InputError(
+            f"Building llama.cpp's runtime needs {' and '.join(missing)}. Install the tools (on Debian: "
+            "`apt install build-essential cmake`), or give --runtime DIR with llama.cpp's binaries."
+        )
+
+
+def build(commit: str, reporter: Reporter = SILENT) -> Path:
+    """The folder with the commit's binaries. An interrupted build resumes."""
+    with FileLock(cache_dir("locks") / f"build-{commit}"):
+        if folder := built(commit):
+            return folder
+        _require_tools()
+        tree, folder = ensure(commit, reporter), cache_dir("runtime") / commit
+        work = folder.with_suffix(".building")
+        settings = work / "CMakeCache.txt"
+        if settings.exists() and f"CMAKE_HOME_DIRECTORY:INTERNAL={tree}\n" not in settings.read_text(errors="replace"):
+            shutil.rmtree(work)
+        rpc = (
+            "ggml-rpc-server" if "ggml-rpc-server" in (tree / "tools/rpc/CMakeLists.txt").read_text() else "rpc-server"
+        )
+        label = f"Compiling llama.cpp {commit[:9]} (once)"
+
+        def show(line: str) -> None:
+            reporter.log(line)
+            if match := re.match(r"\[ *(\d+)(?:%|/(\d+))\]", line):
+                reporter.progress(label, int(match[1]), int(match[2] or 100), "steps")
+
+        reporter.step(label)
+        generator = [] if shutil.which("ninja") is None else ["-GNinja"]
+        for arguments in (
+            ["-S", str(tree), "-B", str(work), *generator, *FLAGS],
+            ["--build", str(work), "-j", str(cores()), "--target", *TOOLS, rpc],
+        ):
+            code, log = stream(["cmake", *arguments], show)
+            if code:
+                cause = next((line for line in log.splitlines() if "error" in line.lower()), "see --verbose")
+                raise ConversionError(f"Compiling llama.cpp failed: {cause.strip()}", log)
+        shutil.rmtree(folder, ignore_errors=True)
+        (work / "bin").rename(folder)
+        shutil.rmtree(work)
+        return folder

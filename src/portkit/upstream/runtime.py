@@ -1,0 +1,56 @@
+"""A folder of llama.cpp binaries."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from portkit.errors import InputError
+from portkit.events import Reporter
+from portkit.processes import stream
+from portkit.upstream.build import build
+from portkit.upstream.tree import pin
+
+
+@dataclass(frozen=True)
+class Runtime:
+    folder: Path
+    reporter: Reporter
+
+    def run(
+        self,
+        tool: str,
+        *arguments: str | Path,
+        show: Callable[[str], None] | None = None,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        stdout: Path | None = None,
+    ) -> tuple[int, str]:
+        if not os.access(self.folder / tool, os.X_OK):
+            raise InputError(f"{self.folder} has no {tool}. Build that target too, or leave out --runtime.")
+        return stream([self.folder / tool, *arguments], show or self.reporter.log, cwd=cwd, env=env, stdout=stdout)
+
+    def version(self) -> str:
+        _, log = self.run("llama-perplexity", "--version")
+        return "; ".join(re.findall(r"(?:version: |built with ).*", log)) or "unknown"
+
+
+def open_runtime(folder: str | os.PathLike[str] | None, reporter: Reporter) -> Runtime:
+    """The given binaries, or a cached build of the pin."""
+    if folder is None:
+        return Runtime(build(pin(), reporter), reporter)
+    root = Path(folder).expanduser().absolute()
+    for candidate in (root, root / "bin", root / "build/bin"):
+        if (candidate / "llama-perplexity").is_file() or (candidate / "llama-quantize").is_file():
+            return Runtime(candidate, reporter)
+    raise InputError(f"{folder} has no llama-perplexity. Give --runtime the folder with llama.cpp's binaries.")
+
+
+def load_failure(log: str) -> str:
+    """The line of a log that best says what went wrong."""
+    lines = [re.sub(r"^[\d.]+ [EWID] ", "", line).strip() for line in log.splitlines()]
+    for sign in ("error loading model", "GGML_ASSERT", "failed to", "error", "invalid"):
+        if line := next((line for line in lines if sign in line), None):
+            return line[:300]
+    return lines[-1][:300] if lines else "it printed nothing"

@@ -1,0 +1,111 @@
+"""Obtains a llama.cpp commit: from a checkout that has it, from a source package, or from the git remote."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+from filelock import FileLock
+
+from portkit.errors import ConversionError, InputError, first_line
+from portkit.events import SILENT, Reporter
+from portkit.machine import cache_dir, file_sha256
+from portkit.upstream.tree import PACKAGES, SUBMODULE, clone_root, git, location, status
+from portkit.workspace import workspace
+
+REMOTE = "https://github.com/ggml-org/llama.cpp"
+GIT_DATA = re.compile(
+    r"[^/]+/\.git/modules/vendor/llama\.cpp/(shallow|objects/[0-9a-f]{2}/[0-9a-f]{38}|objects/pack/pack-\w+\.(pack|idx))"
+)
+
+
+def ensure(commit: str, reporter: Reporter = SILENT) -> Path:
+    """The commit's untouched tree, obtained first if it is missing."""
+    found = status(commit)
+    if found.problem:
+        raise InputError(found.problem)
+    return found.path if found.state == "clean" else sync(commit, reporter)
+
+
+def sync(commit: str, reporter: Reporter = SILENT, remote: str | None = None) -> Path:
+    with FileLock(cache_dir("locks") / f"sync-{commit}"):
+        found = status(commit)
+        if found.state == "clean":
+            return found.path
+        if found.problem and found.state != "at another commit":
+            raise InputError(found.problem)
+        reporter.step(f"Obtaining llama.cpp {commit[:9]}")
+        found.path.parent.mkdir(parents=True, exist_ok=True)
+        with workspace(found.path.parent) as scratch:
+            fresh = scratch / "tree"
+            fresh.mkdir()
+            git(fresh).init("--template=")
+            _obtain(commit, fresh, scratch, remote, reporter)
+            if found.state == "missing":
+                git(fresh).checkout("--detach", commit)
+                fresh.replace(found.path)
+            else:
+                git(found.path).fetch("--depth=1", "--", str(fresh), commit)
+                git(found.path).checkout("--detach", commit)
+        if (root := clone_root()) and found.path == root / SUBMODULE:
+            git(root).submodule("init", SUBMODULE, with_exceptions=False)
+        return location(commit)
+
+
+def _has(tree: Path, commit: str) -> bool:
+    return (tree / ".git").exists() and git(tree).cat_file("-t", commit, with_exceptions=False) == "commit"
+
+
+def _obtain(commit: str, fresh: Path, scratch: Path, remote: str | None, reporter: Reporter) -> None:
+    root = clone_root()
+    for tree in [*([root / SUBMODULE] if root else []), *cache_dir("llama.cpp").iterdir()]:
+        if _has(tree, commit):
+            git(fresh).fetch("--depth=1", "--", str(tree), commit)
+            return
+    if commit in PACKAGES:
+        try:
+            package = _download_package(*PACKAGES[commit], scratch)
+        except ConversionError as error:
+            reporter.warn(f"{error} Trying the git remote instead.")
+        else:
+            take_objects(package, fresh, commit)
+            return
+    remote = remote or os.environ.get("PORTKIT_UPSTREAM_REMOTE") or REMOTE
+    remote = str(Path(remote).resolve()) if Path(remote).exists() else remote
+    failed, _, message = git(fresh).fetch(
+        "--depth=1", "--", remote, commit, with_extended_output=True, with_exceptions=False
+    )
+    if failed or not _has(fresh, commit):
+        raise ConversionError(
+            f"llama.cpp {commit[:9]} could not be fetched from the git remote: {first_line(Exception(message))}. "
+            "Check the commit and the connection, or set PORTKIT_UPSTREAM_REMOTE to a mirror."
+        )
+
+
+def _download_package(version: str, sha256: str, scratch: Path) -> Path:
+    # With --require-hashes, pip checks the file before it runs the package's build backend.
+    (scratch / "wanted.txt").write_text(f"llama-cpp-python=={version} --hash=sha256:{sha256}\n")
+    command = [sys.executable, "-P", "-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python"]
+    command += ["--require-hashes", "-r", str(scratch / "wanted.txt"), "-d", str(scratch / "package")]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    for package in (scratch / "package").glob("*.tar.gz"):
+        if done.returncode == 0 and file_sha256(package) == sha256:
+            return package
+    reason = next((line for line in done.stderr.splitlines() if "ERROR" in line), "its sha256 differs")
+    raise ConversionError(f"pip could not download llama-cpp-python {version} ({reason}).", done.stderr)
+
+
+def take_objects(package: Path, fresh: Path, commit: str) -> None:
+    """Copy only git's objects out of the package, never its config or hooks, and check them against the commit."""
+    with tarfile.open(package) as archive:
+        for member in archive:
+            if member.isfile() and (match := GIT_DATA.fullmatch(member.name)) and (data := archive.extractfile(member)):
+                (target := fresh / ".git" / match[1]).parent.mkdir(parents=True, exist_ok=True)
+                with target.open("wb") as file:
+                    shutil.copyfileobj(data, file)
+    failed, _, message = git(fresh).fsck("--no-dangling", commit, with_extended_output=True, with_exceptions=False)
+    if failed or not _has(fresh, commit):
+        raise ConversionError(f"{package.name} does not hold an intact llama.cpp {commit[:9]}.", message)

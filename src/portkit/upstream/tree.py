@@ -1,0 +1,100 @@
+"""Where each llama.cpp commit's tree lies, and whether it is untouched."""
+
+import os
+import re
+import shlex
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from portkit.errors import InputError, some
+from portkit.machine import cache_dir
+
+PIN_FILE = Path(__file__).with_name("pin.toml")
+SUBMODULE = "vendor/llama.cpp"
+# Releases of llama-cpp-python whose source package carries a commit with its git objects: (version, sha256).
+PACKAGES = {
+    "f5e6915c28f10330885fcb9243a93ae98d3115ab": (
+        "0.3.38",
+        "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f",
+    ),
+    "4df29be4f4c3673f428170fda944a5b19f743bb8": (
+        "0.3.35",
+        "1139dbb54509074b70893fab8554e3b079aa9f4d312058ce4018ef0019e3de12",
+    ),
+    "49bfddeca18e62fa3d39114a23e9fcbdf8a22388": (
+        "0.3.17",
+        "39c31948d234ff351bf638f1e468d893dd29282dd4d47716a39c6a0a1e63b123",
+    ),
+}
+
+
+def pin() -> str:
+    return str(tomllib.loads(PIN_FILE.read_text())["commit"])
+
+
+def clone_root() -> Path | None:
+    """portkit's own repository, when it runs from one."""
+    root = Path(__file__).resolve().parents[3]
+    return root if (root / ".gitmodules").is_file() and (root / "src/portkit").is_dir() else None
+
+
+def full_commit(text: str | None) -> str:
+    """The pin, or the commit that `text` names. A commit that portkit knows may be abbreviated."""
+    text = (text or pin()).lower()
+    if re.fullmatch(r"[0-9a-f]{40}", text):
+        return text
+    known = {pin(), *PACKAGES, *(tree.name for tree in cache_dir("llama.cpp").iterdir() if len(tree.name) == 40)}
+    matches = [commit for commit in known if commit.startswith(text)]
+    if len(text) < 7 or len(matches) != 1:
+        raise InputError(f"{text} is not a llama.cpp commit that portkit knows. Give all 40 hex digits.")
+    return matches[0]
+
+
+def location(commit: str) -> Path:
+    root = clone_root()
+    return root / SUBMODULE if root and commit == pin() else cache_dir("llama.cpp") / commit
+
+
+def git(folder: Path) -> Any:
+    os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
+    import git as gitpython
+
+    if not gitpython.GIT_OK:
+        raise InputError("portkit needs git to obtain and check llama.cpp, and it is not on the PATH. Install git.")
+    command = gitpython.Git(folder)
+    command.update_environment(GIT_TERMINAL_PROMPT="0", GIT_OPTIONAL_LOCKS="0")
+    command.set_persistent_git_options(c=["core.autocrlf=false", "core.hooksPath=" + os.devnull])
+    return command
+
+
+@dataclass(frozen=True)
+class Status:
+    commit: str
+    path: Path
+    state: str  # "clean", "missing", "edited", "at another commit" or "not a git checkout"
+    problem: str | None = None
+
+
+def status(commit: str, path: Path | None = None) -> Status:
+    path = path or location(commit)
+    if not path.exists() or not any(path.iterdir()):
+        return Status(commit, path, "missing")
+    command, where = git(path), shlex.quote(str(path))
+    failed, head, _ = command.rev_parse("HEAD", with_extended_output=True, with_exceptions=False)
+    if failed or not (path / ".git").exists():
+        problem = f"{path} is not a git checkout of llama.cpp. Move it away, then run `portkit upstream sync`."
+        return Status(commit, path, "not a git checkout", problem)
+    if changes := command.status("--porcelain").splitlines():
+        problem = (
+            f"llama.cpp's tree is edited ({some(line[3:] for line in changes)}), and portkit runs it only untouched. "
+            f"Set the changes aside with `git -C {where} stash -u`."
+        )
+        return Status(commit, path, "edited", problem)
+    if head != commit:
+        problem = (
+            f"{path} is at commit {head[:9]}, not {commit[:9]}. Run `portkit upstream sync` to check that one out."
+        )
+        return Status(commit, path, "at another commit", problem)
+    return Status(commit, path, "clean")

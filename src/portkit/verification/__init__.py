@@ -1,0 +1,1 @@
+"""Answers one question about a GGUF: is this file the same model?"""

@@ -1,0 +1,37 @@
+"""The device check: reads from the scheduler's log where each operation ran."""
+
+import re
+
+from portkit.errors import some
+from portkit.verification.report import FAILED, PASSED, Check
+
+STAMP = re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} [DIWE] ")
+EVENT = re.compile(r"## SPLIT #\d+: (\S+)|node # *\d+ \( *(\w+)\): *(.*?) \( *\w+\) \[.*?\] use=[^:]*: *(\S*)")
+# Input tables stay on the host by design. The log cuts names at 20 characters.
+LOOKUPS = ("token_embd.", "position_embd.", "per_layer_token_embd", "token_types.")
+
+
+def check_device(device: str, log: str) -> Check:
+    def failed(figure: str, detail: str) -> Check:
+        return Check("device", FAILED, figure, "all on the device", detail, {"device": device})
+
+    if "invalid device" in log:
+        return failed(
+            "missing", f"This runtime has no device {device}. `llama-perplexity --list-devices` lists its own."
+        )
+    layers = re.findall(r"offloaded (\d+)/(\d+) layers", log)
+    if layers and layers[-1][0] != layers[-1][1]:
+        return failed(f"{layers[-1][0]} of {layers[-1][1]} layers", f"The model is only partly offloaded to {device}.")
+    backend, operations, strays = "", set(), {}
+    for split, operation, name, source in EVENT.findall(STAMP.sub("", log)):
+        backend = split or backend
+        if operation and backend.partition("[")[0] in device.split(","):
+            operations.add((operation, name))
+        elif operation and not (operation == "GET_ROWS" and source.startswith(LOOKUPS)):
+            strays[f"{operation} {name} ({source}) on {backend}"] = None
+    if strays:
+        return failed(f"{len(strays)} operations on the host", f"Fell back: {some(strays, 5)}.")
+    if not layers or not operations:
+        return failed("not shown", f"The runtime's log shows no operation running on {device}.")
+    figures = {"device": device, "layers": int(layers[-1][1]), "operations_on_host": 0}
+    return Check("device", PASSED, f"{layers[-1][1]} layers, every operation", "all on the device", "", figures)

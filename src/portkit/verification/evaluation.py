@@ -1,0 +1,95 @@
+"""Runs a GGUF over a text in the real runtime."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from portkit.errors import ConversionError, InputError
+from portkit.upstream.runtime import Runtime, load_failure
+
+if TYPE_CHECKING:
+    from portkit.verification.dump import Dump
+
+CONTEXT, CHUNKS = 128, 4
+# With the default f16 cache and flash attention, a right f32 file is already 2e-3 away.
+EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How a file is to be run and judged."""
+
+    runtime: Runtime
+    trust_remote_code: bool = False
+    max_kl: float | None = None
+    corpus: Path | None = None
+    device: str | None = None
+    lora: Path | None = None
+    runtime_args: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    log: str
+    loaded: bool
+    dump_path: Path | None  # None unless the run finished
+    perplexity: float | None
+
+    def dump(self) -> "Dump":
+        from portkit.verification.dump import Dump
+
+        assert self.dump_path
+        return Dump(self.dump_path)
+
+
+def _perplexity(trial: Trial, gguf: Path, corpus: Path, *flags: str | Path) -> tuple[int, str]:
+    placement = ["-ngl", "999", "-v"] if trial.device else ["--device", "none", "-lv", "4"]
+    # The user's words may override ours, but --rpc among them has to precede --device.
+    device = ["--device", trial.device] if trial.device else []
+    arguments = ["-m", gguf, "-f", corpus, "--no-warmup", *flags, *placement, *trial.runtime_args, *device]
+    code, log = trial.runtime.run(
+        "llama-perplexity", *arguments, env={"GGML_SCHED_DEBUG": "2"} if trial.device else None
+    )
+    if code and (usage := re.search(r"error: invalid argument.*|error while handling argument \"(?!--device).*", log)):
+        raise InputError(f"The runtime rejects its arguments ({usage[0]}). Check the words after `--`.", log)
+    return code, log
+
+
+def _final_estimate(log: str) -> float | None:
+    figures = re.findall(r"\[\d+\]([\d.]+),|Final estimate: PPL = ([\d.]+)", log)
+    return float(max(figures[-1])) if figures else None
+
+
+def evaluate(
+    trial: Trial, gguf: Path, text: str, context: int, scratch: Path, name: str, only_load: bool = False
+) -> Evaluation:
+    corpus, dump = scratch / f"{name}.txt", scratch / f"{name}.logits"
+    corpus.write_bytes(b"a" if only_load else text.encode())
+    flags: list[str | Path] = ["-c", str(context), "-b", str(context), "--chunks", str(CHUNKS), "--no-escape", *EXACT]
+    flags += ["--kl-divergence-base", dump, "--override-kv", "tokenizer.ggml.add_eos_token=bool:false"]
+    if trial.lora:  # the flag splits its value at commas
+        (link := scratch / f"{name}.lora.gguf").symlink_to(trial.lora.absolute())
+        flags += ["--lora", link]
+    code, log = _perplexity(trial, gguf, corpus, *flags)
+    if not only_load and (short := re.search(r"you need at least (\d+) tokens", log)):
+        raise InputError(f"The corpus is too short: it needs at least {short[1]} tokens. Give --corpus a longer text.")
+    loaded = "tokenizing the input" in log and "failed to load lora" not in log
+    finished = not code and loaded and not only_load and "failed to decode" not in log
+    return Evaluation(log, loaded, dump if finished else None, _final_estimate(log))
+
+
+def published_perplexity(trial: Trial, gguf: Path) -> float | None:
+    """Measured as the leaderboard does, with the runtime's default cache and attention."""
+    assert trial.corpus
+    return _final_estimate(
+        _perplexity(trial, gguf, trial.corpus, "-c", "128", "-b", "128", "-ub", "128", "--chunks", "4")[1]
+    )
+
+
+def expand(runtime: Runtime, gguf: Path, output: Path) -> Path:
+    """The same values in F32. Run as it is, NVFP4 also quantizes the activations, and that noise would hide faults."""
+    code, log = runtime.run("llama-quantize", "--allow-requantize", gguf, output, "F32")
+    if code:
+        raise ConversionError(f"Expanding the file to F32 failed: {load_failure(log)}. Check the space in TMPDIR.", log)
+    return output

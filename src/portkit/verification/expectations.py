@@ -1,0 +1,79 @@
+"""Derives what to expect of tokens from tokenizer.json, through the tokenizers library."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from portkit.checkpoint import Checkpoint
+from portkit.tokenization import splitting
+from portkit.tokenization.probes import EDGES, PROBES
+from portkit.tokenization.sentencepiece import adds_space
+from portkit.tokenization.vocabulary import Vocabulary, build_tokenizer
+from portkit.verification.oracle import Concession, Probe, Tokens, digest
+
+IN_FULL_CONTEXT = 64
+
+
+def merges_of(document: dict[str, Any]) -> list[str]:
+    return [merge if isinstance(merge, str) else " ".join(merge) for merge in document["model"]["merges"]]
+
+
+def expect_tokens(checkpoint: Checkpoint, rows: int | None = None, most_added: int | None = None) -> Tokens:
+    """`rows` is the model's vocabulary size, if it is not the checkpoint's own."""
+    vocabulary = checkpoint.vocabulary
+    assert vocabulary
+    rows = rows or checkpoint.settings.get("vocab_size") or vocabulary.size
+    templates = {re.sub(r"[^A-Za-z0-9]", "_", name): digest([text]) for name, text in vocabulary.templates.items()}
+    stops = [stop for stop in vocabulary.stops if stop < rows]
+    if vocabulary.text is None:
+        return Tokens(stops=stops, templates=templates)
+    added = [token["content"] for token in vocabulary.added if token["id"] < rows]
+    if most_added and len(added) > most_added:
+        added = [added[i * (len(added) - 1) // (most_added - 1)] for i in range(most_added)]
+    contexts = [f"a{text}b {text}\n{text}{text} c" for text in added[:IN_FULL_CONTEXT]]
+    texts = ["\n".join(PROBES), EDGES, *(["\n".join([*contexts, "a".join(added[IN_FULL_CONTEXT:])])] if added else [])]
+    document = vocabulary.document()
+    views = [(reason, build_tokenizer(view)) for reason, view in _runtime_views(vocabulary)]
+    probes = []
+    for text in texts:
+        ids = vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
+        others = [(reason, view.encode(text, add_special_tokens=False).ids) for reason, view in views]
+        concessions = [Concession(reason=reason, ids=other) for reason, other in others if other != ids]
+        probes.append(Probe(text=text, ids=ids, concessions=concessions))
+    ordinary: dict[int, str] = {}
+    if vocabulary.kind != "other":
+        taken = {token["id"] for token in vocabulary.added}
+        ordinary = dict(sorted((i, text) for text, i in document["model"]["vocab"].items() if i not in taken))
+    runs = [[i for _, i in run] for _, run in groupby(enumerate(ordinary), lambda pair: pair[1] - pair[0])]
+    return Tokens(
+        probes=probes,
+        bos=next(iter(vocabulary.wrapping()[0]), None),
+        stops=stops,
+        templates=templates,
+        merges_sha256=digest(merges_of(document)) if vocabulary.kind == "byte-level" else None,
+        ordinary_spans=[(run[0], run[-1] + 1) for run in runs],
+        ordinary_sha256=digest(ordinary.values()) if ordinary else None,
+        without_rows=[token["content"] for token in vocabulary.added if token["id"] >= rows][:20],
+    )
+
+
+def _runtime_views(vocabulary: Vocabulary) -> Iterator[tuple[str, dict[str, Any]]]:
+    """tokenizer.json as llama.cpp is bound to read it, whatever the GGUF says."""
+    view, reasons = vocabulary.document(), []
+    if vocabulary.kind == "sentencepiece" and adds_space(view):
+        replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+        view["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace]}
+        view["pre_tokenizer"] = None
+        view["added_tokens"] = [token | {"normalized": False} for token in view["added_tokens"]]
+        reasons.append("its SentencePiece always adds a space, after an added token and before a leading space too")
+    elif "{Lu}" in str(view["pre_tokenizer"]) and (rules := splitting.identify(view["pre_tokenizer"])):
+        view["pre_tokenizer"] = splitting.pre_tokenizer(rules.in_the_runtime())
+        reasons.append("it tells upper from lower case in ASCII only")
+    if reasons:
+        yield reasons[0], view
+    flags = ("lstrip", "rstrip", "single_word")
+    if any(token[flag] for token in vocabulary.added for flag in flags):
+        plain = [token | dict.fromkeys(flags, False) for token in view["added_tokens"]]
+        reasons.append("GGUF doesn't record an added token's lstrip, rstrip or single_word")
+        yield ", and ".join(reasons), view | {"added_tokens": plain}

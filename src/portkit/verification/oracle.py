@@ -1,0 +1,66 @@
+"""What a right GGUF must do. Stored as a port's oracle.json, it stands in for the source model."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import ClassVar
+
+from portkit.stored import Record, Sha256, Stored
+
+MAX_BYTES = 200_000
+
+
+def digest(texts: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(texts).encode("utf-8", "surrogateescape")).hexdigest()
+
+
+class Concession(Record):
+    """The ids that llama.cpp gives where it is known to be unable to follow tokenizer.json."""
+
+    reason: str
+    ids: list[int]
+
+
+class Probe(Record):
+    text: str
+    ids: list[int]
+    concessions: list[Concession] = []
+
+
+class Tokens(Record):
+    probes: list[Probe] = []  # none if the source has no tokenizer.json
+    bos: int | None = None
+    stops: list[int]
+    templates: dict[str, Sha256]
+    merges_sha256: Sha256 | None = None
+    ordinary_spans: list[tuple[int, int]] = []  # the ids that are not added tokens
+    ordinary_sha256: Sha256 | None = None
+    without_rows: list[str] = []
+
+
+class Settings(Record):
+    norm_epsilon: float | None = None
+    rope_base: float | None = None
+    rope_factor: float | None = None
+    context_length: int | None = None
+
+
+class Logits(Record):
+    """For the second half of each chunk, in order."""
+
+    corpus: str
+    context: int
+    tokens: list[list[int]]
+    top_ids: list[list[int]]
+    top_log_probabilities: list[list[float]]
+    perplexity: float
+
+
+class Oracle(Stored):
+    INDENT: ClassVar[int | None] = None
+
+    made_with: str
+    quantized_source: bool = False
+    max_kl: dict[str, float]  # by file type
+    tokens: Tokens
+    settings: Settings
+    logits: Logits

@@ -1,0 +1,53 @@
+"""The result of a verification."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from portkit.errors import ConversionError
+
+PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
+LIMITED = "limited"  # the file is as right as llama.cpp can be, and that is not quite the source
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: str
+    figure: str = ""
+    threshold: str = ""
+    detail: str = ""
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Report:
+    file: str
+    sha256: dict[str, str]  # of each shard, and of the adapter
+    file_type: str
+    reference: str
+    runtime: str
+    device: str
+    checks: tuple[Check, ...]
+
+    @property
+    def passed(self) -> bool:
+        """No check failed."""
+        return all(check.status != FAILED for check in self.checks)
+
+    @property
+    def complete(self) -> bool:
+        """Every check ran."""
+        return all(check.status != NOT_RUN for check in self.checks)
+
+    def __getitem__(self, name: str) -> Check:
+        return {check.name: check for check in self.checks}[name]
+
+    def summary(self, *statuses: str) -> str:
+        chosen = (check for check in self.checks if check.status in statuses)
+        return "\n".join(f"{check.name}: {' '.join(filter(None, (check.figure, check.detail)))}" for check in chosen)
+
+
+class VerificationFailed(ConversionError):
+    def __init__(self, report: Report) -> None:
+        super().__init__(f"The converted file is not the same model as its source.\n{report.summary(FAILED)}")
+        self.report = report

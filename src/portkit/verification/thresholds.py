@@ -1,0 +1,43 @@
+"""How far a right file of each type may be from its source. docs/verify.md gives the measurements behind these."""
+
+import re
+from collections.abc import Iterable
+
+from portkit.gguf_file import GgufTensor
+
+MAX_KL = {
+    "f32": 1e-4,
+    "expanded": 3e-4,
+    "expanded 16-bit": 1e-3,
+    "f16": 2e-3,
+    "bf16": 2e-2,
+    "8-bit": 0.25,
+    "5- and 6-bit": 1.0,
+    "4-bit": 1.5,
+    "3-bit and less": 3.0,
+}
+LEAST_CHANGE = 1e-7  # that an adapter must make; the dump's own resolution is about 1e-8
+EXACT = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
+SOURCE_FORMATS = ("NVFP4", "F8_E4M3")  # they hold a quantized source's own values, and expand to F32 without loss
+
+
+def _grade(kind: str) -> str:
+    if kind in EXACT:
+        return EXACT[kind]
+    bits = int(match[0]) if (match := re.search(r"\d", kind)) else 8
+    return "8-bit" if bits >= 8 else "5- and 6-bit" if bits >= 5 else "4-bit" if bits == 4 else "3-bit and less"
+
+
+def file_type(tensors: Iterable[GgufTensor], quantized_source: bool) -> str:
+    """The key of MAX_KL for the lossiest type in the file."""
+    kinds = {tensor.type for tensor in tensors if not re.fullmatch(r"I\d+|F64", tensor.type)}
+    expands = quantized_source and any(kind in kinds for kind in SOURCE_FORMATS)
+    grades = [_grade(kind) for kind in kinds if not (expands and kind in SOURCE_FORMATS)]
+    worst = max(grades, key=MAX_KL.__getitem__, default="f32")
+    if expands and worst in EXACT.values():
+        return "expanded" if worst == "f32" else "expanded 16-bit"
+    return worst
+
+
+def shows_only_gross_faults(grade: str) -> bool:
+    return MAX_KL[grade] > MAX_KL["bf16"]

@@ -1,0 +1,11 @@
+"""The entry point of an adapter port's convert_wrapper.py."""
+
+from collections.abc import Sequence
+
+from portkit.patching import Patch
+from portkit.wrappers import hf
+
+
+def main(patches: Sequence[Patch]) -> None:
+    """`convert_wrapper.py ADAPTER OPTIONS` is `portkit convert-lora ADAPTER OPTIONS`."""
+    hf.main(patches, "convert-lora")

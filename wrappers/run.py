@@ -1,0 +1,144 @@
+"""Runs one of upstream's scripts in a worker, with the patches installed and the checks around it."""
+
+import contextlib
+import io
+import logging
+import runpy
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from portkit import worker
+from portkit.checks.adapter_fit import check_fit, check_targets
+from portkit.checks.plan import check_finite_metadata, check_plan
+from portkit.checks.shapes import check_shapes
+from portkit.checks.values import check_zeros
+from portkit.conversion.job import PART, Job, Outcome, PlannedFile, PlannedTensor
+from portkit.errors import InputError, PortkitError
+from portkit.findings import Findings
+from portkit.machine import require_disk
+from portkit.patching import Original, hooked
+from portkit.patching.registry import all_patches
+from portkit.patching.session import Session
+from portkit.patching.state import installed
+from portkit.wrappers import failures, vendor
+
+HEADER_ALLOWANCE = 32  # bytes for each token and merge
+
+
+class _Planned(BaseException):
+    """Ends a run that was only to be planned."""
+
+
+class _Log(io.TextIOBase):
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def write(self, text: str) -> int:
+        for line in text.splitlines():
+            if line.strip() and not line.startswith(("Writing:", "Shard (", "Loading weights")):
+                self.lines.append(line)
+                worker.send("log", line)
+        return len(text)
+
+
+class _Observer:
+    """Watches upstream open its output: the moment when everything is decided and nothing is written."""
+
+    def __init__(self, job: Job, session: Session, known: bool) -> None:
+        self.job, self.session, self.known = job, session, known
+        self.model: Any = None
+        self.plan: tuple[PlannedFile, ...] = ()
+
+    def keep_model(self, original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+        self.model = self.model or model
+        original(*args, **kwargs)
+
+    def name_as_unfinished(self, original: Original, writer: Any, path: Path) -> list[Path]:
+        return [name.with_name(name.name + PART) for name in original(path)]
+
+    def open_output(self, original: Original, writer: Any, path: Path | None = None) -> None:
+        job, findings = self.job, self.session.findings
+        check_finite_metadata(writer, findings)
+        if job.checkpoint.adapter:
+            check_targets(writer, findings)
+        elif self.known and job.whole_model:
+            check_plan(self.model, writer, job.checkpoint, findings)
+        entries = sum(len(item.value) for item in writer.kv_data[0].values() if isinstance(item.value, list))
+        self.plan = tuple(
+            PlannedFile(
+                name,
+                tuple(
+                    PlannedTensor(key, info.dtype.name, tuple(info.shape), info.nbytes) for key, info in shard.items()
+                ),
+                0 if number else HEADER_ALLOWANCE * entries,
+            )
+            for number, (name, shard) in enumerate(zip(writer.format_shard_names(path), writer.tensors, strict=True))
+        )
+        findings.raise_problems()
+        if job.plan_only:
+            raise _Planned
+        require_disk(self.plan[0].path.parent.parent, job.disk_needed(self.plan))
+        original(path)
+        worker.send("writing", self.plan)
+
+
+def convert(job: Job) -> Outcome:
+    upstream, checkpoint, log = vendor.loaded[0], job.checkpoint, _Log()
+    findings = Findings(job.skip_checks, worker.Relay())
+    session = Session(upstream, checkpoint, job.folder, findings, job.pre_tokenizer, job.trust_remote_code)
+    logging.basicConfig(stream=log, level=logging.DEBUG if "--verbose" in job.arguments else logging.INFO)
+    warnings.simplefilter("ignore")  # numpy warns about tiny blocks that quantize correctly to zero
+    torch.set_num_threads(1)  # how work is divided among threads must not reach the bytes
+    with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
+        observer = _Observer(job, session, _check_source(job, session))
+        patches = all_patches(job.wrapper)
+        writer = upstream["gguf.GGUFWriter"]
+        with (
+            installed([patches[name] for name in job.patches], session),
+            hooked(upstream["ModelBase"], "__init__", observer.keep_model),
+            hooked(writer, "format_shard_names", observer.name_as_unfinished),
+            hooked(writer, "open_output_file", observer.open_output),
+        ):
+            try:
+                _run_script(upstream.root, job)
+            except _Planned:
+                pass
+            except PortkitError:
+                raise
+            except (Exception, SystemExit) as error:
+                if not isinstance(error, SystemExit) or error.code:
+                    findings.raise_problems()
+                    raise failures.explain(error, job, session, log.lines) from error
+    fired = tuple(name for name in job.patches if session.calls[name] > 0)
+    return Outcome(observer.plan, fired, tuple(log.lines) if not observer.plan else ())
+
+
+def _check_source(job: Job, session: Session) -> bool:
+    """Whether transformers knows the model, and has been asked about it."""
+    checkpoint, findings, known = job.checkpoint, session.findings, False
+    if checkpoint.unrecognised:
+        guess = getattr(session.upstream["ModelBase"], "load_hparams_guess", None)
+        if not guess or guess(job.folder) is None:
+            raise InputError(checkpoint.unrecognised)
+    elif checkpoint.adapter:
+        check_fit(checkpoint, findings)
+    else:
+        known = check_shapes(checkpoint, findings, towers="--mmproj" in job.arguments)
+        if not checkpoint.hollow:
+            check_zeros(checkpoint, findings)
+    if not job.plan_only:  # a plan goes on, to find every problem at once
+        findings.raise_problems()
+    return known
+
+
+def _run_script(root: Path, job: Job) -> None:
+    script = root / ("convert_lora_to_gguf.py" if job.checkpoint.adapter else f"{vendor.SCRIPT}.py")
+    sys.argv = [str(script), *job.arguments]
+    if job.checkpoint.adapter:
+        runpy.run_path(str(script), run_name="__main__")  # it has no main()
+    else:
+        sys.modules[vendor.SCRIPT].main()
