@@ -1,4 +1,4 @@
-"""The runtime needs one token for each embedding row, and upstream asserts or writes another number when they differ."""
+"""The runtime needs one token for each embedding row, and upstream asserts or writes another number."""
 
 from typing import Any
 
@@ -15,10 +15,8 @@ def has_vocabulary(checkpoint: Checkpoint) -> bool:
 def fit_to_rows(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     vocabulary, metadata = current().checkpoint.vocabulary, Metadata(model.gguf_writer)
     assert vocabulary
-    table = next(
-        (shard["token_embd.weight"] for shard in model.gguf_writer.tensors if "token_embd.weight" in shard), None
-    )
-    if table is None or (rows := table.shape[0]) != model.hparams.get("vocab_size"):
+    table = metadata.shape("token_embd.weight")
+    if table is None or (rows := table[0]) != model.hparams.get("vocab_size"):
         stand_aside()
         original(*args, **kwargs)
         return

@@ -1,4 +1,4 @@
-"""Upstream transposes GPT-2's weights, and transposes an adapter's pairs too, though those are already the right way."""
+"""Upstream transposes GPT-2's weights, and an adapter's pairs too, which are already the right way round."""
 
 from typing import Any
 

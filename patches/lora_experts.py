@@ -19,8 +19,8 @@ def projections(stack: str) -> list[str]:
 
 
 def per_expert(tensors: dict[str, Any]) -> dict[str, Any]:
-    from portkit.checks.adapter_fit import expert_parameter, short
-    from portkit.modeling import skeleton
+    from portkit.checks.adapter_fit import expert_parameter
+    from portkit.modeling import short, skeleton
 
     checkpoint = current().checkpoint
     assert checkpoint.adapter

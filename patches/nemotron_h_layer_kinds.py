@@ -18,8 +18,8 @@ def restore_pattern(hparams: dict[str, Any]) -> None:
     pattern = "".join(LETTERS.get(kind, kind) for kind in kinds)
     if not set(pattern) <= set("M*-E") or "M" not in pattern or {"-", "E"} <= set(pattern):
         raise InputError(
-            f"llama.cpp can't run a Nemotron-H with the layers {pattern!r}: it needs Mamba layers (M), and either MLP (-) "
-            "or expert (E) layers but not both. Check hybrid_override_pattern or layers_block_type in config.json."
+            f"llama.cpp can't run a Nemotron-H with the layers {pattern!r}: it needs Mamba layers (M), and either "
+            "MLP (-) or expert (E) layers but not both. Check the layer pattern in config.json."
         )
     hparams.pop("layers_block_type", None)
     hparams.update(hybrid_override_pattern=pattern, num_hidden_layers=len(pattern))

@@ -1,4 +1,4 @@
-"""Saved with `save_original_format=False`, Nemotron-H has other names and stacked experts, which upstream can't read."""
+"""With `save_original_format=False`, Nemotron-H has names and stacked experts that upstream can't read."""
 
 import re
 from functools import partial

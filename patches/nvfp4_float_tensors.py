@@ -23,6 +23,7 @@ PARTS = (
 )
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 BLOCK = 64
+HEAD_SCALE = 'LLM_TENSOR_OUTPUT, "scale"'  # older runtimes don't load one
 
 
 def decode(packed: Any, scale: Any, overall: Any, inverted: bool) -> Any:
@@ -37,7 +38,7 @@ def decoded(parts: dict[str, Any]) -> Any:
     import torch
 
     lazy, inverted = current().upstream["LazyTorchTensor"], "weight_global_scale" in parts
-    packed = parts.get("weight_packed", parts.get("weight"))()
+    packed = parts["weight_packed" if "weight_packed" in parts else "weight"]()
     arguments = (
         packed,
         parts["weight_scale"](),
@@ -53,12 +54,8 @@ def decoded(parts: dict[str, Any]) -> Any:
 def must_decode(model: Any, module: str, columns: int) -> bool:
     layer = re.search(r"layers\.(\d+)\.", module)
     draft = module.startswith("mtp.") or (layer and int(layer[1]) >= model.hparams.get("num_hidden_layers", 10**6))
-    scaled_head = module == "lm_head" and '"scale"' in "".join(re.findall(r"LLM_TENSOR_OUTPUT,.*", runtime_loader()))
+    scaled_head = module == "lm_head" and HEAD_SCALE in current().upstream.runtime_source("src/llama-model.cpp")
     return bool(draft or columns % BLOCK or not (STAY_PACKED.fullmatch(module) or scaled_head))
-
-
-def runtime_loader() -> str:
-    return current().upstream.runtime_source("src/llama-model.cpp")
 
 
 def decode_first(original: Original, model: Any) -> None:

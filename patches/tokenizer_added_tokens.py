@@ -1,4 +1,4 @@
-"""Upstream turns added tokens into padding, mangles them or drops their special flag, depending on the file they are in."""
+"""Depending on their file, upstream turns added tokens into padding, mangles them or drops their special flag."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, current, editing_metadata
 

@@ -1,4 +1,4 @@
-"""Upstream guesses whether BOS is added, from the vocabulary's size or the pre-tokenizer's name, and not from the file."""
+"""Upstream guesses whether BOS is added from the vocabulary's size or the pre-tokenizer's name."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, current, editing_metadata
 

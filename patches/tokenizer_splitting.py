@@ -1,4 +1,4 @@
-"""Upstream identifies a pre-tokenizer by a hash of token ids, which one added token breaks and which can pick wrong rules."""
+"""Upstream knows a pre-tokenizer by a hash of token ids, which one added token breaks and which can mislead."""
 
 import json
 from contextlib import suppress
@@ -60,7 +60,7 @@ def by_rules(vocabulary: Vocabulary, hashed: str | None, hashed_as_saved: str | 
 def no_match(what: str, rule: Any) -> InputError:
     return InputError(
         f"llama.cpp has no equivalent of tokenizer.json's {what}: {json.dumps(rule, ensure_ascii=False)[:900]}. "
-        "If you accept different tokens, choose the nearest with --pre-tokenizer NAME, and check it with `portkit verify`."
+        "If you accept different tokens, choose the nearest with --pre-tokenizer NAME, and run `portkit verify`."
     )
 
 

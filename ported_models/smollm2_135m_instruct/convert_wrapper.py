@@ -1,4 +1,4 @@
-"""HuggingFaceTB/SmolLM2-135M-Instruct: upstream converts it, but transformers 5 shows it another tokenizer."""
+"""HuggingFaceTB/SmolLM2-135M-Instruct: the control. Upstream converts it, but not its fine-tuned tokenizers."""
 
 from portkit.patches import tokenizer_splitting
 from portkit.wrappers import hf

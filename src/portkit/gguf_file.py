@@ -17,8 +17,14 @@ from portkit.errors import InputError, size
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
 MAX_FIELD = 2**28
-# (name, values a block, bytes a block) of the types that the pin has and the gguf package may lack.
-NEWER_TYPES = {40: ("NVFP4", 64, 36), 41: ("Q1_0", 128, 18), 42: ("Q2_0", 64, 18), 43: ("F8_E4M3", 1, 1)}
+# (name, values a block, bytes a block) of the types that the pin has and the gguf package lacks or has wrong.
+NEWER_TYPES = {
+    9: ("Q8_1", 32, 36),
+    40: ("NVFP4", 64, 36),
+    41: ("Q1_0", 128, 18),
+    42: ("Q2_0", 64, 18),
+    43: ("F8_E4M3", 1, 1),
+}
 SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
@@ -26,7 +32,7 @@ SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 def tensor_types() -> dict[int, tuple[str, int, int]]:
     from gguf import GGML_QUANT_SIZES
 
-    return NEWER_TYPES | {int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
+    return {int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()} | NEWER_TYPES
 
 
 @dataclass(frozen=True)

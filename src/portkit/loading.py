@@ -1,6 +1,7 @@
 """Loads the source model in transformers, with its adapter in peft. For workers only."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ def float32_bytes(checkpoint: Checkpoint) -> int:
 
 
 def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, **placement: Any) -> Any:
+    with suppress(Exception):  # if the config is at fault, loading will say so below
+        checkpoint = modeling.aligned(checkpoint)
     folder = stage(checkpoint, scratch / "source", trust_remote_code)
     renamed = any(name != info.key for name, info in checkpoint.tensors.items())
     if renamed or quantized_modules(checkpoint) or not (folder / INDEX).exists():
@@ -95,6 +98,6 @@ def load_adapter(model: Any, adapter: Adapter, scratch: Path) -> Any:
         raise InputError(
             f"peft can't put this adapter on this base: {first_line(error)} Check that it was trained on this model."
         ) from error
-    if unused:
+    if unused := [name for name in unused if ".lora_" in name]:
         raise InputError(f"The base has no place for {some(unused, 2)}. Check that the adapter was trained on it.")
     return wrapped.eval()

@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ import transformers
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.model import TEXT_CONFIGS
 
-MAJOR = int(transformers.__version__.split(".")[0])
 LOADING = {"use_kernels": False}
+WRAPPER_PARTS = ("base_model", "model", "language_model", "backbone", "transformer", "base_layer")
 FIELD_ERROR = re.compile(r"Validation error for field '(\w+)'")
 
 
@@ -64,6 +65,40 @@ def skeleton(checkpoint: Checkpoint) -> Any:
         return weightless(cls, load_config(raw_config(checkpoint))) if (cls := model_class(checkpoint)) else None
     except Exception:
         return None
+
+
+def load_weightless(cls: Any, config: Any, shapes: Mapping[str, tuple[int, ...] | None]) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report on loading tensors of these names and shapes into it."""
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items() if shape is not None}
+    options = {"device_map": "meta", "ignore_mismatched_sizes": True, "output_loading_info": True, **LOADING}
+    model, report = cls.from_pretrained(None, config=copy.deepcopy(config), state_dict=tensors, **options)
+    return model, report
+
+
+def short(name: str) -> str:
+    """A name without the wrappers that differ between libraries and their versions."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_PARTS)
+
+
+def aligned(checkpoint: Checkpoint) -> Checkpoint:
+    """Upstream finds a language model under any `language_model.` prefix. Rename it to where transformers looks."""
+    stored, cls = checkpoint.embeddings, model_class(checkpoint)
+    if not stored or "language_model." not in stored or not cls:
+        return checkpoint
+    model, report = load_weightless(
+        cls, load_config(raw_config(checkpoint)), {stored: checkpoint.tensors[stored].shape}
+    )
+    wanted = name_of(model, model.get_input_embeddings()) or stored
+    if not report["unexpected_keys"] or short(wanted) != short(stored):
+        return checkpoint
+    moves = {stored.removesuffix(short(stored)): wanted.removesuffix(short(wanted))}
+    if checkpoint.head and (head := name_of(model, model.get_output_embeddings())):
+        moves = {checkpoint.head.removesuffix("weight"): head.removesuffix("weight"), **moves}
+
+    def moved(name: str) -> str:
+        return next((new + name.removeprefix(old) for old, new in moves.items() if name.startswith(old)), name)
+
+    return replace(checkpoint, tensors={moved(name): info for name, info in checkpoint.tensors.items()})
 
 
 def name_of(model: Any, module: Any) -> str | None:

@@ -2,8 +2,11 @@
 
 import os
 import subprocess
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+HOLD_SECONDS = 20
 
 
 def stream(
@@ -13,8 +16,13 @@ def stream(
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
     stdout: Path | None = None,
+    hold_until: str | None = None,
 ) -> tuple[int, str]:
-    """The exit status and the log, passing each line to `show` as it comes. `stdout` takes that stream apart."""
+    """The exit status and the log, passing each line to `show` as it comes. `stdout` takes that stream apart.
+
+    llama.cpp's logger loses whatever it hasn't printed at exit. With `hold_until`, standard input stays open until the
+    log has that text, which keeps a program that reads it waiting.
+    """
     # llama.cpp reads any of its flags from LLAMA_ARG_* too, and a stray one would change results unseen.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
     lines = []
@@ -22,7 +30,7 @@ def stream(
         (stdout or Path(os.devnull)).open("wb") as apart,
         subprocess.Popen(
             command,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=apart if stdout else subprocess.PIPE,
             stderr=subprocess.PIPE if stdout else subprocess.STDOUT,
             cwd=cwd,
@@ -31,11 +39,18 @@ def stream(
             errors="replace",
         ) as process,
     ):
+        assert process.stdin
+        release = threading.Timer(HOLD_SECONDS if hold_until else 0, process.stdin.close)
+        release.start()
         try:
             for line in process.stdout or process.stderr or ():
                 lines.append(line)
+                if hold_until and hold_until in line:
+                    process.stdin.close()
                 show(line.rstrip("\n"))
         except BaseException:
             process.terminate()
             raise
+        finally:
+            release.cancel()
     return process.returncode, "".join(lines)

@@ -28,6 +28,7 @@ ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "USE_HUB_KERNELS": "0",
 }
+PRELOADED = ("transformers.modeling_utils", "transformers.generation.utils", "transformers:AutoTokenizer", "accelerate")
 Listener = Callable[[str, Any], None]
 
 _idle: list["_Server"] = []
@@ -159,8 +160,8 @@ def serve() -> None:
     try:
         if len(sys.argv) > 2:
             pkgutil.resolve_name("portkit.wrappers.vendor:load")(Path(sys.argv[2]))
-        pkgutil.resolve_name("transformers.modeling_utils")
-        pkgutil.resolve_name("transformers:AutoTokenizer")
+        for name in PRELOADED:
+            pkgutil.resolve_name(name)
     except Exception as error:
         _fail(error, "llama.cpp's converter or a library it needs can't be imported")
         return

@@ -11,12 +11,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PREFIX = ".portkit-tmp-"
+ALIVE = ".alive"
 JOURNAL = "publishing.json"
 
 
 @contextmanager
-def _locked(folder: Path, wait: bool = True) -> Iterator[bool]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+def _locked(path: Path, wait: bool = True) -> Iterator[bool]:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -29,12 +30,15 @@ def _locked(folder: Path, wait: bool = True) -> Iterator[bool]:
 
 
 def _sweep(parent: Path) -> None:
-    """Clear up after killed runs. A live run holds its folder's lock."""
+    """Clear up after killed runs. A live run holds the lock on its ALIVE file."""
     for folder in parent.glob(PREFIX + "*"):
-        with suppress(OSError, ValueError), _locked(folder, wait=False) as abandoned:
-            if abandoned and folder.stat().st_uid == os.geteuid():
-                _finish_publishing(folder)
-                shutil.rmtree(folder)
+        with suppress(OSError, ValueError):
+            if folder.is_symlink() or folder.stat().st_uid != os.geteuid():
+                continue
+            with _locked(folder / ALIVE, wait=False) as abandoned:
+                if abandoned:
+                    _finish_publishing(folder)
+                    shutil.rmtree(folder)
 
 
 @contextmanager
@@ -44,7 +48,7 @@ def workspace(parent: Path | None = None) -> Iterator[Path]:
     with _locked(parent):
         _sweep(parent)
         folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
-        lock = _locked(folder)
+        lock = _locked(folder / ALIVE)
         lock.__enter__()
     try:
         yield folder

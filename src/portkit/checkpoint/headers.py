@@ -80,7 +80,8 @@ def _span(key: str, entry: Any, name: str) -> tuple[int, int]:
                 raise InputError(f"{name}: {key} has the type {dtype}, which can't be converted. Use float weights.")
             if math.prod(shape) * BITS[dtype] != 8 * (end - begin):
                 raise InputError(
-                    f"{name} is damaged: {key} has the shape {shape}, which doesn't fit its {end - begin:,} bytes. {AGAIN}"
+                    f"{name} is damaged: {key} has the shape {shape}, which doesn't fit its "
+                    f"{end - begin:,} bytes. {AGAIN}"
                 )
             return begin, end
     raise InputError(f"{name} is damaged: the header's entry for {key} is malformed. {AGAIN}")

@@ -59,7 +59,9 @@ class Checkpoint:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The language model's settings, wherever the config nests them."""
-        nested = next((self.config[key] for key in TEXT_CONFIGS if isinstance(self.config.get(key), dict)), {})
+        nested: dict[str, Any] = next(
+            (self.config[key] for key in TEXT_CONFIGS if isinstance(self.config.get(key), dict)), {}
+        )
         return self.config | nested
 
     @property

@@ -9,8 +9,8 @@ from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checks.adapter import MERGE, pairs, pattern_value
 from portkit.errors import some
 from portkit.findings import Findings
+from portkit.modeling import short
 
-WRAPPER_PARTS = ("base_model", "model", "language_model", "backbone", "transformer", "base_layer")
 # The tensors that the runtime multiplies through its LoRA-aware path.
 APPLIED = re.compile(
     r"token_embd|output|attn_(q|k|v|qkv|gate|qkv_gate|output)|ffn_(gate|up|down|gate_up)(_exps|_shexp)?|ffn_gate_inp(_shexp)?"
@@ -20,11 +20,6 @@ APPLIED = re.compile(
 DIRECT = re.compile(r"bailingmoe3|clef|deepseek[2-9].*|dots3note|glm-dsa|glm5.*|granite.?switch|hy.v4|kimi.*|metis.*"
                     r"|mistral.?(large)?4|plm|xing.*")  # fmt: skip
 DIRECT_STILL_APPLIED = re.compile(r"ffn_(gate|up|down)_(exps|shexp)")
-
-
-def short(name: str) -> str:
-    """A module's name without the wrappers that differ between libraries and their versions."""
-    return ".".join(part for part in name.split(".") if part not in WRAPPER_PARTS)
 
 
 def expert_parameter(adapter: Adapter, module: str, model: Any) -> tuple[str, Any] | None:

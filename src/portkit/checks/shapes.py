@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import torch
-
 from portkit import modeling
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.model import OTHER_TOWERS
@@ -32,8 +30,7 @@ LAYER_COUNTS = (
 
 def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = False) -> bool:
     """Whether the check could run. `towers` checks the vision and audio towers instead of the language model."""
-    cls, stored = modeling.model_class(checkpoint), decoded_shapes(checkpoint)
-    if not cls or not stored:
+    if not (cls := modeling.model_class(checkpoint)) or not checkpoint.tensors:
         return False
     for key in LAYER_COUNTS:
         if type(count := checkpoint.settings.get(key)) is int and not 0 <= count <= MAX_LAYERS:
@@ -51,22 +48,15 @@ def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = Fals
             findings.refuse(f"{message}. Mend it{_rope_hint(checkpoint, error)}.", "shapes")
         return False
     try:
-        model, report = cls.from_pretrained(
-            None,
-            config=config,
-            state_dict={name: torch.empty(shape, device="meta") for name, shape in stored.items() if shape is not None},
-            device_map="meta",
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **modeling.LOADING,
-        )
+        stored = decoded_shapes(modeling.aligned(checkpoint))
+        model, report = modeling.load_weightless(cls, config, stored)
     except Exception as error:
         findings.warn(f"The tensors could not be checked against config.json: {first_line(error)}")
         return False
     expected = _shapes(model)
     relevant = {name for name in _used_parameters(model, checkpoint) if bool(OTHER_TOWERS.search(name)) == towers}
     missing = [] if None in stored.values() else sorted(relevant.intersection(report["missing_keys"]))
-    if own_code and missing and report["unexpected_keys"]:
+    if (own_code or towers) and missing and report["unexpected_keys"]:
         return False
     explain = _Explainer(checkpoint, cls, expected)
     _report_mismatches(report["mismatched_keys"], relevant, stored, explain, findings)

@@ -81,7 +81,8 @@ def convert(
 ) -> None:
     """Write a GGUF from a port, a checkpoint folder or a hub id."""
     if target and target.startswith("--"):  # no target came before the `--`
-        target, words = None, [target, *(words or ())]
+        words = [target, *(words or ())]
+        target = None
     options = Options(
         outtype=outtype,
         outfile=outfile,

@@ -24,6 +24,11 @@ def fill_template(name: str, outtype: str) -> str:
     )
 
 
+def as_template(name: str) -> str:
+    """Upstream formats the name, so braces that are no template have to be doubled."""
+    return re.sub(r"\{(?:ftype|outtype|FTYPE|OUTTYPE)\}|([{}])", lambda m: m[1] * 2 if m[1] else m[0], name)
+
+
 def guard(path: Path, inputs: Iterable[Path], tree: Path) -> None:
     if path.is_relative_to(tree.resolve()):
         raise InputError(f"{path} is inside llama.cpp's tree, which stays untouched. Choose another --outfile.")

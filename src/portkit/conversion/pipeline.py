@@ -69,9 +69,8 @@ class Request:
 def make_job(checkpoint: Checkpoint, options: Options, name: str | None, scratch: Path, outfile: Path) -> Job:
     """Stage the checkpoint and select its patches."""
     # Upstream makes the model's name out of the folder's, so the folder gets one that doesn't depend on any path.
-    name = re.sub(r"[^\w.-]|^\.", "-", name or checkpoint.model_type or "model", flags=re.ASCII)[:200]
-    folder = stage(replace(checkpoint, weights={}) if checkpoint.adapter else checkpoint,
-                   scratch / "model" / name, options.trust_remote_code)  # fmt: skip
+    name = re.sub(r"[^\w.-]|^\.", "-", name or _plain_name(checkpoint), flags=re.ASCII)[:200]
+    folder = stage(checkpoint, scratch / "model" / name, options.trust_remote_code)
     if checkpoint.adapter:
         arguments = [str(stage_adapter(checkpoint.adapter, scratch / "adapter" / name)), f"--base={folder}"]
     else:
@@ -92,6 +91,12 @@ def make_job(checkpoint: Checkpoint, options: Options, name: str | None, scratch
     )
 
 
+def _plain_name(checkpoint: Checkpoint) -> str:
+    """The runtime strips spaces after special tokens if the name has "phi3" in it, which doesn't suit Phi-4."""
+    strips = checkpoint.vocabulary and any(token["rstrip"] for token in checkpoint.vocabulary.added)
+    return (checkpoint.model_type if strips else checkpoint.model_type.replace("phi3", "phi")) or "model"
+
+
 def run(request: Request) -> Conversion:
     options, findings, checkpoint = request.options, request.findings, request.checkpoint
     outtype = options.outtype or "auto"
@@ -99,17 +104,9 @@ def run(request: Request) -> Conversion:
     target = destination.destination(options.outfile, _default_name(request))
     if outtype != "auto" and (two_steps or options.outfile):
         target = target.with_name(destination.fill_template(target.name, outtype))
-    protected = [path for _, files in request.inputs for path in files.values()]
-    protected += [source.folder / name for source, _ in request.inputs if source.folder for name in source.names
-                  if not name.endswith((".gguf", SUFFIX))] + ([options.imatrix] if options.imatrix else [])  # fmt: skip
+    protected = _protected(request)
     destination.guard(target, protected, request.tree)
-    if outtype not in ("auto", "f32", "f16", "bf16") and (modules := quantized_modules(checkpoint)):
-        kept = not two_steps and all(module.scheme == "NVFP4" for module in modules.values())
-        if not kept:
-            findings.warn(
-                f"This checkpoint is already quantized ({next(iter(modules.values())).scheme}), and {outtype} "
-                "quantizes it again, which adds error. For the best result, convert the original weights."
-            )
+    _warn_if_quantized_again(checkpoint, outtype, findings)
     runtime = open_runtime(options.runtime, findings.reporter) if two_steps and not options.has("--dry-run") else None
     destination.prepare_folder(target.parent)
 
@@ -117,9 +114,7 @@ def run(request: Request) -> Conversion:
         scratch, folder = stack.enter_context(workspace()), stack.enter_context(workspace(target.parent))
         hashes = [stack.enter_context(hashing(source, files)) for source, files in request.inputs]
         first = replace(options, outtype=quantize.lossless_type(checkpoint) if two_steps else outtype)
-        # Upstream formats the name as a template, so only a wanted template may reach it.
-        written = "lossless.gguf" if two_steps else re.sub(r"\{(?:ftype|outtype|FTYPE|OUTTYPE)\}|([{}])",
-                                                           lambda m: m[1] * 2 if m[1] else m[0], target.name)  # fmt: skip
+        written = "lossless.gguf" if two_steps else destination.as_template(target.name)
         job = make_job(checkpoint, first, request.name, scratch, folder / written)
         job = replace(job, then_bits=quantize.most_bits(outtype) if two_steps else 0)
         findings.reporter.step("Checking the checkpoint and starting llama.cpp's converter")
@@ -154,6 +149,29 @@ def run(request: Request) -> Conversion:
     return Conversion(
         files, manifest, target.with_name(whole + SUFFIX), outcome.fired, tuple(findings.warnings), report
     )
+
+
+def _protected(request: Request) -> list[Path]:
+    """The files that are read, and everything else in their folders but our own outputs."""
+    paths = [request.options.imatrix] if request.options.imatrix else []
+    for source, files in request.inputs:
+        paths += files.values()
+        if source.folder:
+            paths += [source.folder / name for name in source.names if not name.endswith((".gguf", SUFFIX))]
+    return paths
+
+
+def _warn_if_quantized_again(checkpoint: Checkpoint, outtype: str, findings: Findings) -> None:
+    if outtype in ("auto", "f32", "f16", "bf16"):
+        return
+    schemes = {module.scheme for module in quantized_modules(checkpoint).values()}
+    if outtype in quantize.CONVERTER_TYPES:
+        schemes.discard("NVFP4")  # the converter keeps those weights as they are
+    if schemes:
+        findings.warn(
+            f"This checkpoint is already quantized, and {outtype} quantizes it again, which adds error. "
+            "For the best result, convert the original weights."
+        )
 
 
 def _default_name(request: Request) -> str:

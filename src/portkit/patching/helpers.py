@@ -35,6 +35,10 @@ class Metadata(MutableMapping[str, Any]):
         del self.writer.kv_data[0][key.format(arch=self.writer.arch)]
         self.changed = True
 
+    def shape(self, tensor: str) -> tuple[int, ...] | None:
+        """Of a tensor that is about to be written, in torch's order."""
+        return next((tuple(shard[tensor].shape) for shard in self.writer.tensors if tensor in shard), None)
+
     def __iter__(self) -> Iterator[str]:
         return iter(list(self.writer.kv_data[0]))
 
@@ -57,7 +61,7 @@ def editing_metadata(edit: Callable[[Metadata], None]) -> dict[str, Hook]:
 def editing_hparams(model_class: str, edit: Callable[[dict[str, Any]], None]) -> dict[str, Hook]:
     """Call `edit` on the language model's hyper-parameters as the class is built.
 
-    They arrive as an argument, or through load_hparams, or both, depending on the script and the commit.
+    Depending on the commit, the class reads them from its argument, through load_hparams, or both.
     """
 
     def edited(hparams: dict[str, Any]) -> dict[str, Any]:
@@ -65,10 +69,11 @@ def editing_hparams(model_class: str, edit: Callable[[dict[str, Any]], None]) ->
         return hparams
 
     def init(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("hparams"):
-            edited(kwargs["hparams"])
-        with current().hook("ModelBase.load_hparams", lambda load, *a, **k: edited(load(*a, **k))):
-            original(*args, **kwargs)
+        session = current()
+        with session.hook("ModelBase.load_hparams", lambda load, *a, **k: edited(load(*a, **k))):
+            given = kwargs.get("hparams")
+            hparams = edited(given) if given else session.upstream["ModelBase"].load_hparams(session.folder, False)
+            original(*args, **kwargs | {"hparams": hparams})
 
     return {f"{model_class}.__init__": init}
 

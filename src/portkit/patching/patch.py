@@ -1,6 +1,6 @@
 """A patch: one upstream defect, the evidence for it, and the hooks that mend it."""
 
-import inspect
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,9 +46,7 @@ class Patch:
     defect: str = ""
 
     def __post_init__(self) -> None:
-        definer = next(
-            frame.frame.f_globals for frame in inspect.stack(0) if frame.function not in ("__post_init__", "__init__")
-        )
+        definer = sys._getframe(2).f_globals  # past the generated __init__
         file = Path(definer.get("__file__", "patch"))
         object.__setattr__(
             self, "name", self.name or (file.parent.name if file.stem == "convert_wrapper" else file.stem)

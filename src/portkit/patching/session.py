@@ -35,9 +35,9 @@ class Upstream:
         return found
 
     def trial(self, name: str, **config: Any) -> Any:
-        """One of upstream's models, built from this config and no weights."""
+        """One of upstream's models, built from this config and no weights. With no model_type, it gets no defaults."""
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(config))
+            Path(folder, "config.json").write_text(json.dumps({"model_type": "trial"} | config))
             return self[name](Path(folder), self["gguf.LlamaFileType"].ALL_F32, Path(folder, "out.gguf"))
 
     def runtime_source(self, path: str) -> str:

@@ -83,13 +83,12 @@ def evidence(port: Port) -> str:
 
 def recipe_block(lock: Lock) -> str:
     """The part of RECIPE.md that `portkit lock` keeps equal to the lock."""
-    rows = "".join(
-        f"| {m.outtype} | {m.mean_kl:.1e} | {m.max_kl:g} | {m.top1_agreement:.1%} | {m.perplexity} | {m.source_perplexity} |\n"
-        for m in lock.measured
-    )
+    rows = [["Type", "Mean KL", "Threshold", "Top-1 agreement", "Perplexity", "Source's perplexity"], ["---"] * 6]
+    for m in lock.measured:
+        figures = (f"{m.mean_kl:.1e}", f"{m.max_kl:g}", f"{m.top1_agreement:.1%}", m.perplexity, m.source_perplexity)
+        rows.append([m.outtype, *map(str, figures)])
     return (
         f"`{lock.output.file}` has {lock.output.size:,} bytes and the sha256\n`{lock.output.sha256}`,\n"
-        f"at llama.cpp `{lock.upstream_commit[:9]}`. Against transformers {lock.libraries.get('transformers')} in float32, "
-        "on portkit's corpus:\n\n"
-        f"| Type | Mean KL | Threshold | Top-1 agreement | Perplexity | Source's perplexity |\n|---|---|---|---|---|---|\n{rows}"
+        f"at llama.cpp `{lock.upstream_commit[:9]}`. Against transformers {lock.libraries.get('transformers')} "
+        "in float32, on portkit's corpus:\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
     )

@@ -23,18 +23,26 @@ class Rules:
         return self.merging + self.whole_words
 
     def in_the_runtime(self) -> tuple[str, ...]:
-        return tuple(p.replace(UPPER, ASCII_CASE[UPPER]).replace(LOWER, ASCII_CASE[LOWER]) for p in self.patterns)
+        patterns = self.patterns
+        for written, read in AS_READ.items():
+            patterns = tuple(pattern.replace(written, read) for pattern in patterns)
+        return patterns
 
 
 SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 LEAD = r"[^\r\n\p{L}\p{N}]?"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-# llama.cpp has no Unicode case classes: to it, every letter outside ASCII is both upper and lower case.
-ASCII_CASE = {UPPER: r"(?:(?=[\p{L}\p{M}])[^a-z])", LOWER: r"(?:(?=[\p{L}\p{M}])[^A-Z])"}
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
-CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+CJK, MARKS = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]", "[!-/:-~！-／：-～‘-‟\u3000-。]"
+# To llama.cpp, every letter outside ASCII is both upper and lower case, and no range contains a space outside ASCII.
+AS_READ = {
+    UPPER: r"(?:(?=[\p{L}\p{M}])[^a-z])",
+    LOWER: r"(?:(?=[\p{L}\p{M}])[^A-Z])",
+    CJK: rf"(?:(?!\s){CJK})",
+    MARKS: rf"(?:(?!\s){MARKS})",
+}
 DEEPSEEK_V3 = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"""
     + SPACES
@@ -76,8 +84,8 @@ TABLE = (
     Rules((_cased_words(f"{SUFFIX}?", r"\p{N}{1,3}"),), ("gpt-4o", "llama4", "kanana2", "minimax-m2"), ("inkling2",)),
     Rules((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", DEEPSEEK_V3),
           ("deepseek-v3", "hunyuan-dense", "joyai-llm")),
-    Rules((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", CJK, r"\p{N}"), ("deepseek-coder",)),
-    Rules((r"[\r\n]", rf"\s?[{CASED_LETTERS}]+", "\\s?[!-/:-~！-／：-～‘-‟\u3000-。]+", r"\s+$", CJK, r"\p{N}+"),
+    Rules((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", f"{CJK}+", r"\p{N}"), ("deepseek-coder",)),
+    Rules((r"[\r\n]", rf"\s?[{CASED_LETTERS}]+", rf"\s?{MARKS}+", r"\s+$", f"{CJK}+", r"\p{N}+"),
           ("deepseek-llm",)),
     Rules((r"[\p{P}\$\+<=>\^~\|`]+", GPT2, "[0-9][0-9][0-9]"), ("falcon",)),
     Rules((BLOOM,), ("bloom", "poro-chat", "gpt3-finnish")),
@@ -118,7 +126,7 @@ def identify(component: dict[str, Any]) -> Rules | None:
 
 
 def normalizer_is_supported(vocabulary: Vocabulary) -> bool:
-    """llama.cpp's byte-level tokenizer applies NFC or nothing."""
+    """llama.cpp's byte-level tokenizer normalizes nothing. NFC is let through, since nearly all text is NFC already."""
     normalizer = vocabulary.tokenizer.normalizer
     if normalizer is None:
         return True

@@ -26,10 +26,12 @@ class Runtime:
         cwd: Path | None = None,
         env: Mapping[str, str] | None = None,
         stdout: Path | None = None,
+        hold_until: str | None = None,
     ) -> tuple[int, str]:
         if not os.access(self.folder / tool, os.X_OK):
             raise InputError(f"{self.folder} has no {tool}. Build that target too, or leave out --runtime.")
-        return stream([self.folder / tool, *arguments], show or self.reporter.log, cwd=cwd, env=env, stdout=stdout)
+        command = [self.folder / tool, *arguments]
+        return stream(command, show or self.reporter.log, cwd=cwd, env=env, stdout=stdout, hold_until=hold_until)
 
     def version(self) -> str:
         _, log = self.run("llama-perplexity", "--version")

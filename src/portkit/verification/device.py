@@ -22,7 +22,8 @@ def check_device(device: str, log: str) -> Check:
     layers = re.findall(r"offloaded (\d+)/(\d+) layers", log)
     if layers and layers[-1][0] != layers[-1][1]:
         return failed(f"{layers[-1][0]} of {layers[-1][1]} layers", f"The model is only partly offloaded to {device}.")
-    backend, operations, strays = "", set(), {}
+    backend, operations = "", set()
+    strays: dict[str, None] = {}
     for split, operation, name, source in EVENT.findall(STAMP.sub("", log)):
         backend = split or backend
         if operation and backend.partition("[")[0] in device.split(","):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from portkit.verification.dump import Dump
 
 CONTEXT, CHUNKS = 128, 4
+EMPTY_DUMP = 12  # bytes: the signature and the context
 # With the default f16 cache and flash attention, a right f32 file is already 2e-3 away.
 EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
 
@@ -56,9 +57,16 @@ def _perplexity(trial: Trial, gguf: Path, corpus: Path, *flags: str | Path) -> t
     return code, log
 
 
-def _final_estimate(log: str) -> float | None:
-    figures = re.findall(r"\[\d+\]([\d.]+),|Final estimate: PPL = ([\d.]+)", log)
-    return float(max(figures[-1])) if figures else None
+def _outcome(code: int, log: str, dump: Path) -> Evaluation:
+    """The end of the log may be lost, so the dump tells how far the run got: it is opened once the model has loaded."""
+    from portkit.verification.dump import Dump
+
+    try:
+        estimate = Dump(dump).perplexity()
+    except (OSError, ValueError):
+        return Evaluation(log, dump.exists(), None, None)
+    stated = re.search(r"Final estimate: PPL = ([\d.]+) ", log)  # exact, where the dump is clipped
+    return Evaluation(log, True, None if code else dump, float(stated[1]) if stated else round(estimate, 4))
 
 
 def evaluate(
@@ -72,19 +80,16 @@ def evaluate(
         (link := scratch / f"{name}.lora.gguf").symlink_to(trial.lora.absolute())
         flags += ["--lora", link]
     code, log = _perplexity(trial, gguf, corpus, *flags)
-    if not only_load and (short := re.search(r"you need at least (\d+) tokens", log)):
-        raise InputError(f"The corpus is too short: it needs at least {short[1]} tokens. Give --corpus a longer text.")
-    loaded = "tokenizing the input" in log and "failed to load lora" not in log
-    finished = not code and loaded and not only_load and "failed to decode" not in log
-    return Evaluation(log, loaded, dump if finished else None, _final_estimate(log))
+    if not only_load and not code and dump.exists() and dump.stat().st_size <= EMPTY_DUMP:
+        raise InputError(f"The corpus is too short: it needs {2 * context} tokens. Give --corpus a longer text.")
+    return _outcome(code, log, dump)
 
 
-def published_perplexity(trial: Trial, gguf: Path) -> float | None:
+def published_perplexity(trial: Trial, gguf: Path, scratch: Path) -> float | None:
     """Measured as the leaderboard does, with the runtime's default cache and attention."""
     assert trial.corpus
-    return _final_estimate(
-        _perplexity(trial, gguf, trial.corpus, "-c", "128", "-b", "128", "-ub", "128", "--chunks", "4")[1]
-    )
+    flags, dump = ["-c", "128", "-b", "128", "-ub", "128", "--chunks", "4"], scratch / "published.logits"
+    return _outcome(*_perplexity(trial, gguf, trial.corpus, *flags, "--kl-divergence-base", dump), dump).perplexity
 
 
 def expand(runtime: Runtime, gguf: Path, output: Path) -> Path:

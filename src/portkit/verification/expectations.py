@@ -9,7 +9,7 @@ from portkit.checkpoint import Checkpoint
 from portkit.tokenization import splitting
 from portkit.tokenization.probes import EDGES, PROBES
 from portkit.tokenization.sentencepiece import adds_space
-from portkit.tokenization.vocabulary import Vocabulary, build_tokenizer
+from portkit.tokenization.vocabulary import Vocabulary, build_tokenizer, steps
 from portkit.verification.oracle import Concession, Probe, Tokens, digest
 
 IN_FULL_CONTEXT = 64
@@ -67,11 +67,15 @@ def _runtime_views(vocabulary: Vocabulary) -> Iterator[tuple[str, dict[str, Any]
         view["pre_tokenizer"] = None
         view["added_tokens"] = [token | {"normalized": False} for token in view["added_tokens"]]
         reasons.append("its SentencePiece always adds a space, after an added token and before a leading space too")
-    elif "{Lu}" in str(view["pre_tokenizer"]) and (rules := splitting.identify(view["pre_tokenizer"])):
+    rules = splitting.identify(view["pre_tokenizer"]) if vocabulary.kind == "byte-level" else None
+    if rules and rules.in_the_runtime() != rules.patterns:
         view["pre_tokenizer"] = splitting.pre_tokenizer(rules.in_the_runtime())
-        reasons.append("it tells upper from lower case in ASCII only")
+        reasons.append("its splitting rules see letter case, and spaces within a range, in ASCII only")
+    if vocabulary.kind == "byte-level" and [step["type"] for step in steps(view.get("normalizer"))] == ["NFC"]:
+        view["normalizer"] = None
+        reasons.append("it doesn't compose accents (NFC), so decomposed text splits otherwise")
     if reasons:
-        yield reasons[0], view
+        yield ", and ".join(reasons), view
     flags = ("lstrip", "rstrip", "single_word")
     if any(token[flag] for token in vocabulary.added for flag in flags):
         plain = [token | dict.fromkeys(flags, False) for token in view["added_tokens"]]

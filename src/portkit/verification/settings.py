@@ -33,7 +33,7 @@ def expect_settings(checkpoint: Checkpoint, defaults: dict[str, Any]) -> Setting
 
 def check_settings(header: Header, expected: Settings) -> Check:
     epsilon = header.setting("attention.layer_norm_rms_epsilon") or header.setting("attention.layer_norm_epsilon")
-    compared = {
+    compared: dict[str, tuple[Any, Any]] = {
         "norm epsilon": (epsilon, expected.norm_epsilon),
         "rope base": (header.setting("rope.freq_base") or RUNTIME_ROPE_BASE, expected.rope_base),
         "rope factor": (header.setting("rope.scaling.factor") or 1.0, expected.rope_factor),

@@ -26,21 +26,23 @@ class Specials:
     stops: frozenset[int]
 
 
-def tokenize(runtime: Runtime, gguf: Path, text: str, scratch: Path, *flags: str) -> tuple[list[int], str]:
+def tokenize(runtime: Runtime, gguf: Path, text: str, scratch: Path, *flags: str) -> list[int]:
     (scratch / "probe").write_bytes(text.encode())
     arguments = ["-m", str(gguf), "-f", str(scratch / "probe"), "--ids", "--no-escape", *flags]
     code, log = runtime.run("llama-tokenize", *arguments, stdout=scratch / "ids")
     listed = re.search(r"^\[[\d, ]*\]$", (scratch / "ids").read_text(errors="replace"), re.MULTILINE)
     if code or not listed:
         raise ConversionError(f"llama-tokenize failed: {load_failure(log)}", log)
-    return json.loads(listed[0]), log
+    return list(json.loads(listed[0]))
 
 
 def specials(runtime: Runtime, gguf: Path, scratch: Path) -> Specials:
-    bare, log = tokenize(runtime, gguf, "a", scratch, "--no-bos")
-    if "EOG token" not in log:  # newer builds say it only when asked
-        _, log = tokenize(runtime, gguf, "a", scratch, "--no-bos", "-v")
-    wrapped, _ = tokenize(runtime, gguf, "a", scratch)
+    bare, wrapped = tokenize(runtime, gguf, "a", scratch, "--no-bos"), tokenize(runtime, gguf, "a", scratch)
+    last_line = "max token length"
+    for flags in (["-v"], []):  # older builds have no -v, and say it all anyway
+        _, log = runtime.run("llama-tokenize", "-m", gguf, "--stdin", *flags, hold_until=last_line)
+        if last_line in log:
+            break
     eos = re.search(r"EOS token += (\d+)", log)
     stops = frozenset(map(int, re.findall(r"EOG token += (\d+)", log)))
     return Specials(wrapped[0] if wrapped[: len(bare)] != bare else None, int(eos[1]) if eos else None, stops)
@@ -58,7 +60,7 @@ def check_tokens(
     pieces = header.metadata.get("tokenizer.ggml.tokens", [])
     faults, limits = [], []
     for probe in expected.probes:
-        ids, _ = tokenize(runtime, gguf, probe.text, scratch, "--no-bos")
+        ids = tokenize(runtime, gguf, probe.text, scratch, "--no-bos")
         if ids != probe.ids:
             difference = _first_difference(probe, ids, pieces, source)
             if reason := next((concession.reason for concession in probe.concessions if concession.ids == ids), None):

@@ -1,0 +1,50 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "17 4 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  pin:
+    name: At the pin
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      # The runtime is compiled for the runner's processor, so it is not cached.
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/huggingface
+            ~/.cache/pip
+            ~/.cache/portkit/llama.cpp
+          key: downloads-${{ hashFiles('constraints*.txt', 'ported_models/*/port.toml') }}
+      - run: bash .ci/run
+
+  head:
+    name: Against upstream's head
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    continue-on-error: true
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make install
+      - name: Move the pin, and report on the patches and the locks
+        run: |
+          head=$(git ls-remote https://github.com/ggml-org/llama.cpp HEAD | cut -f1)
+          .venv/bin/portkit upstream pin "$head" --force
+      - run: make test ARGS="tests/patches tests/checks tests/tokenization tests/fast"

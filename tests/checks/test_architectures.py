@@ -1,0 +1,75 @@
+"""No check may refuse what upstream converts correctly."""
+
+import json
+
+import pytest
+import torch
+import transformers as tf
+
+import portkit
+from tests.inputs import reported
+from tests.support import mean_kl, metadata, reference, tensor_bytes
+
+COMMON = dict(reported.TINY, vocab_size=1024, bos_token_id=1, eos_token_id=2, pad_token_id=0)
+GROUPED = dict(num_key_value_heads=2)
+EXPERTS = dict(GROUPED, num_experts_per_tok=2)
+DECODERS = {
+    "mistral": GROUPED,
+    "qwen2": GROUPED,
+    "qwen3": dict(GROUPED, head_dim=32),
+    "granite": dict(GROUPED, logits_scaling=2.0),
+    "olmo2": GROUPED,
+    "phi": {},
+    "stablelm": GROUPED,
+    "starcoder2": GROUPED,
+    "cohere": dict(GROUPED, logit_scale=1.0),
+    "smollm3": GROUPED,
+    "mixtral": dict(EXPERTS, num_local_experts=4),
+    "qwen2_moe": dict(EXPERTS, num_experts=4, moe_intermediate_size=32, shared_expert_intermediate_size=64),
+    "qwen3_moe": dict(EXPERTS, num_experts=4, moe_intermediate_size=32, norm_topk_prob=True),
+    "olmoe": dict(num_experts_per_tok=2, num_experts=4),
+    "granitemoe": dict(EXPERTS, num_local_experts=4),
+    "mamba": dict(time_step_rank=4),
+    "gemma": dict(GROUPED, head_dim=16, vocab_size=2000),
+    "phi3": dict(GROUPED, vocab_size=2000, original_max_position_embeddings=512),
+}
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_a_decoder_converts_and_matches_transformers(family, tmp_path, convert):
+    torch.manual_seed(0)
+    config = tf.AutoConfig.for_model(family, **COMMON | DECODERS[family])
+    model = tf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    tokenizer = reported.sentencepiece_tokenizer()[0] if config.vocab_size == 2000 else None
+    result = convert(reported.save(tmp_path / "model", model, tokenizer))
+    assert not result.warnings
+    assert mean_kl(result.path, model, bos=1 if tokenizer else None) <= 1e-4
+
+
+@pytest.mark.parametrize("cls", [tf.BertModel, tf.BertForMaskedLM])
+def test_an_encoder_converts_and_its_logits_are_shown_as_not_run(cls, tmp_path, convert):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh", "##a", "##b", "the"]
+    tokenizer = tf.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
+    folder = reported.save(tmp_path / "model", cls(tf.BertConfig(**reported.TINY, vocab_size=len(words))), tokenizer)
+    report = portkit.verify(convert(folder).path, source=folder)
+    assert (report["loads"].status, report["logits"].status, report.complete) == ("passed", "not run", False)
+
+
+def test_gemma3_with_a_vision_tower(tmp_path, convert):
+    text = dict(COMMON, **GROUPED, head_dim=16, vocab_size=2000, query_pre_attn_scalar=16)
+    vision = dict(
+        hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2, image_size=56, patch_size=14
+    )
+    model = tf.Gemma3ForConditionalGeneration(
+        tf.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    ).eval()
+    folder = reported.save(tmp_path / "model", model, reported.sentencepiece_tokenizer(tf.GemmaTokenizer, False)[0])
+    assert mean_kl(convert(folder).path, model, bos=1) <= 1e-4
+
+
+def test_a_multimodal_model_converts_to_both_files(make_qwen, convert):
+    folder, twin = make_qwen(quant="none", vision=True)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+    assert mean_kl(convert(folder).path, reference(twin)) <= 1e-4
+    projector = convert(folder, upstream_args=["--mmproj"]).path
+    assert metadata(projector)["general.type"] == "mmproj" and "v.patch_embd.weight" in tensor_bytes(projector)

@@ -1,0 +1,112 @@
+"""A Hugging Face hub on loopback, speaking the requests that huggingface_hub's client makes."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+LARGE = (".gguf", ".safetensors")
+
+
+class Hub:
+    def __init__(self):
+        self.commits, self.refs, self.gated, self.blobs, self.served, self.tampered = {}, {}, set(), {}, {}, {}
+        self.url = None
+
+    def commit(self, repo, files, branch="main"):
+        files = self.commits.get((repo, self.refs.get((repo, branch))), {}) | files
+        sha = hashlib.sha1(
+            repr(sorted((n, hashlib.sha256(d).hexdigest()) for n, d in files.items())).encode()
+        ).hexdigest()
+        self.commits[repo, sha], self.refs[repo, branch] = files, sha
+        return sha
+
+    def add_folder(self, repo, folder, **more):
+        return self.commit(repo, {path.name: path.read_bytes() for path in folder.iterdir()} | more)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content_Length": len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def do_GET(self):
+        hub, path = self.server.hub, unquote(urlparse(self.path).path)
+        info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", path)
+        if not (match := info or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)):
+            return self.reply(404)
+        repo, revision = match[1], match[2] or "main"
+        sha = hub.refs.get((repo, revision), revision)
+        if (repo, "main") not in hub.refs:
+            return self.reply(404, X_Error_Code="RepoNotFound")
+        if (files := hub.commits.get((repo, sha))) is None:
+            return self.reply(404, X_Error_Code="RevisionNotFound")
+        if info:
+            return self.reply(200, {"id": repo, "sha": sha, "siblings": [{"rfilename": name} for name in files]})
+        if repo in hub.gated:
+            return self.reply(401, X_Error_Code="GatedRepo")
+        if (data := files.get(name := match[3])) is None:
+            return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
+        headers = {
+            "X_Repo_Commit": sha,
+            "ETag": f'"{(hashlib.sha256 if name.endswith(LARGE) else hashlib.sha1)(data).hexdigest()}"',
+        }
+        data, status = hub.tampered.get(name, data), 200
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            headers["Content_Range"] = f"bytes {span[1]}-{span[2]}/{len(data)}"
+            data, status = data[int(span[1]) : int(span[2]) + 1], 206
+        if self.command == "GET":
+            hub.served[name] = hub.served.get(name, 0) + len(data)
+        return self.reply(status, data, **headers)
+
+    do_HEAD = do_GET
+
+    def do_PUT(self):
+        self.server.hub.blobs[self.path.rpartition("/")[2]] = self.rfile.read(int(self.headers["Content-Length"]))
+        self.reply(200)
+
+    def do_POST(self):
+        hub, body = self.server.hub, self.rfile.read(int(self.headers["Content-Length"]))
+        if self.headers.get("Authorization") != "Bearer writer" and self.path != "/api/validate-yaml":
+            return self.reply(401, {"error": "no write token"})
+        if self.path == "/api/repos/create":
+            return self.reply(200, {"url": "{}/{organization}/{name}".format(hub.url, **json.loads(body))})
+        if "/preupload/" in self.path:
+            modes = {f["path"]: "lfs" if f["path"].endswith(LARGE) else "regular" for f in json.loads(body)["files"]}
+            return self.reply(
+                200, {"files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()]}
+            )
+        if self.path.endswith("/info/lfs/objects/batch"):
+            objects = [
+                o | {"actions": {"upload": {"href": f"{hub.url}/blobs/{o['oid']}"}}}
+                for o in json.loads(body)["objects"]
+            ]
+            return self.reply(200, {"transfer": "basic", "objects": objects})
+        if match := re.fullmatch(r"/api/models/(.+)/commit/([^?]+).*", self.path):
+            entries = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] != "header"]
+            files = {e["path"]: hub.blobs[e["oid"]] if "oid" in e else base64.b64decode(e["content"]) for e in entries}
+            sha = hub.commit(match[1], files, match[2])
+            return self.reply(200, {"commitOid": sha, "commitUrl": f"{hub.url}/{match[1]}/commit/{sha}"})
+        return self.reply(200, {})
+
+
+@contextmanager
+def serving():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.hub = Hub()
+        server.hub.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server.hub
+        server.shutdown()
