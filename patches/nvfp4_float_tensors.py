@@ -1,8 +1,10 @@
 """Upstream keeps every NVFP4 weight packed, even where the runtime has no scale for it or a row doesn't fill a block.
 
-Routers, embeddings, draft layers and odd row lengths are decoded to float, exactly, and then converted like any other.
+Routers, embeddings, draft layers, odd row lengths and weights that need reordering are decoded to float, exactly, and
+then converted like any other.
 """
 
+import copy
 import re
 from functools import partial
 from typing import Any
@@ -10,8 +12,8 @@ from typing import Any
 from portkit.checkpoint.quantization import has_nvfp4
 from portkit.patching import Original, Patch, Pending, current, stand_aside
 
-# Upstream's NVFP4 path skips modify_tensors, so only the modules that it is known to get right stay packed.
-STAY_PACKED = re.compile(r"(.*\.)?([qkvo]_proj|(gate|up|down|in|out)_proj|in_proj_(qkv|z|a|b)|w[123])")
+# The modules for which the runtime loads a scale.
+SCALED = re.compile(r"(.*\.)?([qkvo]_proj|(gate|up|down|in|out)_proj|in_proj_(qkv|z|a|b)|w[123])")
 PARTS = (
     "weight",
     "weight_packed",
@@ -22,6 +24,7 @@ PARTS = (
     "input_global_scale",
 )
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+REORDERED_WHEN_PACKED = re.compile(r".*\.([qk]_proj|linear_attn\.\w+)")
 BLOCK = 64
 HEAD_SCALE = 'LLM_TENSOR_OUTPUT, "scale"'  # older runtimes don't load one
 
@@ -51,31 +54,48 @@ def decoded(parts: dict[str, Any]) -> Any:
     return lazy(meta=meta, args=arguments, func=decode)
 
 
-def must_decode(model: Any, module: str, columns: int) -> bool:
+def is_transformed(model: Any, module: str, shape: tuple[int, int]) -> bool:
+    """Whether upstream would change this weight if it were float. Its NVFP4 path skips that step."""
+    import torch
+
+    upstream = current().upstream
+    own_repacking = type(model)._repack_nvfp4 is not upstream["ModelBase"]._repack_nvfp4
+    if ".experts." in module or (own_repacking and REORDERED_WHEN_PACKED.fullmatch(module)):
+        return False
+    lazy, twin = upstream["LazyTorchTensor"], copy.copy(model)
+    twin.fuse_qkv = False
+    weight = lazy(meta=lazy.meta_with_dtype_and_shape(torch.float32, shape), func=lambda: torch.zeros(shape))
+    layer = next((int(part) for part in module.split(".") if part.isdecimal()), None)
+    results = [tensor for _, tensor in twin.modify_tensors(weight, f"{module}.weight", layer)]
+    return len(results) != 1 or results[0] is not weight
+
+
+def must_decode(model: Any, module: str, shape: tuple[int, int]) -> bool:
     layer = re.search(r"layers\.(\d+)\.", module)
     draft = module.startswith("mtp.") or (layer and int(layer[1]) >= model.hparams.get("num_hidden_layers", 10**6))
     scaled_head = module == "lm_head" and HEAD_SCALE in current().upstream.runtime_source("src/llama-model.cpp")
-    return bool(draft or columns % BLOCK or not (STAY_PACKED.fullmatch(module) or scaled_head))
+    scaled = SCALED.fullmatch(module) or scaled_head
+    return bool(draft or shape[1] % BLOCK or not scaled or is_transformed(model, module, shape))
 
 
 def decode_first(original: Original, model: Any) -> None:
     import torch
 
-    tensors, columns, floats = model.model_tensors, {}, []
+    tensors, shapes, floats = model.model_tensors, {}, []
     for name in tensors:
         module, _, part = name.rpartition(".")
         if part in PARTS[:2]:
             weight = tensors[name]()
             if weight.dtype == torch.uint8 and weight.ndim == 2 and f"{module}.weight_scale" in tensors:
-                columns[module] = 2 * weight.shape[1]
+                shapes[module] = (weight.shape[0], 2 * weight.shape[1])
             else:
                 floats.append(module)
 
     def group(module: str) -> str:  # a layer's experts are stacked together, so they go the same way
         return re.sub(r"(\.experts)\.\d+\..*", r"\1", module)
 
-    chosen = {group(module) for module in floats} | {group(m) for m in columns if must_decode(model, m, columns[m])}
-    modules = [module for module in columns if group(module) in chosen]
+    chosen = {group(module) for module in floats} | {group(m) for m in shapes if must_decode(model, m, shapes[m])}
+    modules = [module for module in shapes if group(module) in chosen]
     for module in modules:
         parts = {part: tensors.pop(f"{module}.{part}") for part in PARTS if f"{module}.{part}" in tensors}
         tensors[f"{module}.weight"] = partial(decoded, parts)

@@ -1,4 +1,4 @@
-"""Without its draft (MTP) tensors, a Qwen3.5 hits a bare assert or gets a phantom block that doesn't load."""
+"""Without its draft (MTP) tensors, a Qwen3.5 hits a bare assert or declares a block that it doesn't have."""
 
 from typing import Any
 

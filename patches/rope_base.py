@@ -6,7 +6,8 @@ RUNTIME_DEFAULT = 10000
 
 
 def has_another_base(checkpoint: Checkpoint) -> bool:
-    return not checkpoint.adapter and checkpoint.rope["rope_theta"] not in (None, RUNTIME_DEFAULT)
+    base = checkpoint.rope["rope_theta"]
+    return not checkpoint.adapter and isinstance(base, (int, float)) and base != RUNTIME_DEFAULT
 
 
 def write_base(metadata: Metadata) -> None:

@@ -14,7 +14,9 @@ def as_embeddings(name: str) -> str:
     checkpoint = current().checkpoint
     assert checkpoint.head
     if name in (checkpoint.head, checkpoint.tensors[checkpoint.head].key) and (model := modeling.skeleton(checkpoint)):
-        return modeling.name_of(model, model.get_input_embeddings()) or name
+        wanted = modeling.name_of(model, model.get_input_embeddings()) or name
+        if modeling.short(wanted) not in map(modeling.short, checkpoint.tensors):
+            return wanted
     return name
 
 

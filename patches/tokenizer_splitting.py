@@ -27,7 +27,7 @@ def runtime_knows(name: str) -> bool:
 
 def by_rules(vocabulary: Vocabulary, hashed: str | None, hashed_as_saved: str | None) -> str:
     document = vocabulary.document()
-    tabled = {name for rules in splitting.TABLE for name in rules.names}
+    tabled = {name for rules in splitting.TABLE for name in (*rules.merging[:1], *rules.whole_words[:1])}
     if not splitting.normalizer_is_supported(vocabulary):
         if not hashed_as_saved:
             raise no_match("normalizer", document["normalizer"])
@@ -36,6 +36,7 @@ def by_rules(vocabulary: Vocabulary, hashed: str | None, hashed_as_saved: str | 
         )
     if (rules := splitting.identify(document["pre_tokenizer"])) is None:
         if hashed_as_saved and hashed_as_saved not in tabled:  # a rarer family, which upstream knows and we don't
+            current().findings.warn(f"The pre-tokenizer {hashed_as_saved} is llama.cpp's guess. Run `portkit verify`.")
             return hashed_as_saved
         raise no_match("splitting rule", document["pre_tokenizer"])
     exact = rules.whole_words if document["model"].get("ignore_merges") else rules.merging

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from portkit import worker
+from portkit import modeling, worker
 from portkit.checks.adapter_fit import check_fit, check_targets
 from portkit.checks.plan import check_finite_metadata, check_plan
 from portkit.checks.shapes import check_shapes
@@ -48,8 +48,8 @@ class _Log(io.TextIOBase):
 class _Observer:
     """Watches upstream open its output: the moment when everything is decided and nothing is written."""
 
-    def __init__(self, job: Job, session: Session, known: bool) -> None:
-        self.job, self.session, self.known = job, session, known
+    def __init__(self, job: Job, session: Session) -> None:
+        self.job, self.session = job, session
         self.model: Any = None
         self.plan: tuple[PlannedFile, ...] = ()
 
@@ -65,10 +65,10 @@ class _Observer:
         check_finite_metadata(writer, findings)
         if job.checkpoint.adapter:
             check_targets(writer, findings)
-        elif self.known and job.whole_model:
+        elif not self.plan and job.whole_model and job.checkpoint.tensors and modeling.model_class(job.checkpoint):
             check_plan(self.model, writer, job.checkpoint, findings)
         entries = sum(len(item.value) for item in writer.kv_data[0].values() if isinstance(item.value, list))
-        self.plan = tuple(
+        plan = tuple(
             PlannedFile(
                 name,
                 tuple(
@@ -76,14 +76,17 @@ class _Observer:
                 ),
                 0 if number else HEADER_ALLOWANCE * entries,
             )
-            for number, (name, shard) in enumerate(zip(writer.format_shard_names(path), writer.tensors, strict=True))
+            for number, (name, shard) in enumerate(
+                zip(writer.format_shard_names(path or writer.path), writer.tensors, strict=True)
+            )
         )
+        self.plan += plan  # a few models write companion files
         findings.raise_problems()
         if job.plan_only:
             raise _Planned
-        require_disk(self.plan[0].path.parent.parent, job.disk_needed(self.plan))
+        require_disk(plan[0].path.parent.parent, job.disk_needed(plan))
         original(path)
-        worker.send("writing", self.plan)
+        worker.send("writing", plan)
 
 
 def convert(job: Job) -> Outcome:
@@ -94,7 +97,10 @@ def convert(job: Job) -> Outcome:
     warnings.simplefilter("ignore")  # numpy warns about tiny blocks that quantize correctly to zero
     torch.set_num_threads(1)  # how work is divided among threads must not reach the bytes
     with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
-        observer = _Observer(job, session, _check_source(job, session))
+        _check_source(job, session)
+        observer = _Observer(job, session)
+        if "--remote" in job.arguments:  # upstream would fetch the small files again, and read them unstaged
+            upstream["huggingface_hub"].snapshot_download = lambda *_, **__: job.folder
         patches = all_patches(job.wrapper)
         writer = upstream["gguf.GGUFWriter"]
         with (
@@ -117,9 +123,8 @@ def convert(job: Job) -> Outcome:
     return Outcome(observer.plan, fired, tuple(log.lines) if not observer.plan else ())
 
 
-def _check_source(job: Job, session: Session) -> bool:
-    """Whether transformers knows the model, and has been asked about it."""
-    checkpoint, findings, known = job.checkpoint, session.findings, False
+def _check_source(job: Job, session: Session) -> None:
+    checkpoint, findings = job.checkpoint, session.findings
     if checkpoint.unrecognised:
         guess = getattr(session.upstream["ModelBase"], "load_hparams_guess", None)
         if not guess or guess(job.folder) is None:
@@ -127,12 +132,11 @@ def _check_source(job: Job, session: Session) -> bool:
     elif checkpoint.adapter:
         check_fit(checkpoint, findings)
     else:
-        known = check_shapes(checkpoint, findings, towers="--mmproj" in job.arguments)
+        check_shapes(checkpoint, findings, towers="--mmproj" in job.arguments)
         if not checkpoint.hollow:
             check_zeros(checkpoint, findings)
     if not job.plan_only:  # a plan goes on, to find every problem at once
         findings.raise_problems()
-    return known
 
 
 def _run_script(root: Path, job: Job) -> None:

@@ -7,18 +7,21 @@ import torch
 
 from portkit import loading, worker
 from portkit.checkpoint import Adapter, Checkpoint
+from portkit.conversion.quantize import lossless_type
 from portkit.errors import InputError, first_line, size
-from portkit.machine import usable_memory
 from portkit.workspace import workspace
 
-MAX_KL = {torch.float32: 1e-5, torch.bfloat16: 5e-2}
+MOST_IN_FLOAT32 = 10**10
+MAX_KL = {torch.float32: 1e-5, torch.float16: 5e-2, torch.bfloat16: 5e-2}
 
 
-def merge(base: Checkpoint, adapter: Adapter, folder: Path, trust_remote_code: bool) -> None:
+def merge(base: Checkpoint, adapter: Adapter, folder: Path, trust_remote_code: bool, exact: bool) -> None:
     needed = loading.float32_bytes(base)
-    dtype = torch.float32 if needed <= usable_memory() else torch.bfloat16
+    # By the model's size and not by this machine's memory, so that the bytes are the same everywhere.
+    narrow = {"bf16": torch.bfloat16, "f16": torch.float16}.get(lossless_type(base), torch.float32)
+    dtype = torch.float32 if exact or needed <= MOST_IN_FLOAT32 else narrow
     if dtype != torch.float32:
-        worker.Relay().warn(f"Merging in bfloat16, since float32 would take {size(needed)} of memory.")
+        worker.Relay().warn(f"Merging in the base's own 16-bit type, since float32 would take {size(needed)}.")
     with workspace(folder.parent) as scratch, torch.no_grad():
         wrapped = loading.load_adapter(
             loading.load_model(base, scratch, trust_remote_code, dtype=dtype), adapter, scratch

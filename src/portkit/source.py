@@ -24,6 +24,9 @@ class Source:
     def label(self) -> str:
         return str(self.folder or self.repo)
 
+    def is_same(self, other: "Source") -> bool:
+        return self.folder.samefile(other.folder) if self.folder and other.folder else self == other
+
     def path(self, name: str) -> Path:
         """The file on this machine, downloaded if need be."""
         if self.folder:

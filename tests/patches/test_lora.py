@@ -221,3 +221,8 @@ def test_a_merge_takes_the_fine_tunes_added_tokens(good, convert, tmp_path):
     result = convert(good, merge_lora=tmp_path / "adapter", verify=True)
     assert result.report.complete and metadata(result.path)["tokenizer.ggml.tokens"][-1] == "<turn>"
     assert mean_kl(result.path, wrapped.eval()) <= 1e-4
+
+
+def test_an_adapter_beside_the_base_is_not_ignored_when_another_is_merged(case, convert):
+    with pytest.raises(portkit.InputError, match="unmerged adapter"):
+        convert(case("adapter_beside_weights") / "model", merge_lora=case("lora_ok") / "adapter")

@@ -2,10 +2,20 @@ import re
 
 import pytest
 import torch
+import transformers as tf
 
 import portkit
-from tests.inputs import qwen35
-from tests.support import BEFORE_NVFP4_FIX, DoesNotRun, edit_json, edit_weights, mean_kl, reference, tensor_bytes
+from tests.inputs import qwen35, reported
+from tests.support import (
+    BEFORE_NVFP4_FIX,
+    DoesNotRun,
+    edit_json,
+    edit_weights,
+    mean_kl,
+    metadata,
+    reference,
+    tensor_bytes,
+)
 
 BACKPORTS = ["nvfp4_prefixes", "nvfp4_scales", "nvfp4_value_heads"]
 EVERYTHING = r"(_proj|in_proj_\w+|\.gate|expert_gate|embed_tokens|lm_head|\.fc)$"
@@ -81,7 +91,7 @@ def test_at_the_pin_a_healthy_checkpoint_is_the_same_without_the_patches(quant, 
     model, _ = make_qwen(arch="moe", quant=quant)
     result = convert(model)
     assert not set(BACKPORTS) & set(result.patches) and "nvfp4_lazy_packing" in result.patches
-    others = ["nvfp4_lazy_packing", "nvfp4_float_tensors", "qwen35_absent_mtp", "kv_cache_scales"]
+    others = ["nvfp4_lazy_packing", "nvfp4_float_tensors", "qwen35_absent_mtp", "kv_cache_scales", "fp8_draft_layers"]
     assert result.sha256 == convert(model, without=BACKPORTS + others).sha256
 
 
@@ -102,9 +112,18 @@ def test_without_decoding_a_packed_router_does_not_load(make_qwen, distance):
         distance(*make_qwen(arch="moe", nvfp4=r"^model.*\.gate$"), without=["nvfp4_float_tensors"])
 
 
+@pytest.mark.parametrize("nvfp4", [qwen35.PROJECTIONS, "$^"])
+def test_an_fp8_draft_layer_under_auto(nvfp4, make_qwen, distance):
+    model, twin = make_qwen(arch="moe", nvfp4=nvfp4, fp8=r"self_attn|^mtp.*experts")
+    assert distance(model, twin, outtype="auto") <= 3e-4
+    with pytest.raises(DoesNotRun):
+        distance(model, twin, outtype="auto", without=["fp8_draft_layers"])
+
+
 def test_without_the_patch_an_absent_draft_layer_is_a_phantom_or_an_assert(make_qwen, convert):
-    with pytest.raises(portkit.InputError, match="5 blocks where the tensors make 4"):
-        convert(make_qwen(mtp="absent")[0], without=["qwen35_absent_mtp"])
+    model, _ = make_qwen(mtp="absent")
+    assert metadata(convert(model).path)["qwen35.block_count"] == 4
+    assert metadata(convert(model, without=["qwen35_absent_mtp"]).path)["qwen35.block_count"] == 5
     with pytest.raises(portkit.ConversionError, match="AssertionError"):
         convert(make_qwen(mtp="undeclared")[0], without=["qwen35_absent_mtp"])
 
@@ -149,9 +168,12 @@ def test_an_awq_variant_is_refused(make_qwen, convert):
         convert(model)
 
 
-@pytest.mark.parametrize("family", ["llama", "nemotron"])
+@pytest.mark.parametrize("family", ["llama", "olmo", "nemotron"])
 def test_other_families_gain_too(family, llama, make_nemotron, convert):
-    folder = llama if family == "llama" else make_nemotron("moe-v5")
+    folder = make_nemotron("moe-v5") if family == "nemotron" else llama
+    if family == "olmo":  # upstream permutes its q and k only when they are float
+        config = tf.OlmoConfig(**reported.TINY, vocab_size=1024, eos_token_id=2)
+        reported.save(folder, tf.OlmoForCausalLM(config))
     files, recipe = sorted(folder.glob("*.safetensors")), qwen35.Recipe(folder, folder)
 
     def quantized(tensors, keep_packed):

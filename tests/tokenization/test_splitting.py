@@ -67,6 +67,7 @@ def test_the_runtime_has_every_name():
 @pytest.mark.parametrize("rules", splitting.TABLE, ids=lambda rules: rules.names[0])
 def test_each_entry_is_identified_as_itself(rules):
     assert splitting.identify(splitting.pre_tokenizer(rules.patterns)) is rules
+    assert not rules.published or splitting.identify(rules.published) is rules
 
 
 @pytest.mark.parametrize(("repo", "name"), [(GPT2, "gpt-2"), (SMOL, "smollm")])

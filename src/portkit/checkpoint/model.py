@@ -11,7 +11,7 @@ from portkit.source import Source
 from portkit.tokenization.vocabulary import Vocabulary
 
 HEADS = ("lm_head.weight", "embed_out.weight")
-EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|wte|embed_in|embeddings?|word_embeddings|tok_embeddings)\.weight$")
+EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|wte|shared|embed_in|embeddings?|word_embeddings|tok_embeddings)\.weight$")
 OTHER_TOWERS = re.compile(r"vis(ual|ion)|audio|image|projector|connector|talker|token2wav|code2wav")
 TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "lm_config")
 

@@ -71,6 +71,8 @@ def decoded_shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...] | None]:
     shapes: dict[str, tuple[int, ...] | None] = {f"{name}.weight": module.shape for name, module in modules.items()}
     for name, tensor in checkpoint.tensors.items():
         module, _, part = name.rpartition(".")
-        if part == "bias" if module in modules else part not in SCALES:
+        if (stem := name.removesuffix("_blocks").removesuffix("_scales")) + "_blocks" in checkpoint.tensors:  # MXFP4
+            shapes[stem] = None
+        elif part == "bias" if module in modules else part not in SCALES:
             shapes[name] = tensor.shape
     return shapes

@@ -137,11 +137,12 @@ def read_adapter(source: Source, findings: Findings) -> Adapter:
 
 def with_adapters_tokenizer(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     """A tokenizer saved with an adapter is the fine-tune's own, with its added tokens and its chat template."""
-    if "tokenizer.json" not in adapter.files:
-        return base
     theirs = {name: path for name, path in adapter.files.items() if is_tokenizer_file(name)}
-    files = {name: path for name, path in base.files.items() if not is_tokenizer_file(name)} | theirs
-    texts = {name: text for name, text in base.texts.items() if not is_tokenizer_file(name)}
+    if not theirs:
+        return base
+    whole = any(name in theirs for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
+    files = {name: path for name, path in base.files.items() if not (whole and is_tokenizer_file(name))} | theirs
+    texts = {name: text for name, text in base.texts.items() if name in files}
     texts |= {name: adapter.texts[name] for name in theirs if name in adapter.texts}
     documents = {name: json.loads(text) for name, text in texts.items() if name.endswith(".json")}
     return replace(base, files=files, texts=texts, vocabulary=read_vocabulary(documents, texts, base.settings))

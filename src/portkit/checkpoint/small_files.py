@@ -21,7 +21,7 @@ SETTINGS_FILES = (
     "config.json", "generation_config.json", "hf_quant_config.json", "preprocessor_config.json",
     "processor_config.json", "params.json", "adapter_config.json",
 )  # fmt: skip
-SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".yaml", "README.md")
+SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".yaml", "README.md", "tokenizer.jsonl")
 
 
 def is_tokenizer_file(name: str) -> bool:

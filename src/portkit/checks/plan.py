@@ -16,6 +16,8 @@ SAME_ACTIVATION = dict.fromkeys(
 ) | {"swish": "silu"}
 # Switches that change the arithmetic and no tensor, and that no GGUF key records.
 UNRECORDED = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "apply_residual_connection_post_layernorm")
+# These scale attention by the head size, but at exactly this depth by the width per head.
+SCALE_BY_WIDTH = {"gemma2": 46, "gemma3": 62}
 # Up to the model's context length these are plain RoPE.
 PLAIN_ROPE = ("default", "dynamic", "mrope")
 
@@ -46,10 +48,6 @@ def _check_agreement(metadata: Metadata, shapes: dict[str, Any], findings: Findi
     tokens, rows = len(metadata.get("tokenizer.ggml.tokens", ())), shapes.get("token_embd.weight", [0])[0]
     if tokens and rows and tokens != rows:
         faults.append(f"{tokens:,} tokens for {rows:,} embedding rows")
-    blocks = {int(name.split(".")[1]) for name in shapes if name.startswith("blk.")}
-    drafts = metadata.get("{arch}.nextn_predict_layers", 0)
-    if blocks and drafts and max(blocks) + 1 != metadata["{arch}.block_count"]:
-        faults.append(f"{metadata['{arch}.block_count']} blocks where the tensors make {max(blocks) + 1}")
     may_be_dense = any("dense" in key or "interleave" in key for key in metadata)
     if metadata.get("{arch}.expert_count", 0) > 1 and not may_be_dense and not any("_exps" in name for name in shapes):
         faults.append(f"{metadata['{arch}.expert_count']} experts and no expert tensor")
@@ -90,11 +88,11 @@ def _ignored_settings(
     if str(settings.get("position_embedding_type")).startswith("relative_key"):
         ignored.append(("position_embedding_type", settings["position_embedding_type"], "absolute positions"))
     scalar, head = settings.get("query_pre_attn_scalar"), metadata.get("{arch}.attention.key_length")
-    if scalar and head and "query_pre_attn_scalar" in defaults and "{arch}.attention.scale" not in metadata:
-        # The runtime picks one of these two by the model's depth.
-        assumed = (head, metadata["{arch}.embedding_length"] / metadata["{arch}.attention.head_count"])
-        if scalar not in assumed:
-            ignored.append(("query_pre_attn_scalar", scalar, f"the head size, {head}"))
+    if scalar and (depth := SCALE_BY_WIDTH.get(metadata.writer.arch)):
+        if metadata["{arch}.block_count"] == depth:
+            head = metadata["{arch}.embedding_length"] // metadata["{arch}.attention.head_count"]
+        if scalar != head:
+            ignored.append(("query_pre_attn_scalar", scalar, head))
     return ignored
 
 

@@ -28,14 +28,14 @@ LAYER_COUNTS = (
 )
 
 
-def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = False) -> bool:
-    """Whether the check could run. `towers` checks the vision and audio towers instead of the language model."""
+def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = False) -> None:
+    """`towers` checks the vision and audio towers instead of the language model."""
     if not (cls := modeling.model_class(checkpoint)) or not checkpoint.tensors:
-        return False
+        return
     for key in LAYER_COUNTS:
         if type(count := checkpoint.settings.get(key)) is int and not 0 <= count <= MAX_LAYERS:
             findings.refuse(f"config.json: {key} is {count}, outside the limits of 0 to {MAX_LAYERS:,}. Mend it.")
-            return False
+            return
     own_code = "auto_map" in checkpoint.config  # its layout may differ from transformers' class of the same name
     try:
         config = modeling.load_config(modeling.raw_config(checkpoint), findings.warn)
@@ -46,24 +46,29 @@ def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = Fals
             findings.warn(f"{message}. The tensors were not checked against it.")
         else:
             findings.refuse(f"{message}. Mend it{_rope_hint(checkpoint, error)}.", "shapes")
-        return False
+        return
     try:
         stored = decoded_shapes(modeling.aligned(checkpoint))
         model, report = modeling.load_weightless(cls, config, stored)
     except Exception as error:
         findings.warn(f"The tensors could not be checked against config.json: {first_line(error)}")
-        return False
+        return
     expected = _shapes(model)
     relevant = {name for name in _used_parameters(model, checkpoint) if bool(OTHER_TOWERS.search(name)) == towers}
-    missing = [] if None in stored.values() else sorted(relevant.intersection(report["missing_keys"]))
+    unsized = {_module(name) for name, shape in stored.items() if shape is None}
+    missing = sorted(name for name in relevant.intersection(report["missing_keys"]) if _module(name) not in unsized)
     if (own_code or towers) and missing and report["unexpected_keys"]:
-        return False
+        return
     explain = _Explainer(checkpoint, cls, expected)
     _report_mismatches(report["mismatched_keys"], relevant, stored, explain, findings)
     _report_missing(missing, model, checkpoint, explain, findings)
     if not towers:
         _report_surplus(sorted(report["unexpected_keys"]), checkpoint, explain, findings)
-    return True
+
+
+def _module(name: str) -> str:
+    """The same for a checkpoint's name and the model's. A layer's experts count as one module."""
+    return re.sub(r"\w+\.experts\..*", "experts", modeling.short(name))
 
 
 def _rope_hint(checkpoint: Checkpoint, error: Exception) -> str:

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections import defaultdict
 
-from portkit.checkpoint import Checkpoint
+from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.quantization import SCALES, Quantized, quantization_config, quantized_modules
 from portkit.checkpoint.weights import ADAPTER_WEIGHTS
 from portkit.errors import some
@@ -18,8 +18,8 @@ EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.+)")
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
-def check_settings(checkpoint: Checkpoint, findings: Findings, merging: bool = False) -> None:
-    """Before any weights are downloaded."""
+def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter | None = None) -> None:
+    """Before any weights are downloaded. `applied` is an adapter that the user has named."""
     source = checkpoint.source
     stated = checkpoint.config.get("architectures") or []
     if not isinstance(stated, list) or not all(isinstance(name, str) for name in stated):
@@ -29,6 +29,7 @@ def check_settings(checkpoint: Checkpoint, findings: Findings, merging: bool = F
     if "tokenizer_config.json" in source.names and not has_vocabulary(checkpoint):
         findings.refuse(f"{source.label} {NO_VOCABULARY}", "tokenizer")
     adapter = next((name for name in ADAPTER_WEIGHTS if name in source.names), None)
+    merging = applied is not None and applied.source.is_same(source)
     if adapter and not merging and "adapter_config.json" in source.names:
         folder = shlex.quote(source.label)
         findings.refuse(

@@ -8,7 +8,6 @@ from pathlib import Path
 from portkit import worker
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.read import read_settings, with_adapters_tokenizer, with_weights
-from portkit.checkpoint.small_files import is_tokenizer_file
 from portkit.checkpoint.stage import stage
 from portkit.checks.static import check_tensors
 from portkit.conversion.destination import destination, prepare_folder
@@ -18,6 +17,8 @@ from portkit.machine import require_disk
 from portkit.source import open_source
 from portkit.workspace import workspace
 
+REWRITTEN = ("config.json", "hf_quant_config.json")
+
 
 @contextmanager
 def merge(base: Checkpoint, adapter: Adapter, options: Options, findings: Findings, tree: Path) -> Iterator[Checkpoint]:
@@ -26,11 +27,7 @@ def merge(base: Checkpoint, adapter: Adapter, options: Options, findings: Findin
     require_disk(parent, 4 * sum(tensor.count for tensor in base.tensors.values()))
     base = with_adapters_tokenizer(base, adapter)
     with workspace(parent) as folder:
-        kept = {
-            name: path
-            for name, path in base.files.items()
-            if is_tokenizer_file(name) or name in ("README.md", "generation_config.json") or "processor" in name
-        }
+        kept = {name: path for name, path in base.files.items() if name not in REWRITTEN}
         texts = {name: base.texts[name] for name in kept if name in base.texts}
         merged = stage(replace(base, weights={}, files=kept, texts=texts), folder / "merged")
         findings.reporter.step("Merging the adapter with peft")
@@ -40,6 +37,7 @@ def merge(base: Checkpoint, adapter: Adapter, options: Options, findings: Findin
             adapter,
             merged,
             options.trust_remote_code,
+            options.outtype == "f32",
             tree=tree,
             listen=lambda _, text: findings.warn(text),
         )

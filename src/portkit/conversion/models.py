@@ -85,7 +85,7 @@ def convert_target(
     with workspace() as scratch:
         reporter.step(f"Reading {target.source.label}")
         adapter = read_adapter(open_source(merge_lora), findings) if merge_lora else None
-        checkpoint = read_target(target, options, findings, hollow=scratch if remote else None, merging=bool(adapter))
+        checkpoint = read_target(target, options, findings, hollow=scratch if remote else None, adapter=adapter)
         findings.raise_problems()
         tree = ensure(commit, reporter)
         inputs = [(target.source, checkpoint.files | ({} if checkpoint.hollow else checkpoint.weights))]

@@ -145,7 +145,7 @@ def run(request: Request) -> Conversion:
             destination.guard(path, protected, request.tree)
         (folder / "manifest").write_text(manifest.text())
         findings.reporter.step("Flushing to disk")
-        publish(folder, names | {"manifest": whole + SUFFIX}, entry=files[0].name if files[1:] else None)
+        publish(folder, names | {"manifest": whole + SUFFIX}, entry=files[0].name if whole != files[0].name else None)
     return Conversion(
         files, manifest, target.with_name(whole + SUFFIX), outcome.fired, tuple(findings.warnings), report
     )

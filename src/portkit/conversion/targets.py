@@ -4,7 +4,7 @@ import difflib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from portkit.checkpoint import Checkpoint
+from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.read import read_settings, with_weights
 from portkit.checks.static import check_settings, check_tensors
 from portkit.conversion.options import Options, PathLike
@@ -68,13 +68,13 @@ def resolve(target: PathLike | Port, source: PathLike | None = None, revision: s
 
 
 def read_target(
-    target: Target, options: Options, findings: Findings, *, hollow: Path | None = None, merging: bool = False
+    target: Target, options: Options, findings: Findings, *, hollow: Path | None = None, adapter: Adapter | None = None
 ) -> Checkpoint:
     """Problems are left in `findings`."""
     mistral = options.has("--mistral-format")
     config = "params.json" if mistral else "config.json"
     checkpoint = read_settings(target.source, findings, code=options.trust_remote_code, config=config)
-    check_settings(checkpoint, findings, merging)
+    check_settings(checkpoint, findings, adapter)
     if target.port and checkpoint.config and not checkpoint.model_type.startswith(target.port.settings.family):
         findings.refuse(
             f"The port {target.port.name} is for {target.port.settings.family} models, and {target.source.label} is "

@@ -24,8 +24,8 @@ class _Follower:
     def __init__(self, findings: Findings, pool: ThreadPoolExecutor) -> None:
         self.findings, self.pool = findings, pool
         self.written, self.abandoned = threading.Event(), False
-        self.scans: Future[list[Scan]] | None = None
-        self.flushing: Future[None] | None = None
+        self.scans: list[Future[list[Scan]]] = []
+        self.flushing: list[Future[None]] = []
         self.done = self.total = 0
 
     def listen(self, kind: str, value: Any) -> None:
@@ -34,9 +34,9 @@ class _Follower:
         elif kind == "log":
             self.findings.reporter.log(value)
         elif kind == "writing":
-            self.total = sum(file.size() for file in value)
-            self.scans = self.pool.submit(self._scan, value)
-            self.flushing = self.pool.submit(self._flush, value)
+            self.total += sum(file.size() for file in value)
+            self.scans.append(self.pool.submit(self._scan, value))
+            self.flushing.append(self.pool.submit(self._flush, value))
 
     def _advance(self, count: int) -> None:
         if self.abandoned:
@@ -62,9 +62,9 @@ def run_upstream(job: Job, tree: Path, findings: Findings, last: bool) -> tuple[
         try:
             outcome: Outcome = worker.run(RUN, job, tree=tree, listen=follower.listen, last=last)
             follower.written.set()
-            if follower.flushing:
-                follower.flushing.result()
-            scans = follower.scans.result() if follower.scans else []
+            for flushing in follower.flushing:
+                flushing.result()
+            scans = [found for future in follower.scans for found in future.result()]
             for file, found in zip(outcome.plan, scans, strict=False):
                 if file.path.stat().st_size != found.size:
                     raise ConversionError(

@@ -97,7 +97,8 @@ class Pieces:
         if not is_lazy(node) or node._data is not None:
             yield from self._split(evaluate(node))
             return
-        name, first = operation(node), (*node._args, None)[0]
+        name = operation(node)
+        first: Any = next(iter(node._args), None)
         if name == "stored" and node.dtype in NAMES:
             count = math.prod(node.shape)
             for start in range(0, count, PIECE):

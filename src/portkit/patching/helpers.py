@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from portkit.checkpoint.stage import INDEX
+from portkit.errors import InputError
 from portkit.patching.hooks import Hook, Original
 from portkit.patching.session import current, stand_aside
 
@@ -82,7 +83,12 @@ def renaming(rename: Callable[[str], str]) -> dict[str, Hook]:
     """Show upstream the checkpoint's tensors under other names, as if they had been saved so."""
 
     def renamed(original: Original, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {rename(name): tensor for name, tensor in original(*args, **kwargs).items()}
+        tensors: dict[str, Any] = {}
+        for name, tensor in original(*args, **kwargs).items():
+            if (new := rename(name)) in tensors:
+                raise InputError(f"Two tensors would both be named {new}, one of them {name}. Remove the stale one.")
+            tensors[new] = tensor
+        return tensors
 
     def index_tensors(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
         session = current()

@@ -17,6 +17,7 @@ class Rules:
     patterns: tuple[str, ...]
     merging: tuple[str, ...]  # llama.cpp's names that always apply the merges; the first is preferred
     whole_words: tuple[str, ...] = ()  # its names that take a piece found in the vocabulary as it is
+    published: dict[str, Any] | None = None  # the family's own rule, where llama.cpp's only comes close to it
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -59,6 +60,7 @@ CASED_LETTERS = (
     "\uff41-\uff5a\U00010400-\U0001044f\U000104b0-\U000104d3\U000104d8-\U000104fb\U00010c80-\U00010cb2"
     "\U00010cc0-\U00010cf2\U000118a0-\U000118df\U0001e900-\U0001e943"
 )
+DEEPSEEK_LLM = (r"[\r\n]", rf"\s?[{CASED_LETTERS}]+", rf"\s?{MARKS}+", r"\s+$", f"{CJK}+")
 
 
 def _words(digits: str) -> str:
@@ -70,6 +72,22 @@ def _cased_words(suffix: str, digits: str) -> str:
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
 
 
+def pre_tokenizer(patterns: tuple[str, ...]) -> dict[str, Any]:
+    """The patterns in tokenizer.json's form."""
+    splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    return {"type": "Sequence", "pretokenizers": [*splits, to_bytes]}
+
+
+FALCON = {
+    "type": "Sequence",
+    "pretokenizers": [
+        {"type": "Punctuation", "behavior": "Contiguous"},
+        {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True},
+        {"type": "Digits", "individual_digits": False},
+        {"type": "Split", "pattern": {"Regex": "[0-9][0-9][0-9]"}, "behavior": "Isolated", "invert": False},
+    ],
+}
 TABLE = (
     Rules((GPT2,), ("gpt-2", "phi-2", "mpt", "olmo", "jais", "trillion", "granite-docling", "exaone4", "gigachat",
                     "a.x-4.0", "mellum", "modern-bert", "roberta-bpe", "jina-v2-code", "jina-v2-es", "jina-v2-de")),
@@ -85,19 +103,11 @@ TABLE = (
     Rules((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", DEEPSEEK_V3),
           ("deepseek-v3", "hunyuan-dense", "joyai-llm")),
     Rules((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", f"{CJK}+", r"\p{N}"), ("deepseek-coder",)),
-    Rules((r"[\r\n]", rf"\s?[{CASED_LETTERS}]+", rf"\s?{MARKS}+", r"\s+$", f"{CJK}+", r"\p{N}+"),
-          ("deepseek-llm",)),
-    Rules((r"[\p{P}\$\+<=>\^~\|`]+", GPT2, "[0-9][0-9][0-9]"), ("falcon",)),
+    Rules((*DEEPSEEK_LLM, r"\p{N}+"), ("deepseek-llm",), published=pre_tokenizer((*DEEPSEEK_LLM, r"\p{N}"))),
+    Rules((r"[\p{P}\$\+<=>\^~\|`]+", GPT2, "[0-9][0-9][0-9]"), ("falcon",), published=FALCON),
     Rules((BLOOM,), ("bloom", "poro-chat", "gpt3-finnish")),
     Rules((BLOOM, r"\p{N}"), ("viking",)),
 )  # fmt: skip
-
-
-def pre_tokenizer(patterns: tuple[str, ...]) -> dict[str, Any]:
-    """The patterns in tokenizer.json's form."""
-    splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
-    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    return {"type": "Sequence", "pretokenizers": [*splits, to_bytes]}
 
 
 def _splitter(component: dict[str, Any]) -> Any:
@@ -117,8 +127,9 @@ def identify(component: dict[str, Any]) -> Rules | None:
     """The table's entry that cuts every trial text into the same pieces as this pre-tokenizer does."""
     splitter, texts = _splitter(component), _trials(component)
     wanted = [[piece for piece, _ in splitter.pre_tokenize_str(text)] for text in texts]
-    for rules in TABLE:
-        other = _splitter(pre_tokenizer(rules.patterns))
+    candidates = [(rules, pre_tokenizer(rules.patterns)) for rules in TABLE]
+    for rules, candidate in candidates + [(rules, rules.published) for rules in TABLE if rules.published]:
+        other = _splitter(candidate)
         found = ([piece for piece, _ in other.pre_tokenize_str(text)] for text in texts)
         if all(ours == theirs for ours, theirs in zip(wanted, found, strict=True)):
             return rules

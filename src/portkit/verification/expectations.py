@@ -68,9 +68,9 @@ def _runtime_views(vocabulary: Vocabulary) -> Iterator[tuple[str, dict[str, Any]
         view["added_tokens"] = [token | {"normalized": False} for token in view["added_tokens"]]
         reasons.append("its SentencePiece always adds a space, after an added token and before a leading space too")
     rules = splitting.identify(view["pre_tokenizer"]) if vocabulary.kind == "byte-level" else None
-    if rules and rules.in_the_runtime() != rules.patterns:
+    if rules and (rules.published or rules.in_the_runtime() != rules.patterns):
         view["pre_tokenizer"] = splitting.pre_tokenizer(rules.in_the_runtime())
-        reasons.append("its splitting rules see letter case, and spaces within a range, in ASCII only")
+        reasons.append(f"its {rules.names[0]} rule only comes close to this one")
     if vocabulary.kind == "byte-level" and [step["type"] for step in steps(view.get("normalizer"))] == ["NFC"]:
         view["normalizer"] = None
         reasons.append("it doesn't compose accents (NFC), so decomposed text splits otherwise")

@@ -23,9 +23,10 @@ def expect_settings(checkpoint: Checkpoint, defaults: dict[str, Any]) -> Setting
         return next((value for value in values if type(value) in (int, float)), None)
 
     rope = checkpoint.rope
+    base = rope["rope_theta"] or Checkpoint(checkpoint.source, defaults).rope["rope_theta"]
     return Settings(
         norm_epsilon=stated(EPSILON_KEYS),
-        rope_base=rope["rope_theta"] or Checkpoint(checkpoint.source, defaults).rope["rope_theta"],
+        rope_base=base if isinstance(base, (int, float)) else None,
         rope_factor=rope.get("factor") if rope["rope_type"] in ("linear", "yarn") else None,
         context_length=stated(CONTEXT_KEYS),
     )

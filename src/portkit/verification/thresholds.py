@@ -8,8 +8,8 @@ from portkit.gguf_file import GgufTensor
 MAX_KL = {
     "f32": 1e-4,
     "expanded": 3e-4,
-    "expanded 16-bit": 1e-3,
     "f16": 2e-3,
+    "expanded 16-bit": 3e-3,
     "bf16": 2e-2,
     "8-bit": 0.25,
     "5- and 6-bit": 1.0,

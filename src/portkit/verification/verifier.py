@@ -68,7 +68,7 @@ def verify(
     target, findings = resolve(source, None, revision), Findings((), reporter)
     reporter.step(f"Reading {target.source.label}")
     trained = read_adapter(open_source(adapter), findings) if adapter else None
-    checkpoint = read_target(target, Options(trust_remote_code=trust_remote_code), findings, merging=bool(trained))
+    checkpoint = read_target(target, Options(trust_remote_code=trust_remote_code), findings, adapter=trained)
     if checkpoint.unrecognised:
         findings.refuse(checkpoint.unrecognised)
     findings.raise_problems()
