@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import resource
 import shutil
 import signal
@@ -15,6 +16,7 @@ import pytest
 
 import portkit
 from portkit import workspace
+from portkit.conversion import hashing
 from portkit.upstream import tree
 from tests.inputs import reported
 from tests.support import (
@@ -278,3 +280,14 @@ def test_verbose_shows_the_log_and_the_traceback(case):
         cwd=case("llama_ok"),
     )
     assert done.returncode == 1 and "INFO:hf-to-gguf" in done.stderr and "Traceback" in done.stderr
+
+
+def test_a_remembered_hash_is_dropped_when_the_file_changes_even_at_the_same_size_and_time(llama, convert, monkeypatch):
+    monkeypatch.setattr(hashing, "REMEMBERED_FROM", 0)
+    monkeypatch.setattr(hashing, "SETTLED_NS", 0)
+    weights = llama / "model.safetensors"
+    before = weights.stat()
+    assert convert(llama).manifest.source.files[weights.name] == sha256(weights)
+    weights.write_bytes(weights.read_bytes()[:-2] + b"\0\0")
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert convert(llama).manifest.source.files[weights.name] == sha256(weights)

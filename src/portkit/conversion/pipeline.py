@@ -12,8 +12,9 @@ from portkit.checkpoint.quantization import quantized_modules
 from portkit.checkpoint.stage import stage, stage_adapter
 from portkit.checks.output import Scan, scan
 from portkit.conversion import destination, quantize
+from portkit.conversion.hashing import hashing
 from portkit.conversion.job import PART, Job
-from portkit.conversion.manifest import SUFFIX, Manifest, Origin, OutputFile, hashing
+from portkit.conversion.manifest import SUFFIX, Manifest, Origin, OutputFile
 from portkit.conversion.options import Options
 from portkit.conversion.writing import run_upstream
 from portkit.errors import size

@@ -1,0 +1,41 @@
+"""Runs a command, and measures its wall time and the peak memory of all its processes together."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from huggingface_hub import snapshot_download
+
+PORTKIT = [sys.executable, "-m", "portkit"]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_bytes: int
+
+
+def measure(command: list[object]) -> Cost:
+    peak, began = 0, time.perf_counter()
+    with tempfile.TemporaryFile() as log, psutil.Popen(list(map(str, command)), stdout=log, stderr=log) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(0.05)
+        seconds = time.perf_counter() - began
+        if process.returncode:
+            log.seek(0)
+            raise subprocess.SubprocessError(log.read().decode(errors="replace")[-2000:])
+    return Cost(seconds, peak)
+
+
+def published(repo: str) -> Path:
+    return Path(
+        snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
+    )

@@ -1,0 +1,187 @@
+import io
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+
+import pytest
+
+from portkit import ConversionError, InputError, Reporter
+from portkit.ports import bump
+from portkit.upstream import build, sync, tree
+from tests.support import BEFORE_LORA_RENAME, BEFORE_NVFP4_FIX, ROOT, cli
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    return subprocess.run(
+        ["git", "-C", folder, *identity, *arguments], check=True, capture_output=True, text=True
+    ).stdout.strip()
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """A local repository with two commits, as the remote of an empty cache."""
+    (folder := tmp_path / "mirror").mkdir()
+    git(folder, "init")
+    commits = []
+    for text in ("first", "second"):
+        (folder / "file").write_text(text)
+        git(folder, "add", ".")
+        git(folder, "commit", "-m", text)
+        commits.append(git(folder, "rev-parse", "HEAD"))
+    monkeypatch.setenv("PORTKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PORTKIT_UPSTREAM_REMOTE", str(folder))
+    return folder, commits
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """A git clone of the working tree, with an empty submodule."""
+    folder = tmp_path / "clone"
+    shutil.copytree(
+        ROOT, folder, symlinks=True, ignore=shutil.ignore_patterns(".venv", ".git", "vendor", "*cache*", "*.gguf")
+    )
+    (folder / tree.SUBMODULE).mkdir(parents=True)
+    git(folder, "init")
+    git(folder, "update-index", "--add", "--cacheinfo", f"160000,{tree.pin()},{tree.SUBMODULE}")
+    git(folder, "add", ".")
+    git(folder, "commit", "-m", "copy")
+    return folder
+
+
+def test_the_gitlink_and_the_packages_pin_are_equal():
+    assert git(ROOT, "ls-files", "--stage", "vendor").split() == ["160000", tree.pin(), "0", tree.SUBMODULE]
+
+
+def test_status_shows_the_pin_and_the_tree(run):
+    done = run("upstream", "status")
+    assert done.code == 0 and tree.pin() in done.out and str(ROOT / tree.SUBMODULE) in done.out
+
+
+def test_an_unknown_commit_comes_from_the_remote_and_then_needs_it_no_more(mirror):
+    remote, commits = mirror
+    assert (sync.ensure(commits[0]) / "file").read_text() == "first"
+    shutil.rmtree(remote)
+    assert (sync.ensure(commits[0]) / "file").read_text() == "first"
+    with pytest.raises(ConversionError, match="PORTKIT_UPSTREAM_REMOTE"):
+        sync.ensure(commits[1])
+    assert not tree.location(commits[1]).exists()
+
+
+@pytest.mark.parametrize("name", ["file", "untracked.py"])
+def test_an_edited_tree_is_refused_and_kept(name, mirror):
+    commit = mirror[1][0]
+    (edited := sync.ensure(commit) / name).write_text("mine")
+    for obtain in (sync.ensure, sync.sync):
+        with pytest.raises(InputError, match=f"edited \\({name}\\)"):
+            obtain(commit)
+    assert edited.read_text() == "mine"
+
+
+def test_a_tree_at_another_commit_is_refused_until_it_is_synced(mirror):
+    first, second = mirror[1]
+    sync.ensure(second).rename(tree.location(first))
+    with pytest.raises(InputError, match=f"at commit {second[:9]}"):
+        sync.ensure(first)
+    assert (sync.sync(first) / "file").read_text() == "first"
+
+
+def test_only_gits_objects_are_taken_from_a_package(mirror, tmp_path):
+    remote, commits = mirror
+    inside = "p-1/.git/modules/vendor/llama.cpp"
+    with tarfile.open(tmp_path / "p.tar.gz", "w:gz") as archive:
+        archive.add(remote / ".git/objects", f"{inside}/objects")
+        for name in ("config", "hooks/post-checkout", "objects/info/alternates", "objects/../../../outside"):
+            (member := tarfile.TarInfo(f"{inside}/{name}")).size = 6
+            archive.addfile(member, io.BytesIO(b"theirs"))
+    git(tmp_path, "init", "fresh")
+    sync.take_objects(tmp_path / "p.tar.gz", tmp_path / "fresh", commits[1])
+    assert not any(path.is_file() and path.read_bytes() == b"theirs" for path in tmp_path.rglob("*"))
+    with pytest.raises(ConversionError, match="intact"):
+        sync.take_objects(tmp_path / "p.tar.gz", tmp_path / "fresh", tree.pin())
+
+
+def test_a_package_with_another_hash_is_not_used(mirror, monkeypatch):
+    commit, warnings = mirror[1][0], []
+    monkeypatch.setitem(tree.PACKAGES, commit, ("0.3.17", "0" * 64))
+    reporter = Reporter()
+    reporter.warn = warnings.append
+    assert (sync.ensure(commit, reporter) / "file").read_text() == "first"
+    assert "HASHES" in warnings[0]
+
+
+def test_a_missing_compiler_is_named(mirror, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(InputError, match=r"needs a C\+\+ compiler"):
+        build.build(tree.pin())
+
+
+def test_the_recorded_states_are_the_real_ones():
+    states, _ = bump.survey(tree.pin(), Reporter())
+    assert {name: each.state for name, each in states.items() if each.state != "needed"} == bump.recorded_states()
+
+
+def test_a_forecast_tells_needed_from_fixed_and_names_changed_functions():
+    forecast = bump.forecast(BEFORE_LORA_RENAME, Reporter(), try_locks=False)
+    states = {name: each.state for name, each in forecast.patches.items()}
+    assert (states["nemotron_h_lora_names"], states["nvfp4_value_heads"], forecast.broken) == (
+        "needed",
+        "fixed upstream",
+        [],
+    )
+    assert "NemotronHModel.filter_tensors" in forecast.changed_functions
+    assert "gguf.SpecialVocab._set_special_token" not in forecast.changed_functions
+
+
+def test_the_pin_moves_with_the_gitlink_and_not_while_a_patch_is_broken(clone, monkeypatch, run):
+    sync.ensure(BEFORE_NVFP4_FIX)
+    monkeypatch.setattr(bump, "builtin_ports", lambda: {"gpt2": ROOT / "ported_models/gpt2"})
+    refused = run("upstream", "pin", BEFORE_NVFP4_FIX, "--dry-run")
+    assert refused.code == 0 and "NemotronHModel.filter_tensors is gone" in refused.out and "lock gpt2" in refused.out
+
+    def pinned():
+        return git(clone, "ls-files", "--stage", "vendor").split()[1], (
+            clone / "src/portkit/upstream/pin.toml"
+        ).read_text().split('"')[1]
+
+    forecast = bump.forecast(BEFORE_NVFP4_FIX, Reporter(), try_locks=False)
+    monkeypatch.setattr(bump, "forecast", lambda *_, **__: forecast)
+    for module in (tree, sync, bump):
+        monkeypatch.setattr(module, "clone_root", lambda: clone)
+    for module in (tree, bump):
+        monkeypatch.setattr(module, "PIN_FILE", clone / "src/portkit/upstream/pin.toml")
+    before = pinned()
+    assert run("upstream", "pin", BEFORE_NVFP4_FIX).code == 1 and pinned() == before
+    assert run("upstream", "pin", BEFORE_NVFP4_FIX, "--force").code == 0
+    assert pinned() == (BEFORE_NVFP4_FIX,) * 2 == (git(clone / tree.SUBMODULE, "rev-parse", "HEAD"),) * 2
+
+
+def test_installed_from_a_wheel_or_a_git_url_it_converts(clone, good, convert, tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", clone],
+        check=True,
+        capture_output=True,
+    )
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-compile", "--target"]
+    subprocess.run([*pip, tmp_path / "site", f"git+file://{clone}"], check=True, capture_output=True)
+    in_wheel = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("portkit/")}
+    assert in_wheel == {
+        str(path.relative_to(tmp_path / "site")) for path in (tmp_path / "site/portkit").rglob("*") if path.is_file()
+    }
+    assert {
+        "portkit/fast/kernel.c",
+        "portkit/ported_models/gpt2/oracle.json",
+        "portkit/patches/gpt2_masks.py",
+    } <= in_wheel
+    zipfile.ZipFile(wheel).extractall(tmp_path / "wheel")
+    installed = {
+        "PYTHONPATH": os.fspath(tmp_path / "wheel"),
+        "PORTKIT_UPSTREAM_REMOTE": os.fspath(ROOT / tree.SUBMODULE),
+    }
+    assert str(ROOT) not in cli("upstream", "status", env=installed, cwd=tmp_path).stdout
+    done = cli("convert", good, "--outtype", "f32", env=installed, cwd=tmp_path)
+    assert convert(good).sha256 in done.stdout, done.stderr
