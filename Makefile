@@ -9,14 +9,14 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	@# torch comes first, so that no other package pulls in a different build of it.
-	$(PIP) torch
-	$(PIP) --editable '.[dev]'
+	$(PIP) --no-compile torch
+	$(PIP) --no-compile --editable '.[dev]'
 	touch $@
 
 # Conversion supports transformers 4.57.6 too. Tests put this folder ahead of the installed version.
 .venv/transformers4: .venv/installed constraints-transformers4.txt
 	rm -rf $@ $@.part
-	$(BIN)/pip install --quiet --no-deps --target $@.part --requirement constraints-transformers4.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@.part --requirement constraints-transformers4.txt
 	mv $@.part $@
 
 demo: install

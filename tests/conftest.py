@@ -55,6 +55,9 @@ def convert_lora(tmp_path):
 def run(capsys, monkeypatch):
     """The command line in this process, which spares the start of a new worker."""
 
+    job = worker.run
+    monkeypatch.setattr(worker, "run", lambda *arguments, **options: job(*arguments, **options | {"last": False}))
+
     def command(*arguments):
         monkeypatch.setattr(sys, "argv", ["portkit", *map(str, arguments)])
         handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}

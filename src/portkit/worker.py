@@ -6,18 +6,20 @@ torch and transformers takes seconds, so a server imports them once and forks fo
 
 import atexit
 import gc
+import importlib
 import os
 import pkgutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 from portkit.errors import ConversionError, PortkitError, first_line
 from portkit.events import Reporter
@@ -28,7 +30,7 @@ ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "USE_HUB_KERNELS": "0",
 }
-PRELOADED = ("transformers.modeling_utils", "transformers.generation.utils", "transformers:AutoTokenizer", "accelerate")
+KEPT_WARM = ("accelerate", "peft", "portkit.", "torch.", "tqdm.", "transformers.")
 Listener = Callable[[str, Any], None]
 
 _idle: list["_Server"] = []
@@ -137,7 +139,7 @@ def _fail(error: BaseException, what: str) -> None:
     send("error", error)
 
 
-def _do(job: str, args: tuple[Any, ...], lifeline: int) -> NoReturn:
+def _do(job: str, args: tuple[Any, ...], lifeline: int, imported: IO[str]) -> NoReturn:
     def die_with_caller() -> None:
         os.read(lifeline, 1)
         os._exit(1)
@@ -148,7 +150,18 @@ def _do(job: str, args: tuple[Any, ...], lifeline: int) -> NoReturn:
     except BaseException as error:
         _fail(error, "Unexpected failure")
     finally:
+        with suppress(OSError):
+            print(*(name for name in list(sys.modules) if name.startswith(KEPT_WARM)), file=imported, flush=True)
         os._exit(0)
+
+
+def _import_for_later(imported: IO[str]) -> None:
+    """What one job needed, the next probably will."""
+    imported.seek(0)
+    for name in imported.read().split():
+        with suppress(Exception):
+            importlib.import_module(name)
+    gc.freeze()
 
 
 def serve() -> None:
@@ -160,8 +173,7 @@ def serve() -> None:
     try:
         if len(sys.argv) > 2:
             pkgutil.resolve_name("portkit.wrappers.vendor:load")(Path(sys.argv[2]))
-        for name in PRELOADED:
-            pkgutil.resolve_name(name)
+        importlib.import_module("transformers.modeling_utils")
     except Exception as error:
         _fail(error, "llama.cpp's converter or a library it needs can't be imported")
         return
@@ -173,6 +185,8 @@ def serve() -> None:
             os.chdir(folder)
             os.environ.clear()
             os.environ.update(environment | ENVIRONMENT)
-            if last or (child := os.fork()) == 0:
-                _do(job, args, lifeline)
-            send("exit", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+            with tempfile.TemporaryFile("w+") as imported:
+                if last or (child := os.fork()) == 0:
+                    _do(job, args, lifeline, imported)
+                send("exit", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+                _import_for_later(imported)

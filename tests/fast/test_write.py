@@ -5,12 +5,13 @@ from portkit import worker
 from portkit.upstream.sync import ensure
 from portkit.upstream.tree import pin
 from tests.inputs import reported
-from tests.support import ROOT, SMOL, published, raw_upstream, tensor_bytes
+from tests.support import ROOT, raw_upstream, tensor_bytes
 
 
-def test_the_tensors_are_raw_upstreams(convert, tmp_path):
-    assert raw_upstream(published(SMOL), tmp_path / "raw.gguf", "q8_0").returncode == 0
-    assert tensor_bytes(convert(published(SMOL), outtype="q8_0").path) == tensor_bytes(tmp_path / "raw.gguf")
+def test_the_tensors_are_raw_upstreams(case, convert, tmp_path):
+    folder = case("spm_ok") / "model"
+    assert raw_upstream(folder, tmp_path / "raw.gguf", "q8_0").returncode == 0
+    assert tensor_bytes(convert(folder, outtype="q8_0").path) == tensor_bytes(tmp_path / "raw.gguf")
 
 
 @pytest.mark.parametrize("outtype", ["q8_0", "bf16", "f16"])

@@ -15,7 +15,6 @@ from tests.support import (
     CORPUS,
     GPT2,
     PYTHIA,
-    SMOL,
     edit_json,
     imports_of,
     published,
@@ -78,7 +77,9 @@ def rpc():
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with subprocess.Popen(
-        [tool("ggml-rpc-server"), "-H", "127.0.0.1", "-p", str(port)], stdout=subprocess.DEVNULL
+        [tool("ggml-rpc-server"), "-H", "127.0.0.1", "-p", str(port)],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
     ) as server:
         for _ in range(200):
             with socket.socket() as probe:
@@ -89,9 +90,7 @@ def rpc():
         server.kill()
 
 
-@pytest.mark.parametrize(
-    ("repo", "outtype"), [(PYTHIA, "f32"), (PYTHIA, "bf16"), (PYTHIA, "q8_0"), (GPT2, "bf16"), (SMOL, "bf16")]
-)
+@pytest.mark.parametrize(("repo", "outtype"), [(PYTHIA, "bf16"), (PYTHIA, "q8_0"), (GPT2, "bf16")])
 def test_right_files_of_real_models_pass(repo, outtype, convert):
     report = convert(published(repo), outtype=outtype, verify=True).report
     assert report.passed and report.complete

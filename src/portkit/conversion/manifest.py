@@ -1,6 +1,5 @@
 """OUTFILE.manifest.json: what a file was made from. It holds no path and no time, so it is repeatable too."""
 
-
 from portkit.stored import Commit, Record, Sha256, Stored
 
 SUFFIX = ".manifest.json"

@@ -9,6 +9,8 @@ STAMP = re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} [DIWE] ")
 EVENT = re.compile(r"## SPLIT #\d+: (\S+)|node # *\d+ \( *(\w+)\): *(.*?) \( *\w+\) \[.*?\] use=[^:]*: *(\S*)")
 # Input tables stay on the host by design. The log cuts names at 20 characters.
 LOOKUPS = ("token_embd.", "position_embd.", "per_layer_token_embd", "token_types.")
+# The lookup ends by copying its rows in among any embeddings that the caller supplied.
+GATHERING, MIXED_INPUT = ("DUP", "SET_ROWS"), "inp_mixed_embd"
 
 
 def check_device(device: str, log: str) -> Check:
@@ -22,13 +24,15 @@ def check_device(device: str, log: str) -> Check:
     layers = re.findall(r"offloaded (\d+)/(\d+) layers", log)
     if layers and layers[-1][0] != layers[-1][1]:
         return failed(f"{layers[-1][0]} of {layers[-1][1]} layers", f"The model is only partly offloaded to {device}.")
-    backend, operations = "", set()
+    backend, operations, looked_up = "", set(), set()
     strays: dict[str, None] = {}
     for split, operation, name, source in EVENT.findall(STAMP.sub("", log)):
         backend = split or backend
         if operation and backend.partition("[")[0] in device.split(","):
             operations.add((operation, name))
-        elif operation and not (operation == "GET_ROWS" and source.startswith(LOOKUPS)):
+        elif operation == "GET_ROWS" and source.startswith(LOOKUPS):
+            looked_up.add(name)
+        elif operation and not (operation in GATHERING and (source in looked_up or source == MIXED_INPUT)):
             strays[f"{operation} {name} ({source}) on {backend}"] = None
     if strays:
         return failed(f"{len(strays)} operations on the host", f"Fell back: {some(strays, 5)}.")
