@@ -24,7 +24,6 @@ PARTS = (
     "input_global_scale",
 )
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
-REORDERED_WHEN_PACKED = re.compile(r".*\.([qk]_proj|linear_attn\.\w+)")
 BLOCK = 64
 HEAD_SCALE = 'LLM_TENSOR_OUTPUT, "scale"'  # older runtimes don't load one
 
@@ -60,7 +59,8 @@ def is_transformed(model: Any, module: str, shape: tuple[int, int]) -> bool:
 
     upstream = current().upstream
     own_repacking = type(model)._repack_nvfp4 is not upstream["ModelBase"]._repack_nvfp4
-    if ".experts." in module or (own_repacking and REORDERED_WHEN_PACKED.fullmatch(module)):
+    # Linear attention is reordered while packed, by upstream or by the backport, and so are the Llamas' q and k.
+    if ".experts." in module or ".linear_attn." in module or (own_repacking and module.endswith(("q_proj", "k_proj"))):
         return False
     lazy, twin = upstream["LazyTorchTensor"], copy.copy(model)
     twin.fuse_qkv = False

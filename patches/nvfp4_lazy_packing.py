@@ -4,6 +4,8 @@ Here its own packing code runs for each tensor only when that tensor is written.
 """
 
 import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,16 +24,33 @@ def deferred(shape: tuple[int, ...], compute: Any) -> Any:
     return gguf.LazyNumpyTensor(meta=gguf.LazyNumpyTensor.meta_with_dtype_and_shape(np.uint8, shape), func=compute)
 
 
-def placeholder(compute: Any, weight: Any, scale: Any) -> tuple[Any, list[int]]:
-    """Stands in for _nvfp4_pack: 36 bytes for every 64 values."""
+def sizes(weight: Any, scale: Any) -> tuple[tuple[int, int], list[int]]:
+    """The shapes that _nvfp4_pack gives, in bytes and in values: 36 for every 64."""
     rows, blocks = weight.shape[0], scale.shape[1] // 4
-    return deferred((rows, 36 * blocks), compute), [rows, 64 * blocks]
+    return (rows, 36 * blocks), [rows, 64 * blocks]
+
+
+def placeholder(compute: Any, weight: Any, scale: Any) -> tuple[Any, list[int]]:
+    in_bytes, in_values = sizes(weight, scale)
+    return deferred(in_bytes, compute), in_values
+
+
+@dataclass(frozen=True, slots=True)
+class Expert:
+    """Stands in for one expert's bytes. There are so many that even a lazy tensor for each would add up."""
+
+    weight: Any
+    scale: Any
+    shape: tuple[int, int]
+
+    def copy(self) -> "Expert":
+        return self
 
 
 def pack_lazily(original: Original, model: Any) -> None:
     import numpy as np
 
-    from portkit.fast.graph import evaluate, is_lazy
+    from portkit.fast.graph import evaluate, loader
 
     if not model.lazy:
         stand_aside()
@@ -56,16 +75,24 @@ def pack_lazily(original: Original, model: Any) -> None:
         except Packed as packed:
             return packed.args[0]
 
+    def expert(weight: Any, scale: Any) -> tuple[Expert, list[int]]:
+        in_bytes, in_values = sizes(weight, scale)
+        return Expert(loader(weight), loader(scale), in_bytes), in_values
+
     def stack(stack_now: Original, experts: list[Any], axis: int = 0) -> Any:
-        if not is_lazy(experts[0]):
+        if not isinstance(experts[0], Expert):
             return stack_now(experts, axis=axis)
-        stacked = deferred((len(experts), *experts[0].shape), lambda: np.stack(evaluate(experts)))
-        stacked.tofile = lambda file: [file.write(evaluate(expert)) for expert in experts]
+
+        def packed() -> Iterator[Any]:
+            return (pack(each.weight(), each.scale())[0] for each in experts)
+
+        stacked = deferred((len(experts), *experts[0].shape), lambda: np.stack(list(packed())))
+        stacked.tofile = lambda file: file.writelines(packed())
         return stacked
 
     # Single weights may be reordered on their way to _nvfp4_pack; experts go straight there.
     model._repack_nvfp4 = lambda *arguments: run_repack(partial(placeholder, partial(replay, *arguments)), *arguments)
-    model._nvfp4_pack = lambda *pair: placeholder(lambda: pack(*evaluate(pair))[0], *pair)
+    model._nvfp4_pack = expert
     with (
         session.hook("LazyTorchTensor.to_eager", lambda _, cls, t: t if len(t.shape) > 1 else evaluate(t).clone()),
         session.hook("numpy.stack", stack),

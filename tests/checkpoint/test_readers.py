@@ -58,6 +58,11 @@ def test_counts_become_integers_and_other_numbers_stay():
     )
 
 
+def test_a_switch_saved_as_text_is_read_as_a_switch():
+    saved = {"use_parallel_residual": "False", "attention_bias": "true", "eos_token": "false"}
+    assert retyped(saved, "f") == {"use_parallel_residual": False, "attention_bias": True, "eos_token": "false"}
+
+
 @pytest.mark.parametrize("depth", [text.MAX_NESTING + 1, 10**6])
 def test_deep_nesting_is_refused(depth):
     with pytest.raises(InputError, match="nested past the limit"):

@@ -1,6 +1,7 @@
 """Reads the names and shapes in a weight file, and notices broken downloads."""
 
 import math
+import sys
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -58,11 +59,17 @@ def _read_safetensors(path: Path, name: str, length: int) -> list[TensorInfo]:
         raise InputError(f"The header of {name} is not text. {AGAIN}") from error
     header.pop("__metadata__", None)
     start, end, tensors = 8 + header_length, 0, []
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # shared, since a mixture has tens of thousands of tensors
     spans = {key: _span(key, entry, name) for key, entry in header.items()}
     for key in sorted(spans, key=spans.__getitem__):
         if spans[key][0] < end:
             raise InputError(f"{name} is damaged: {key} overlaps another tensor. {AGAIN}")
-        tensors.append(TensorInfo(key, path, header[key]["dtype"], tuple(header[key]["shape"]), start + spans[key][0]))
+        shape = tuple(header[key]["shape"])
+        tensors.append(
+            TensorInfo(
+                key, path, sys.intern(header[key]["dtype"]), shapes.setdefault(shape, shape), start + spans[key][0]
+            )
+        )
         end = spans[key][1]
     if length < start + end:
         raise InputError(

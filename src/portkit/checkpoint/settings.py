@@ -11,6 +11,7 @@ COUNTS = re.compile(
     r"|indices|section|bits|top_k|tok|token_ids?)$|^(num|n|d)_|^(r|id|ids|type_id)$"
 )
 REALS = re.compile(r"(^|_)(eps|epsilon|theta|factor|temperature|top_p|min_p|penalty|alpha|pct)$|^rotary_emb_base$")
+SWITCHES = re.compile(r"^(use|tie|add|is|do|norm|scale)_|_bias$")
 TABLES = ("vocab", "rank_pattern")  # their keys are data, and their values are counts
 NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*", re.ASCII)
 OBJECTS = ("rope_parameters", "rope_scaling", "quantization_config", "added_tokens_decoder")
@@ -31,6 +32,8 @@ def retyped(value: Any, file: str, key: str = "") -> Any:
             return value
         items = [retyped(item, file, key) for item in value]
         return value if len({type(item) for item in items}) > len({type(item) for item in value}) else items
+    if isinstance(value, str) and SWITCHES.search(key) and value.strip().lower() in ("true", "false"):
+        return value.strip().lower() == "true"  # as a string, "false" would count as true
     real, count = REALS.search(key), COUNTS.search(key)
     if isinstance(value, str) and key not in ("id", "ids") and (real or count):
         if NUMBER.fullmatch(value):

@@ -88,6 +88,12 @@ def evaluate(value: Any, widen: bool = True, memo: dict[int, Any] | None = None)
     return memo[id(value)]
 
 
+def loader(value: Any) -> Loader:
+    """A function that evaluates the tensor. For one that is simply stored, it keeps no lazy tensor alive."""
+    stored = is_lazy(value) and value._data is None and operation(value) == "stored"
+    return partial(value._func, *value._args) if stored else partial(evaluate, value)
+
+
 @dataclass(frozen=True)
 class Pieces:
     block: int  # every piece holds a whole number of these
