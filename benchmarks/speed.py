@@ -4,18 +4,21 @@ It needs 30 GB of free disk.
 """
 
 import argparse
+import hashlib
 import mmap
 import os
-import shutil
 import subprocess
 import sys
 import time
 import zlib
 from pathlib import Path
+from statistics import median
+from timeit import timeit
 
 from benchmarks import nemotron_4b
 from benchmarks.measure import PORTKIT, Cost, measure, published
 from portkit.conversion.hashing import SETTLED_NS
+from portkit.fast import sha256
 from portkit.gguf_file import read_header
 from portkit.machine import cores
 from portkit.upstream.sync import ensure
@@ -38,8 +41,8 @@ def checksums(gguf: Path) -> dict[str, tuple[object, ...]]:
         }
 
 
-def compare(name: str, source: Path, outtypes: list[str], folder: Path) -> Results:
-    weights, output, results = sorted(source.glob("*.safetensors")), folder / "out.gguf", {}
+def one_round(source: Path, outtype: str, folder: Path) -> dict[str, Cost]:
+    weights, output = sorted(source.glob("*.safetensors")), folder / "out.gguf"
     ours, theirs = [*PORTKIT, "convert"], [sys.executable, Path(__file__).with_name("raw_upstream.py"), ensure(pin())]
 
     def timed(command: list[object]) -> Cost:
@@ -48,29 +51,44 @@ def compare(name: str, source: Path, outtypes: list[str], folder: Path) -> Resul
         subprocess.run(["cat", *weights], stdout=subprocess.DEVNULL, check=True)
         return measure(command)
 
-    (copies := folder / "copy").mkdir()
-    copy = timed(["sh", "-c", 'cp -L "$@" && sync', "sh", *weights, copies])
-    shutil.rmtree(copies)
-    for outtype in outtypes:
-        costs, tensors = {}, {}
-        for path in weights:
-            path.chmod(path.stat().st_mode)  # so that portkit's remembered hash no longer counts
-        time.sleep(SETTLED_NS / 1e9)
-        for who, command in (("portkit", ours), ("again", ours), ("upstream", theirs)):
-            costs[who] = timed([*command, source, "--outtype", outtype, "--outfile", output])
-            tensors[who] = checksums(output) if who != "again" else {}
-            output.unlink()
-        if tensors["portkit"] != tensors["upstream"]:
-            raise SystemExit(f"{name}, {outtype}: the tensors differ from upstream's")
-        results[f"{name} to {outtype}"] = costs | {"copy": copy}
-        base = costs["upstream"].seconds
-        cells = [f"{name}, {sum(path.stat().st_size for path in weights) / 1e9:.1f} GB", outtype, f"{base:.0f} s"]
-        cells += [
-            f"{each.seconds:.0f} s ({base / each.seconds:.1f}x)" for each in (costs["portkit"], costs["again"], copy)
-        ]
-        cells += [f"{costs[who].peak_bytes / 1e9:.2f} GB" for who in ("upstream", "portkit")]
-        print(f"| {' | '.join(cells)} |", flush=True)
-    return results
+    for path in weights:
+        path.chmod(path.stat().st_mode)  # so that portkit's remembered hash no longer counts
+    time.sleep(SETTLED_NS / 1e9)
+    costs, tensors = {}, {}
+    for who, command in (("portkit", ours), ("again", ours), ("upstream", theirs)):
+        costs[who] = timed([*command, source, "--outtype", outtype, "--outfile", output])
+        tensors[who] = checksums(output) if who != "again" else {}
+        output.unlink()
+    if tensors["portkit"] != tensors["upstream"]:
+        raise SystemExit(f"{source.name}, {outtype}: the tensors differ from upstream's")
+    with workspace(folder) as copies:
+        return costs | {"copy": timed(["sh", "-c", 'cp -L "$@" && sync', "sh", *weights, copies])}
+
+
+def compare(name: str, source: Path, outtype: str, folder: Path, count: int) -> Results:
+    """Prints one row: the median time, the highest peak, and the range of the rounds' own ratios."""
+    rounds = [one_round(source, outtype, folder) for _ in range(count)]
+    costs = {
+        who: Cost(median(each[who].seconds for each in rounds), max(each[who].peak_bytes for each in rounds))
+        for who in rounds[0]
+    }
+    gigabytes = sum(path.stat().st_size for path in source.glob("*.safetensors")) / 1e9
+    cells = [f"{name}, {gigabytes:.1f} GB", outtype, f"{costs['upstream'].seconds:.0f} s"]
+    for who in ("portkit", "again", "copy"):
+        ratios = sorted(each["upstream"].seconds / each[who].seconds for each in rounds)
+        spread = f" ({ratios[0]:.1f} to {ratios[-1]:.1f})" if who == "portkit" and count > 1 else ""
+        cells.append(f"{costs[who].seconds:.0f} s, {median(ratios):.1f}x{spread}")
+    cells += [f"{costs[who].peak_bytes / 1e9:.2f} GB" for who in ("upstream", "portkit")]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return {f"{name} to {outtype}": costs}
+
+
+def hash_speeds() -> str:
+    """The output's hash is one serial chain, so it sets the least time that a conversion can take."""
+    data, size = memoryview(bytearray(os.urandom(2**25))), 2**25
+    ways = {"hashlib": lambda: hashlib.sha256(data), "portkit": lambda: sha256.hexdigests([[data]], sha256.LARGE)}
+    turns = [{name: timeit(way, number=1) for name, way in ways.items()} for _ in range(40)]
+    return ", ".join(f"{name} {size / median(turn[name] for turn in turns) / 1e6:.0f} MB/s" for name in ways)
 
 
 def chart(results: Results) -> str:
@@ -93,19 +111,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chart", type=Path, help="write the times to this SVG file")
     parser.add_argument("--folder", type=Path, help="where to put the checkpoints (default: the temporary folder)")
+    parser.add_argument("--rounds", type=int, default=1, help="how often to run each command (default: 1)")
     arguments = parser.parse_args()
     tokenizer, results = published(TOKENIZER), {}
     with workspace(arguments.folder) as folder:
         measure(
             [*PORTKIT, "convert", tokenizer, "--outtype", "q8_0", "--outfile", folder / "first.gguf"]
         )  # fills the caches
-        print(f"{cores()} cores\n")
+        print(f"{cores()} cores. sha256 on one: {hash_speeds()}.\n")
         print("| Checkpoint | Type | Upstream | portkit | Again | Copy and sync | Upstream's peak | portkit's peak |")
         print("|---" * 8 + "|")
         tenth = nemotron_4b.make(folder / "tenth", tokenizer, "M*-", 49152)
-        results |= compare("A tenth of the 4B", tenth, ["q8_0", "bf16"], folder)
-        results |= compare("The 4B's shape", nemotron_4b.make(folder / "4b", tokenizer), ["q8_0", "bf16"], folder)
-        results |= compare("pythia-410m", published(REAL), ["q8_0"], folder)
+        whole = nemotron_4b.make(folder / "4b", tokenizer)
+        for name, source in (("A tenth of the 4B", tenth), ("The 4B's shape", whole), ("pythia-410m", published(REAL))):
+            for outtype in ("q8_0", "bf16") if source in (tenth, whole) else ("q8_0",):
+                results |= compare(name, source, outtype, folder, arguments.rounds)
     if arguments.chart:
         arguments.chart.write_text(chart(results))
 

@@ -3,10 +3,9 @@
 Hidden from the step that keeps FP8, such a layer is decoded to float by the next.
 """
 
-import re
 from typing import Any
 
-from portkit.patching import Checkpoint, Original, Patch, Pending, Upstream
+from portkit.patching import Checkpoint, Original, Patch, Pending, Upstream, is_draft
 
 
 def has_fp8_draft(checkpoint: Checkpoint) -> bool:
@@ -18,12 +17,8 @@ def has_fp8_draft(checkpoint: Checkpoint) -> bool:
 
 
 def hide_draft(original: Original, model: Any) -> None:
-    def is_draft(name: str) -> bool:
-        layer = re.search(r"layers\.(\d+)\.", name)
-        return name.startswith("mtp.") or bool(layer and int(layer[1]) >= model.hparams["num_hidden_layers"])
-
     tensors = model.model_tensors
-    hidden = {name: tensors.pop(name) for name in list(tensors) if is_draft(name)}
+    hidden = {name: tensors.pop(name) for name in list(tensors) if is_draft(model, name)}
     original()
     tensors.update(hidden)
 

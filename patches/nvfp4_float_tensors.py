@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from portkit.checkpoint.quantization import has_nvfp4
-from portkit.patching import Original, Patch, Pending, current, stand_aside
+from portkit.patching import Original, Patch, Pending, current, is_draft, stand_aside
 
 # The modules for which the runtime loads a scale.
 SCALED = re.compile(r"(.*\.)?([qkvo]_proj|(gate|up|down|in|out)_proj|in_proj_(qkv|z|a|b)|w[123])")
@@ -71,11 +71,9 @@ def is_transformed(model: Any, module: str, shape: tuple[int, int]) -> bool:
 
 
 def must_decode(model: Any, module: str, shape: tuple[int, int]) -> bool:
-    layer = re.search(r"layers\.(\d+)\.", module)
-    draft = module.startswith("mtp.") or (layer and int(layer[1]) >= model.hparams.get("num_hidden_layers", 10**6))
     scaled_head = module == "lm_head" and HEAD_SCALE in current().upstream.runtime_source("src/llama-model.cpp")
     scaled = SCALED.fullmatch(module) or scaled_head
-    return bool(draft or shape[1] % BLOCK or not scaled or is_transformed(model, module, shape))
+    return bool(is_draft(model, module) or shape[1] % BLOCK or not scaled or is_transformed(model, module, shape))
 
 
 def decode_first(original: Original, model: Any) -> None:

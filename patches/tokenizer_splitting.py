@@ -1,7 +1,9 @@
 """Upstream knows a pre-tokenizer by a hash of token ids, which one added token breaks and which can mislead."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,22 +27,23 @@ def runtime_knows(name: str) -> bool:
     return f'tokenizer_pre == "{name}"' in current().upstream.runtime_source("src/llama-vocab.cpp")
 
 
-def by_rules(vocabulary: Vocabulary, hashed: str | None, hashed_as_saved: str | None) -> str:
+def by_rules(vocabulary: Vocabulary, hashed: str | None, hash_as_saved: Callable[[], str | None]) -> str:
     document = vocabulary.document()
     tabled = {name for rules in splitting.TABLE for name in (*rules.merging[:1], *rules.whole_words[:1])}
     if not splitting.normalizer_is_supported(vocabulary):
-        if not hashed_as_saved:
+        if not hash_as_saved():
             raise no_match("normalizer", document["normalizer"])
         current().findings.warn(
             "llama.cpp doesn't apply tokenizer.json's normalizer, so some texts will split otherwise."
         )
     if (rules := splitting.identify(document["pre_tokenizer"])) is None:
-        if hashed_as_saved and hashed_as_saved not in tabled:  # a rarer family, which upstream knows and we don't
-            current().findings.warn(f"The pre-tokenizer {hashed_as_saved} is llama.cpp's guess. Run `portkit verify`.")
-            return hashed_as_saved
+        if (guess := hash_as_saved()) and guess not in tabled:  # a rarer family, which upstream knows and we don't
+            current().findings.warn(f"The pre-tokenizer {guess} is llama.cpp's guess. Run `portkit verify`.")
+            return guess
         raise no_match("splitting rule", document["pre_tokenizer"])
     exact = rules.whole_words if document["model"].get("ignore_merges") else rules.merging
-    hashed = next((name for name in (hashed, hashed_as_saved) if name in rules.names), None)
+    if hashed not in rules.names:
+        hashed = guess if (guess := hash_as_saved()) in rules.names else None
     if hashed in exact:
         return str(hashed)
     names = [name for name in exact if runtime_knows(name)]
@@ -76,7 +79,7 @@ def identify(original: Original, model: Any, tokenizer: Any) -> str:
     elif vocabulary.kind == "byte-level":
         # transformers 5 rebuilds a tokenizer from its class, so what upstream hashes may not be the file.
         as_saved = SimpleNamespace(encode=lambda text: vocabulary.tokenizer.encode(text).ids)
-        name = by_rules(vocabulary, hashed, by_hash(original, as_saved))
+        name = by_rules(vocabulary, hashed, partial(by_hash, original, as_saved))
     elif hashed:
         name = hashed
     elif vocabulary.text and vocabulary.document()["model"].get("type") == "WordPiece":

@@ -5,25 +5,30 @@ import io
 import logging
 import runpy
 import sys
+import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from portkit import modeling, worker
+from portkit import modeling
 from portkit.checks.adapter_fit import check_fit, check_targets
 from portkit.checks.plan import check_finite_metadata, check_plan
 from portkit.checks.shapes import check_shapes
 from portkit.checks.values import check_zeros
 from portkit.conversion.job import PART, Job, Outcome, PlannedFile, PlannedTensor
+from portkit.conversion.sink import Sink
 from portkit.errors import InputError, PortkitError
+from portkit.fast.belt import Belt
 from portkit.findings import Findings
-from portkit.machine import require_disk
+from portkit.machine import require_disk, yield_to_others
 from portkit.patching import Original, hooked
 from portkit.patching.registry import all_patches
 from portkit.patching.session import Session
 from portkit.patching.state import installed
+from portkit.worker import inside
 from portkit.wrappers import failures, vendor
 
 HEADER_ALLOWANCE = 32  # bytes for each token and merge
@@ -41,7 +46,7 @@ class _Log(io.TextIOBase):
         for line in text.splitlines():
             if line.strip() and not line.startswith(("Writing:", "Shard (", "Loading weights")):
                 self.lines.append(line)
-                worker.send("log", line)
+                inside.send("log", line)
         return len(text)
 
 
@@ -52,6 +57,7 @@ class _Observer:
         self.job, self.session = job, session
         self.model: Any = None
         self.plan: tuple[PlannedFile, ...] = ()
+        self.belt, self.sinks = Belt(partial(inside.send, "wrote")), list[Sink]()
 
     def keep_model(self, original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
         self.model = self.model or model
@@ -65,7 +71,7 @@ class _Observer:
         check_finite_metadata(writer, findings)
         if job.checkpoint.adapter:
             check_targets(writer, findings)
-        elif not self.plan and job.whole_model and job.checkpoint.tensors and modeling.model_class(job.checkpoint):
+        elif not self.plan and job.whole_model and job.checkpoint.tensors and modeling.is_known(job.checkpoint):
             check_plan(self.model, writer, job.checkpoint, findings)
         entries = sum(len(item.value) for item in writer.kv_data[0].values() if isinstance(item.value, list))
         plan = tuple(
@@ -86,18 +92,22 @@ class _Observer:
             raise _Planned
         require_disk(plan[0].path.parent.parent, job.disk_needed(plan))
         original(path)
-        worker.send("writing", plan)
+        writer.fout = [
+            Sink(file, self.belt, planned.size(), job.final) for file, planned in zip(writer.fout, plan, strict=True)
+        ]
+        self.sinks += writer.fout
+        inside.send("planned", sum(file.size() for file in plan))
 
 
 def convert(job: Job) -> Outcome:
     upstream, checkpoint, log = vendor.loaded[0], job.checkpoint, _Log()
-    findings = Findings(job.skip_checks, worker.Relay())
+    findings = Findings(job.skip_checks, inside.Relay())
     session = Session(upstream, checkpoint, job.folder, findings, job.pre_tokenizer, job.trust_remote_code)
     logging.basicConfig(stream=log, level=logging.DEBUG if "--verbose" in job.arguments else logging.INFO)
     warnings.simplefilter("ignore")  # numpy warns about tiny blocks that quantize correctly to zero
     torch.set_num_threads(1)  # how work is divided among threads must not reach the bytes
-    with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
-        _check_source(job, session)
+    tempfile.tempdir = str(job.folder.parent)  # removed by the caller, however this process ends
+    with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log), _checking_source(job, session):
         observer = _Observer(job, session)
         if "--remote" in job.arguments:  # upstream would fetch the small files again, and read them unstaged
             upstream["huggingface_hub"].snapshot_download = lambda *_, **__: job.folder
@@ -120,7 +130,26 @@ def convert(job: Job) -> Outcome:
                     findings.raise_problems()
                     raise failures.explain(error, job, session, log.lines) from error
     fired = tuple(name for name in job.patches if session.calls[name] > 0)
-    return Outcome(observer.plan, fired, tuple(log.lines) if not observer.plan else ())
+    return Outcome(
+        observer.plan,
+        tuple(sink.scan() for sink in observer.sinks),
+        fired,
+        tuple(log.lines) if not observer.plan else (),
+    )
+
+
+def _checking_source(job: Job, session: Session) -> contextlib.AbstractContextManager[None]:
+    """The checks need transformers' models, which take seconds to import, so upstream doesn't wait for them."""
+    if job.plan_only:  # a plan goes on after a problem, to find them all at once
+        _check_source(job, session)
+        return contextlib.nullcontext()
+
+    def check() -> None:
+        yield_to_others()
+        _check_source(job, session)
+        session.findings.raise_problems()
+
+    return inside.beside(check)
 
 
 def _check_source(job: Job, session: Session) -> None:
@@ -135,8 +164,6 @@ def _check_source(job: Job, session: Session) -> None:
         check_shapes(checkpoint, findings, towers="--mmproj" in job.arguments)
         if not checkpoint.hollow:
             check_zeros(checkpoint, findings)
-    if not job.plan_only:  # a plan goes on, to find every problem at once
-        findings.raise_problems()
 
 
 def _run_script(root: Path, job: Job) -> None:

@@ -1,8 +1,10 @@
 """Imports llama.cpp's converter into a worker."""
 
+import gc
 import importlib
 import inspect
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from portkit.machine import cache_dir
@@ -17,8 +19,9 @@ loaded: list[Upstream] = []
 def load(root: Path) -> None:
     # Upstream finds its vocabulary files through sys.path[0]. Its gguf-py is newer than PyPI's of the same version.
     sys.path[:0] = [str(root), str(root / "gguf-py")]
-    for library in ("torch", "transformers.modeling_utils", "sentencepiece", "yaml"):
+    for library in ("torch", "transformers.models.auto.tokenization_auto", "sentencepiece", "yaml"):
         importlib.import_module(library)
+    _spare_torchs_compiler()
     prefix, sys.pycache_prefix = sys.pycache_prefix, str(cache_dir("bytecode"))  # no __pycache__ in the tree
     importlib.import_module(SCRIPT)
     if (root / "conversion").is_dir():
@@ -32,6 +35,18 @@ def load(root: Path) -> None:
         if inspect.isclass(value) and value.__module__ == module.__name__
     }
     loaded.append(Upstream(root, classes))
+
+
+def _spare_torchs_compiler() -> None:
+    """Arithmetic on a lazy tensor imports torch's compiler, for seconds, only to tell it to keep out.
+
+    torch skips that for a function that has been told already. If it changes its ways, this finds nothing to mark.
+    """
+    with suppress(AttributeError):
+        guard = sys.modules["torch"]._disable_dynamo(print).__code__
+        for function in gc.get_referrers(guard):
+            if inspect.isfunction(guarded := getattr(function, "__wrapped__", None)):
+                setattr(guarded, "__dynamo_disable", guarded)
 
 
 def survey(wrapper: Path | None = None) -> tuple[dict[str, State], dict[str, str | None]]:

@@ -1,6 +1,7 @@
 """Reads a GGUF's header from a stream.
 
-gguf-py's reader needs the whole file and seconds for a vocabulary. This one also reads a file that is still growing.
+gguf-py's reader needs the whole file and seconds for a vocabulary. This one also reads bytes that are on their way
+to the disk.
 """
 
 import math
@@ -26,6 +27,7 @@ NEWER_TYPES = {
     43: ("F8_E4M3", 1, 1),
 }
 SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+Read = Callable[[int], bytes | memoryview]
 
 
 @cache
@@ -60,13 +62,13 @@ class Header:
 
 
 class _Parser:
-    def __init__(self, read: Callable[[int], bytes], name: str) -> None:
+    def __init__(self, read: Read, name: str) -> None:
         self.read, self.name, self.position, self.order = read, name, 0, "<"
 
     def damaged(self) -> InputError:
         return InputError(f"{self.name} has a damaged GGUF header. Convert or download it again.")
 
-    def take(self, count: int) -> bytes:
+    def take(self, count: int) -> bytes | memoryview:
         if count > MAX_FIELD:
             raise self.damaged()
         if len(data := self.read(count)) < count:
@@ -82,8 +84,19 @@ class _Parser:
         return int(self.numbers(code, 1)[0])
 
     def string(self) -> str:
-        length = int.from_bytes(self.take(8), "little" if self.order == "<" else "big")
-        return self.take(length).decode("utf-8", "surrogateescape")
+        return str(self.take(self.number("Q")), "utf-8", "surrogateescape")
+
+    def strings(self, count: int) -> list[str]:
+        """In few reads: each string that is still to come has at least its eight bytes of length."""
+        found, data, at, length_at = [], b"", 0, struct.Struct(f"{self.order}Q").unpack_from
+        for left in range(count, 0, -1):
+            if (held := len(data) - at) < 8:
+                data, at = data[at:] + self.take(8 * left - held), 0
+            length, at = length_at(data, at)[0], at + 8
+            if (held := len(data) - at) < length:
+                data, at = data[at:] + self.take(length - held + 8 * (left - 1)), 0
+            found.append(data[at : (at := at + length)].decode("utf-8", "surrogateescape"))
+        return found
 
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind in SCALARS:
@@ -95,10 +108,10 @@ class _Parser:
         kind, count = self.number("I"), self.number("Q")
         if kind in SCALARS:
             return list(self.numbers(SCALARS[kind], count))
-        return [self.value(kind, depth + 1) for _ in range(count)]
+        return self.strings(count) if kind == STRING else [self.value(kind, depth + 1) for _ in range(count)]
 
 
-def parse_header(read: Callable[[int], bytes], name: str) -> Header:
+def parse_header(read: Read, name: str) -> Header:
     parser = _Parser(read, name)
     if parser.take(4) != b"GGUF":
         raise InputError(f"{name} is not a GGUF file. Check the path, or download it again.")

@@ -72,7 +72,7 @@ def inspect(
             reporter.step("Planning the conversion")
             try:
                 job = make_job(checkpoint, options, resolved.name, scratch, Path(scratch, "out", "planned.gguf"))
-                outcome, _ = run_upstream(job, tree, findings, last=False)
+                outcome = run_upstream(job, tree, findings, last=False)
                 fired, plan = outcome.fired, outcome.plan
             except ConversionError as error:
                 findings.refuse(str(error))

@@ -3,6 +3,10 @@
 import hashlib
 import os
 import shutil
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -22,6 +26,22 @@ def cache_dir(*parts: str) -> Path:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def yield_to_others() -> None:
+    """Lower this thread's priority. Importing and hashing the output can't be spread over cores, so they go first."""
+    if sys.platform == "linux":  # where a thread has a priority of its own
+        with suppress(OSError):
+            thread = threading.get_native_id()
+            os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + 4)
+
+
+def pieces_of(path: Path) -> Iterator[memoryview]:
+    """A file's bytes, in one buffer that each piece overwrites."""
+    buffer = memoryview(bytearray(2**19))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            yield buffer[:count]
 
 
 def usable_memory() -> int:

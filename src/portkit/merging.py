@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from portkit import loading, worker
+from portkit import loading
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.conversion.quantize import lossless_type
 from portkit.errors import InputError, first_line, size
+from portkit.worker.inside import Relay
 from portkit.workspace import workspace
 
 MOST_IN_FLOAT32 = 10**10
@@ -21,7 +22,7 @@ def merge(base: Checkpoint, adapter: Adapter, folder: Path, trust_remote_code: b
     narrow = {"bf16": torch.bfloat16, "f16": torch.float16}.get(lossless_type(base), torch.float32)
     dtype = torch.float32 if exact or needed <= MOST_IN_FLOAT32 else narrow
     if dtype != torch.float32:
-        worker.Relay().warn(f"Merging in the base's own 16-bit type, since float32 would take {size(needed)}.")
+        Relay().warn(f"Merging in the base's own 16-bit type, since float32 would take {size(needed)}.")
     with workspace(folder.parent) as scratch, torch.no_grad():
         wrapped = loading.load_adapter(
             loading.load_model(base, scratch, trust_remote_code, dtype=dtype), adapter, scratch
@@ -38,12 +39,11 @@ def merge(base: Checkpoint, adapter: Adapter, folder: Path, trust_remote_code: b
         after = _log_probabilities(model)
         if before.shape != after.shape or not (before.exp() * (before - after)).sum(-1).mean() <= MAX_KL[dtype]:
             raise InputError("Merged by peft, this adapter no longer computes the same, so it can't be made a GGUF.")
-        kept = (
-            (folder / "generation_config.json").read_bytes() if (folder / "generation_config.json").exists() else None
-        )
-        model.save_pretrained(folder, max_shard_size="2GB")
-        if kept:
-            (folder / "generation_config.json").write_bytes(kept)
+        # Not straight into the folder, which has links to the base's own files.
+        model.save_pretrained(scratch / "saved", max_shard_size="2GB")
+        for file in (scratch / "saved").iterdir():
+            if not (folder / file.name).exists():
+                file.rename(folder / file.name)
 
 
 def _plain(module: Any) -> Any:

@@ -17,10 +17,14 @@ WRAPPER_PARTS = ("base_model", "model", "language_model", "backbone", "transform
 FIELD_ERROR = re.compile(r"Validation error for field '(\w+)'")
 
 
+def is_known(checkpoint: Checkpoint) -> bool:
+    """Whether this transformers has the architecture. It imports no model."""
+    model_type = str(checkpoint.config.get("model_type"))
+    return model_type in transformers.CONFIG_MAPPING and checkpoint.architecture in transformers.__all__
+
+
 def model_class(checkpoint: Checkpoint) -> Any:
-    """None if this transformers doesn't have the architecture."""
-    known = str(checkpoint.config.get("model_type")) in transformers.CONFIG_MAPPING
-    found = getattr(transformers, checkpoint.architecture, None) if known else None
+    found = getattr(transformers, checkpoint.architecture, None) if is_known(checkpoint) else None
     return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
 
 

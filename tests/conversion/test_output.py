@@ -17,6 +17,7 @@ import pytest
 import portkit
 from portkit import workspace
 from portkit.conversion import hashing
+from portkit.source import open_source
 from portkit.upstream import tree
 from tests.inputs import reported
 from tests.support import (
@@ -175,6 +176,16 @@ def test_a_kill_leaves_the_older_file_and_nothing_that_looks_finished(number, go
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.gguf", "m.gguf.manifest.json"]
 
 
+def test_a_refusal_that_comes_after_the_writing_leaves_the_older_file(llama, tmp_path):
+    """In a new process, upstream has written a tiny model before the shapes have been checked."""
+    (output := tmp_path / "out/m.gguf").parent.mkdir()
+    output.write_bytes(b"older")
+    edit_json(llama / "config.json", intermediate_size=256)
+    done = cli("convert", llama, "--outfile", output)
+    assert done.returncode == 2 and "intermediate_size = 256" in done.stderr and "100%" not in done.stderr
+    assert list(output.parent.iterdir()) == [output] and output.read_bytes() == b"older"
+
+
 def test_two_runs_to_one_path_leave_one_whole_result(good, convert, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda kind: convert(good, outtype=kind, outfile=tmp_path / "m.gguf"), ["f32", "f16"]))
@@ -280,6 +291,15 @@ def test_verbose_shows_the_log_and_the_traceback(case):
         cwd=case("llama_ok"),
     )
     assert done.returncode == 1 and "INFO:hf-to-gguf" in done.stderr and "Traceback" in done.stderr
+
+
+def test_source_files_of_any_sizes_get_their_own_hashes(tmp_path, monkeypatch):
+    monkeypatch.setattr(hashing.sha256, "LARGE", 1000)
+    files = {str(size): tmp_path / str(size) for size in (0, 999, 1000, 2**19, 2**20 + 1, 3_000_000)}
+    for name, path in files.items():
+        path.write_bytes(np.random.default_rng(0).bytes(int(name)))
+    with hashing.hashing(open_source(tmp_path), files) as hashes:
+        assert hashes.origin().files == {name: sha256(path) for name, path in files.items()}
 
 
 def test_a_remembered_hash_is_dropped_when_the_file_changes_even_at_the_same_size_and_time(llama, convert, monkeypatch):

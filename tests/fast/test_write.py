@@ -1,11 +1,16 @@
+import itertools
+import random
+from unittest import mock
+
 import pytest
 import torch
 
 from portkit import worker
+from portkit.patches import fast_write
 from portkit.upstream.sync import ensure
 from portkit.upstream.tree import pin
 from tests.inputs import reported
-from tests.support import ROOT, raw_upstream, tensor_bytes
+from tests.support import ROOT, gguf_py, raw_upstream, tensor_bytes
 
 
 def test_the_tensors_are_raw_upstreams(case, convert, tmp_path):
@@ -48,3 +53,23 @@ def test_random_chains_of_operations_stream_as_upstream_evaluates_them(tmp_path)
     script = (ROOT / "tests/fast/chains.py").read_text()  # it needs upstream's lazy tensors, so it runs in a worker
     worker.run("builtins:exec", script, {"FOLDER": tmp_path}, tree=ensure(pin()))
     assert (tmp_path / "mismatches").read_text() == "[] of 300"
+
+
+def test_a_vocabulary_is_packed_as_upstream_packs_it():
+    chance, kind = random.Random(0), gguf_py().GGUFValueType
+    draws = {
+        "texts": lambda: "".join(chance.choices("a é\0▁😀", k=chance.randint(0, 9))),
+        "texts and bytes": lambda: chance.choice([chance.randbytes(3), "é"]),
+        "floats": lambda: chance.choice([chance.gauss(0, 1e3), -0.0, 1e-45, float("-inf")]),
+        "integers": lambda: chance.choice([chance.randint(-(2**31), 2**31 - 1), gguf_py().TokenType.BYTE]),
+        "switches": lambda: chance.random() < 0.5,
+        "lists": lambda: [chance.randint(0, 9)],
+    }
+    cases = [([draw() for _ in range(150)], None) for draw in draws.values()]
+    cases += [([0] * 149 + [last], each) for last, each in [(2**31, kind.UINT32), (7, kind.UINT8), (7, kind.FLOAT32)]]
+    for (items, sub_type), order in itertools.product(cases, gguf_py().GGUFEndian):
+        writer = gguf_py().GGUFWriter(None, "test", endianess=order)
+        arguments, options = (items, kind.ARRAY), {"add_vtype": True, "sub_type": sub_type}
+        with mock.patch.object(fast_write, "stand_aside"):
+            packed = fast_write.pack_at_once(writer._pack_val, writer, *arguments, **options)
+        assert packed == writer._pack_val(*arguments, **options), (items, sub_type, order)

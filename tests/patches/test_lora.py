@@ -211,6 +211,21 @@ def test_an_adapter_beside_its_base_merges(case, convert):
     assert mean_kl(convert(folder, merge_lora=folder).path, reference(folder)) <= 1e-4
 
 
+def test_a_merge_with_the_bases_own_code_leaves_that_code_alone(case, convert):
+    base = case("lora_ok") / "base"
+    (code := base / "own.py").write_text(
+        "import transformers as tf\n"
+        "class Config(tf.LlamaConfig):\n    model_type = 'own'\n"
+        "class LLaMAForCausalLM(tf.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    expected = reference(base, base.parent / "adapter")
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.LLaMAForCausalLM"}
+    edit_json(base / "config.json", model_type="own", architectures=["LLaMAForCausalLM"], auto_map=classes)
+    before = code.stat().st_mtime_ns
+    assert mean_kl(convert(base, merge_lora=base.parent / "adapter", trust_remote_code=True).path, expected) <= 1e-4
+    assert code.stat().st_mtime_ns == before
+
+
 def test_a_merge_takes_the_fine_tunes_added_tokens(good, convert, tmp_path):
     model, tokenizer = reference(good), tf.AutoTokenizer.from_pretrained(good)
     tokenizer.add_tokens(["<turn>"], special_tokens=True)

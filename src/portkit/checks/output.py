@@ -1,16 +1,13 @@
-"""Hashes a GGUF and checks its values in one pass, keeping pace with the process that is writing it."""
+"""Checks that a GGUF is whole and that its values are finite, in one pass over its bytes."""
 
 import hashlib
-import io
-import threading
-import time
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from portkit.errors import ConversionError, InputError
 from portkit.gguf_file import GgufTensor, parse_header, tensor_types
+from portkit.machine import pieces_of
 
 PIECE = 2**20
 # By type: the integer type to view a block as, which of its items are floats, and their exponent bits.
@@ -33,64 +30,77 @@ class Scan:
     not_finite: tuple[GgufTensor, ...]
 
 
-class _Growing(io.RawIOBase):
-    """Reads a file that is only ever appended to, waiting at its end until the writer is done."""
+class _Stream:
+    """Reads across chunks, and copies only what straddles two."""
 
-    def __init__(self, file: io.FileIO, done: threading.Event, advance: Callable[[int], None]) -> None:
-        self.file, self.done, self.advance, self.digest = file, done, advance, hashlib.sha256()
+    def __init__(self, chunks: Iterable[memoryview]) -> None:
+        self.chunks, self.rest, self.position = iter(chunks), memoryview(b""), 0
 
-    def readable(self) -> bool:
-        return True
+    def read(self, count: int) -> memoryview:
+        data, self.rest = self.rest[:count], self.rest[count:]
+        if len(data) < count:
+            joined = bytearray(data)
+            while len(joined) < count and (chunk := next(self.chunks, None)) is not None:
+                self.rest = chunk[count - len(joined) :]
+                joined += chunk[: count - len(joined)]
+            data = memoryview(joined)
+        self.position += len(data)
+        return data
 
-    def readinto(self, buffer: Any) -> int:
-        while True:
-            finished = self.done.is_set()
-            if (count := self.file.readinto(buffer)) or finished:
-                self.digest.update(memoryview(buffer)[:count])
-                self.advance(count or 0)
-                return count or 0
-            time.sleep(0.005)
 
-
-def is_finite(data: bytes, kind: str, byte_order: str = "<") -> bool:
+def is_finite(data: bytes | memoryview, kind: str, byte_order: str = "<") -> bool:
     import numpy as np
 
     item, floats, exponent = EXPONENTS[kind]
     values = np.frombuffer(data, (byte_order if kind in ("F32", "F16") else "<") + item)
     if floats != slice(None):
         values = values.reshape(-1, _block_bytes(kind) // values.itemsize)[:, floats]
-    return not values.size or bool((values & exponent).max() != exponent)
+    if not values.size:
+        return True
+    sign = (
+        1 << 8 * values.itemsize - 1
+    )  # as signed integers the positive floats come last, and as unsigned the negative
+    return bool(values.view(values.dtype.str.replace("u", "i")).max() < exponent and values.max() < sign | exponent)
 
 
 def _block_bytes(kind: str) -> int:
     return next((block_bytes for name, _, block_bytes in tensor_types().values() if name == kind), 1)
 
 
-def scan(path: Path, done: threading.Event | None = None, advance: Callable[[int], None] = lambda _: None) -> Scan:
-    """`done` is set when the file's writer has finished. Without it, the file is complete already."""
-    if done is None:
-        (done := threading.Event()).set()
-    with io.FileIO(path) as file:
-        growing = _Growing(file, done, advance)
-        stream = io.BufferedReader(growing, 2**16)
-        try:
-            header = parse_header(stream.read, "The output")
-        except InputError as error:
-            raise ConversionError(str(error)) from error
-        position, faulty = header.length, []
-        for tensor in sorted(header.tensors, key=lambda tensor: tensor.offset):
-            position += len(stream.read(tensor.offset - position))
-            step = PIECE // _block_bytes(tensor.type) * _block_bytes(tensor.type)
-            checked = tensor.type in EXPONENTS and not tensor.name.endswith(("_min", "_max"))  # clamps may be infinite
-            for start in range(0, tensor.nbytes, step):
-                data = stream.read(count := min(step, tensor.nbytes - start))
-                if len(data) < count:
-                    raise ConversionError(f"The output ends inside {tensor.name}. Check the free disk space.")
-                if checked and not is_finite(data, tensor.type, header.byte_order):
-                    faulty.append(tensor)
-                    checked = False
-            position += tensor.nbytes
-        stream.read(-position % header.metadata.get("general.alignment", 32))
-        while done.is_set() and stream.read(PIECE):
-            pass
-        return Scan(file.tell(), growing.digest.hexdigest(), tuple(faulty))
+def not_finite(chunks: Iterable[memoryview], strict: bool = True) -> tuple[GgufTensor, ...]:
+    """The tensors that hold a NaN or an Inf. `strict` allows nothing but padding after the last tensor."""
+    stream, faulty = _Stream(chunks), []
+    try:
+        header = parse_header(stream.read, "The output")
+    except InputError as error:
+        raise ConversionError(str(error)) from error
+    for tensor in sorted(header.tensors, key=lambda tensor: tensor.offset):
+        stream.read(max(0, tensor.offset - stream.position))
+        step = PIECE // _block_bytes(tensor.type) * _block_bytes(tensor.type)
+        checked = tensor.type in EXPONENTS and not tensor.name.endswith(("_min", "_max"))  # clamps may be infinite
+        for start in range(0, tensor.nbytes, step):
+            data = stream.read(count := min(step, tensor.nbytes - start))
+            if len(data) < count:
+                raise ConversionError(f"The output ends inside {tensor.name}. Check the free disk space.")
+            if checked and not is_finite(data, tensor.type, header.byte_order):
+                faulty.append(tensor)
+                checked = False
+    stream.read(-stream.position % header.metadata.get("general.alignment", 32))
+    if strict and stream.read(1):
+        raise ConversionError("The output is longer than its header says. Report this with --verbose.")
+    return tuple(faulty)
+
+
+def scan(path: Path) -> Scan:
+    """Of a complete file."""
+    digest = hashlib.sha256()
+
+    def hashed() -> Iterator[memoryview]:
+        for piece in pieces_of(path):
+            digest.update(piece)
+            yield piece
+
+    faulty = not_finite(pieces := hashed(), strict=False)
+    for _ in pieces:
+        pass
+    return Scan(path.stat().st_size, digest.hexdigest(), faulty)

@@ -11,31 +11,19 @@ from portkit import modeling
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.quantization import decoded_shapes
+from portkit.checks.static import LAYER_COUNTS
 from portkit.errors import first_line, some
 from portkit.findings import Findings
 
 Shapes = dict[str, tuple[int, ...]]
 SECONDS_TO_EXPLAIN = 20
-MAX_LAYERS = 10_000
 LAYER = re.compile(r"\.(\d+)\.")
-LAYER_COUNTS = (
-    "num_hidden_layers",
-    "n_layer",
-    "n_layers",
-    "num_layers",
-    "hybrid_override_pattern",
-    "layers_block_type",
-)
 
 
 def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = False) -> None:
     """`towers` checks the vision and audio towers instead of the language model."""
     if not (cls := modeling.model_class(checkpoint)) or not checkpoint.tensors:
         return
-    for key in LAYER_COUNTS:
-        if type(count := checkpoint.settings.get(key)) is int and not 0 <= count <= MAX_LAYERS:
-            findings.refuse(f"config.json: {key} is {count}, outside the limits of 0 to {MAX_LAYERS:,}. Mend it.")
-            return
     own_code = "auto_map" in checkpoint.config  # its layout may differ from transformers' class of the same name
     try:
         config = modeling.load_config(modeling.raw_config(checkpoint), findings.warn)

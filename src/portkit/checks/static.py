@@ -16,6 +16,15 @@ NO_VOCABULARY = "has no tokenizer.json or other vocabulary file. Download it, or
 NOT_CONVERTIBLE = ("aqlm", "awq", "bitsandbytes", "eetq", "exl2", "exl3", "hqq", "quanto", "torchao")
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.+)")
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+LAYER_COUNTS = (
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "hybrid_override_pattern",
+    "layers_block_type",
+)
+MAX_LAYERS = 10_000
 
 
 def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter | None = None) -> None:
@@ -26,6 +35,9 @@ def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter 
         findings.refuse(
             f'config.json: architectures must be a list of names, such as ["LlamaForCausalLM"], not {stated!r}.'
         )
+    for key in LAYER_COUNTS:
+        if type(count := checkpoint.settings.get(key)) is int and not 0 <= count <= MAX_LAYERS:
+            findings.refuse(f"config.json: {key} is {count}, outside the limits of 0 to {MAX_LAYERS:,}. Mend it.")
     if "tokenizer_config.json" in source.names and not has_vocabulary(checkpoint):
         findings.refuse(f"{source.label} {NO_VOCABULARY}", "tokenizer")
     adapter = next((name for name in ADAPTER_WEIGHTS if name in source.names), None)

@@ -1,22 +1,24 @@
 """Hashes a source's files in the background, while the worker imports and writes."""
 
-import os
-import sys
+import hashlib
+import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from hashlib import sha256
+from itertools import takewhile
 from pathlib import Path
 
 from portkit.conversion.manifest import Origin
 from portkit.errors import ConversionError
-from portkit.machine import cache_dir, cores
+from portkit.fast import sha256
+from portkit.machine import cache_dir, cores, pieces_of, yield_to_others
 from portkit.source import Source
 from portkit.workspace import write_atomically
 
 REMEMBERED_FROM = 2**26  # bytes
+MOST_REMEMBERED = 2000  # files
 SETTLED_NS = 3 * 10**9  # a file changed more recently could change again within its clock's resolution
 
 
@@ -26,11 +28,16 @@ def _identity(path: Path) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _yield_to_others() -> None:
-    """Importing and hashing the output can't be spread over cores, so they go first."""
-    if sys.platform == "linux":  # where a thread has a priority of its own
-        with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 5)
+def _recall(memo: Path) -> str | None:
+    with suppress(OSError, ValueError):
+        return digest if re.fullmatch(r"[0-9a-f]{64}", digest := memo.read_text()) else None
+    return None
+
+
+def _remember(memo: Path, digest: str) -> None:
+    write_atomically(memo, digest)
+    for old in sorted(memo.parent.glob("[0-9a-f]*"), key=lambda path: path.stat().st_mtime)[:-MOST_REMEMBERED]:
+        old.unlink()
 
 
 class Hashes:
@@ -39,34 +46,44 @@ class Hashes:
     ) -> None:
         self.source, self.files, self.stop = source, dict(sorted(files.items())), stop
         self.before = {name: _identity(path) for name, path in self.files.items()}
-        self.pending = {name: pool.submit(self._hash, path, self.before[name]) for name, path in self.files.items()}
+        self.known = {name: digest for name in self.files if (digest := _recall(self._memo(name)))}
+        names = sorted(self.files.keys() - self.known.keys(), key=self._size, reverse=True)
+        self.pending = []
+        while names:
+            count = sha256.lanes(self._size(names[0]))
+            self.pending.append(pool.submit(self._hash, names[:count]))
+            del names[:count]
 
-    def _hash(self, path: Path, identity: tuple[int, ...]) -> str:
-        memo = cache_dir("hashes") / sha256(repr((path.resolve(), identity)).encode()).hexdigest()
-        if memo.exists():
-            return memo.read_text()
-        settled = time.time_ns() - identity[4] > SETTLED_NS
-        digest, buffer = sha256(), memoryview(bytearray(2**20))
-        with path.open("rb", buffering=0) as file:
-            while not self.stop.is_set() and (count := file.readinto(buffer)):
-                digest.update(buffer[:count])
-        if settled and identity[2] >= REMEMBERED_FROM and not self.stop.is_set() and _identity(path) == identity:
-            with suppress(OSError):
-                write_atomically(memo, digest.hexdigest())
-        return digest.hexdigest()
+    def _size(self, name: str) -> int:
+        return self.before[name][2]
+
+    def _memo(self, name: str) -> Path:
+        key = repr((self.files[name].resolve(), self.before[name]))
+        return cache_dir("hashes") / hashlib.sha256(key.encode()).hexdigest()
+
+    def _hash(self, names: list[str]) -> dict[str, str]:
+        began = time.time_ns()
+        messages = [takewhile(lambda _: not self.stop.is_set(), pieces_of(self.files[name])) for name in names]
+        digests = dict(zip(names, sha256.hexdigests(messages, self._size(names[0])), strict=True))
+        for name, digest in digests.items():
+            settled = began - self.before[name][4] > SETTLED_NS and _identity(self.files[name]) == self.before[name]
+            if settled and self._size(name) >= REMEMBERED_FROM and not self.stop.is_set():
+                with suppress(OSError):
+                    _remember(self._memo(name), digest)
+        return digests
 
     def origin(self) -> Origin:
-        hashes = {name: future.result() for name, future in self.pending.items()}
+        hashes = self.known | {name: digest for future in self.pending for name, digest in future.result().items()}
         for name, path in self.files.items():
             if not path.exists() or _identity(path)[:4] != self.before[name][:4]:
                 raise ConversionError(f"{name} changed during the conversion. Let its writer finish, and run it again.")
-        return Origin(repo=self.source.repo, revision=self.source.revision, files=hashes)
+        return Origin(repo=self.source.repo, revision=self.source.revision, files=dict(sorted(hashes.items())))
 
 
 @contextmanager
 def hashing(source: Source, files: Mapping[str, Path]) -> Iterator[Hashes]:
     stop = threading.Event()
-    with ThreadPoolExecutor(min(cores(), 4), initializer=_yield_to_others) as pool:
+    with ThreadPoolExecutor(min(cores(), 4), initializer=yield_to_others) as pool:
         try:
             yield Hashes(source, files, pool, stop)
         finally:

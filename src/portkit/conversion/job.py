@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from portkit.checkpoint import Checkpoint
+from portkit.checks.output import Scan
 
 PART = ".part"
 # With these, upstream writes a part of the model or a companion to it.
@@ -47,6 +48,10 @@ class Job:
     then_bits: float = 0  # bits a weight of a second file that will be made from this one
 
     @property
+    def final(self) -> bool:
+        return not self.then_bits
+
+    @property
     def whole_model(self) -> bool:
         return not any(word.partition("=")[0] in PARTIAL_FLAGS for word in self.arguments)
 
@@ -58,5 +63,6 @@ class Job:
 @dataclass(frozen=True)
 class Outcome:
     plan: tuple[PlannedFile, ...]
+    scans: tuple[Scan, ...]  # one for each file that was written
     fired: tuple[str, ...]
     printed: tuple[str, ...]  # by a run that planned no file

@@ -119,8 +119,8 @@ def run(request: Request) -> Conversion:
         job = make_job(checkpoint, first, request.name, scratch, folder / written)
         job = replace(job, then_bits=quantize.most_bits(outtype) if two_steps else 0)
         findings.reporter.step("Checking the checkpoint and starting llama.cpp's converter")
-        outcome, scans = run_upstream(job, request.tree, findings, last=options.single_use and not request.prove)
-        parts = [file.path for file in outcome.plan]
+        outcome = run_upstream(job, request.tree, findings, last=options.single_use and not request.prove)
+        parts, scans = [file.path for file in outcome.plan], list(outcome.scans)
         if not scans:
             planned = [f"{file.path.name.removesuffix(PART)}: {len(file.tensors)} tensors, about {size(file.size())}"
                        for file in outcome.plan]  # fmt: skip

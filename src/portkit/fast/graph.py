@@ -15,7 +15,7 @@ import torch
 
 from portkit.fast.kernels import NAMES
 
-PIECE = 2**19  # values; a multiple of every block size
+PIECE = 2**20  # values; a multiple of every block size
 SLAB = 2**24
 KEEP_ORDER = ("contiguous", "reshape", "view", "squeeze", "unsqueeze", "flatten", "clone")
 VIEWS = ("__getitem__", "transpose", "permute", "swapaxes", "T")

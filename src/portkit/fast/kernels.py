@@ -1,45 +1,17 @@
 """Turns one piece of a tensor into output bytes."""
 
 import ctypes
-import hashlib
-import os
-import platform
-import shlex
-import subprocess
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from portkit.machine import cache_dir
-from portkit.workspace import workspace
+from portkit.fast.compiler import compiled
 
-SOURCE = Path(__file__).with_name("kernel.c")
-FLAGS = ("-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC")
 NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 BLOCK, BLOCK_BYTES = 32, 34
 PORTABLE_PIECE = 2**16
-
-
-@cache
-def compiled() -> ctypes.CDLL | None:
-    """The C kernel, compiled once into the cache. None without a C compiler, or with PORTKIT_NO_KERNEL set."""
-    if os.environ.get("PORTKIT_NO_KERNEL"):
-        return None
-    key = hashlib.sha256(SOURCE.read_bytes() + repr(FLAGS).encode()).hexdigest()[:16]
-    try:
-        library = cache_dir("kernels") / f"{platform.system()}-{platform.machine()}-{key}.so"
-        if not library.exists():
-            with workspace(library.parent) as folder:
-                compiler = shlex.split(os.environ.get("CC") or "cc")
-                subprocess.run([*compiler, *FLAGS, SOURCE, "-o", folder / "built"], check=True, capture_output=True)
-                (folder / "built").replace(library)
-        return ctypes.CDLL(str(library))
-    except (OSError, subprocess.CalledProcessError):
-        return None
 
 
 def q8_0(piece: Any, library: ctypes.CDLL) -> Any:
@@ -57,7 +29,7 @@ def encoder(qtype: Any, quantize: Callable[[Any, Any], Any]) -> Callable[[Any], 
         parts = [quantize(part.float().numpy(), qtype).view(np.uint8) for part in piece.split(PORTABLE_PIECE)]
         return np.concatenate(parts)
 
-    library = compiled() if qtype.name == "Q8_0" else None
+    library = compiled("q8_0") if qtype.name == "Q8_0" else None
     if library and not _agrees(library, portable):
         library = None
 

@@ -6,14 +6,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import IO, Any
 
-from portkit.machine import cores
+from portkit.machine import cores, yield_to_others
 
 MOST_THREADS = 16
 
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(cores(), MOST_THREADS))
+    return ThreadPoolExecutor(min(cores(), MOST_THREADS), initializer=yield_to_others)
 
 
 def write(pieces: Iterable[Callable[[], Any]], encode: Callable[[Any], Any], file: IO[bytes]) -> None:

@@ -1,5 +1,6 @@
 """Ready-made hooks for the commonest kinds of patch."""
 
+import re
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -45,6 +46,12 @@ class Metadata(MutableMapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.writer.kv_data[0])
+
+
+def is_draft(model: Any, name: str) -> bool:
+    """Whether a tensor or module belongs to a draft (MTP) layer, which upstream numbers after the model's own."""
+    layer = re.search(r"layers\.(\d+)\.", name)
+    return name.startswith("mtp.") or bool(layer and int(layer[1]) >= model.hparams.get("num_hidden_layers", 10**6))
 
 
 def editing_metadata(edit: Callable[[Metadata], None]) -> dict[str, Hook]:

@@ -1,0 +1,99 @@
+"""The file object that upstream writes to. What it is given is hashed, checked and stored, all at the same time."""
+
+import fcntl
+import io
+import os
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from portkit.checks.output import Scan, not_finite
+from portkit.fast import sha256
+from portkit.fast.belt import PAGE, Belt, Reader
+from portkit.gguf_file import GgufTensor
+from portkit.machine import yield_to_others
+
+DIRECT = getattr(os, "O_DIRECT", 0)
+PIECE = 2**20
+
+
+class Sink(io.BufferedIOBase):
+    def __init__(self, file: IO[bytes], belt: Belt, size: int, final: bool) -> None:
+        """`size` is an estimate. A file that isn't `final` is about to be read and removed, and gets no hash."""
+        self._file, self._belt, self._position = file, belt, 0
+        self._spill: IO[bytes] | None = None
+        self._stored = Reader(partial(store, file.fileno(), final=final))
+        self._values = Reader(_check)
+        self._hash = Reader(lambda chunks: sha256.hexdigests([chunks], size)[0] if final else "")
+        self._readers = (self._stored, self._values, self._hash)
+
+    def write(self, data: Any) -> int:
+        self._raise_failure()
+        view = memoryview(data).cast("B")
+        self._belt.put(self._readers, self._position, view)
+        self._position += len(view)
+        return len(view)
+
+    def tell(self) -> int:
+        return self._position
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        """numpy's `tofile` writes to a descriptor, from `tell()` on, and then calls `seek`. It gets a spare file."""
+        self._spill = self._spill or tempfile.TemporaryFile(buffering=0, dir=Path(self._file.name).parent)  # noqa: SIM115
+        return self._spill.fileno()
+
+    def seek(self, end: int, whence: int = os.SEEK_SET) -> int:
+        spill, self._spill = self._spill, None
+        if not spill or whence != os.SEEK_SET or end < self._position:
+            raise io.UnsupportedOperation("the output is written from start to end")
+        with spill:
+            spill.seek(self._position)
+            while data := spill.read(min(PIECE, end - self._position)):
+                self.write(data)
+        return self._position
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            self._belt.hand_over()
+            for reader in self._readers:
+                reader.end()
+            self._file.close()
+        self._raise_failure()
+
+    def scan(self) -> Scan:
+        self.close()
+        return Scan(self._position, self._hash.future.result(), self._values.future.result())
+
+    def _raise_failure(self) -> None:
+        for reader in self._readers:
+            if reader.future.done():
+                reader.future.result()
+
+
+def _check(chunks: Iterator[memoryview]) -> tuple[GgufTensor, ...]:
+    yield_to_others()
+    return not_finite(chunks)
+
+
+def store(descriptor: int, chunks: Iterator[memoryview], final: bool) -> None:
+    """A final file's whole pages bypass the page cache. That saves a copy, and the disk works all along."""
+    flags, position, direct = fcntl.fcntl(descriptor, fcntl.F_GETFL), 0, final
+    for chunk in chunks:
+        while chunk:
+            bypass = direct and position % PAGE == len(chunk) % PAGE == 0
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | (DIRECT if bypass else 0))
+                count = os.write(descriptor, chunk)
+            except OSError:
+                if not bypass:
+                    raise
+                count, direct = 0, False  # not every file system can; any other fault will show again
+            position, chunk = position + count, chunk[count:]
+    if final:
+        os.fsync(descriptor)

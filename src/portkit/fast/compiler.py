@@ -1,0 +1,35 @@
+"""Compiles this folder's C files into the cache. Each has a portable fallback that gives the same bytes."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from portkit.machine import cache_dir
+from portkit.workspace import workspace
+
+FLAGS = ("-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC")
+
+
+def compiled(name: str) -> ctypes.CDLL | None:
+    """None without a C compiler, or with PORTKIT_NO_KERNEL set."""
+    return None if os.environ.get("PORTKIT_NO_KERNEL") else _load(Path(__file__).with_name(f"{name}.c"))
+
+
+@cache
+def _load(source: Path) -> ctypes.CDLL | None:
+    key = hashlib.sha256(source.read_bytes() + repr(FLAGS).encode()).hexdigest()[:16]
+    try:
+        library = cache_dir("kernels") / f"{source.stem}-{platform.system()}-{platform.machine()}-{key}.so"
+        if not library.exists():
+            with workspace(library.parent) as folder:
+                compiler = shlex.split(os.environ.get("CC") or "cc")
+                subprocess.run([*compiler, *FLAGS, source, "-o", folder / "built"], check=True, capture_output=True)
+                (folder / "built").replace(library)
+        return ctypes.CDLL(str(library))
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -1,0 +1,101 @@
+"""Runs jobs that need torch in a process of their own.
+
+Upstream keeps state on its classes and patches replace its methods, so every job needs a fresh process. Importing
+torch and transformers takes seconds, so a server imports them once and forks for each job.
+"""
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Pipe
+from pathlib import Path
+from typing import Any
+
+from portkit.worker.inside import CAN_FORK, ENVIRONMENT, died
+
+Listener = Callable[[str, Any], None]
+
+_idle: list["_Server"] = []
+_pool = threading.Lock()
+
+
+class _Server:
+    def __init__(self, tree: Path | None) -> None:
+        self.tree = tree
+        self.owner = os.getpid()
+        self.connection, theirs = Pipe()
+        # -P: the working folder may be a checkpoint, whose Python must not be importable.
+        command = [sys.executable, "-P", "-c", "from portkit.worker.inside import serve; serve()", str(theirs.fileno())]
+        self.process = subprocess.Popen(
+            [*command, *([str(tree)] if tree else [])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | ENVIRONMENT,
+            process_group=0,
+        )
+        theirs.close()
+
+    def stop(self) -> None:
+        if self.owner == os.getpid() and self.process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+        if self.process.stdin:
+            self.process.stdin.close()
+        self.connection.close()
+
+
+@atexit.register
+def stop_idle() -> None:
+    while _idle:
+        _idle.pop().stop()
+
+
+def _take(tree: Path | None) -> _Server:
+    with _pool:
+        for server in _idle:
+            if tree in (None, server.tree) and server.owner == os.getpid() and server.process.poll() is None:
+                _idle.remove(server)
+                return server
+    return _Server(tree)
+
+
+def run(job: str, *args: Any, tree: Path | None = None, listen: Listener | None = None, last: bool = False) -> Any:
+    """Call the function named `module:function` in a worker that has the llama.cpp at `tree` loaded.
+
+    `last` says that no job will follow, so the server runs this one itself and no second process takes memory.
+    """
+    last = last or not CAN_FORK
+    server, outcome, status = _take(tree), None, None
+    try:
+        with suppress(EOFError, ConnectionError):
+            with suppress(ConnectionError):  # a server that failed to start has already said why
+                server.connection.send((job, args, Path.cwd(), dict(os.environ), last))
+            while status is None:
+                kind, value = server.connection.recv()
+                if kind == "exit":
+                    status = value
+                elif kind in ("result", "error"):
+                    outcome = (kind, value)
+                elif listen:
+                    listen(kind, value)
+    except BaseException:
+        server.stop()
+        raise
+    if status is None:
+        status = server.process.wait()
+        server.stop()
+    else:
+        _idle.append(server)
+    if outcome is None:
+        raise died(status)
+    if outcome[0] == "error":
+        raise outcome[1]
+    return outcome[1]

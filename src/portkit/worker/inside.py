@@ -1,0 +1,164 @@
+"""The worker's own side: the server, and what a job can call."""
+
+import gc
+import importlib
+import os
+import pkgutil
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import IO, Any, NoReturn
+
+from portkit.errors import ConversionError, PortkitError, first_line
+from portkit.events import Reporter
+
+ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",
+    "PYTHONUTF8": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "USE_HUB_KERNELS": "0",
+}
+KEPT_WARM = ("accelerate", "peft", "portkit.", "torch.", "tqdm.", "transformers.")
+CAN_FORK = sys.platform == "linux"  # elsewhere, forking after these imports is unsafe
+
+_parent: Connection | None = None
+_sending = threading.RLock()
+_job: tuple[int, IO[str]]  # in a job: the pipe that closes when the caller dies, and the list of what was imported
+
+
+def died(status: int) -> ConversionError:
+    cause = "was killed, most likely for lack of memory" if status == -signal.SIGKILL else f"died (status {status})"
+    return ConversionError(f"The worker process {cause}. Check the free memory and disk, and run it again.")
+
+
+def send(kind: str, value: Any) -> None:
+    """In a job: pass an event to the caller's listener."""
+    assert _parent is not None, "not in a worker"
+    with _sending:
+        _parent.send((kind, value))
+
+
+@contextmanager
+def beside(check: Callable[[], None]) -> Iterator[None]:
+    """In a job: run `check` in a fork while the block runs, and wait for it after the block.
+
+    If it raises, the job ends at once with that error, whatever the block has done or raised.
+    """
+    global _parent
+    if not CAN_FORK:
+        check()
+        yield
+        return
+    ours, theirs = Pipe(duplex=False)
+    if (child := os.fork()) == 0:
+        _parent = theirs
+        ours.close()
+        _do(check)
+    theirs.close()
+    (thread := threading.Thread(target=_relay, args=(ours, child))).start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
+def _relay(connection: Connection, child: int) -> None:
+    """Pass on a fork's events. Unless it ends with a result, end this process too."""
+    kind, value = "", None
+    try:
+        with suppress(EOFError), connection:
+            while (event := connection.recv())[0] not in ("result", "error"):
+                send(*event)
+            kind, value = event
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if kind != "result":
+            _sending.acquire()  # for good: nothing may follow the error
+            send("error", value or died(status))
+    finally:
+        if kind != "result":
+            _end()
+
+
+class Relay(Reporter):
+    """In a job: the reporter that reaches the caller."""
+
+    def warn(self, text: str) -> None:
+        send("warn", text)
+
+    def log(self, line: str) -> None:
+        send("log", line)
+
+
+def _fail(error: BaseException, what: str) -> None:
+    if not isinstance(error, PortkitError):
+        error = ConversionError(f"{what}: {type(error).__name__}: {first_line(error)}")
+    error.detail = error.detail or traceback.format_exc()
+    send("error", error)
+
+
+def _do(job: Callable[[], Any]) -> NoReturn:
+    def die_with_caller() -> None:
+        os.read(_job[0], 1)
+        os._exit(1)
+
+    threading.Thread(target=die_with_caller, daemon=True).start()
+    try:
+        send("result", job())
+    except BaseException as error:
+        _fail(error, "Unexpected failure")
+    finally:
+        _end()
+
+
+def _end() -> NoReturn:
+    with suppress(OSError):
+        print(*(name for name in list(sys.modules) if name.startswith(KEPT_WARM)), file=_job[1], flush=True)
+    os._exit(0)
+
+
+def _import_for_later(imported: IO[str]) -> None:
+    """What one job needed, the next probably will."""
+    imported.seek(0)
+    for name in imported.read().split():
+        with suppress(Exception):
+            importlib.import_module(name)
+    gc.freeze()
+
+
+def serve() -> None:
+    global _parent, _job
+    _parent = Connection(int(sys.argv[1]))
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    gc.disable()  # importing makes no garbage, and collecting during it costs seconds
+    request = _parent.recv()
+    last = request[-1]
+    try:
+        if len(sys.argv) > 2:
+            pkgutil.resolve_name("portkit.wrappers.vendor:load")(Path(sys.argv[2]))
+        for library in ("torch", "transformers") if last else ("transformers.modeling_utils",):
+            importlib.import_module(library)
+    except Exception as error:
+        _fail(error, "llama.cpp's converter or a library it needs can't be imported")
+        return
+    gc.freeze()
+    gc.enable()
+    with suppress(EOFError):
+        while True:
+            job, args, folder, environment, last = request
+            os.chdir(folder)
+            os.environ.clear()
+            os.environ.update(environment | ENVIRONMENT)
+            with tempfile.TemporaryFile("w+") as imported:
+                _job = (lifeline, imported)
+                if last or (child := os.fork()) == 0:
+                    _do(lambda: pkgutil.resolve_name(job)(*args))  # noqa: B023
+                send("exit", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+                _import_for_later(imported)
+            request = _parent.recv()

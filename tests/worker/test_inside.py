@@ -1,0 +1,41 @@
+import pytest
+
+import portkit
+from portkit import worker
+
+SCRIPT = """
+import os, time
+from portkit import InputError
+from portkit.worker.inside import beside, send
+
+def check():
+    {check}
+
+with beside(check):
+    {block}
+"""
+LATE_REFUSAL = "time.sleep(0.2); raise InputError('refused')"
+
+
+def run(check, block, listen=None):
+    worker.run("builtins:exec", SCRIPT.format(check=check, block=block), {}, listen=listen)
+
+
+@pytest.mark.parametrize(
+    "block", ["pass", "raise ValueError", "time.sleep(3600)", "while True: send('log', 'x' * 99_999)"]
+)
+def test_a_refusal_wins_whatever_the_block_does(block):
+    with pytest.raises(portkit.InputError, match="refused"):
+        run(LATE_REFUSAL, block)
+
+
+def test_a_check_that_dies_has_not_passed():
+    with pytest.raises(portkit.ConversionError, match="was killed"):
+        run("os.kill(os.getpid(), 9)", "pass")
+
+
+def test_a_late_warning_arrives_and_the_blocks_error_stands():
+    events = []
+    with pytest.raises(portkit.ConversionError, match="ValueError: own"):
+        run("time.sleep(0.2); send('warn', 'late')", "raise ValueError('own')", lambda *event: events.append(event))
+    assert events == [("warn", "late")]
