@@ -13,7 +13,7 @@ def is_sentencepiece(checkpoint: Checkpoint) -> bool:
 def follow_the_file(metadata: Metadata) -> None:
     vocabulary = current().checkpoint.vocabulary
     assert vocabulary
-    wanted = adds_space(vocabulary.document())
+    wanted = adds_space(vocabulary.rules)
     if metadata.get("tokenizer.ggml.model") == "llama" and metadata.get(KEY, True) != wanted:
         metadata[KEY] = wanted
 

@@ -28,7 +28,7 @@ def runtime_knows(name: str) -> bool:
 
 
 def by_rules(vocabulary: Vocabulary, hashed: str | None, hash_as_saved: Callable[[], str | None]) -> str:
-    document = vocabulary.document()
+    document = vocabulary.rules
     tabled = {name for rules in splitting.TABLE for name in (*rules.merging[:1], *rules.whole_words[:1])}
     if not splitting.normalizer_is_supported(vocabulary):
         if not hash_as_saved():
@@ -82,12 +82,10 @@ def identify(original: Original, model: Any, tokenizer: Any) -> str:
         name = by_rules(vocabulary, hashed, partial(by_hash, original, as_saved))
     elif hashed:
         name = hashed
-    elif vocabulary.text and vocabulary.document()["model"].get("type") == "WordPiece":
+    elif vocabulary.text and vocabulary.rules["model"].get("type") == "WordPiece":
         name = "default"  # the runtime's WordPiece has one rule, whatever the name
     else:
-        raise no_match(
-            "splitting rule", vocabulary.document().get("pre_tokenizer") if vocabulary.text else "it is missing"
-        )
+        raise no_match("splitting rule", vocabulary.rules.get("pre_tokenizer", "it is missing"))
     if name == hashed:
         stand_aside()
     return name

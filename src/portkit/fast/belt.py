@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 BUFFER = 2**23  # bytes
-BUFFERS = 12  # enough to keep the slowest reader busy while the disk stalls
+BUFFERS = 6  # enough to keep the slowest reader busy while the others stall
 PAGE = 4096
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from portkit.tokenization.probes import EDGES, PROBES, random_texts
-from portkit.tokenization.vocabulary import Vocabulary, build_tokenizer, steps
+from portkit.tokenization.vocabulary import Vocabulary, bare_tokenizer, build_tokenizer, steps
 
 
 @dataclass(frozen=True)
@@ -111,8 +111,7 @@ TABLE = (
 
 
 def _splitter(component: dict[str, Any]) -> Any:
-    model = {"type": "BPE", "vocab": {}, "merges": []}
-    return build_tokenizer({"version": "1.0", "model": model, "pre_tokenizer": component}).pre_tokenizer
+    return bare_tokenizer(pre_tokenizer=component).pre_tokenizer
 
 
 def _trials(component: object) -> list[str]:
@@ -138,7 +137,7 @@ def identify(component: dict[str, Any]) -> Rules | None:
 
 def normalizer_is_supported(vocabulary: Vocabulary) -> bool:
     """llama.cpp's byte-level tokenizer normalizes nothing. NFC is let through, since nearly all text is NFC already."""
-    normalizer = vocabulary.tokenizer.normalizer
+    normalizer = bare_tokenizer(normalizer=vocabulary.rules.get("normalizer")).normalizer
     if normalizer is None:
         return True
     component = json.loads(normalizer.__getstate__())

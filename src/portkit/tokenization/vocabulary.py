@@ -15,6 +15,7 @@ FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": F
 class Vocabulary:
     kind: str  # "byte-level", "sentencepiece" or "other"
     text: str | None  # tokenizer.json
+    rules: dict[str, Any]  # tokenizer.json without its tokens and merges, which take seconds to load
     added: tuple[dict[str, Any], ...]  # in tokenizer.json's form, by id
     base_size: int  # of the vocabulary without added tokens
     stops: tuple[int, ...]  # the ids that end generation, the tokenizer's own first
@@ -36,7 +37,7 @@ class Vocabulary:
 
     def wrapping(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before and after a text."""
-        encoding = self.tokenizer.encode("a")
+        encoding = bare_tokenizer(post_processor=self.rules.get("post_processor")).encode("a")
         own = [i for i, added in enumerate(encoding.special_tokens_mask) if not added]
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
@@ -50,6 +51,11 @@ def build_tokenizer(document: dict[str, Any]) -> Any:
         raise InputError(
             f"tokenizer.json is not a valid tokenizer ({first_line(error)}). Download it again."
         ) from error
+
+
+def bare_tokenizer(**components: Any) -> Any:
+    """One that knows only the token "a"."""
+    return build_tokenizer({"version": "1.0", "model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}, **components})
 
 
 def steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -85,9 +91,15 @@ def read_vocabulary(documents: dict[str, Any], texts: dict[str, str], settings: 
     stated += [settings.get("eos_token_id"), documents.get("generation_config.json", {}).get("eos_token_id")]
     flat = [i for entry in stated for i in (entry if isinstance(entry, list) else [entry])]
     stops = tuple(dict.fromkeys(i for i in flat if type(i) is int and i >= 0))
-    return Vocabulary(
-        kind, texts.get("tokenizer.json"), tuple(added[i] for i in sorted(added)), base_size, stops, templates
-    )
+    tokens = tuple(added[i] for i in sorted(added))
+    return Vocabulary(kind, texts.get("tokenizer.json"), _rules(tokenizer), tokens, base_size, stops, templates)
+
+
+def _rules(tokenizer: dict[str, Any] | None) -> dict[str, Any]:
+    if tokenizer is None:
+        return {}
+    model = {key: value for key, value in tokenizer["model"].items() if key not in ("vocab", "merges")}
+    return {key: value for key, value in tokenizer.items() if key != "added_tokens"} | {"model": model}
 
 
 def _kind(tokenizer: dict[str, Any]) -> tuple[str, dict[Any, int]]:
