@@ -67,6 +67,9 @@ class _Observer:
         return [name.with_name(name.name + PART) for name in original(path)]
 
     def open_output(self, original: Original, writer: Any, path: Path | None = None) -> None:
+        if writer.fout:  # upstream allows a second call
+            original(path)
+            return
         job, findings = self.job, self.session.findings
         check_finite_metadata(writer, findings)
         if job.checkpoint.adapter:

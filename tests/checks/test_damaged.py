@@ -5,7 +5,7 @@ import pytest
 
 import portkit
 from tests.inputs import damaged
-from tests.support import cli, gguf_py, imports_of, mean_kl, metadata, read_gguf, reference, tensor_bytes
+from tests.support import cli, edit_json, gguf_py, imports_of, mean_kl, metadata, read_gguf, reference, tensor_bytes
 
 
 def essence(path):
@@ -75,6 +75,13 @@ def test_a_mismatch_names_the_tensor_both_shapes_and_the_key(good, tmp_path, con
         portkit.InputError, match=r"down_proj.weight has the shape \[64, 128\].*\[64, 256\].*intermediate_size = 256"
     ):
         convert(damaged.build("wrong_intermediate_size", good, tmp_path / "model")["model"])
+
+
+@pytest.mark.parametrize("key", ["vocab_size", "num_hidden_layers"])
+def test_an_absurd_count_is_refused_before_upstream_builds_a_list_of_it(key, llama, tmp_path):
+    edit_json(llama / "config.json", **{key: 10**10})
+    done, imported = imports_of("convert", llama, "--outfile", tmp_path / "out.gguf")
+    assert done.returncode == 2 and f"{key} is 10000000000" in done.stderr and "torch" not in imported
 
 
 def test_an_unknown_architecture_gets_the_nearest_names(llama, convert):

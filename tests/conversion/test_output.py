@@ -293,12 +293,38 @@ def test_verbose_shows_the_log_and_the_traceback(case):
     assert done.returncode == 1 and "INFO:hf-to-gguf" in done.stderr and "Traceback" in done.stderr
 
 
+def test_an_adapter_that_is_saved_again_during_the_merge_fails_the_conversion(case, convert):
+    folder = case("lora_ok")
+
+    class Trainer(portkit.Reporter):
+        def step(self, text):
+            if text.startswith("Merging"):
+                edit_json(folder / "adapter/adapter_config.json", lora_alpha=1)
+
+    with pytest.raises(portkit.ConversionError, match=r"adapter_config\.json changed"):
+        convert(folder / "base", merge_lora=folder / "adapter", reporter=Trainer())
+
+
+@pytest.mark.parametrize(("mode", "verify"), [("ab", False), ("r+b", True)])
+def test_a_file_that_is_not_what_was_written_is_not_published(mode, verify, good, convert, tmp_path):
+    class FaultyDisk(portkit.Reporter):
+        def step(self, text):
+            if text == "Hashing the source":
+                with (part := next(tmp_path.glob("out/*/*.part"))).open(mode) as file:
+                    file.seek(part.read_bytes().index(b"general.name") + 24)
+                    file.write(b"#")
+
+    with pytest.raises(portkit.ConversionError, match="is not what was written"):
+        convert(good, reporter=FaultyDisk(), verify=verify)
+    assert not list(tmp_path.glob("out/*"))
+
+
 def test_source_files_of_any_sizes_get_their_own_hashes(tmp_path, monkeypatch):
     monkeypatch.setattr(hashing.sha256, "LARGE", 1000)
     files = {str(size): tmp_path / str(size) for size in (0, 999, 1000, 2**19, 2**20 + 1, 3_000_000)}
     for name, path in files.items():
         path.write_bytes(np.random.default_rng(0).bytes(int(name)))
-    with hashing.hashing(open_source(tmp_path), files) as hashes:
+    with hashing.hashing(hashing.Input(open_source(tmp_path), files)) as hashes:
         assert hashes.origin().files == {name: sha256(path) for name, path in files.items()}
 
 

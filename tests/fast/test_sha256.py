@@ -2,13 +2,14 @@ import hashlib
 import random
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from portkit.fast import sha256
 from portkit.fast.compiler import compiled
 
-needs_avx512 = pytest.mark.skipif(not compiled("sha256").sha256_can_run(), reason="the processor has no AVX-512")
+needs_avx512 = pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
 chunk_sizes = st.lists(st.integers(0, 130) | st.integers(0, 3000), max_size=8)
 
 

@@ -24,7 +24,7 @@ LAYER_COUNTS = (
     "hybrid_override_pattern",
     "layers_block_type",
 )
-MAX_LAYERS = 10_000
+LIMITS = dict.fromkeys(LAYER_COUNTS, 10_000) | {"vocab_size": 10_000_000}
 
 
 def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter | None = None) -> None:
@@ -35,9 +35,7 @@ def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter 
         findings.refuse(
             f'config.json: architectures must be a list of names, such as ["LlamaForCausalLM"], not {stated!r}.'
         )
-    for key in LAYER_COUNTS:
-        if type(count := checkpoint.settings.get(key)) is int and not 0 <= count <= MAX_LAYERS:
-            findings.refuse(f"config.json: {key} is {count}, outside the limits of 0 to {MAX_LAYERS:,}. Mend it.")
+    check_limits(checkpoint, findings)
     if "tokenizer_config.json" in source.names and not has_vocabulary(checkpoint):
         findings.refuse(f"{source.label} {NO_VOCABULARY}", "tokenizer")
     adapter = next((name for name in ADAPTER_WEIGHTS if name in source.names), None)
@@ -51,6 +49,14 @@ def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter 
         )
     elif adapter and not merging:
         findings.warn(f"{adapter} has no adapter_config.json, so it can't be applied. It is left out.")
+
+
+def check_limits(checkpoint: Checkpoint, findings: Findings) -> None:
+    """Upstream builds lists of these lengths before the config has been held against the tensors."""
+    for key, most in LIMITS.items():
+        least = 0 if key in LAYER_COUNTS else -1  # some configs say -1 for "ask the tokenizer"
+        if type(count := checkpoint.settings.get(key)) is int and not least <= count <= most:
+            findings.refuse(f"config.json: {key} is {count}, outside the limits of 0 to {most:,}. Mend it.")
 
 
 def has_vocabulary(checkpoint: Checkpoint) -> bool:

@@ -12,8 +12,9 @@ from portkit.checkpoint.model import TEXT_CONFIGS
 from portkit.checkpoint.quantization import quantization_config
 from portkit.checkpoint.read import read_adapter, read_settings, with_weights
 from portkit.checks.adapter import check_adapter
-from portkit.checks.static import NOT_CONVERTIBLE
+from portkit.checks.static import NOT_CONVERTIBLE, check_limits
 from portkit.conversion import pipeline
+from portkit.conversion.hashing import Input
 from portkit.conversion.options import Options, PathLike
 from portkit.errors import InputError
 from portkit.events import SILENT, Reporter
@@ -74,7 +75,7 @@ def convert_adapter(
     checkpoint = _read_base(_base_source(adapter, base, base_revision), adapter, options, findings)
     name = source.repo.rpartition("/")[2] if source.repo else None
     stem = name or (source.folder.resolve().name if source.folder else "adapter")
-    inputs = ((checkpoint.source, checkpoint.files), (source, adapter.files))
+    inputs = (Input(checkpoint.source, checkpoint.files), Input(source, adapter.files))
     tree = ensure(commit, reporter)
     return pipeline.run(pipeline.Request(checkpoint, options, findings, commit, tree, name, f"{stem}-LoRA", inputs))
 
@@ -98,6 +99,7 @@ def _read_base(source: Source, adapter: Adapter, options: Options, findings: Fin
     base = read_settings(only_config, findings)
     if base.unrecognised:
         findings.refuse(f"The base {base.unrecognised}")
+    check_limits(base, findings)
     findings.raise_problems()
     config = json.loads(base.texts["config.json"])
     # A base in a scheme that can't be converted will have been replaced by its float original.

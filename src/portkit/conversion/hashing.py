@@ -28,6 +28,19 @@ def _identity(path: Path) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+class Input:
+    """Files that a conversion reads. Made as soon as they have been read, so that any later change shows."""
+
+    def __init__(self, source: Source, files: Mapping[str, Path]) -> None:
+        self.source, self.files = source, dict(sorted(files.items()))
+        self.before = {name: _identity(path) for name, path in self.files.items()}
+
+    def require_unchanged(self) -> None:
+        for name, path in self.files.items():
+            if not path.exists() or _identity(path)[:4] != self.before[name][:4]:
+                raise ConversionError(f"{name} changed during the conversion. Let its writer finish, and run it again.")
+
+
 def _recall(memo: Path) -> str | None:
     with suppress(OSError, ValueError):
         return digest if re.fullmatch(r"[0-9a-f]{64}", digest := memo.read_text()) else None
@@ -41,11 +54,8 @@ def _remember(memo: Path, digest: str) -> None:
 
 
 class Hashes:
-    def __init__(
-        self, source: Source, files: Mapping[str, Path], pool: ThreadPoolExecutor, stop: threading.Event
-    ) -> None:
-        self.source, self.files, self.stop = source, dict(sorted(files.items())), stop
-        self.before = {name: _identity(path) for name, path in self.files.items()}
+    def __init__(self, read: Input, pool: ThreadPoolExecutor, stop: threading.Event) -> None:
+        self.read, self.files, self.before, self.stop = read, read.files, read.before, stop
         self.known = {name: digest for name in self.files if (digest := _recall(self._memo(name)))}
         names = sorted(self.files.keys() - self.known.keys(), key=self._size, reverse=True)
         self.pending = []
@@ -74,17 +84,16 @@ class Hashes:
 
     def origin(self) -> Origin:
         hashes = self.known | {name: digest for future in self.pending for name, digest in future.result().items()}
-        for name, path in self.files.items():
-            if not path.exists() or _identity(path)[:4] != self.before[name][:4]:
-                raise ConversionError(f"{name} changed during the conversion. Let its writer finish, and run it again.")
-        return Origin(repo=self.source.repo, revision=self.source.revision, files=dict(sorted(hashes.items())))
+        self.read.require_unchanged()
+        source = self.read.source
+        return Origin(repo=source.repo, revision=source.revision, files=dict(sorted(hashes.items())))
 
 
 @contextmanager
-def hashing(source: Source, files: Mapping[str, Path]) -> Iterator[Hashes]:
+def hashing(read: Input) -> Iterator[Hashes]:
     stop = threading.Event()
     with ThreadPoolExecutor(min(cores(), 4), initializer=yield_to_others) as pool:
         try:
-            yield Hashes(source, files, pool, stop)
+            yield Hashes(read, pool, stop)
         finally:
             stop.set()

@@ -9,6 +9,7 @@ from portkit import worker
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.read import read_adapter
 from portkit.conversion import pipeline
+from portkit.conversion.hashing import Input
 from portkit.conversion.merge import merge
 from portkit.conversion.options import Options, PathLike
 from portkit.conversion.quantize import CONVERTER_TYPES, check_type, lossless_type
@@ -87,8 +88,9 @@ def convert_target(
         adapter = read_adapter(open_source(merge_lora), findings) if merge_lora else None
         checkpoint = read_target(target, options, findings, hollow=scratch if remote else None, adapter=adapter)
         findings.raise_problems()
+        inputs = [Input(target.source, checkpoint.files | ({} if checkpoint.hollow else checkpoint.weights))]
+        inputs += [Input(adapter.source, adapter.files)] if adapter else []
         tree = ensure(commit, reporter)
-        inputs = [(target.source, checkpoint.files | ({} if checkpoint.hollow else checkpoint.weights))]
         trial = (
             Trial(open_runtime(options.runtime, reporter), options.trust_remote_code, options.max_kl)
             if verify
@@ -112,7 +114,6 @@ def convert_target(
 
         if not adapter:
             return run(checkpoint, options, target.file_stem)
-        inputs.append((adapter.source, adapter.files))
         if outtype == "auto":  # the merged weights are float32, and must not sway upstream's choice
             options = replace(options, outtype="bf16" if lossless_type(checkpoint) == "bf16" else "f16")
         with merge(checkpoint, adapter, options, findings, tree) as merged:

@@ -1,6 +1,7 @@
 """From a checkpoint that has been read to a published file."""
 
 import re
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -12,17 +13,16 @@ from portkit.checkpoint.quantization import quantized_modules
 from portkit.checkpoint.stage import stage, stage_adapter
 from portkit.checks.output import Scan, scan
 from portkit.conversion import destination, quantize
-from portkit.conversion.hashing import hashing
+from portkit.conversion.hashing import Input, hashing
 from portkit.conversion.job import PART, Job
 from portkit.conversion.manifest import SUFFIX, Manifest, Origin, OutputFile
 from portkit.conversion.options import Options
 from portkit.conversion.writing import run_upstream
-from portkit.errors import size
+from portkit.errors import ConversionError, size
 from portkit.findings import Findings
 from portkit.gguf_file import SHARD
 from portkit.machine import file_sha256, library_versions
 from portkit.patching.registry import all_patches, select
-from portkit.source import Source
 from portkit.upstream.runtime import open_runtime
 from portkit.verification.report import Report
 from portkit.workspace import publish, workspace
@@ -63,7 +63,7 @@ class Request:
     tree: Path
     name: str | None  # from the port or the hub id, never from a path
     file_stem: str
-    inputs: tuple[tuple[Source, dict[str, Path]], ...]  # the source's files, and then the adapter's
+    inputs: tuple[Input, ...]  # the source's files, and then the adapter's
     prove: Callable[[Path], Report] | None = None
 
 
@@ -113,7 +113,7 @@ def run(request: Request) -> Conversion:
 
     with ExitStack() as stack:
         scratch, folder = stack.enter_context(workspace()), stack.enter_context(workspace(target.parent))
-        hashes = [stack.enter_context(hashing(source, files)) for source, files in request.inputs]
+        hashes = [stack.enter_context(hashing(each)) for each in request.inputs]
         first = replace(options, outtype=quantize.lossless_type(checkpoint) if two_steps else outtype)
         written = "lossless.gguf" if two_steps else destination.as_template(target.name)
         job = make_job(checkpoint, first, request.name, scratch, folder / written)
@@ -128,8 +128,10 @@ def run(request: Request) -> Conversion:
                 (), None, None, outcome.fired, tuple(findings.warnings), None, (*outcome.printed, *planned)
             )
         _check_values(scans, checkpoint, findings)
+        # A copy, so that the hash is that of what the quantizer read.
+        imatrix = Path(shutil.copyfile(options.imatrix, scratch / "imatrix")) if options.imatrix else None
         if runtime:
-            parts = quantize.quantize(runtime, parts, folder / target.name, outtype, options.imatrix)
+            parts = quantize.quantize(runtime, parts, folder / target.name, outtype, imatrix)
             scans = [scan(part) for part in parts]
             _check_values(scans, checkpoint, findings)
         findings.reporter.step("Hashing the source")
@@ -138,9 +140,10 @@ def run(request: Request) -> Conversion:
             request.prove(quantize.link_finished(parts, stack.enter_context(workspace()))) if request.prove else None
         )
 
+        _check_stored(parts, scans, report)
         names = {part.name: part.name.removesuffix(PART) for part in parts}
         files = tuple(target.parent / name for name in names.values())
-        manifest = _manifest(request, origins, outcome.fired, files, scans)
+        manifest = _manifest(request, origins, imatrix, outcome.fired, files, scans)
         whole = f"{match[1]}.gguf" if files[1:] and (match := SHARD.fullmatch(files[0].name)) else files[0].name
         for path in (*files, target.with_name(whole + SUFFIX)):
             destination.guard(path, protected, request.tree)
@@ -155,10 +158,10 @@ def run(request: Request) -> Conversion:
 def _protected(request: Request) -> list[Path]:
     """The files that are read, and everything else in their folders but our own outputs."""
     paths = [request.options.imatrix] if request.options.imatrix else []
-    for source, files in request.inputs:
-        paths += files.values()
-        if source.folder:
-            paths += [source.folder / name for name in source.names if not name.endswith((".gguf", SUFFIX))]
+    for each in request.inputs:
+        paths += each.files.values()
+        if folder := each.source.folder:
+            paths += [folder / name for name in each.source.names if not name.endswith((".gguf", SUFFIX))]
     return paths
 
 
@@ -190,14 +193,27 @@ def _check_values(scans: list[Scan], checkpoint: Checkpoint, findings: Findings)
         findings.raise_problems()
 
 
+def _check_stored(parts: list[Path], scans: list[Scan], report: Report | None) -> None:
+    """The scans are of the bytes on their way to the disk. A verification has read them back."""
+    for part, found in zip(parts, scans, strict=True):
+        name = part.name.removesuffix(PART)
+        if part.stat().st_size != found.size or (report and report.sha256.get(name) != found.sha256):
+            raise ConversionError(f"{name} on the disk is not what was written. Check the disk, and run it again.")
+
+
 def _manifest(
-    request: Request, origins: list[Origin], fired: tuple[str, ...], files: tuple[Path, ...], scans: list[Scan]
+    request: Request,
+    origins: list[Origin],
+    imatrix: Path | None,
+    fired: tuple[str, ...],
+    files: tuple[Path, ...],
+    scans: list[Scan],
 ) -> Manifest:
     options = request.options
     return Manifest(
         source=origins[0],
         adapter=origins[1] if origins[1:] else None,
-        imatrix_sha256=file_sha256(options.imatrix) if options.imatrix else None,
+        imatrix_sha256=file_sha256(imatrix) if imatrix else None,
         upstream_commit=request.commit,
         patches=list(fired),
         without=sorted(options.without),

@@ -1,8 +1,10 @@
 """The file object that upstream writes to. What it is given is hashed, checked and stored, all at the same time."""
 
+import errno
 import fcntl
 import io
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -31,30 +33,33 @@ class Sink(io.BufferedIOBase):
 
     def write(self, data: Any) -> int:
         self._raise_failure()
+        if self._spill:
+            raise io.UnsupportedOperation("the output has no descriptor of its own")
         view = memoryview(data).cast("B")
         self._belt.put(self._readers, self._position, view)
         self._position += len(view)
         return len(view)
 
     def tell(self) -> int:
-        return self._position
+        return 0 if self._spill else self._position
 
     def writable(self) -> bool:
         return True
 
     def fileno(self) -> int:
-        """numpy's `tofile` writes to a descriptor, from `tell()` on, and then calls `seek`. It gets a spare file."""
+        """numpy's `tofile` writes to a descriptor, and then calls `seek`. Until then, this stands for a spare file."""
         self._spill = self._spill or tempfile.TemporaryFile(buffering=0, dir=Path(self._file.name).parent)  # noqa: SIM115
         return self._spill.fileno()
 
     def seek(self, end: int, whence: int = os.SEEK_SET) -> int:
         spill, self._spill = self._spill, None
-        if not spill or whence != os.SEEK_SET or end < self._position:
+        if not spill or whence != os.SEEK_SET:
             raise io.UnsupportedOperation("the output is written from start to end")
         with spill:
-            spill.seek(self._position)
-            while data := spill.read(min(PIECE, end - self._position)):
-                self.write(data)
+            if spill.seek(0, os.SEEK_END) < end:  # numpy doesn't notice when its last bytes don't fit
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            spill.seek(0)
+            shutil.copyfileobj(spill, self, PIECE)
         return self._position
 
     def close(self) -> None:

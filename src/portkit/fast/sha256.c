@@ -3,14 +3,10 @@
    A round has two halves of the same form: one makes the next e, and one the next a. Here they run side by side in one
    vector, with a two rounds behind e, which halves the instructions. That leaves room for a second message, so the
    lanes are (e, e', a, a'). The schedules of eight blocks are made at once. */
-#include <stddef.h>
-#include <stdint.h>
-
-#ifndef __x86_64__
-int sha256_can_run(void) { return 0; }
-#else
 #include <cpuid.h>
 #include <immintrin.h>
+#include <stddef.h>
+#include <stdint.h>
 
 int sha256_can_run(void) { return __builtin_cpu_supports("avx512vl") != 0; }
 
@@ -40,6 +36,7 @@ static const uint32_t K[ROUNDS] = {
 
 #define small_sigma(x, p, q, r) \
     _mm256_ternarylogic_epi32(_mm256_ror_epi32(x, p), _mm256_ror_epi32(x, q), _mm256_srli_epi32(x, r), XOR)
+#define load(address) _mm_loadu_si128((const __m128i *)(address))
 #define rotated(x, e, a) _mm_rorv_epi32(x, _mm_setr_epi32(e, e, a, a))
 #define join(e, a) _mm_blend_epi32(e, a, A_LANES)
 
@@ -48,7 +45,7 @@ INLINE void gather(const uint8_t *const *blocks, int offset, __m256i *words) {
     const __m128i swap = _mm_setr_epi8(3, 2, 1, 0, 7, 6, 5, 4, 11, 10, 9, 8, 15, 14, 13, 12);
     __m256i rows[4];
     for (int i = 0; i < 4; i++) {
-        rows[i] = _mm256_loadu2_m128i((const __m128i *)(blocks[i + 4] + offset), (const __m128i *)(blocks[i] + offset));
+        rows[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(load(blocks[i] + offset)), load(blocks[i + 4] + offset), 1);
         rows[i] = _mm256_shuffle_epi8(rows[i], _mm256_broadcastsi128_si256(swap));
     }
     __m256i low01 = _mm256_unpacklo_epi32(rows[0], rows[1]), high01 = _mm256_unpackhi_epi32(rows[0], rows[1]);
@@ -77,7 +74,7 @@ INLINE __m128i settled(__m128i value) { __asm__("" : "+v"(value)); return value;
 /* One round. x[0] is the newest (e, a), and x[3] the oldest.
    The next e is Σ1 + Ch + h + K + W + d. The next a is Σ0 + Maj + e - d. */
 INLINE void step(__m128i *x, const uint32_t *minus_kw) {
-    __m128i oldest = _mm_mask_sub_epi32(x[3], E_LANES, _mm_loadu_si128((const __m128i *)minus_kw), x[3]);
+    __m128i oldest = _mm_mask_sub_epi32(x[3], E_LANES, load(minus_kw), x[3]);
     __m128i early = settled(_mm_sub_epi32(_mm_shuffle_epi32(x[1], _MM_SHUFFLE(1, 0, 3, 2)), oldest));
     __m128i logic = _mm_mask_ternarylogic_epi32(x[2], E_LANES, x[0], x[1], CHOOSE);
     logic = _mm_mask_ternarylogic_epi32(logic, A_LANES, x[0], x[1], MAJORITY);
@@ -104,7 +101,7 @@ KERNEL void sha256_blocks(uint32_t *const *states, const uint8_t *const *message
     __m128i state[4];
     for (int i = 0; i < 4; i++) {
         for (size_t m = 0; m < count; m++) lanes[i][m] = states[m][4 + i], lanes[i][2 + m] = states[m][i];
-        state[i] = _mm_loadu_si128((const __m128i *)lanes[i]);
+        state[i] = load(lanes[i]);
     }
     for (size_t done = 0, each = BATCH / count; done < blocks; done += each) {
         if (each > blocks - done) each = blocks - done;
@@ -122,4 +119,3 @@ KERNEL void sha256_blocks(uint32_t *const *states, const uint8_t *const *message
         for (size_t m = 0; m < count; m++) states[m][4 + i] = lanes[i][m], states[m][i] = lanes[i][2 + m];
     }
 }
-#endif

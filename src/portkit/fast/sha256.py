@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import platform
 import random
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,7 +35,7 @@ def hexdigests(messages: Sequence[Chunks], size: int) -> list[str]:
 
 
 def _kernel(size: int) -> ctypes.CDLL | None:
-    library = compiled("sha256") if size >= LARGE else None
+    library = compiled("sha256") if size >= LARGE and platform.machine() == "x86_64" else None
     usable = library and library.sha256_can_run() and not library.sha256_in_hardware()
     return library if usable and _agrees(library) else None
 
