@@ -61,3 +61,13 @@ def test_a_value_that_is_not_finite_shows_in_the_output(dtype, value, at):
     values[at] = value
     assert not is_finite(kernels.q8_0(values, compiled("q8_0")).tobytes(), "Q8_0")
     assert not any(is_finite(upstream(values, kind), kind) for kind in ("F32", "F16", "BF16"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16), ("F8_E4M3", torch.float8_e4m3fn)]
+)
+def test_every_bit_pattern_is_finite_just_when_torch_says_so(kind, dtype):
+    patterns = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")
+    finite = torch.frombuffer(patterns, dtype=dtype).float().isfinite().numpy()
+    assert is_finite(patterns[finite].tobytes(), kind)
+    assert not any(is_finite(pattern.tobytes(), kind) for pattern in patterns[~finite])

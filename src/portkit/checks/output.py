@@ -57,9 +57,8 @@ def is_finite(data: bytes | memoryview, kind: str, byte_order: str = "<") -> boo
         values = values.reshape(-1, _block_bytes(kind) // values.itemsize)[:, floats]
     if not values.size:
         return True
-    sign = (
-        1 << 8 * values.itemsize - 1
-    )  # as signed integers the positive floats come last, and as unsigned the negative
+    # As signed integers, the positive floats come last, and as unsigned ones the negative.
+    sign = 1 << 8 * values.itemsize - 1
     return bool(values.view(values.dtype.str.replace("u", "i")).max() < exponent and values.max() < sign | exponent)
 
 
