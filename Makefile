@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# Packages are installed uncompiled, so with this set every run would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint bench
 

@@ -31,8 +31,6 @@ from portkit.patching.state import installed
 from portkit.worker import inside
 from portkit.wrappers import failures, vendor
 
-HEADER_ALLOWANCE = 32  # bytes for each token and merge
-
 
 class _Planned(BaseException):
     """Ends a run that was only to be planned."""
@@ -76,14 +74,13 @@ class _Observer:
             check_targets(writer, findings)
         elif not self.plan and job.whole_model and job.checkpoint.tensors and modeling.is_known(job.checkpoint):
             check_plan(self.model, writer, job.checkpoint, findings)
-        entries = sum(len(item.value) for item in writer.kv_data[0].values() if isinstance(item.value, list))
         plan = tuple(
             PlannedFile(
                 name,
                 tuple(
                     PlannedTensor(key, info.dtype.name, tuple(info.shape), info.nbytes) for key, info in shard.items()
                 ),
-                0 if number else HEADER_ALLOWANCE * entries,
+                0 if number else _arrays_size(writer),
             )
             for number, (name, shard) in enumerate(
                 zip(writer.format_shard_names(path or writer.path), writer.tensors, strict=True)
@@ -100,6 +97,13 @@ class _Observer:
         ]
         self.sinks += writer.fout
         inside.send("planned", sum(file.size() for file in plan))
+
+
+def _arrays_size(writer: Any) -> int:
+    """The vocabulary, which is nearly all of a header."""
+    items = (item for entry in writer.kv_data[0].values() if isinstance(entry.value, list) for item in entry.value)
+    texts = (item.encode(errors="replace") if isinstance(item, str) else item for item in items)
+    return sum(8 + len(text) if isinstance(text, bytes) else 4 for text in texts)
 
 
 def convert(job: Job) -> Outcome:

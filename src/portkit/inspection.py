@@ -21,8 +21,15 @@ from portkit.upstream.sync import ensure
 from portkit.upstream.tree import full_commit
 from portkit.workspace import workspace
 
-# Bits a weight. The K-quant mixes vary by model, so theirs are typical figures.
-BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "q6_k": 6.57, "q4_k_m": 4.9}
+# Bits a weight, in rows of whole K-quant blocks and in others. The mixes vary by model, so theirs are typical figures.
+BITS = {
+    "f32": (32, 32),
+    "f16": (16, 16),
+    "bf16": (16, 16),
+    "q8_0": (8.5, 8.5),
+    "q6_k": (6.57, 8.5),
+    "q4_k_m": (4.9, 6.5),
+}
 
 
 @dataclass(frozen=True)

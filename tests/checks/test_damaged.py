@@ -72,7 +72,7 @@ def test_a_check_can_be_overridden(case, convert):
 
 def test_a_mismatch_names_the_tensor_both_shapes_and_the_key(good, tmp_path, convert):
     with pytest.raises(
-        portkit.InputError, match=r"down_proj.weight has the shape \[64, 128\].*\[64, 256\].*intermediate_size = 256"
+        portkit.InputError, match=r"down_proj.weight has the shape \[64, 128\].*\[64, 256\] \(intermediate_size = 256\)"
     ):
         convert(damaged.build("wrong_intermediate_size", good, tmp_path / "model")["model"])
 

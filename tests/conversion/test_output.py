@@ -236,6 +236,12 @@ def test_quantizer_types_equal_the_two_steps_by_hand(outtype, wide, convert, tmp
     assert mean_kl(result.path, reference(wide)) <= 0.05
 
 
+@pytest.mark.parametrize("outtype", ["q8_0", "q6_k", "q4_k_m"])
+def test_inspect_foresees_the_size_when_rows_do_not_fill_the_blocks(outtype, good, convert):
+    foreseen, written = portkit.inspect(good).output_bytes[outtype], convert(good, outtype=outtype).size
+    assert foreseen == pytest.approx(written, rel=0.08)
+
+
 def test_split_quantized_output(wide, convert):
     result = convert(wide, outtype="q4_k_m", upstream_args=SPLIT)
     assert len(result.files) == 3 and mean_kl(result.path, reference(wide)) <= 0.05

@@ -95,13 +95,15 @@ class _Explainer:
             with suppress(Exception):
                 yield key, _shapes(modeling.weightless(self.cls, modeling.load_config(raw)))
 
-    def keys(self, name: str, existence: bool = False) -> str:
+    def keys(self, name: str, found: tuple[int, ...] | None = None) -> str:
+        """Those behind the sizes in which `found` differs. Without it, those behind the tensor's existence."""
         if self.variants is None:
             self.variants = dict(self._variants())
-        if existence:
+        if found is None:
             keys = [key for key, shapes in self.variants.items() if (name in shapes) != (name in self.expected)]
         else:
-            keys = [key for key, shapes in self.variants.items() if shapes.get(name) != self.expected.get(name)]
+            wrong = _differing(found, expected := self.expected[name])
+            keys = [key for key, shapes in self.variants.items() if wrong & _differing(shapes.get(name, ()), expected)]
         return ", ".join(f"{key} = {self.checkpoint.settings[key]}" for key in keys)
 
     @property
@@ -111,13 +113,17 @@ class _Explainer:
         return f"{key} = {settings[key]}" if type(settings.get(key)) is int else key
 
 
+def _differing(shape: tuple[int, ...], expected: tuple[int, ...]) -> set[int]:
+    return {axis for axis, size in enumerate(expected) if len(shape) != len(expected) or shape[axis] != size}
+
+
 def _report_mismatches(entries: Any, relevant: set[str], stored: Any, explain: _Explainer, findings: Findings) -> None:
     groups = defaultdict(list)
     for entry in sorted(entries):
         name = entry if isinstance(entry, str) else entry[0]  # transformers 4 gives the name alone
         if name in relevant:
             found = stored.get(name, stored.get(name.partition(".")[2])) if isinstance(entry, str) else entry[1]
-            groups[explain.keys(name)].append((name, list(found or ())))
+            groups[explain.keys(name, tuple(found or ()))].append((name, list(found or ())))
     for keys, ((name, found), *others) in groups.items():
         findings.refuse(
             f"{name} has the shape {found}, but config.json calls for {list(explain.expected[name])}"
@@ -144,7 +150,7 @@ def _report_missing(
     whole_layer = layer and all(
         name in missing for name in explain.expected if name.startswith(layer) and "weight" in name
     )
-    keys = explain.layer_count if whole_layer else explain.keys(missing[0], existence=True)
+    keys = explain.layer_count if whole_layer else explain.keys(missing[0])
     findings.refuse(
         f"Missing tensors: {some(missing)}. config.json calls for them{f' ({keys})' if keys else ''}. "
         "Download the weights again, or restore the config that was saved with them.",
@@ -172,7 +178,7 @@ def _report_surplus(surplus: list[str], checkpoint: Checkpoint, explain: _Explai
             "shapes",
         )
     biases = [name for name in surplus if name.endswith(".bias") and name[:-4] + "weight" in explain.expected]
-    if biases and (keys := explain.keys(biases[0], existence=True)):
+    if biases and (keys := explain.keys(biases[0])):
         findings.refuse(
             f"{some(biases, 1)} are ignored by transformers ({keys}), but llama.cpp would apply them. "
             "Mend the config, or remove the tensors.",

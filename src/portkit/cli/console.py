@@ -86,7 +86,7 @@ class _Terminal(Reporter):
         rate = done / max(now - self.began, 1e-3)
         left = round((total - done) / rate) if rate else 0
         amount = f"{size(done)} of {size(total)}, {size(rate)}/s" if unit == "bytes" else f"{done} of {total} {unit}"
-        pace = f"{amount}, {left // 60}:{left % 60:02} left"
+        pace = f"{amount}, {left // 60}:{left % 60:02} left" if done else ""
         if self.bar and self.task is not None:
             self.bar.update(self.task, completed=done, total=total, pace=pace)
         elif not self.finished and (done >= total or now - self.printed > SECONDS_BETWEEN_LINES):

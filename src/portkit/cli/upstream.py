@@ -1,5 +1,6 @@
 """patches, and upstream status, sync, build and pin."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -13,6 +14,10 @@ from portkit.upstream import sync as syncing
 from portkit.upstream import tree
 
 CommitArgument = Annotated[str | None, typer.Argument(metavar="[COMMIT]", help="[default: the pin]")]
+
+LEGEND = """
+Status with llama.cpp: pending (not yet sent), submitted, backport (of a later fix) or ours (not meant for it).
+A patch that is needed applies by itself wherever a checkpoint shows its defect."""
 
 
 def patches(upstream: Commit = None, as_json: Json = False, verbose: Verbose = False) -> None:
@@ -28,6 +33,7 @@ def patches(upstream: Commit = None, as_json: Json = False, verbose: Verbose = F
         print_json([dict(zip(("name", "status", "state", "defect"), row, strict=True)) for row in rows])
     else:
         print_rows([("patch", "status", f"at {commit[:9]}", "defect"), *rows])
+        print(LEGEND, file=sys.stderr)
 
 
 def status(upstream: Commit = None, as_json: Json = False, verbose: Verbose = False) -> None:

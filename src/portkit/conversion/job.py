@@ -19,6 +19,10 @@ class PlannedTensor:
     shape: tuple[int, ...]
     nbytes: int
 
+    def size(self, bits: float, fallback_bits: float) -> int:
+        """llama-quantize falls back to a wider type where a row doesn't fill a K-quant's blocks."""
+        return int(math.prod(self.shape) * (fallback_bits if self.shape and self.shape[-1] % 256 else bits) / 8)
+
 
 @dataclass(frozen=True)
 class PlannedFile:
@@ -26,12 +30,12 @@ class PlannedFile:
     tensors: tuple[PlannedTensor, ...]
     header_bytes: int  # an estimate
 
-    def size(self, bits: float | None = None) -> int:
-        """As planned, or with the matrices that are not kept in F32 at this many bits a weight."""
+    def size(self, bits: tuple[float, float] | None = None) -> int:
+        """As planned, or with the matrices that are not kept in F32 at these many bits a weight."""
         if bits is None:
             return self.header_bytes + sum(tensor.nbytes for tensor in self.tensors)
         resized = [tensor for tensor in self.tensors if tensor.type in ("F16", "BF16", "Q8_0")]
-        return self.size() + sum(int(math.prod(tensor.shape) * bits / 8) - tensor.nbytes for tensor in resized)
+        return self.size() + sum(tensor.size(*bits) - tensor.nbytes for tensor in resized)
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,8 @@ class Job:
         return not any(word.partition("=")[0] in PARTIAL_FLAGS for word in self.arguments)
 
     def disk_needed(self, plan: tuple[PlannedFile, ...]) -> int:
-        weights = sum(math.prod(tensor.shape) for file in plan for tensor in file.tensors)
-        return sum(file.size() for file in plan) + int(weights * self.then_bits / 8)
+        second = sum(tensor.size(self.then_bits, max(self.then_bits, 8.5)) for file in plan for tensor in file.tensors)
+        return sum(file.size() for file in plan) + (0 if self.final else second)
 
 
 @dataclass(frozen=True)
