@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from portkit.checkpoint import Checkpoint
-from portkit.checkpoint.model import TEXT_CONFIGS
+from portkit.checkpoint.model import text_level
 
 LOADING = {"use_kernels": False}
 WRAPPER_PARTS = ("base_model", "model", "language_model", "backbone", "transformer", "base_layer")
@@ -107,10 +107,6 @@ def aligned(checkpoint: Checkpoint) -> Checkpoint:
 
 def name_of(model: Any, module: Any) -> str | None:
     return next((f"{name}.weight" for name, other in model.named_modules() if other is module), None)
-
-
-def text_level(raw: dict[str, Any]) -> dict[str, Any]:
-    return next((raw[key] for key in TEXT_CONFIGS if isinstance(raw.get(key), dict)), raw)
 
 
 def default_settings(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -16,6 +16,11 @@ OTHER_TOWERS = re.compile(r"vis(ual|ion)|audio|image|projector|connector|talker|
 TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "lm_config")
 
 
+def text_level(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config that holds the language model's settings."""
+    return next((config[key] for key in TEXT_CONFIGS if isinstance(config.get(key), dict)), config)
+
+
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
     key: str  # its name in the file
@@ -59,10 +64,7 @@ class Checkpoint:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The language model's settings, wherever the config nests them."""
-        nested: dict[str, Any] = next(
-            (self.config[key] for key in TEXT_CONFIGS if isinstance(self.config.get(key), dict)), {}
-        )
-        return self.config | nested
+        return self.config | text_level(self.config)
 
     @property
     def model_type(self) -> str:

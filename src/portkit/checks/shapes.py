@@ -9,7 +9,7 @@ from typing import Any
 
 from portkit import modeling
 from portkit.checkpoint import Checkpoint
-from portkit.checkpoint.model import OTHER_TOWERS
+from portkit.checkpoint.model import OTHER_TOWERS, text_level
 from portkit.checkpoint.quantization import decoded_shapes
 from portkit.checks.static import LAYER_COUNTS
 from portkit.errors import first_line, some
@@ -85,13 +85,13 @@ class _Explainer:
 
     def _variants(self) -> Iterator[tuple[str, Shapes]]:
         deadline = time.monotonic() + SECONDS_TO_EXPLAIN
-        for key, value in modeling.text_level(self.checkpoint.config).items():
+        for key, value in text_level(self.checkpoint.config).items():
             if type(value) not in (int, bool) or key.endswith("_id") or key in LAYER_COUNTS:
                 continue
             if time.monotonic() > deadline:
                 return
             raw = modeling.raw_config(self.checkpoint)
-            modeling.text_level(raw)[key] = (not value) if isinstance(value, bool) else 2 * value or 1
+            text_level(raw)[key] = (not value) if isinstance(value, bool) else 2 * value or 1
             with suppress(Exception):
                 yield key, _shapes(modeling.weightless(self.cls, modeling.load_config(raw)))
 

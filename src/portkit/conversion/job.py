@@ -60,8 +60,11 @@ class Job:
         return not any(word.partition("=")[0] in PARTIAL_FLAGS for word in self.arguments)
 
     def disk_needed(self, plan: tuple[PlannedFile, ...]) -> int:
-        second = sum(tensor.size(self.then_bits, max(self.then_bits, 8.5)) for file in plan for tensor in file.tensors)
-        return sum(file.size() for file in plan) + (0 if self.final else second)
+        needed = sum(file.size() for file in plan)
+        if not self.final:
+            bits = (self.then_bits, max(self.then_bits, 8.5))
+            needed += sum(tensor.size(*bits) for file in plan for tensor in file.tensors)
+        return needed
 
 
 @dataclass(frozen=True)
