@@ -20,8 +20,8 @@ def stream(
 ) -> tuple[int, str]:
     """The exit status and the log, passing each line to `show` as it comes. `stdout` takes that stream apart.
 
-    llama.cpp's logger loses whatever it hasn't printed at exit. With `hold_until`, standard input stays open until the
-    log has that text, which keeps a program that reads it waiting.
+    With `hold_until`, standard input stays open until the log has that text, so a program that reads it can't exit,
+    and lose the rest of its log, before then.
     """
     # llama.cpp reads any of its flags from LLAMA_ARG_* too, and a stray one would change results unseen.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}

@@ -2,8 +2,10 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from portkit.errors import InputError
@@ -11,6 +13,9 @@ from portkit.events import Reporter
 from portkit.processes import stream
 from portkit.upstream.build import build
 from portkit.upstream.tree import pin
+
+# On a crowded machine a tiny model loses the end in most runs, but takes no time to run. A large one is slow to exit.
+RERUNS, RERUN_SECONDS = 40, 20
 
 
 @dataclass(frozen=True)
@@ -27,11 +32,24 @@ class Runtime:
         env: Mapping[str, str] | None = None,
         stdout: Path | None = None,
         hold_until: str | None = None,
+        whole: Callable[[int, str], bool] = lambda code, log: True,
     ) -> tuple[int, str]:
+        """The exit status and the log.
+
+        llama.cpp's logger loses whatever it hasn't printed at exit, and no flag prevents it. A caller that reads the
+        end of the log says with `whole` how to know that it arrived, and the program is run again until it has.
+        """
         if not os.access(self.folder / tool, os.X_OK):
             raise InputError(f"{self.folder} has no {tool}. Build that target too, or leave out --runtime.")
-        command = [self.folder / tool, *arguments]
-        return stream(command, show or self.reporter.log, cwd=cwd, env=env, stdout=stdout, hold_until=hold_until)
+        command, show = [self.folder / tool, *arguments], show or self.reporter.log
+        attempt = partial(stream, command, show, cwd=cwd, env=env, stdout=stdout, hold_until=hold_until)
+        code, log = attempt()
+        deadline = time.monotonic() + RERUN_SECONDS
+        for _ in range(RERUNS):
+            if code < 0 or whole(code, log) or time.monotonic() > deadline:  # a crash has no last line to wait for
+                break
+            code, log = attempt()
+        return code, log
 
     def version(self) -> str:
         _, log = self.run("llama-perplexity", "--version")

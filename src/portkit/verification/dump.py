@@ -36,11 +36,6 @@ class Dump:
         rows = self.rows[number]
         return rows["least"][:, None] + rows["scale"][:, None] * rows["steps"][:, : self.vocabulary]
 
-    def perplexity(self) -> float:
-        steps = np.take_along_axis(self.rows["steps"], self.tokens[:, self.first + 1 :, None], -1)[..., 0]
-        with np.errstate(all="ignore"):
-            return float(np.exp(-np.mean(self.rows["least"] + self.rows["scale"] * steps, dtype=np.float64)))
-
     def inputs(self, bos: int | None) -> list[list[int]]:
         """What was evaluated: with BOS on, it takes the place of each chunk's first token."""
         return [[row[0] if bos is None else bos, *row[1:]] for row in self.tokens.tolist()]

@@ -15,6 +15,11 @@ CONTEXT, CHUNKS = 128, 4
 EMPTY_DUMP = 12  # bytes: the signature and the context
 # With the default f16 cache and flash attention, a right f32 file is already 2e-3 away.
 EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
+# Every way in which a run of llama-perplexity ends.
+LAST_LINE = re.compile(
+    r"Final estimate|negative standard deviation|you need at least|failed to (decode|open)|unable to load model"
+    r"|failed to create context|error: invalid argument|error while handling argument"
+)
 
 
 @dataclass(frozen=True)
@@ -50,23 +55,31 @@ def _perplexity(trial: Trial, gguf: Path, corpus: Path, *flags: str | Path) -> t
     device = ["--device", trial.device] if trial.device else []
     arguments = ["-m", gguf, "-f", corpus, "--no-warmup", *flags, *placement, *trial.runtime_args, *device]
     code, log = trial.runtime.run(
-        "llama-perplexity", *arguments, env={"GGML_SCHED_DEBUG": "2"} if trial.device else None
+        "llama-perplexity",
+        *arguments,
+        env={"GGML_SCHED_DEBUG": "2"} if trial.device else None,
+        whole=lambda _, log: bool(LAST_LINE.search(log)),
     )
     if code and (usage := re.search(r"error: invalid argument.*|error while handling argument \"(?!--device).*", log)):
         raise InputError(f"The runtime rejects its arguments ({usage[0]}). Check the words after `--`.", log)
     return code, log
 
 
+def _stated_perplexity(log: str) -> float | None:
+    """The dump can't stand in for this figure: its values are rounded and clipped."""
+    stated = re.search(r"Final estimate: PPL = ([\d.]+) ", log)
+    return float(stated[1]) if stated else None
+
+
 def _outcome(code: int, log: str, dump: Path) -> Evaluation:
-    """The end of the log may be lost, so the dump tells how far the run got: it is opened once the model has loaded."""
+    """The dump tells how far the run got: it is opened once the model has loaded."""
     from portkit.verification.dump import Dump
 
     try:
-        estimate = Dump(dump).perplexity()
+        Dump(dump)
     except (OSError, ValueError):
         return Evaluation(log, dump.exists(), None, None)
-    stated = re.search(r"Final estimate: PPL = ([\d.]+) ", log)  # exact, where the dump is clipped
-    return Evaluation(log, True, None if code else dump, float(stated[1]) if stated else round(estimate, 4))
+    return Evaluation(log, True, None if code else dump, _stated_perplexity(log))
 
 
 def evaluate(
@@ -85,11 +98,11 @@ def evaluate(
     return _outcome(code, log, dump)
 
 
-def published_perplexity(trial: Trial, gguf: Path, scratch: Path) -> float | None:
+def published_perplexity(trial: Trial, gguf: Path) -> float | None:
     """Measured as the leaderboard does, with the runtime's default cache and attention."""
     assert trial.corpus
-    flags, dump = ["-c", "128", "-b", "128", "-ub", "128", "--chunks", "4"], scratch / "published.logits"
-    return _outcome(*_perplexity(trial, gguf, trial.corpus, *flags, "--kl-divergence-base", dump), dump).perplexity
+    _, log = _perplexity(trial, gguf, trial.corpus, "-c", "128", "-b", "128", "-ub", "128", "--chunks", "4")
+    return _stated_perplexity(log)
 
 
 def expand(runtime: Runtime, gguf: Path, output: Path) -> Path:

@@ -29,7 +29,7 @@ def examine(gguf: Path, trial: Trial, standard: Standard, published: Published |
         wanted += ["adapter"] * bool(trial.lora) + ["device"] * bool(trial.device)
         results = [checks.get(name) or Check(name, NOT_RUN, detail="The file did not run.") for name in wanted]
         if published and trial.corpus and checks["loads"].status != FAILED:
-            results.append(_check_published(examination.gguf, trial, published, scratch))
+            results.append(_check_published(examination.gguf, trial, published))
     return Report(
         gguf.name,
         examination.hashes,
@@ -175,15 +175,16 @@ def _check_loads(evaluation: Evaluation, not_finite: list[str], encoder: bool) -
     )
 
 
-def _check_published(gguf: Path, trial: Trial, published: Published, scratch: Path) -> Check:
+def _check_published(gguf: Path, trial: Trial, published: Published) -> Check:
     assert trial.corpus
     threshold = f"{published.perplexity} ± {published.tolerance:.1%}"
     if (actual := file_sha256(trial.corpus)) != published.corpus_sha256:
         detail = f"The published figure is for the corpus with sha256 {published.corpus_sha256}; this one has {actual}."
         return Check("perplexity", NOT_RUN, "", threshold, detail)
-    measured = published_perplexity(trial, gguf, scratch)
-    close = measured is not None and abs(measured / published.perplexity - 1) <= published.tolerance
+    measured = published_perplexity(trial, gguf)
     figures = {"measured": measured, "published": published.perplexity, "tolerance": published.tolerance}
-    return Check(
-        "perplexity", PASSED if close else FAILED, str(measured), threshold, f"Published by {published.by}.", figures
-    )
+    if measured is None:
+        detail = "llama-perplexity printed no figure. --verbose shows its log."
+        return Check("perplexity", FAILED, "unknown", threshold, detail, figures)
+    status = PASSED if abs(measured / published.perplexity - 1) <= published.tolerance else FAILED
+    return Check("perplexity", status, str(measured), threshold, f"Published by {published.by}.", figures)

@@ -29,7 +29,9 @@ class Specials:
 def tokenize(runtime: Runtime, gguf: Path, text: str, scratch: Path, *flags: str) -> list[int]:
     (scratch / "probe").write_bytes(text.encode())
     arguments = ["-m", str(gguf), "-f", str(scratch / "probe"), "--ids", "--no-escape", *flags]
-    code, log = runtime.run("llama-tokenize", *arguments, stdout=scratch / "ids")
+    code, log = runtime.run(
+        "llama-tokenize", *arguments, stdout=scratch / "ids", whole=lambda code, log: not code or "could not" in log
+    )
     listed = re.search(r"^\[[\d, ]*\]$", (scratch / "ids").read_text(errors="replace"), re.MULTILINE)
     if code or not listed:
         raise ConversionError(f"llama-tokenize failed: {load_failure(log)}", log)

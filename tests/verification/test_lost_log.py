@@ -1,0 +1,46 @@
+"""llama.cpp drops the lines that its logger hasn't printed at exit, more often the busier the machine is."""
+
+import shlex
+
+import pytest
+
+import portkit
+from portkit.upstream.build import TOOLS
+from tests.support import tool
+
+
+@pytest.fixture
+def losing(tmp_path):
+    """The real runtime, but two runs in three lose their log from the line with `words` on."""
+
+    def runtime(program, words):
+        (folder := tmp_path / "runtime").mkdir()
+        for name in set(TOOLS) - {program}:
+            (folder / name).symlink_to(tool(name))
+        (folder / program).write_text(
+            '#!/bin/sh\necho >> "$0.runs"\n'
+            f'{shlex.quote(str(tool(program)))} "$@" 2> "$0.log"\ncode=$?\n'
+            f'if [ $(($(wc -l < "$0.runs") % 3)) = 0 ]; then cat "$0.log"; else sed \'/{words}/,$d\' "$0.log"; fi >&2\n'
+            "exit $code\n"
+        )
+        (folder / program).chmod(0o755)
+        return folder
+
+    return runtime
+
+
+def test_the_figures_stay_the_same(losing, good_gguf, good):
+    figures = portkit.verify(good_gguf, source=good, runtime=losing("llama-perplexity", "Final est"))["logits"].figures
+    assert figures["perplexity"] == pytest.approx(figures["reference_perplexity"], rel=1e-4)
+    assert figures == portkit.verify(good_gguf, source=good)["logits"].figures
+
+
+@pytest.mark.parametrize(("program", "check"), [("llama-perplexity", "loads"), ("llama-tokenize", "tokens")])
+def test_the_cause_of_a_failure_is_still_named(program, check, losing, good_gguf, good, tmp_path):
+    (bad := tmp_path / "bad.gguf").write_bytes(good_gguf.read_bytes().replace(b"llama", b"llamb"))
+    assert "llamb" in portkit.verify(bad, source=good, runtime=losing(program, "error"))[check].detail
+
+
+def test_a_silenced_runtime_is_judged_without_a_perplexity(good_gguf, good):
+    report = portkit.verify(good_gguf, source=good, runtime_args=["--log-disable"])
+    assert report.passed and report["logits"].figures["perplexity"] is None
