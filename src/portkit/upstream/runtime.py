@@ -48,7 +48,10 @@ class Runtime:
         for _ in range(RERUNS):
             if code < 0 or whole(code, log) or time.monotonic() > deadline:  # a crash has no last line to wait for
                 break
-            code, log = attempt()
+            repeat = attempt()
+            if code and not repeat[0]:  # the repeat was for the log's sake, and doesn't undo a failure
+                break
+            code, log = repeat
         return code, log
 
     def version(self) -> str:
