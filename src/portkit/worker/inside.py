@@ -128,6 +128,8 @@ def _import_for_later(imported: IO[str]) -> None:
     for name in imported.read().split():
         with suppress(Exception):
             importlib.import_module(name)
+    with suppress(Exception):  # transformers 5 compiles its renaming rules on first use: a third of a small job
+        sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("llama")
     gc.freeze()
 
 
