@@ -25,14 +25,19 @@ def commands(recipe):
     return [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
 
 
+@pytest.fixture(scope="session")
+def locked_once(tmp_path_factory):
+    return tmp_path_factory.mktemp("locked") / "my port"
+
+
 @pytest.fixture
-def port(hub, good, run, tmp_path):
+def port(hub, good, run, locked_once, tmp_path):
     """A locked port of a tiny model on the hub."""
     hub.add_folder("org/tiny", good, **{"README.md": b'---\nlicense: other\nlicense_name: "a \\"b\\"\\n[x]"\n---\n'})
-    folder = tmp_path / "my port"
-    assert run("new", folder, "--source", "org/tiny").code == 0
-    assert (done := run("lock", folder)).code == 0, done.err
-    return Port.read(folder)
+    if not locked_once.exists():
+        assert run("new", locked_once, "--source", "org/tiny").code == 0
+        assert (done := run("lock", locked_once)).code == 0, done.err
+    return Port.read(shutil.copytree(locked_once, tmp_path / "my port"))
 
 
 def test_list_says_which_ports_are_proven(run):

@@ -47,6 +47,7 @@ def test_a_failure_stands_though_the_repeat_succeeds(good_gguf, good, tmp_path):
     assert portkit.verify(good_gguf, source=good, runtime=runtime)["loads"].status == "failed"
 
 
-def test_a_silenced_runtime_is_judged_without_a_perplexity(good_gguf, good):
+def test_a_silenced_runtime_is_judged_without_a_perplexity(good_gguf, good, monkeypatch):
+    monkeypatch.setattr("portkit.upstream.runtime.RERUNS", 2)
     report = portkit.verify(good_gguf, source=good, runtime_args=["--log-disable"])
     assert report.passed and report["logits"].figures["perplexity"] is None
