@@ -7,26 +7,25 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from portkit.machine import cache_dir
 from portkit.patching import Upstream
 from portkit.patching.registry import all_patches
 from portkit.patching.state import State, fingerprint, state_of
+from portkit.upstream import bytecode
 
 SCRIPT = "convert_hf_to_gguf"
 loaded: list[Upstream] = []
 
 
 def load(root: Path) -> None:
+    bytecode.keep_in_cache(root)
     # Upstream finds its vocabulary files through sys.path[0]. Its gguf-py is newer than PyPI's of the same version.
     sys.path[:0] = [str(root), str(root / "gguf-py")]
     for library in ("torch", "transformers.models.auto.tokenization_auto", "sentencepiece", "yaml"):
         importlib.import_module(library)
     _spare_torchs_compiler()
-    prefix, sys.pycache_prefix = sys.pycache_prefix, str(cache_dir("bytecode"))  # no __pycache__ in the tree
     importlib.import_module(SCRIPT)
     if (root / "conversion").is_dir():
         importlib.import_module("conversion").load_all_models()
-    sys.pycache_prefix, sys.dont_write_bytecode = prefix, True
     modules = [module for name, module in sys.modules.items() if name.partition(".")[0] in (SCRIPT, "conversion")]
     classes = {
         name: value
