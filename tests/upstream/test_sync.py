@@ -81,6 +81,14 @@ def test_an_edited_tree_is_refused_and_kept(name, mirror):
     assert edited.read_text() == "mine"
 
 
+def test_a_file_with_a_new_time_is_read_once_and_not_by_every_command(mirror):
+    folder = sync.ensure(commit := mirror[1][0])
+    os.utime(folder / "file", (1e9, 1e9))
+    assert git(folder, "diff-files", "--name-only") == "file"
+    sync.ensure(commit)
+    assert git(folder, "diff-files", "--name-only") == ""
+
+
 def test_a_tree_at_another_commit_is_refused_until_it_is_synced(mirror):
     first, second = mirror[1]
     sync.ensure(second).rename(tree.location(first))

@@ -64,7 +64,7 @@ def git(folder: Path) -> Any:
     if not gitpython.GIT_OK:
         raise InputError("portkit needs git to obtain and check llama.cpp, and it is not on the PATH. Install git.")
     command = gitpython.Git(folder)
-    command.update_environment(GIT_TERMINAL_PROMPT="0", GIT_OPTIONAL_LOCKS="0")
+    command.update_environment(GIT_TERMINAL_PROMPT="0")
     command.set_persistent_git_options(c=["core.autocrlf=false", "core.hooksPath=" + os.devnull])
     return command
 
