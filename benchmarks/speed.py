@@ -41,9 +41,14 @@ def checksums(gguf: Path) -> dict[str, tuple[object, ...]]:
         }
 
 
+def converters(folder: Path) -> tuple[list[object], list[object]]:
+    raw = Path(__file__).with_name("raw_upstream.py")
+    return [*PORTKIT, "convert"], [sys.executable, raw, ensure(pin()), folder / "bytecode"]
+
+
 def one_round(source: Path, outtype: str, folder: Path) -> dict[str, Cost]:
     weights, output = sorted(source.glob("*.safetensors")), folder / "out.gguf"
-    ours, theirs = [*PORTKIT, "convert"], [sys.executable, Path(__file__).with_name("raw_upstream.py"), ensure(pin())]
+    ours, theirs = converters(folder)
 
     def timed(command: list[object]) -> Cost:
         """Every run starts with the source cached and nothing waiting to be written."""
@@ -115,14 +120,13 @@ def main() -> None:
     arguments = parser.parse_args()
     tokenizer, results = published(TOKENIZER), {}
     with workspace(arguments.folder) as folder:
-        measure(
-            [*PORTKIT, "convert", tokenizer, "--outtype", "q8_0", "--outfile", folder / "first.gguf"]
-        )  # fills the caches
         print(f"{cores()} cores. sha256 on one: {hash_speeds()}.\n")
         print("| Checkpoint | Type | Upstream | portkit | Again | Copy and sync | Upstream's peak | portkit's peak |")
         print("|---" * 8 + "|")
         tenth = nemotron_4b.make(folder / "tenth", tokenizer, "M*-", 49152)
         whole = nemotron_4b.make(folder / "4b", tokenizer)
+        for command in converters(folder):  # each compiles what it needs, once
+            measure([*command, tenth, "--outtype", "q8_0", "--outfile", folder / "first.gguf"])
         for name, source in (("A tenth of the 4B", tenth), ("The 4B's shape", whole), ("pythia-410m", published(REAL))):
             for outtype in ("q8_0", "bf16") if source in (tenth, whole) else ("q8_0",):
                 results |= compare(name, source, outtype, folder, arguments.rounds)
