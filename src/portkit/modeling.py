@@ -13,6 +13,8 @@ from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.model import text_level
 
 LOADING = {"use_kernels": False}
+# How the model is stored and which code runs it. An attention implementation can name a kernel on the hub.
+NOT_ARITHMETIC = ("quantization_config", "auto_map", "attn_implementation", "_attn_implementation")
 WRAPPER_PARTS = ("base_model", "model", "language_model", "backbone", "transformer", "base_layer")
 FIELD_ERROR = re.compile(r"Validation error for field '(\w+)'")
 
@@ -40,8 +42,8 @@ def load_config(raw: dict[str, Any], warn: Callable[[str], None] = lambda _: Non
     raw = copy.deepcopy(raw)
     levels = [raw, *(value for value in raw.values() if isinstance(value, dict))]
     for level in levels:
-        level.pop("quantization_config", None)
-        level.pop("auto_map", None)
+        for key in NOT_ARITHMETIC:
+            level.pop(key, None)
         if type(pad := level.get("pad_token_id")) is int and pad >= level.get("vocab_size", pad + 1):
             level["pad_token_id"] = None
     while True:

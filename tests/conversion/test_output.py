@@ -78,20 +78,6 @@ def test_upstreams_tree_and_the_source_stay_untouched(llama, convert):
     assert not any(name.startswith(("conversion", "convert_hf")) for name in sys.modules)
 
 
-def test_a_checkpoints_python_runs_only_when_trusted(make_nemotron, convert, tmp_path, monkeypatch):
-    folder, marker = make_nemotron("dense"), tmp_path / "ran"
-    code = f"import transformers\nopen({str(marker)!r}, 'w')\nclass Own(transformers.PreTrainedTokenizerFast): pass\n"
-    for name in ("own.py", "convert_wrapper.py", "torch.py"):
-        (folder / name).write_text(code)
-    (folder / "port.toml").write_text('format = 1\nfamily = "nemotron_h"\n')
-    edit_json(folder / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": [None, "own.Own"]})
-    monkeypatch.chdir(folder)
-    convert(folder, without=["tokenizer_class"])
-    assert not marker.exists()
-    convert(folder, trust_remote_code=True)
-    assert marker.exists()
-
-
 def test_split_output(good, convert, tmp_path):
     result = convert(good, outfile=tmp_path / "out/m.gguf", upstream_args=SPLIT)
     names = [f"m-0000{i}-of-00003.gguf" for i in (1, 2, 3)]

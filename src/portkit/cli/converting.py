@@ -139,7 +139,7 @@ def convert_lora(
 ) -> None:
     """Write a GGUF adapter from a PEFT LoRA."""
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
-        port = find_port(wrapper.parent) if wrapper else None
+        port = find_port(wrapper.parent, named=True) if wrapper else None
         options = Options(
             outtype=outtype or (port.settings.outtype if port else None),
             outfile=outfile,

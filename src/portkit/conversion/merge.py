@@ -29,7 +29,7 @@ def merge(base: Checkpoint, adapter: Adapter, options: Options, findings: Findin
     with workspace(parent) as folder:
         kept = {name: path for name, path in base.files.items() if name not in REWRITTEN}
         texts = {name: base.texts[name] for name in kept if name in base.texts}
-        merged = stage(replace(base, weights={}, files=kept, texts=texts), folder / "merged")
+        merged = stage(replace(base, weights={}, files=kept, texts=texts), folder / "merged", options.trust_remote_code)
         findings.reporter.step("Merging the adapter with peft")
         worker.run(
             "portkit.merging:merge",
@@ -39,9 +39,12 @@ def merge(base: Checkpoint, adapter: Adapter, options: Options, findings: Findin
             options.trust_remote_code,
             options.outtype == "f32",
             tree=tree,
+            trust=options.trust_remote_code,
             listen=lambda _, text: findings.warn(text),
         )
-        checkpoint = with_weights(read_settings(open_source(merged), findings), findings)
+        checkpoint = with_weights(
+            read_settings(open_source(merged), findings, code=options.trust_remote_code), findings
+        )
         check_tensors(checkpoint, findings)
         findings.raise_problems()
         yield checkpoint

@@ -10,7 +10,7 @@ from portkit.checks.static import check_settings, check_tensors
 from portkit.conversion.options import Options, PathLike
 from portkit.errors import InputError
 from portkit.findings import Findings
-from portkit.ports.port import Port, builtin_ports, find_port
+from portkit.ports.port import Port, builtin_ports, find_port, open_port
 from portkit.source import Source, open_source
 
 
@@ -45,10 +45,12 @@ class Target:
 
 def resolve(target: PathLike | Port, source: PathLike | None = None, revision: str | None = None) -> Target:
     """A port's name, else a port folder, a checkpoint folder or a hub id."""
-    port = target if isinstance(target, Port) else find_port(target)
+    port = target if isinstance(target, Port) else find_port(target, named=source is not None)
     if port is None:
         assert not isinstance(target, Port)
         if source is not None:
+            if Path(target, "port.toml").exists():
+                open_port(target)  # says why it is none
             raise InputError(f"--source gives a port its weights, and {target} is not a port. See `portkit list`.")
         try:
             return Target(open_source(target, revision), None)

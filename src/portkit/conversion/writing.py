@@ -23,7 +23,7 @@ def run_upstream(job: Job, tree: Path, findings: Findings, last: bool) -> Outcom
             total, done = (total + value, done) if kind == "planned" else (total, done + value)
             findings.reporter.progress("Writing", min(done, total - 1), total)
 
-    outcome: Outcome = worker.run(RUN, job, tree=tree, listen=listen, last=last)
+    outcome: Outcome = worker.run(RUN, job, tree=tree, listen=listen, last=last, trust=job.trust_remote_code)
     if total:  # an estimate, so only now is it known to be reached
         findings.reporter.progress("Writing", total, total)
     return outcome

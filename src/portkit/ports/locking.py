@@ -60,6 +60,7 @@ def lock_port(port: Port, source: PathLike | None, options: Options, reporter: R
             shipped_corpus(),
             scratch,
             options.trust_remote_code,
+            trust=options.trust_remote_code,
         )
         oracle = oracle.model_copy(update={"max_kl": oracle.max_kl | {result.report.file_type: measured[-1].max_kl}})
         report = examine(result.path, Trial(open_runtime(options.runtime, reporter)), from_oracle(oracle, port.name))

@@ -9,8 +9,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from portkit.checkpoint.weights import WEIGHT_SUFFIXES
 from portkit.errors import InputError
+from portkit.source import open_source
 from portkit.stored import Commit, Record, Sha256, Stored
+
+CONFIGS = ("config.json", "params.json")
 
 
 class PortSource(Record):
@@ -82,17 +86,33 @@ def builtin_ports() -> dict[str, Path]:
     return {file.parent.name: file.parent for file in sorted(root.glob("*/port.toml"))}
 
 
-def find_port(target: str | os.PathLike[str]) -> Port | None:
+def _model_files(folder: Path) -> list[str]:
+    """The files that make a folder a checkpoint, whatever else it holds."""
+    names = open_source(folder).names
+    return [name for name in names if name in CONFIGS or name.endswith(WEIGHT_SUFFIXES)]
+
+
+def find_port(target: str | os.PathLike[str], named: bool = False) -> Port | None:
+    """A port's wrapper is code that gets run, so a checkpoint can't turn itself into a port by shipping one.
+
+    Where the user has `named` it as a port, it may keep its weights in a subfolder.
+    """
     if isinstance(target, str) and target in builtin_ports():
         return Port.read(builtin_ports()[target])
     folder = Path(target).expanduser()
-    # A port's wrapper is code that gets run, so a checkpoint can't turn itself into a port by shipping one.
-    return Port.read(folder) if (folder / "port.toml").exists() and not (folder / "config.json").exists() else None
+    if not (folder / "port.toml").exists() or any(not named or "/" not in name for name in _model_files(folder)):
+        return None
+    return Port.read(folder)
 
 
 def open_port(target: str | os.PathLike[str]) -> Port:
-    if port := find_port(target):
+    if port := find_port(target, named=True):
         return port
+    if ((folder := Path(target).expanduser()) / "port.toml").exists():
+        raise InputError(
+            f"{target} holds {min(_model_files(folder), key=len)}, so it is a checkpoint, and its Python doesn't run. "
+            "If the port is yours, move the model out of it, and give that with --source."
+        )
     near = difflib.get_close_matches(str(target), builtin_ports(), 1)
     hint = f"Did you mean {near[0]}?" if near else "`portkit list` shows the ports, and `portkit new` starts one."
     raise InputError(f"{target} is neither a port's name nor a folder with a port.toml. {hint}")

@@ -49,7 +49,9 @@ class Standard:
             return "This port has no oracle."
         trial.runtime.reporter.step("Running the source in transformers")
         arguments = (*self.model, evaluation.dump_path, bos, scratch, trial.trust_remote_code)
-        result: Distance | str = worker.run("portkit.verification.reference:compare", *arguments)
+        result: Distance | str = worker.run(
+            "portkit.verification.reference:compare", *arguments, trust=trial.trust_remote_code
+        )
         return result
 
 

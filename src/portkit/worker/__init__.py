@@ -67,17 +67,25 @@ def _take(tree: Path | None) -> _Server:
     return _Server(tree)
 
 
-def run(job: str, *args: Any, tree: Path | None = None, listen: Listener | None = None, last: bool = False) -> Any:
+def run(
+    job: str,
+    *args: Any,
+    tree: Path | None = None,
+    listen: Listener | None = None,
+    last: bool = False,
+    trust: bool = False,
+) -> Any:
     """Call the function named `module:function` in a worker that has the llama.cpp at `tree` loaded.
 
     `last` says that no job will follow, so the server runs this one itself and no second process takes memory.
+    Only with `trust` can the job load a checkpoint's own Python.
     """
     last = last or not CAN_FORK
     server, outcome, status = _take(tree), None, None
     try:
         with suppress(EOFError, ConnectionError):
             with suppress(ConnectionError):  # a server that failed to start has already said why
-                server.connection.send((job, args, Path.cwd(), dict(os.environ), last))
+                server.connection.send((job, args, Path.cwd(), dict(os.environ), trust, last))
             while status is None:
                 kind, value = server.connection.recv()
                 if kind == "exit":

@@ -17,6 +17,7 @@ from typing import IO, Any, NoReturn
 
 from portkit.errors import ConversionError, PortkitError, first_line
 from portkit.events import Reporter
+from portkit.worker import outside_code
 
 ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
@@ -146,6 +147,7 @@ def serve() -> None:
             pkgutil.resolve_name("portkit.wrappers.vendor:load")(Path(sys.argv[2]))
         for library in ("torch", "transformers") if last else ("transformers.modeling_utils",):
             importlib.import_module(library)
+        outside_code.guard()
     except Exception as error:
         _fail(error, "llama.cpp's converter or a library it needs can't be imported")
         return
@@ -153,7 +155,7 @@ def serve() -> None:
     gc.enable()
     with suppress(EOFError):
         while True:
-            job, args, folder, environment, last = request
+            job, args, folder, environment, outside_code.allowed, last = request
             os.chdir(folder)
             os.environ.clear()
             os.environ.update(environment | ENVIRONMENT)
