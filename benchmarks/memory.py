@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from benchmarks.measure import PORTKIT, measure
-from portkit.workspace import workspace
+from portkit.system.workspace import workspace
 from tests.inputs import qwen35, reported
 
 SIZES = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_experts": 72, "tie_word_embeddings": True}

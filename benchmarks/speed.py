@@ -18,12 +18,11 @@ from timeit import timeit
 from benchmarks import nemotron_4b
 from benchmarks.measure import PORTKIT, Cost, measure, published
 from portkit.conversion.hashing import SETTLED_NS
-from portkit.fast import sha256
-from portkit.gguf_file import read_header
-from portkit.machine import cores
+from portkit.gguf_file.header import read_header
+from portkit.system.machine import cores
+from portkit.system.workspace import workspace
 from portkit.upstream.sync import ensure
 from portkit.upstream.tree import pin
-from portkit.workspace import workspace
 
 TOKENIZER, REAL = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-410m"
 Results = dict[str, dict[str, Cost]]
@@ -88,12 +87,10 @@ def compare(name: str, source: Path, outtype: str, folder: Path, count: int) -> 
     return {f"{name} to {outtype}": costs}
 
 
-def hash_speeds() -> str:
+def hash_speed() -> str:
     """The output's hash is one serial chain, so it sets the least time that a conversion can take."""
-    data, size = memoryview(bytearray(os.urandom(2**25))), 2**25
-    ways = {"hashlib": lambda: hashlib.sha256(data), "portkit": lambda: sha256.hexdigests([[data]], sha256.LARGE)}
-    turns = [{name: timeit(way, number=1) for name, way in ways.items()} for _ in range(40)]
-    return ", ".join(f"{name} {size / median(turn[name] for turn in turns) / 1e6:.0f} MB/s" for name in ways)
+    data = os.urandom(2**25)
+    return f"{len(data) / median(timeit(lambda: hashlib.sha256(data), number=1) for _ in range(40)) / 1e6:.0f} MB/s"
 
 
 def chart(results: Results) -> str:
@@ -120,7 +117,7 @@ def main() -> None:
     arguments = parser.parse_args()
     tokenizer, results = published(TOKENIZER), {}
     with workspace(arguments.folder) as folder:
-        print(f"{cores()} cores. sha256 on one: {hash_speeds()}.\n")
+        print(f"{cores()} cores. sha256 on one: {hash_speed()}.\n")
         print("| Checkpoint | Type | Upstream | portkit | Again | Copy and sync | Upstream's peak | portkit's peak |")
         print("|---" * 8 + "|")
         tenth = nemotron_4b.make(folder / "tenth", tokenizer, "M*-", 49152)

@@ -1,7 +1,7 @@
 """Mean KL of right files of each type on real models: the measurements behind verify's default thresholds."""
 
 import portkit
-from portkit.workspace import workspace
+from portkit.system.workspace import workspace
 
 MODELS = ("EleutherAI/pythia-70m", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 TYPES = ("f32", "f16", "bf16", "q8_0", "q5_k_m", "q4_0", "q2_k")

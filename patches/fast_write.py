@@ -17,24 +17,24 @@ LONG = 100  # items in an array
 
 @cache
 def encoder(qtype: Any, quantize: Original) -> Any:
-    from portkit.fast import kernels
+    from portkit.patching import streaming
 
-    return kernels.encoder(qtype, quantize)
+    return streaming.encoder(qtype, quantize)
 
 
 def stream_when_written(original: Original, data: Any, qtype: Any) -> Any:
-    from portkit.fast import graph, stream
+    from portkit.patching import streaming
 
     result = original(data, qtype)
     if (
-        graph.is_lazy(result)
+        streaming.is_lazy(result)
         and qtype.name in BLOCKS
         and data.dtype.name in ("float32", "float16")
         and sys.byteorder == "little"
     ):
-        pieces = graph.Pieces(BLOCKS[qtype.name])
+        pieces = streaming.Pieces(BLOCKS[qtype.name])
         # Whatever upstream still does to the result, such as swapping its bytes, makes a new tensor without this.
-        result.tofile = lambda file: stream.write(pieces.of(data), encoder(qtype, original), file)
+        result.tofile = lambda file: streaming.write(pieces.of(data), encoder(qtype, original), file)
     else:
         stand_aside()
     return result

@@ -6,8 +6,7 @@ The difference is folded into B.
 import math
 from typing import Any
 
-from portkit.checks.adapter import pairs, pattern_value
-from portkit.patching import Checkpoint, Patch, Pending, current, editing_adapter
+from portkit.patching import Checkpoint, Patch, Pending, current, editing_adapter, pairs, pattern_value
 
 
 def has_other_scales(checkpoint: Checkpoint) -> bool:
@@ -16,7 +15,7 @@ def has_other_scales(checkpoint: Checkpoint) -> bool:
 
 
 def fold_into_b(tensors: dict[str, Any]) -> dict[str, Any]:
-    from portkit.checks.adapter_fit import pattern_keys
+    from portkit.patching.reference import pattern_keys
 
     checkpoint = current().checkpoint
     assert checkpoint.adapter

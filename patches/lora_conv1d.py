@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from portkit.checks.adapter import pairs
-from portkit.patching import Checkpoint, Patch, Pending, current, editing_adapter
+from portkit.patching import Checkpoint, Patch, Pending, current, editing_adapter, pairs
 
 TRANSPOSED = (".c_attn", ".c_proj", ".c_fc")
 

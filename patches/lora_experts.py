@@ -4,8 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from portkit.checks.adapter import pairs
-from portkit.patching import Checkpoint, Patch, Pending, current, editing_adapter
+from portkit.patching import Checkpoint, Patch, Pending, current, editing_adapter, pairs
 
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.lora_([AB])\.weight")
 
@@ -19,8 +18,7 @@ def projections(stack: str) -> list[str]:
 
 
 def per_expert(tensors: dict[str, Any]) -> dict[str, Any]:
-    from portkit.checks.adapter_fit import expert_parameter
-    from portkit.modeling import short, skeleton
+    from portkit.patching.reference import expert_parameter, short, skeleton
 
     checkpoint = current().checkpoint
     assert checkpoint.adapter

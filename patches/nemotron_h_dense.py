@@ -5,8 +5,7 @@ It tests for the key `num_experts_per_tok`, which transformers 5 adds to every c
 
 from typing import Any
 
-from portkit.errors import InputError
-from portkit.patching import Checkpoint, Patch, Pending, Upstream, current, editing_hparams
+from portkit.patching import Checkpoint, InputError, Patch, Pending, Upstream, current, editing_hparams
 
 EXPERT_KEYS = (
     "num_experts_per_tok", "n_routed_experts", "n_shared_experts", "moe_intermediate_size", "moe_latent_size",

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from portkit.errors import InputError
-from portkit.patching import Checkpoint, Patch, Pending, Upstream, current, editing_hparams
+from portkit.patching import Checkpoint, InputError, Patch, Pending, Upstream, current, editing_hparams
 
 LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
 

@@ -9,8 +9,7 @@ import re
 from functools import partial
 from typing import Any
 
-from portkit.checkpoint.quantization import has_nvfp4
-from portkit.patching import Original, Patch, Pending, current, is_draft, stand_aside
+from portkit.patching import Original, Patch, Pending, current, has_nvfp4, is_draft, stand_aside
 
 # The modules for which the runtime loads a scale.
 SCALED = re.compile(r"(.*\.)?([qkvo]_proj|(gate|up|down|in|out)_proj|in_proj_(qkv|z|a|b)|w[123])")

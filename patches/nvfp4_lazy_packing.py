@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from portkit.checkpoint.quantization import has_nvfp4
-from portkit.patching import Original, Patch, Pending, current, stand_aside
+from portkit.patching import Original, Patch, Pending, current, has_nvfp4, stand_aside
 
 
 class Packed(Exception):
@@ -50,7 +49,7 @@ class Expert:
 def pack_lazily(original: Original, model: Any) -> None:
     import numpy as np
 
-    from portkit.fast.graph import evaluate, loader
+    from portkit.patching.streaming import evaluate, loader
 
     if not model.lazy:
         stand_aside()

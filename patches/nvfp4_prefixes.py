@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from portkit.checkpoint.model import OTHER_TOWERS
-from portkit.checkpoint.quantization import has_nvfp4
-from portkit.patching import Backport, Checkpoint, Original, Patch, Upstream
+from portkit.patching import OTHER_TOWERS, Backport, Checkpoint, Original, Patch, Upstream, has_nvfp4
 
 PREFIX = "language_model."
 

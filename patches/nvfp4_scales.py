@@ -3,9 +3,7 @@
 from functools import partial
 from typing import Any
 
-from portkit.checkpoint.quantization import has_nvfp4, quantized_modules
-from portkit.errors import InputError
-from portkit.patching import Backport, Original, Patch, Upstream, current
+from portkit.patching import Backport, InputError, Original, Patch, Upstream, current, has_nvfp4, quantized_modules
 
 SCALES = (".weight_scale", ".weight_scale_2", ".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
 

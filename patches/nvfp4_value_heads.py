@@ -3,8 +3,7 @@
 import inspect
 from typing import Any
 
-from portkit.checkpoint.quantization import quantized_modules
-from portkit.patching import Backport, Checkpoint, Original, Patch, Upstream, hooked
+from portkit.patching import Backport, Checkpoint, Original, Patch, Upstream, hooked, quantized_modules
 
 BASE = "_LinearAttentionVReorderBase"
 

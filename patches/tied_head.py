@@ -9,13 +9,13 @@ def has_only_the_head(checkpoint: Checkpoint) -> bool:
 
 
 def as_embeddings(name: str) -> str:
-    from portkit import modeling
+    from portkit.patching import reference
 
     checkpoint = current().checkpoint
     assert checkpoint.head
-    if name in (checkpoint.head, checkpoint.tensors[checkpoint.head].key) and (model := modeling.skeleton(checkpoint)):
-        wanted = modeling.name_of(model, model.get_input_embeddings()) or name
-        if modeling.short(wanted) not in map(modeling.short, checkpoint.tensors):
+    if name in (checkpoint.head, checkpoint.tensors[checkpoint.head].key) and (model := reference.skeleton(checkpoint)):
+        wanted = reference.name_of(model, model.get_input_embeddings()) or name
+        if reference.short(wanted) not in map(reference.short, checkpoint.tensors):
             return wanted
     return name
 

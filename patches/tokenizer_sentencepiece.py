@@ -5,8 +5,7 @@ The staged folder gets one, rebuilt from tokenizer.json, so that every family's 
 
 from typing import Any
 
-from portkit.patching import Checkpoint, Original, Patch, Pending, current, stand_aside
-from portkit.tokenization import sentencepiece
+from portkit.patching import Checkpoint, Original, Patch, Pending, current, sentencepiece, stand_aside
 
 
 def is_sentencepiece(checkpoint: Checkpoint) -> bool:

@@ -1,7 +1,6 @@
 """Upstream decides by model family, and not from tokenizer.json, whether a SentencePiece text starts with a space."""
 
-from portkit.patching import Checkpoint, Metadata, Patch, Pending, current, editing_metadata
-from portkit.tokenization.sentencepiece import adds_space
+from portkit.patching import Checkpoint, Metadata, Patch, Pending, current, editing_metadata, sentencepiece
 
 KEY = "tokenizer.ggml.add_space_prefix"
 
@@ -13,7 +12,7 @@ def is_sentencepiece(checkpoint: Checkpoint) -> bool:
 def follow_the_file(metadata: Metadata) -> None:
     vocabulary = current().checkpoint.vocabulary
     assert vocabulary
-    wanted = adds_space(vocabulary.rules)
+    wanted = sentencepiece.adds_space(vocabulary.rules)
     if metadata.get("tokenizer.ggml.model") == "llama" and metadata.get(KEY, True) != wanted:
         metadata[KEY] = wanted
 

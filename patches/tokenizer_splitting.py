@@ -7,10 +7,17 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from portkit.errors import InputError
-from portkit.patching import Checkpoint, Original, Patch, Pending, current, stand_aside
-from portkit.tokenization import splitting
-from portkit.tokenization.vocabulary import Vocabulary
+from portkit.patching import (
+    Checkpoint,
+    InputError,
+    Original,
+    Patch,
+    Pending,
+    Vocabulary,
+    current,
+    splitting,
+    stand_aside,
+)
 
 
 def has_vocabulary(checkpoint: Checkpoint) -> bool:

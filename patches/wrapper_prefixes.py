@@ -1,7 +1,6 @@
 """torch.compile and distributed training put prefixes into tensor names, which upstream can't map."""
 
-from portkit.checkpoint.read import WRAPPERS
-from portkit.patching import Checkpoint, Patch, Pending, renaming
+from portkit.patching import WRAPPERS, Checkpoint, Patch, Pending, renaming
 
 
 def has_prefixes(checkpoint: Checkpoint) -> bool:

@@ -83,7 +83,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(hf_api.api, "endpoint", served.url)
-        monkeypatch.setattr(portkit.hub, "cache_dir", lambda *_: tmp_path)
+        monkeypatch.setattr(portkit.checkpoint.hub, "cache_dir", lambda *_: tmp_path)
         monkeypatch.setenv("HF_TOKEN", "reader")
         yield served
 

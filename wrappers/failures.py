@@ -6,11 +6,11 @@ import re
 import traceback
 from pathlib import Path
 
-from portkit.checks.adapter import MERGE
-from portkit.checks.static import NO_VOCABULARY, has_vocabulary
-from portkit.conversion.job import Job
+from portkit.checkpoint.adapter import MERGE
+from portkit.checkpoint.static import NO_VOCABULARY, has_vocabulary
 from portkit.errors import ConversionError, InputError, PortkitError, first_line
 from portkit.patching.session import Session
+from portkit.wrappers.job import Job
 
 
 def explain(error: BaseException, job: Job, session: Session, log: list[str]) -> PortkitError:

@@ -13,23 +13,23 @@ from typing import Any
 
 import torch
 
-from portkit import modeling
-from portkit.checks.adapter_fit import check_fit, check_targets
-from portkit.checks.plan import check_finite_metadata, check_plan
-from portkit.checks.shapes import check_shapes
-from portkit.checks.values import check_zeros
-from portkit.conversion.job import PART, Job, Outcome, PlannedFile, PlannedTensor
-from portkit.conversion.sink import Sink
+from portkit.checkpoint.values import check_zeros
 from portkit.errors import InputError, PortkitError
 from portkit.fast.belt import Belt
 from portkit.findings import Findings
-from portkit.machine import require_disk, yield_to_others
 from portkit.patching import Original, hooked
 from portkit.patching.registry import all_patches
 from portkit.patching.session import Session
 from portkit.patching.state import installed
+from portkit.reference import modeling
+from portkit.reference.adapter_fit import check_fit
+from portkit.reference.shapes import check_shapes
+from portkit.system.machine import require_disk, yield_to_others
 from portkit.worker import inside
 from portkit.wrappers import failures, vendor
+from portkit.wrappers.job import PART, Job, Outcome, PlannedFile, PlannedTensor
+from portkit.wrappers.plan import check_finite_metadata, check_plan, check_targets
+from portkit.wrappers.sink import Sink
 
 
 class _Planned(BaseException):
@@ -92,9 +92,7 @@ class _Observer:
             raise _Planned
         require_disk(plan[0].path.parent.parent, job.disk_needed(plan))
         original(path)
-        writer.fout = [
-            Sink(file, self.belt, planned.size(), job.final) for file, planned in zip(writer.fout, plan, strict=True)
-        ]
+        writer.fout = [Sink(file, self.belt, job.final) for file in writer.fout]
         self.sinks += writer.fout
         inside.send("planned", sum(file.size() for file in plan))
 

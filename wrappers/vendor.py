@@ -1,31 +1,31 @@
 """Imports llama.cpp's converter into a worker."""
 
-import gc
 import importlib
 import inspect
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from portkit.patching import Upstream
 from portkit.patching.registry import all_patches
 from portkit.patching.state import State, fingerprint, state_of
-from portkit.upstream import bytecode
+from portkit.system.machine import cache_dir
 
 SCRIPT = "convert_hf_to_gguf"
 loaded: list[Upstream] = []
 
 
 def load(root: Path) -> None:
-    bytecode.keep_in_cache(root)
     # Upstream finds its vocabulary files through sys.path[0]. Its gguf-py is newer than PyPI's of the same version.
     sys.path[:0] = [str(root), str(root / "gguf-py")]
     for library in ("torch", "transformers.models.auto.tokenization_auto", "sentencepiece", "yaml"):
         importlib.import_module(library)
-    _spare_torchs_compiler()
-    importlib.import_module(SCRIPT)
-    if (root / "conversion").is_dir():
-        importlib.import_module("conversion").load_all_models()
+    usual, sys.pycache_prefix = sys.pycache_prefix, str(cache_dir("bytecode"))  # the tree stays untouched
+    try:
+        importlib.import_module(SCRIPT)
+        if (root / "conversion").is_dir():
+            importlib.import_module("conversion").load_all_models()
+    finally:
+        sys.pycache_prefix = usual
     modules = [module for name, module in sys.modules.items() if name.partition(".")[0] in (SCRIPT, "conversion")]
     classes = {
         name: value
@@ -34,18 +34,6 @@ def load(root: Path) -> None:
         if inspect.isclass(value) and value.__module__ == module.__name__
     }
     loaded.append(Upstream(root, classes))
-
-
-def _spare_torchs_compiler() -> None:
-    """Arithmetic on a lazy tensor imports torch's compiler, for seconds, only to tell it to keep out.
-
-    torch skips that for a function that has been told already. If it changes its ways, this finds nothing to mark.
-    """
-    with suppress(AttributeError):
-        guard = sys.modules["torch"]._disable_dynamo(print).__code__
-        for function in gc.get_referrers(guard):
-            if inspect.isfunction(guarded := getattr(function, "__wrapped__", None)):
-                setattr(guarded, "__dynamo_disable", guarded)
 
 
 def survey(wrapper: Path | None = None) -> tuple[dict[str, State], dict[str, str | None]]:

@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from portkit.errors import InputError
-from portkit.text import parse_object, read_text
-from portkit.workspace import write_atomically
+from portkit.system.text import parse_object, read_text
+from portkit.system.workspace import write_atomically
 
 Commit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]

@@ -15,9 +15,8 @@ import psutil
 import pytest
 
 import portkit
-from portkit import workspace
+from portkit.checkpoint.source import open_source
 from portkit.conversion import hashing
-from portkit.source import open_source
 from portkit.upstream import tree
 from tests.inputs import reported
 from tests.support import (
@@ -112,7 +111,7 @@ def test_an_output_that_is_an_input_is_refused(name, llama, convert, tmp_path):
 
 def test_too_little_disk_is_reported_before_writing(tmp_path):
     with pytest.raises(portkit.ConversionError, match="Too little disk space"):
-        portkit.machine.require_disk(tmp_path, 2**62)
+        portkit.system.machine.require_disk(tmp_path, 2**62)
     folder = reported.save(tmp_path / "model", reported.tiny())
     edit_json(folder / "config.json", intermediate_size=(width := 2**31))
     header, end = {}, 0  # a sparse file of 1.6 TB, which would be twice that as f32
@@ -176,28 +175,6 @@ def test_two_runs_to_one_path_leave_one_whole_result(good, convert, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda kind: convert(good, outtype=kind, outfile=tmp_path / "m.gguf"), ["f32", "f16"]))
     assert json.loads(results[0].manifest_path.read_text())["outputs"][0]["sha256"] == sha256(tmp_path / "m.gguf")
-
-
-def test_a_kill_between_renames_never_mixes_shards_and_is_completed_later(tmp_path, monkeypatch):
-    names, rename = ["m-1", "m-2", "m-3"], Path.replace
-
-    def die_at_the_third(source, target):
-        if target.name == "m-3":
-            raise SystemExit
-        return rename(source, target)
-
-    for name in names:
-        (tmp_path / name).write_text("old")
-    monkeypatch.setattr(Path, "replace", die_at_the_third)
-    with pytest.raises(SystemExit), workspace.workspace(tmp_path) as folder:
-        for name in names:
-            (folder / name).write_text("new")
-        workspace.publish(folder, {name: name for name in names}, entry="m-1")
-    assert not (tmp_path / "m-1").exists()
-    monkeypatch.undo()
-    with workspace.workspace(tmp_path):
-        pass
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == dict.fromkeys(names, "new")
 
 
 @pytest.fixture
@@ -311,8 +288,7 @@ def test_a_file_that_is_not_what_was_written_is_not_published(mode, verify, good
     assert not list(tmp_path.glob("out/*"))
 
 
-def test_source_files_of_any_sizes_get_their_own_hashes(tmp_path, monkeypatch):
-    monkeypatch.setattr(hashing.sha256, "LARGE", 1000)
+def test_source_files_of_any_sizes_get_their_own_hashes(tmp_path):
     files = {str(size): tmp_path / str(size) for size in (0, 999, 1000, 2**19, 2**20 + 1, 3_000_000)}
     for name, path in files.items():
         path.write_bytes(np.random.default_rng(0).bytes(int(name)))

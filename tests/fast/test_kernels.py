@@ -4,9 +4,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from portkit.checks.output import is_finite
 from portkit.fast import kernels
 from portkit.fast.compiler import compiled
+from portkit.gguf_file.scan import is_finite
 from tests.support import gguf_py
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -3,9 +3,9 @@ import json
 import pytest
 
 import portkit
-from portkit.conversion.models import convert_target
-from portkit.conversion.options import Options
-from portkit.conversion.targets import resolve
+from portkit.conversion.api import convert_target
+from portkit.intake.options import Options
+from portkit.intake.targets import resolve
 from portkit.patching import hooked
 from portkit.patching.registry import all_patches
 from tests.support import ROOT, imports_of, metadata

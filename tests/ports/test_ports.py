@@ -9,9 +9,9 @@ import pytest
 
 from portkit import InputError
 from portkit.conversion.manifest import Manifest
+from portkit.intake.port import Port, PortSettings, builtin_ports
 from portkit.patching.registry import wrapper_patches
 from portkit.ports.lock import RECIPE_BLOCK, Lock, recipe_block
-from portkit.ports.port import Port, PortSettings, builtin_ports
 from portkit.upstream.tree import pin
 from portkit.verification.oracle import MAX_BYTES, Oracle
 from tests.support import ROOT, edit_json, edit_weights

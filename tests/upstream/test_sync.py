@@ -182,7 +182,6 @@ def test_installed_from_a_wheel_or_a_git_url_it_converts(clone, good, convert, t
     }
     assert {
         "portkit/fast/q8_0.c",
-        "portkit/fast/sha256.c",
         "portkit/ported_models/gpt2/oracle.json",
         "portkit/patches/gpt2_masks.py",
     } <= in_wheel

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import portkit
-from portkit.ports.port import builtin_ports
+from portkit.intake.port import builtin_ports
 from tests.support import (
     BEFORE_NVFP4_FIX,
     CORPUS,

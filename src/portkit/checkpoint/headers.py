@@ -6,11 +6,12 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from portkit import hub, worker
+from portkit import worker
+from portkit.checkpoint import hub
 from portkit.checkpoint.model import TensorInfo
+from portkit.checkpoint.source import Source
 from portkit.errors import InputError, size
-from portkit.source import Source
-from portkit.text import check_download, parse_object
+from portkit.system.text import check_download, parse_object
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 MAX_TENSORS = 1_000_000

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from portkit.source import Source
+from portkit.checkpoint.source import Source
 from portkit.tokenization.vocabulary import Vocabulary
 
 HEADS = ("lm_head.weight", "embed_out.weight")

@@ -76,3 +76,9 @@ def decoded_shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...] | None]:
         elif part == "bias" if module in modules else part not in SCALES:
             shapes[name] = tensor.shape
     return shapes
+
+
+def lossless_type(checkpoint: Checkpoint) -> str:
+    """The smallest of upstream's types that holds every matrix of the source exactly."""
+    kinds = {info.dtype for name, info in checkpoint.tensors.items() if len(info.shape) > 1 and name.endswith("weight")}
+    return kinds.pop().lower() if kinds in ({"BF16"}, {"F16"}) and not quantized_modules(checkpoint) else "f32"

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from portkit import hub
+from portkit.checkpoint import hub
 from portkit.checkpoint.headers import MAX_TENSORS, hollow_copy, read_tensors
 from portkit.checkpoint.model import Adapter, Checkpoint, TensorInfo
 from portkit.checkpoint.small_files import is_extra, is_small, is_tokenizer_file, read_small_files
+from portkit.checkpoint.source import Source
 from portkit.checkpoint.weights import ADAPTER_WEIGHTS, LEFTOVERS, WEIGHT_SUFFIXES, NoWeights, choose_weights
 from portkit.errors import InputError, some
 from portkit.findings import Findings
-from portkit.source import Source
 from portkit.tokenization.vocabulary import read_vocabulary
 
 # What torch.compile, distributed training, activation checkpointing and PEFT put into names.

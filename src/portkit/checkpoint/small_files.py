@@ -6,11 +6,11 @@ from typing import Any
 
 from portkit.checkpoint.card import clean_card
 from portkit.checkpoint.settings import retyped
+from portkit.checkpoint.source import Source
 from portkit.checkpoint.weights import LEFTOVERS, WEIGHT_SUFFIXES
 from portkit.errors import InputError
 from portkit.findings import Findings
-from portkit.source import Source
-from portkit.text import MAX_SETTINGS_BYTES, MAX_TABLE_BYTES, check_download, parse_json, parse_object, read_text
+from portkit.system.text import MAX_SETTINGS_BYTES, MAX_TABLE_BYTES, check_download, parse_json, parse_object, read_text
 
 TOKEN_TABLES = ("vocab.json", "added_tokens.json")
 TOKENIZER_FILES = (

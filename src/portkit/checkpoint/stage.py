@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from portkit.checkpoint.model import Adapter, Checkpoint
+from portkit.system.files import link
 
 INDEX = "model.safetensors.index.json"
 MAY_NAME_CODE = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
@@ -54,5 +55,5 @@ def _fill(folder: Path, links: Mapping[str, Path], texts: Mapping[str, str]) -> 
         if name in texts:
             (folder / name).write_text(texts[name], encoding="utf-8", newline="")
         else:
-            (folder / name).symlink_to(links[name].absolute())
+            link(folder / name, links[name])
     return folder

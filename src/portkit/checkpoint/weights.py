@@ -3,9 +3,9 @@
 import re
 from collections import defaultdict
 
+from portkit.checkpoint.source import Source
 from portkit.errors import InputError, some
-from portkit.source import Source
-from portkit.text import MAX_TABLE_BYTES, parse_object, read_text
+from portkit.system.text import MAX_TABLE_BYTES, parse_object, read_text
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".nemo", ".npz")
 LEFTOVERS = re.compile(

@@ -1,14 +1,13 @@
 """The command line. Only this package prints."""
 
-import signal
 import sys
 import traceback
-from types import FrameType
 
 import typer
 
 from portkit.cli import console, converting, porting, upstream, verifying
 from portkit.errors import PortkitError, first_line
+from portkit.system.signals import exit_when_asked
 
 SETTINGS = {
     "no_args_is_help": True,
@@ -33,16 +32,10 @@ def application() -> typer.Typer:
     return app
 
 
-def _stop(number: int, _: FrameType | None) -> None:
-    raise SystemExit(128 + number)  # so that temporary files are removed on the way out
-
-
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    signal.signal(signal.SIGTERM, _stop)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-        signal.signal(signal.SIGHUP, _stop)
+    exit_when_asked()
     try:
         application()(prog_name="portkit")
     except Exception as error:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from portkit import inspection
+from portkit.checkpoint.source import open_source
 from portkit.cli.console import (
     Commit,
     Json,
@@ -20,15 +20,15 @@ from portkit.cli.console import (
     reporting,
 )
 from portkit.cli.verifying import print_report
+from portkit.conversion import inspection
 from portkit.conversion.adapters import convert_adapter
-from portkit.conversion.models import convert_target, supported_models
-from portkit.conversion.options import Options
+from portkit.conversion.api import convert_target, supported_models
 from portkit.conversion.pipeline import Conversion
-from portkit.conversion.targets import resolve
 from portkit.errors import InputError, size
 from portkit.findings import SKIPPABLE
-from portkit.ports.port import Port, find_port
-from portkit.source import open_source
+from portkit.intake.options import Options
+from portkit.intake.port import Port, find_port
+from portkit.intake.targets import resolve
 
 NOTHING_WRITTEN = "Nothing was written."
 TARGET = "A port's name, a port folder, a checkpoint folder or a hub id."

@@ -21,14 +21,14 @@ from portkit.cli.console import (
 )
 from portkit.cli.converting import NOTHING_WRITTEN
 from portkit.cli.verifying import print_report
-from portkit.conversion.options import Options
 from portkit.errors import InputError, size
+from portkit.intake.options import Options
+from portkit.intake.port import Port, builtin_ports, open_port
 from portkit.ports import claim as claims
 from portkit.ports import hosting
 from portkit.ports.lock import evidence
 from portkit.ports.locking import lock_port, reproduce_port
 from portkit.ports.new import new_port
-from portkit.ports.port import Port, builtin_ports, open_port
 
 PortName = Annotated[str, typer.Argument(metavar="PORT", help="A port's name or folder.")]
 

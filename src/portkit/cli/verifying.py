@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from portkit.cli.console import Json, MaxKl, Revision, RuntimeDir, Trust, Verbose, print_json, print_rows, reporting
-from portkit.verification import verifier
+from portkit.verification import api as verifier
 from portkit.verification.report import FAILED, LIMITED, NOT_RUN, Report
 
 

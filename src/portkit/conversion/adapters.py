@@ -7,20 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint.adapter import check_adapter
 from portkit.checkpoint.card import card_text, front_matter
 from portkit.checkpoint.model import TEXT_CONFIGS
 from portkit.checkpoint.quantization import quantization_config
 from portkit.checkpoint.read import read_adapter, read_settings, with_weights
-from portkit.checks.adapter import check_adapter
-from portkit.checks.static import NOT_CONVERTIBLE, check_limits
+from portkit.checkpoint.source import Source, open_source
+from portkit.checkpoint.static import NOT_CONVERTIBLE, check_limits
 from portkit.conversion import pipeline
 from portkit.conversion.hashing import Input
-from portkit.conversion.options import Options, PathLike
 from portkit.errors import InputError
 from portkit.events import SILENT, Reporter
 from portkit.findings import Findings
+from portkit.intake.options import Options, PathLike
 from portkit.patching.registry import all_patches, check_names
-from portkit.source import Source, open_source
 from portkit.upstream.sync import ensure
 from portkit.upstream.tree import full_commit
 

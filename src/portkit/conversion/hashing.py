@@ -10,12 +10,11 @@ from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 
+from portkit.checkpoint.source import Source
 from portkit.conversion.manifest import Origin
 from portkit.errors import ConversionError
-from portkit.fast import sha256
-from portkit.machine import cache_dir, cores, pieces_of, yield_to_others
-from portkit.source import Source
-from portkit.workspace import write_atomically
+from portkit.system.machine import cache_dir, cores, pieces_of, yield_to_others
+from portkit.system.workspace import write_atomically
 
 REMEMBERED_FROM = 2**26  # bytes
 MOST_REMEMBERED = 2000  # files
@@ -58,11 +57,7 @@ class Hashes:
         self.read, self.files, self.before, self.stop = read, read.files, read.before, stop
         self.known = {name: digest for name in self.files if (digest := _recall(self._memo(name)))}
         names = sorted(self.files.keys() - self.known.keys(), key=self._size, reverse=True)
-        self.pending = []
-        while names:
-            count = sha256.lanes(self._size(names[0]))
-            self.pending.append(pool.submit(self._hash, names[:count]))
-            del names[:count]
+        self.pending = {name: pool.submit(self._hash, name) for name in names}
 
     def _size(self, name: str) -> int:
         return self.before[name][2]
@@ -71,19 +66,18 @@ class Hashes:
         key = repr((self.files[name].resolve(), self.before[name]))
         return cache_dir("hashes") / hashlib.sha256(key.encode()).hexdigest()
 
-    def _hash(self, names: list[str]) -> dict[str, str]:
-        began = time.time_ns()
-        messages = [takewhile(lambda _: not self.stop.is_set(), pieces_of(self.files[name])) for name in names]
-        digests = dict(zip(names, sha256.hexdigests(messages, self._size(names[0])), strict=True))
-        for name, digest in digests.items():
-            settled = began - self.before[name][4] > SETTLED_NS and _identity(self.files[name]) == self.before[name]
-            if settled and self._size(name) >= REMEMBERED_FROM and not self.stop.is_set():
-                with suppress(OSError):
-                    _remember(self._memo(name), digest)
-        return digests
+    def _hash(self, name: str) -> str:
+        began, digest = time.time_ns(), hashlib.sha256()
+        for piece in takewhile(lambda _: not self.stop.is_set(), pieces_of(self.files[name])):
+            digest.update(piece)
+        settled = began - self.before[name][4] > SETTLED_NS and _identity(self.files[name]) == self.before[name]
+        if settled and self._size(name) >= REMEMBERED_FROM and not self.stop.is_set():
+            with suppress(OSError):
+                _remember(self._memo(name), digest.hexdigest())
+        return digest.hexdigest()
 
     def origin(self) -> Origin:
-        hashes = self.known | {name: digest for future in self.pending for name, digest in future.result().items()}
+        hashes = self.known | {name: future.result() for name, future in self.pending.items()}
         self.read.require_unchanged()
         source = self.read.source
         return Origin(repo=source.repo, revision=source.revision, files=dict(sorted(hashes.items())))

@@ -8,14 +8,14 @@ from pathlib import Path
 from portkit import worker
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.read import read_settings, with_adapters_tokenizer, with_weights
+from portkit.checkpoint.source import open_source
 from portkit.checkpoint.stage import stage
-from portkit.checks.static import check_tensors
+from portkit.checkpoint.static import check_tensors
 from portkit.conversion.destination import destination, prepare_folder
-from portkit.conversion.options import Options
 from portkit.findings import Findings
-from portkit.machine import require_disk
-from portkit.source import open_source
-from portkit.workspace import workspace
+from portkit.intake.options import Options
+from portkit.system.machine import require_disk
+from portkit.system.workspace import workspace
 
 REWRITTEN = ("config.json", "hf_quant_config.json")
 
@@ -32,7 +32,7 @@ def merge(base: Checkpoint, adapter: Adapter, options: Options, findings: Findin
         merged = stage(replace(base, weights={}, files=kept, texts=texts), folder / "merged", options.trust_remote_code)
         findings.reporter.step("Merging the adapter with peft")
         worker.run(
-            "portkit.merging:merge",
+            "portkit.reference.merging:merge",
             base,
             adapter,
             merged,

@@ -9,23 +9,24 @@ from pathlib import Path
 
 from portkit import worker
 from portkit.checkpoint import Checkpoint
-from portkit.checkpoint.quantization import quantized_modules
+from portkit.checkpoint.quantization import lossless_type, quantized_modules
 from portkit.checkpoint.stage import stage, stage_adapter
-from portkit.checks.output import Scan, scan
 from portkit.conversion import destination, quantize
 from portkit.conversion.hashing import Input, hashing
-from portkit.conversion.job import PART, Job
 from portkit.conversion.manifest import SUFFIX, Manifest, Origin, OutputFile
-from portkit.conversion.options import Options
-from portkit.conversion.writing import run_upstream
+from portkit.conversion.write import run_upstream
 from portkit.errors import ConversionError, size
 from portkit.findings import Findings
-from portkit.gguf_file import SHARD
-from portkit.machine import file_sha256, library_versions
+from portkit.gguf_file.header import SHARD
+from portkit.gguf_file.scan import Scan, scan
+from portkit.intake.options import Options
 from portkit.patching.registry import all_patches, select
+from portkit.system.machine import file_sha256, library_versions
+from portkit.system.workspace import publish, workspace
+from portkit.upstream.quirks import harmless_name
 from portkit.upstream.runtime import open_runtime
 from portkit.verification.report import Report
-from portkit.workspace import publish, workspace
+from portkit.wrappers.job import PART, Job
 
 
 @dataclass(frozen=True)
@@ -93,9 +94,8 @@ def make_job(checkpoint: Checkpoint, options: Options, name: str | None, scratch
 
 
 def _plain_name(checkpoint: Checkpoint) -> str:
-    """The runtime strips spaces after special tokens if the name has "phi3" in it, which doesn't suit Phi-4."""
-    strips = checkpoint.vocabulary and any(token["rstrip"] for token in checkpoint.vocabulary.added)
-    return (checkpoint.model_type if strips else checkpoint.model_type.replace("phi3", "phi")) or "model"
+    strips = checkpoint.vocabulary is not None and any(token["rstrip"] for token in checkpoint.vocabulary.added)
+    return harmless_name(checkpoint.model_type, strips) or "model"
 
 
 def run(request: Request) -> Conversion:
@@ -114,7 +114,7 @@ def run(request: Request) -> Conversion:
     with ExitStack() as stack:
         scratch, folder = stack.enter_context(workspace()), stack.enter_context(workspace(target.parent))
         hashes = [stack.enter_context(hashing(each)) for each in request.inputs]
-        first = replace(options, outtype=quantize.lossless_type(checkpoint) if two_steps else outtype)
+        first = replace(options, outtype=lossless_type(checkpoint) if two_steps else outtype)
         written = "lossless.gguf" if two_steps else destination.as_template(target.name)
         job = make_job(checkpoint, first, request.name, scratch, folder / written)
         job = replace(job, then_bits=quantize.most_bits(outtype) if two_steps else 0)
@@ -189,7 +189,9 @@ def _check_values(scans: list[Scan], checkpoint: Checkpoint, findings: Findings)
     if faulty := next((tensor for found in scans for tensor in found.not_finite), None):
         findings.reporter.step("Looking for the cause of a value that is not finite")
         stored = checkpoint.adapter.tensors if checkpoint.adapter else checkpoint.tensors
-        findings.refuse(worker.run("portkit.checks.values:explain_value", stored, faulty.name, faulty.type), "values")
+        findings.refuse(
+            worker.run("portkit.checkpoint.values:explain_value", stored, faulty.name, faulty.type), "values"
+        )
         findings.raise_problems()
 
 

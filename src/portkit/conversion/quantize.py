@@ -3,12 +3,11 @@
 import re
 from pathlib import Path
 
-from portkit.checkpoint import Checkpoint
-from portkit.checkpoint.quantization import quantized_modules
-from portkit.conversion.job import PART
 from portkit.errors import ConversionError, InputError
+from portkit.system.files import link
+from portkit.system.workspace import workspace
 from portkit.upstream.runtime import Runtime, load_failure
-from portkit.workspace import workspace
+from portkit.wrappers.job import PART
 
 CONVERTER_TYPES = ("auto", "f32", "f16", "bf16", "q8_0", "tq1_0", "tq2_0")
 NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s")
@@ -37,16 +36,10 @@ def most_bits(outtype: str) -> float:
     return int(match[0]) + 2.5 if (match := re.search(r"\d", outtype)) and outtype != "mxfp4_moe" else 8.5
 
 
-def lossless_type(checkpoint: Checkpoint) -> str:
-    """The smallest of upstream's types that holds every matrix of the source exactly."""
-    kinds = {info.dtype for name, info in checkpoint.tensors.items() if len(info.shape) > 1 and name.endswith("weight")}
-    return kinds.pop().lower() if kinds in ({"BF16"}, {"F16"}) and not quantized_modules(checkpoint) else "f32"
-
-
 def link_finished(parts: list[Path], folder: Path) -> Path:
     """Give unfinished files their proper names in `folder`, by which llama.cpp finds shards. Returns the first."""
     for part in parts:
-        (folder / part.name.removesuffix(PART)).symlink_to(part)
+        link(folder / part.name.removesuffix(PART), part)
     return folder / parts[0].name.removesuffix(PART)
 
 
@@ -65,9 +58,9 @@ def quantize(runtime: Runtime, parts: list[Path], output: Path, outtype: str, im
     with workspace() as links:
         (links / "in").mkdir()
         for i, result in enumerate(results):  # llama-quantize names shards itself, and writes through these links
-            (links / (f"out-{i + 1:05}-of-{len(parts):05}.gguf" if parts[1:] else "out.gguf")).symlink_to(result)
+            link(links / (f"out-{i + 1:05}-of-{len(parts):05}.gguf" if parts[1:] else "out.gguf"), result)
         if imatrix:  # its name goes into the metadata
-            (links / "imatrix").symlink_to(imatrix.absolute())
+            link(links / "imatrix", imatrix)
             flags += ["--imatrix", "imatrix"]
         flags += ["--keep-split"] if parts[1:] else []
         first = link_finished(parts, links / "in")

@@ -1,17 +1,17 @@
 """Carries written bytes, in a few large buffers, to readers that each have a thread."""
 
-import mmap
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from portkit.system.files import PAGE
+from portkit.system.machine import page_aligned
+
 BUFFER = 2**23  # bytes
 BUFFERS = 6  # enough to keep the slowest reader busy while the others stall
-PAGE = 4096
 T = TypeVar("T")
 
 
@@ -51,7 +51,7 @@ class Belt:
 
     def __init__(self, moved: Callable[[int], None] = lambda _: None) -> None:
         self._moved = moved
-        self._buffers = deque((_buffer(), list[threading.Event]()) for _ in range(BUFFERS))
+        self._buffers = deque((page_aligned(BUFFER), list[threading.Event]()) for _ in range(BUFFERS))
         self._readers: Sequence[Reader[Any]] = ()
         self._start = self._end = 0
 
@@ -79,10 +79,3 @@ class Belt:
         reading = self._buffers[0][1]
         while reading:
             reading.pop().wait()
-
-
-def _buffer() -> memoryview:
-    pages = mmap.mmap(-1, BUFFER, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(AttributeError, OSError):  # with huge pages, the disk takes a buffer in few requests
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(pages)

@@ -1,4 +1,4 @@
-"""Compiles this folder's C files into the cache. Each has a portable fallback that gives the same bytes."""
+"""Compiles this folder's C code into the cache. It has a portable fallback that gives the same bytes."""
 
 import ctypes
 import hashlib
@@ -9,8 +9,8 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-from portkit.machine import cache_dir
-from portkit.workspace import workspace
+from portkit.system.machine import cache_dir
+from portkit.system.workspace import workspace
 
 FLAGS = ("-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC")
 

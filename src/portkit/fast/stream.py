@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import IO, Any
 
-from portkit.machine import cores, yield_to_others
+from portkit.system.machine import cores, yield_to_others
 
 MOST_THREADS = 16
 

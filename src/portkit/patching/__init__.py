@@ -1,15 +1,26 @@
-"""Everything that a patch file needs."""
+"""Everything that a patch file needs. What takes torch is in `reference` and `streaming`."""
 
 from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.adapter import pairs, pattern_value
+from portkit.checkpoint.model import OTHER_TOWERS
+from portkit.checkpoint.quantization import has_nvfp4, quantized_modules
+from portkit.checkpoint.read import WRAPPERS
+from portkit.errors import InputError
+from portkit.patching import moved as moved
 from portkit.patching.helpers import Metadata, editing_adapter, editing_hparams, editing_metadata, is_draft, renaming
 from portkit.patching.hooks import Filter, Item, Original, hooked
 from portkit.patching.patch import Backport, Ours, Patch, Pending, Submitted, always
 from portkit.patching.session import Upstream, current, stand_aside
+from portkit.tokenization import sentencepiece, splitting
+from portkit.tokenization.vocabulary import Vocabulary
 
 __all__ = [
+    "OTHER_TOWERS",
+    "WRAPPERS",
     "Backport",
     "Checkpoint",
     "Filter",
+    "InputError",
     "Item",
     "Metadata",
     "Original",
@@ -18,13 +29,20 @@ __all__ = [
     "Pending",
     "Submitted",
     "Upstream",
+    "Vocabulary",
     "always",
     "current",
     "editing_adapter",
     "editing_hparams",
     "editing_metadata",
+    "has_nvfp4",
     "hooked",
     "is_draft",
+    "pairs",
+    "pattern_value",
+    "quantized_modules",
     "renaming",
+    "sentencepiece",
+    "splitting",
     "stand_aside",
 ]

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import tomlkit
 
 from portkit import worker
-from portkit.conversion.options import Options
 from portkit.errors import InputError, PortkitError
 from portkit.events import Reporter
+from portkit.intake.options import Options
+from portkit.intake.port import Port, builtin_ports
 from portkit.patching.state import BROKEN, NEEDED, State
 from portkit.ports.lock import read_lock
 from portkit.ports.locking import convert_locked, differences
-from portkit.ports.port import Port, builtin_ports
+from portkit.system.workspace import workspace, write_atomically
 from portkit.upstream.sync import ensure, sync
 from portkit.upstream.tree import PIN_FILE, SUBMODULE, clone_root, git, pin
-from portkit.workspace import workspace, write_atomically
 
 
 @dataclass(frozen=True)

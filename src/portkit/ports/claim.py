@@ -5,9 +5,9 @@ from typing import Any
 
 from portkit.errors import ConversionError
 from portkit.events import Reporter
+from portkit.intake.port import Port
 from portkit.ports.lock import Lock, staleness
-from portkit.ports.port import Port
-from portkit.text import parse_object, read_text
+from portkit.system.text import parse_object, read_text
 
 UNSTATED = ("", "other", "unknown")
 

@@ -5,19 +5,19 @@ from pathlib import Path
 
 import tomlkit
 
-from portkit import hub
+from portkit.checkpoint import hub
 from portkit.checkpoint.card import card_text
 from portkit.conversion.destination import destination, prepare_folder
 from portkit.conversion.manifest import SUFFIX, Manifest
-from portkit.conversion.options import Options
 from portkit.errors import ConversionError, InputError, some
 from portkit.events import Reporter
-from portkit.machine import file_sha256
+from portkit.intake.options import Options
+from portkit.intake.port import Hosted, Port
 from portkit.ports.lock import Lock, read_lock, recipe_block
 from portkit.ports.locking import convert_locked
-from portkit.ports.port import Hosted, Port
-from portkit.text import read_text
-from portkit.workspace import publish, workspace, write_atomically
+from portkit.system.machine import file_sha256
+from portkit.system.text import read_text
+from portkit.system.workspace import publish, workspace, write_atomically
 
 
 def host(port: Port, repo: str, revision: str | None, file: str | None, sha256: str | None) -> Hosted:

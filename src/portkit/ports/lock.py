@@ -6,8 +6,8 @@ from pathlib import Path
 
 from portkit.conversion.manifest import Origin, OutputFile
 from portkit.errors import InputError
-from portkit.gguf_file import read_header
-from portkit.ports.port import Port
+from portkit.gguf_file.header import read_header
+from portkit.intake.port import Port
 from portkit.stored import Commit, Record, Sha256, Stored
 from portkit.upstream.tree import pin
 

@@ -5,25 +5,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from portkit import worker
-from portkit.conversion.models import convert_target
-from portkit.conversion.options import Options, PathLike
+from portkit.checkpoint.source import open_source
+from portkit.conversion.api import convert_target
 from portkit.conversion.pipeline import Conversion
-from portkit.conversion.targets import Target, read_target, resolve
 from portkit.errors import ConversionError, InputError, some
 from portkit.events import Reporter
 from portkit.findings import Findings
-from portkit.machine import file_sha256
+from portkit.intake.options import Options, PathLike
+from portkit.intake.port import Port
+from portkit.intake.targets import Target, read_target, resolve
 from portkit.ports.lock import RECIPE_BLOCK, Lock, Measured, content_hashes, read_lock, recipe_block, staleness
-from portkit.ports.port import Port
-from portkit.source import open_source
-from portkit.text import read_text
+from portkit.system.machine import file_sha256
+from portkit.system.text import read_text
+from portkit.system.workspace import publish, workspace
 from portkit.upstream.runtime import open_runtime
 from portkit.verification.evaluation import Trial
-from portkit.verification.examination import examine
+from portkit.verification.examine import examine
 from portkit.verification.oracle import Oracle
 from portkit.verification.report import FAILED, NOT_RUN, Report, VerificationFailed
 from portkit.verification.standards import from_oracle, shipped_corpus
-from portkit.workspace import publish, workspace
 
 
 @dataclass(frozen=True)

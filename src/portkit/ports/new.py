@@ -7,14 +7,14 @@ import tomlkit
 
 from portkit.checkpoint.card import front_matter
 from portkit.checkpoint.read import read_settings
+from portkit.checkpoint.source import open_source
+from portkit.conversion.inspection import inspect
 from portkit.errors import InputError
 from portkit.events import Reporter
 from portkit.findings import Findings
-from portkit.inspection import inspect
+from portkit.intake.port import Port
 from portkit.patching.registry import all_patches
-from portkit.ports.port import Port
-from portkit.source import open_source
-from portkit.workspace import publish, workspace
+from portkit.system.workspace import publish, workspace
 
 WRAPPER = '''\
 """Converts the model that port.toml names. RECIPE.md says why it needs these patches."""

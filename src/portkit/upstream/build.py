@@ -9,8 +9,8 @@ from filelock import FileLock
 
 from portkit.errors import ConversionError, InputError
 from portkit.events import SILENT, Reporter
-from portkit.machine import cache_dir, cores
-from portkit.processes import stream
+from portkit.system.machine import cache_dir, cores
+from portkit.system.processes import stream
 from portkit.upstream.sync import ensure
 
 TOOLS = ("llama-perplexity", "llama-quantize", "llama-tokenize")

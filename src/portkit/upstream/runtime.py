@@ -10,7 +10,7 @@ from pathlib import Path
 
 from portkit.errors import InputError
 from portkit.events import Reporter
-from portkit.processes import stream
+from portkit.system.processes import stream
 from portkit.upstream.build import build
 from portkit.upstream.tree import pin
 

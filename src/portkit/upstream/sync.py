@@ -12,9 +12,9 @@ from filelock import FileLock
 
 from portkit.errors import ConversionError, InputError, first_line
 from portkit.events import SILENT, Reporter
-from portkit.machine import cache_dir, file_sha256
+from portkit.system.machine import cache_dir, file_sha256
+from portkit.system.workspace import workspace
 from portkit.upstream.tree import PACKAGES, SUBMODULE, clone_root, git, location, status
-from portkit.workspace import workspace
 
 REMOTE = "https://github.com/ggml-org/llama.cpp"
 GIT_DATA = re.compile(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from portkit.errors import InputError, some
-from portkit.machine import cache_dir
+from portkit.system.machine import cache_dir
 
 PIN_FILE = Path(__file__).with_name("pin.toml")
 SUBMODULE = "vendor/llama.cpp"

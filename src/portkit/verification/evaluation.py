@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from portkit.errors import ConversionError, InputError
+from portkit.system.files import link
 from portkit.upstream.runtime import Runtime, load_failure
 
 if TYPE_CHECKING:
@@ -90,8 +91,7 @@ def evaluate(
     flags: list[str | Path] = ["-c", str(context), "-b", str(context), "--chunks", str(CHUNKS), "--no-escape", *EXACT]
     flags += ["--kl-divergence-base", dump, "--override-kv", "tokenizer.ggml.add_eos_token=bool:false"]
     if trial.lora:  # the flag splits its value at commas
-        (link := scratch / f"{name}.lora.gguf").symlink_to(trial.lora.absolute())
-        flags += ["--lora", link]
+        flags += ["--lora", link(scratch / f"{name}.lora.gguf", trial.lora)]
     code, log = _perplexity(trial, gguf, corpus, *flags)
     if not only_load and not code and dump.exists() and dump.stat().st_size <= EMPTY_DUMP:
         raise InputError(f"The corpus is too short: it needs {2 * context} tokens. Give --corpus a longer text.")

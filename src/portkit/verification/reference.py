@@ -8,11 +8,11 @@ import numpy as np
 import torch
 import transformers
 
-from portkit import loading, modeling
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.quantization import quantized_modules
 from portkit.errors import first_line
-from portkit.machine import usable_memory
+from portkit.reference import loading, modeling
+from portkit.system.machine import usable_memory
 from portkit.verification.dump import Distance, Dump, distance, normalised
 from portkit.verification.evaluation import CHUNKS, CONTEXT
 from portkit.verification.expectations import expect_tokens

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from portkit.checkpoint import Checkpoint
-from portkit.gguf_file import Header
+from portkit.gguf_file.header import Header
 from portkit.verification.oracle import Settings
 from portkit.verification.report import FAILED, NOT_RUN, PASSED, Check
 

@@ -9,7 +9,7 @@ from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.model import EMBEDDINGS
 from portkit.checkpoint.quantization import quantized_modules
 from portkit.checkpoint.read import with_adapters_tokenizer
-from portkit.text import read_text
+from portkit.system.text import read_text
 from portkit.tokenization.vocabulary import Vocabulary
 from portkit.verification.evaluation import CONTEXT, Evaluation, Trial
 from portkit.verification.expectations import expect_tokens

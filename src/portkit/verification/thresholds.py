@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from portkit.gguf_file import GgufTensor
+from portkit.gguf_file.header import GgufTensor
 
 MAX_KL = {
     "f32": 1e-4,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from portkit.errors import ConversionError, some
-from portkit.gguf_file import Header
+from portkit.gguf_file.header import Header
 from portkit.tokenization.vocabulary import Vocabulary
 from portkit.upstream.runtime import Runtime, load_failure
 from portkit.verification.expectations import merges_of

@@ -6,17 +6,14 @@ torch and transformers takes seconds, so a server imports them once and forks fo
 
 import atexit
 import os
-import signal
-import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
-from portkit.worker.inside import CAN_FORK, ENVIRONMENT, died
+from portkit.system import children
+from portkit.worker.inside import ENVIRONMENT, died
 
 Listener = Callable[[str, Any], None]
 
@@ -28,25 +25,12 @@ class _Server:
     def __init__(self, tree: Path | None) -> None:
         self.tree = tree
         self.owner = os.getpid()
-        self.connection, theirs = Pipe()
-        # -P: the working folder may be a checkpoint, whose Python must not be importable.
-        command = [sys.executable, "-P", "-c", "from portkit.worker.inside import serve; serve()", str(theirs.fileno())]
-        self.process = subprocess.Popen(
-            [*command, *([str(tree)] if tree else [])],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            env=os.environ | ENVIRONMENT,
-            process_group=0,
-        )
-        theirs.close()
+        code, arguments = "from portkit.worker.inside import serve; serve()", [str(tree)] if tree else []
+        self.process, self.connection = children.start(code, arguments, os.environ | ENVIRONMENT)
 
     def stop(self) -> None:
         if self.owner == os.getpid() and self.process.poll() is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+            children.kill(self.process)
         if self.process.stdin:
             self.process.stdin.close()
         self.connection.close()
@@ -80,7 +64,7 @@ def run(
     `last` says that no job will follow, so the server runs this one itself and no second process takes memory.
     Only with `trust` can the job load a checkpoint's own Python.
     """
-    last = last or not CAN_FORK
+    last = last or not children.CAN_FORK
     server, outcome, status = _take(tree), None, None
     try:
         with suppress(EOFError, ConnectionError):

@@ -4,7 +4,6 @@ import gc
 import importlib
 import os
 import pkgutil
-import signal
 import sys
 import tempfile
 import threading
@@ -17,6 +16,8 @@ from typing import IO, Any, NoReturn
 
 from portkit.errors import ConversionError, PortkitError, first_line
 from portkit.events import Reporter
+from portkit.system import children
+from portkit.system.signals import KILLED
 from portkit.worker import outside_code
 
 ENVIRONMENT = {
@@ -26,7 +27,6 @@ ENVIRONMENT = {
     "USE_HUB_KERNELS": "0",
 }
 KEPT_WARM = ("accelerate", "peft", "portkit.", "torch.", "tqdm.", "transformers.")
-CAN_FORK = sys.platform == "linux"  # elsewhere, forking after these imports is unsafe
 
 _parent: Connection | None = None
 _sending = threading.RLock()
@@ -34,7 +34,7 @@ _job: tuple[int, IO[str]]  # in a job: the pipe that closes when the caller dies
 
 
 def died(status: int) -> ConversionError:
-    cause = "was killed, most likely for lack of memory" if status == -signal.SIGKILL else f"died (status {status})"
+    cause = "was killed, most likely for lack of memory" if status == KILLED else f"died (status {status})"
     return ConversionError(f"The worker process {cause}. Check the free memory and disk, and run it again.")
 
 
@@ -52,12 +52,12 @@ def beside(check: Callable[[], None]) -> Iterator[None]:
     If it raises, the job ends at once with that error, whatever the block has done or raised.
     """
     global _parent
-    if not CAN_FORK:
+    if not children.CAN_FORK:
         check()
         yield
         return
     ours, theirs = Pipe(duplex=False)
-    if (child := os.fork()) == 0:
+    if (child := children.fork()) == 0:
         _parent = theirs
         ours.close()
         _do(check)
@@ -77,7 +77,7 @@ def _relay(connection: Connection, child: int) -> None:
             while (event := connection.recv())[0] not in ("result", "error"):
                 send(*event)
             kind, value = event
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        status = children.wait(child)
         if kind != "result":
             _sending.acquire()  # for good: nothing may follow the error
             send("error", value or died(status))
@@ -136,15 +136,13 @@ def _import_for_later(imported: IO[str]) -> None:
 
 def serve() -> None:
     global _parent, _job
-    _parent = Connection(int(sys.argv[1]))
-    lifeline = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _parent, lifeline, trees = children.attach()
     gc.disable()  # importing makes no garbage, and collecting during it costs seconds
     request = _parent.recv()
     last = request[-1]
     try:
-        if len(sys.argv) > 2:
-            pkgutil.resolve_name("portkit.wrappers.vendor:load")(Path(sys.argv[2]))
+        for tree in trees:
+            pkgutil.resolve_name("portkit.wrappers.vendor:load")(Path(tree))
         for library in ("torch", "transformers") if last else ("transformers.modeling_utils",):
             importlib.import_module(library)
         outside_code.guard()
@@ -161,8 +159,8 @@ def serve() -> None:
             os.environ.update(environment | ENVIRONMENT)
             with tempfile.TemporaryFile("w+") as imported:
                 _job = (lifeline, imported)
-                if last or (child := os.fork()) == 0:
+                if last or (child := children.fork()) == 0:
                     _do(lambda: pkgutil.resolve_name(job)(*args))  # noqa: B023
-                send("exit", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+                send("exit", children.wait(child))
                 _import_for_later(imported)
             request = _parent.recv()

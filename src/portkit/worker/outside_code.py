@@ -36,6 +36,7 @@ def guard() -> None:
     modules = [vars(module) for name, module in list(sys.modules.items()) if name.startswith("transformers.")]
     for name in LOADERS:
         load = getattr(home, name)
+        guarded = _guarded(load)
         for names in modules:  # some have imported it by name
             if names.get(name) is load:
-                names[name] = _guarded(load)
+                names[name] = guarded

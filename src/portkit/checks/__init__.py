@@ -1,1 +1,0 @@
-"""The checks that stand between a checkpoint and a wrong file."""

@@ -1,0 +1,112 @@
+"""`portkit.inspect`: a conversion's whole diagnosis, stopping before the first byte."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.quantization import decoded_shapes, quantization_config, quantized_modules
+from portkit.conversion.pipeline import make_job
+from portkit.conversion.write import run_upstream
+from portkit.errors import ConversionError
+from portkit.events import SILENT, Reporter
+from portkit.findings import Findings
+from portkit.intake.options import Options, PathLike
+from portkit.intake.targets import read_target, resolve
+from portkit.patching.registry import all_patches, select
+from portkit.system.workspace import workspace
+from portkit.upstream.sync import ensure
+from portkit.upstream.tree import full_commit
+from portkit.wrappers.job import PlannedFile
+
+# Bits a weight, in rows of whole K-quant blocks and in others. The mixes vary by model, so theirs are typical figures.
+BITS = {
+    "f32": (32, 32),
+    "f16": (16, 16),
+    "bf16": (16, 16),
+    "q8_0": (8.5, 8.5),
+    "q6_k": (6.57, 8.5),
+    "q4_k_m": (4.9, 6.5),
+}
+
+
+@dataclass(frozen=True)
+class Inspection:
+    source: str
+    revision: str | None
+    architecture: str
+    parameters: int
+    dtypes: dict[str, int]  # stored values by type
+    quantization: str | None
+    files: tuple[str, ...]
+    ignored_files: tuple[str, ...]
+    patches: dict[str, str]  # each with the defect that it mends
+    output_bytes: dict[str, int]  # estimates by output type
+    problems: tuple[str, ...]
+    warnings: tuple[str, ...]
+    headers_only: bool
+
+    @property
+    def convertible(self) -> bool:
+        return not self.problems
+
+
+def inspect(
+    target: PathLike,
+    *,
+    source: PathLike | None = None,
+    revision: str | None = None,
+    upstream: str | None = None,
+    skip_checks: Iterable[str] = (),
+    pre_tokenizer: str | None = None,
+    trust_remote_code: bool = False,
+    reporter: Reporter = SILENT,
+) -> Inspection:
+    """Say what a checkpoint is, what is wrong with it and which patches it gets. No weights are downloaded."""
+    resolved, commit = resolve(target, source, revision), full_commit(upstream)
+    options = Options(skip_checks=tuple(skip_checks), pre_tokenizer=pre_tokenizer, trust_remote_code=trust_remote_code)
+    options = replace(resolved.with_defaults(options), outtype="q8_0", upstream_args=("--dry-run",))
+    findings, patches = Findings(options.skip_checks), all_patches(options.wrapper)
+    checkpoint, fired, plan = Checkpoint(resolved.source, {}), tuple[str, ...](), tuple[PlannedFile, ...]()
+    with workspace() as scratch, findings.collecting():
+        reporter.step(f"Reading {resolved.source.label}")
+        checkpoint = read_target(resolved, options, findings, hollow=scratch)
+        fired = tuple(patch.name for patch in select(patches, checkpoint)) if checkpoint.config else ()
+        if _worth_planning(checkpoint, findings):
+            tree = ensure(commit, reporter)
+            reporter.step("Planning the conversion")
+            try:
+                job = make_job(checkpoint, options, resolved.name, scratch, Path(scratch, "out", "planned.gguf"))
+                outcome = run_upstream(job, tree, findings, last=False)
+                fired, plan = outcome.fired, outcome.plan
+            except ConversionError as error:
+                findings.refuse(str(error))
+    dtypes: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        dtypes[tensor.dtype] += tensor.count
+    schemes = sorted({module.scheme for module in quantized_modules(checkpoint).values()} - {"other"})
+    method = quantization_config(checkpoint).get("quant_method")
+    return Inspection(
+        resolved.source.label,
+        resolved.source.revision,
+        checkpoint.architecture,
+        sum(math.prod(shape) for shape in decoded_shapes(checkpoint).values() if shape),
+        dict(dtypes.most_common()),
+        " ".join(filter(None, (method, " + ".join(schemes)))) or None,
+        (*checkpoint.weights, *sorted(checkpoint.files)),
+        checkpoint.ignored,
+        {name: patches[name].defect for name in fired},
+        {kind: sum(file.size(bits) for file in plan) for kind, bits in BITS.items()}
+        if plan and checkpoint.tensors
+        else {},
+        tuple(findings.problems),
+        tuple(findings.warnings),
+        checkpoint.hollow,
+    )
+
+
+def _worth_planning(checkpoint: Checkpoint, findings: Findings) -> bool:
+    """With a file unread, upstream would only trip over what follows from that."""
+    return not findings.problems or (bool(checkpoint.config) and findings.all_skippable and bool(checkpoint.weights))

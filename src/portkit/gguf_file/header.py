@@ -1,0 +1,143 @@
+"""Reads a GGUF's header from a stream.
+
+gguf-py's reader needs the whole file and seconds for a vocabulary. This one also reads bytes that are on their way
+to the disk.
+"""
+
+import math
+import re
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from portkit.errors import InputError, size
+from portkit.gguf_file.types import tensor_type
+
+SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY = 8, 9
+MAX_FIELD = 2**28
+SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+Read = Callable[[int], bytes | memoryview]
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    name: str
+    type: str
+    shape: tuple[int, ...]  # in torch's order
+    offset: int  # from the start of the file
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tensors: tuple[GgufTensor, ...]
+    length: int
+    byte_order: str
+
+    @property
+    def end(self) -> int:
+        return max((tensor.offset + tensor.nbytes for tensor in self.tensors), default=self.length)
+
+    def setting(self, key: str) -> Any:
+        return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")
+
+
+class _Parser:
+    def __init__(self, read: Read, name: str) -> None:
+        self.read, self.name, self.position, self.order = read, name, 0, "<"
+
+    def damaged(self) -> InputError:
+        return InputError(f"{self.name} has a damaged GGUF header. Convert or download it again.")
+
+    def take(self, count: int) -> bytes | memoryview:
+        if count > MAX_FIELD:
+            raise self.damaged()
+        if len(data := self.read(count)) < count:
+            raise InputError(f"{self.name} is cut short inside its header. Convert or download it again.")
+        self.position += count
+        return data
+
+    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        data = self.take(count * struct.calcsize(code))
+        return struct.unpack(f"{self.order}{count}{code}", data)
+
+    def number(self, code: str) -> int:
+        return int(self.numbers(code, 1)[0])
+
+    def string(self) -> str:
+        return str(self.take(self.number("Q")), "utf-8", "surrogateescape")
+
+    def strings(self, count: int) -> list[str]:
+        """In few reads: each string that is still to come has at least its eight bytes of length."""
+        found, data, at, length_at = [], b"", 0, struct.Struct(f"{self.order}Q").unpack_from
+        for left in range(count, 0, -1):
+            if (held := len(data) - at) < 8:
+                data, at = data[at:] + self.take(8 * left - held), 0
+            length, at = length_at(data, at)[0], at + 8
+            if (held := len(data) - at) < length:
+                data, at = data[at:] + self.take(length - held + 8 * (left - 1)), 0
+            found.append(data[at : (at := at + length)].decode("utf-8", "surrogateescape"))
+        return found
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in SCALARS:
+            return self.numbers(SCALARS[kind], 1)[0]
+        if kind == STRING:
+            return self.string()
+        if kind != ARRAY or depth > 4:
+            raise self.damaged()
+        kind, count = self.number("I"), self.number("Q")
+        if kind in SCALARS:
+            return list(self.numbers(SCALARS[kind], count))
+        return self.strings(count) if kind == STRING else [self.value(kind, depth + 1) for _ in range(count)]
+
+
+def parse_header(read: Read, name: str) -> Header:
+    parser = _Parser(read, name)
+    if parser.take(4) != b"GGUF":
+        raise InputError(f"{name} is not a GGUF file. Check the path, or download it again.")
+    if parser.number("I") > 0xFFFF:
+        parser.order = ">"
+    tensor_count, key_count = parser.numbers("Q", 2)
+    metadata = {parser.string(): parser.value(parser.number("I")) for _ in range(key_count)}
+    entries = []
+    for _ in range(tensor_count):
+        tensor, rank = parser.string(), parser.number("I")
+        if rank > 8:
+            raise parser.damaged()
+        entries.append((tensor, parser.numbers("Q", rank)[::-1], parser.number("I"), parser.number("Q")))
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise parser.damaged()
+    start = -(-parser.position // alignment) * alignment
+    tensors = []
+    for tensor, shape, kind, offset in entries:
+        stored = tensor_type(kind)
+        nbytes = math.prod(shape) // stored.block * stored.block_bytes
+        tensors.append(GgufTensor(tensor, stored.name, shape, start + offset, nbytes))
+    return Header(metadata, tuple(tensors), parser.position, parser.order)
+
+
+def read_header(path: Path) -> Header:
+    """The header of a complete file."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Convert or download it again.")
+    with path.open("rb") as file:
+        header = parse_header(file.read, path.name)
+    if (actual := path.stat().st_size) < header.end:
+        raise InputError(
+            f"{path.name} is cut short: it lacks the last {size(header.end - actual)} of {size(header.end)}. "
+            "Convert or download it again."
+        )
+    return header
+
+
+def shards(path: Path) -> list[Path]:
+    """Every file of the model that `path` belongs to, in order."""
+    if not (match := SHARD.fullmatch(path.name)):
+        return [path]
+    return [path.with_name(f"{match[1]}-{i + 1:05}-of-{match[3]}.gguf") for i in range(int(match[3]))] or [path]

@@ -1,0 +1,91 @@
+"""Checks that a GGUF is whole and that its values are finite, in one pass over its bytes."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from portkit.errors import ConversionError, InputError
+from portkit.gguf_file.header import GgufTensor, parse_header
+from portkit.gguf_file.types import EXPONENTS, tensor_type
+from portkit.system.machine import pieces_of
+
+PIECE = 2**20
+
+
+@dataclass(frozen=True)
+class Scan:
+    size: int
+    sha256: str
+    not_finite: tuple[GgufTensor, ...]
+
+
+class _Stream:
+    """Reads across chunks, and copies only what straddles two."""
+
+    def __init__(self, chunks: Iterable[memoryview]) -> None:
+        self.chunks, self.rest, self.position = iter(chunks), memoryview(b""), 0
+
+    def read(self, count: int) -> memoryview:
+        data, self.rest = self.rest[:count], self.rest[count:]
+        if len(data) < count:
+            joined = bytearray(data)
+            while len(joined) < count and (chunk := next(self.chunks, None)) is not None:
+                self.rest = chunk[count - len(joined) :]
+                joined += chunk[: count - len(joined)]
+            data = memoryview(joined)
+        self.position += len(data)
+        return data
+
+
+def is_finite(data: bytes | memoryview, kind: str, byte_order: str = "<") -> bool:
+    import numpy as np
+
+    item, floats, exponent = EXPONENTS[kind]
+    values = np.frombuffer(data, (byte_order if kind in ("F32", "F16") else "<") + item)
+    if floats != slice(None):
+        values = values.reshape(-1, tensor_type(kind).block_bytes // values.itemsize)[:, floats]
+    if not values.size:
+        return True
+    # As signed integers, the positive floats come last, and as unsigned ones the negative.
+    sign = 1 << 8 * values.itemsize - 1
+    return bool(values.view(values.dtype.str.replace("u", "i")).max() < exponent and values.max() < sign | exponent)
+
+
+def not_finite(chunks: Iterable[memoryview], strict: bool = True) -> tuple[GgufTensor, ...]:
+    """The tensors that hold a NaN or an Inf. `strict` allows nothing but padding after the last tensor."""
+    stream, faulty = _Stream(chunks), []
+    try:
+        header = parse_header(stream.read, "The output")
+    except InputError as error:
+        raise ConversionError(str(error)) from error
+    for tensor in sorted(header.tensors, key=lambda tensor: tensor.offset):
+        stream.read(max(0, tensor.offset - stream.position))
+        step = PIECE - PIECE % (tensor_type(tensor.type).block_bytes or 1)
+        checked = tensor.type in EXPONENTS and not tensor.name.endswith(("_min", "_max"))  # clamps may be infinite
+        for start in range(0, tensor.nbytes, step):
+            data = stream.read(count := min(step, tensor.nbytes - start))
+            if len(data) < count:
+                raise ConversionError(f"The output ends inside {tensor.name}. Check the free disk space.")
+            if checked and not is_finite(data, tensor.type, header.byte_order):
+                faulty.append(tensor)
+                checked = False
+    stream.read(-stream.position % header.metadata.get("general.alignment", 32))
+    if strict and stream.read(1):
+        raise ConversionError("The output is longer than its header says. Report this with --verbose.")
+    return tuple(faulty)
+
+
+def scan(path: Path) -> Scan:
+    """Of a complete file."""
+    digest = hashlib.sha256()
+
+    def hashed() -> Iterator[memoryview]:
+        for piece in pieces_of(path):
+            digest.update(piece)
+            yield piece
+
+    faulty = not_finite(pieces := hashed(), strict=False)
+    for _ in pieces:
+        pass
+    return Scan(path.stat().st_size, digest.hexdigest(), faulty)

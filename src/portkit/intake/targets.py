@@ -1,0 +1,91 @@
+"""Resolves what the user named to a source, and reads it."""
+
+import difflib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint.read import read_settings, with_weights
+from portkit.checkpoint.source import Source, open_source
+from portkit.checkpoint.static import check_settings, check_tensors
+from portkit.errors import InputError
+from portkit.findings import Findings
+from portkit.intake.options import Options, PathLike
+from portkit.intake.port import Port, builtin_ports, find_port, open_port
+
+
+@dataclass(frozen=True)
+class Target:
+    source: Source
+    port: Port | None
+
+    @property
+    def name(self) -> str | None:
+        """The name for the metadata, if the port or the hub id gives one."""
+        if self.port and self.port.settings.source:
+            return self.port.settings.source.repo.rpartition("/")[2]
+        return self.source.repo.rpartition("/")[2] if self.source.repo else None
+
+    @property
+    def file_stem(self) -> str:
+        return self.name or (self.source.folder.resolve().name if self.source.folder else "model")
+
+    def with_defaults(self, options: Options) -> Options:
+        if not self.port:
+            return options
+        settings = self.port.settings
+        return replace(
+            options,
+            outtype=options.outtype or settings.outtype,
+            model_name=options.model_name or settings.model_name,
+            pre_tokenizer=options.pre_tokenizer or settings.pre_tokenizer,
+            wrapper=self.port.wrapper,
+        )
+
+
+def resolve(target: PathLike | Port, source: PathLike | None = None, revision: str | None = None) -> Target:
+    """A port's name, else a port folder, a checkpoint folder or a hub id."""
+    port = target if isinstance(target, Port) else find_port(target, named=source is not None)
+    if port is None:
+        assert not isinstance(target, Port)
+        if source is not None:
+            if Path(target, "port.toml").exists():
+                open_port(target)  # says why it is none
+            raise InputError(f"--source gives a port its weights, and {target} is not a port. See `portkit list`.")
+        try:
+            return Target(open_source(target, revision), None)
+        except InputError as error:
+            if near := difflib.get_close_matches(str(target), builtin_ports(), 1, 0.7):
+                raise InputError(f"{error} Did you mean the port {near[0]}?") from error
+            raise
+    if port.settings.kind == "adapter":
+        raise InputError(
+            f"{port.name} is a port for adapters. Run `portkit convert-lora ADAPTER`: it gets its patches."
+        )
+    if source is not None:
+        return Target(open_source(source, revision), port)
+    if port.settings.source is None:
+        raise InputError(f"The port {port.name} has no checkpoint of its own. Give yours with --source.")
+    return Target(open_source(port.settings.source.repo, revision or port.settings.source.revision), port)
+
+
+def read_target(
+    target: Target, options: Options, findings: Findings, *, hollow: Path | None = None, adapter: Adapter | None = None
+) -> Checkpoint:
+    """Problems are left in `findings`."""
+    mistral = options.has("--mistral-format")
+    config = "params.json" if mistral else "config.json"
+    checkpoint = read_settings(target.source, findings, code=options.trust_remote_code, config=config)
+    check_settings(checkpoint, findings, adapter)
+    if target.port and checkpoint.config and not checkpoint.model_type.startswith(target.port.settings.family):
+        findings.refuse(
+            f"The port {target.port.name} is for {target.port.settings.family} models, and {target.source.label} is "
+            f"{checkpoint.model_type or 'of no stated model_type'}. Convert it without the port."
+        )
+    if options.has("--vocab-only"):
+        return checkpoint
+    before = len(findings.problems)
+    checkpoint = with_weights(checkpoint, findings, hollow=hollow, mistral=mistral)
+    if len(findings.problems) == before:
+        check_tensors(checkpoint, findings)
+    return checkpoint

@@ -1,0 +1,101 @@
+"""Holds an adapter against its base. For workers only."""
+
+import re
+from typing import Any
+
+from portkit.checkpoint import Adapter, Checkpoint, tensors
+from portkit.checkpoint.adapter import MERGE, pairs, pattern_value
+from portkit.checkpoint.model import OTHER_TOWERS
+from portkit.errors import some
+from portkit.findings import Findings
+from portkit.reference import modeling
+from portkit.reference.modeling import short
+
+
+def expert_parameter(adapter: Adapter, module: str, model: Any) -> tuple[str, Any] | None:
+    """The name and value of the stacked parameter that a `target_parameters` pair adapts.
+
+    peft wraps the module once for each targeted parameter, so the number of `base_layer`s tells which one it is.
+    """
+    targets = adapter.config.get("target_parameters") or ()
+    owner, found = next(((n, m) for n, m in model.named_modules() if short(n) == short(module)), ("", None))
+    stacks = [
+        (name, value)
+        for name, value in (found.named_parameters(recurse=False) if found is not None else ())
+        if value.ndim == 3 and any(f".{owner}.{name}".endswith(f".{target}") for target in targets)
+    ]
+    depth = module.count(".base_layer")
+    return stacks[-1 - depth] if depth < len(stacks) else None
+
+
+def pattern_keys(checkpoint: Checkpoint) -> dict[str, str]:
+    """For each adapted module, the name that peft holds against rank_pattern and alpha_pattern."""
+    assert checkpoint.adapter is not None
+    keys = {name: name for name in pairs(checkpoint.adapter)}
+    if checkpoint.adapter.config.get("target_parameters") and (model := modeling.skeleton(checkpoint)):
+        for name in keys:
+            if stack := expert_parameter(checkpoint.adapter, name, model):
+                keys[name] = f"{name.replace('.base_layer', '')}.{stack[0]}"
+    return keys
+
+
+def check_fit(checkpoint: Checkpoint, findings: Findings) -> None:
+    adapter = checkpoint.adapter
+    assert adapter is not None
+    found = pairs(adapter)
+    # For an embedding it is A that starts at zero.
+    live = [name for name, pair in found.items() if not any(tensors.is_zero(adapter.tensors[n]) for n in pair.values())]
+    if not live:
+        findings.warn("Every lora_B is all zero, so this adapter changes nothing. Was it saved before training?")
+    if towers := [name for name in live if OTHER_TOWERS.search(name)]:
+        findings.refuse(
+            f"llama.cpp applies adapters to the language model only, not to {some(towers, 1)}. {MERGE}", "targets"
+        )
+    _check_saved_layers(checkpoint, adapter, findings)
+    if (model := modeling.skeleton(checkpoint)) is None:
+        findings.warn(f"transformers can't build {checkpoint.architecture}, so the adapter's shapes were not checked.")
+    stored = {short(name): info.shape for name, info in checkpoint.tensors.items()}
+    modules = {short(name): module for name, module in model.named_modules()} if model else {}
+    ends = (model.get_input_embeddings(), model.get_output_embeddings()) if model else (None, None)
+    misfits, keys = [], pattern_keys(checkpoint)
+    for name, pair in found.items():
+        (rank, columns), (rows, _) = adapter.tensors[pair["A"]].shape, adapter.tensors[pair["B"]].shape
+        module = modules.get(short(name))
+        wanted = stored.get(f"{short(name)}.weight") if not model else None
+        if model and (stack := expert_parameter(adapter, name, model)):
+            experts, *sides = stack[1].shape
+            wanted, rank = tuple(sides), rank // experts
+        elif hasattr(module, "weight") and module is not None:
+            flipped = "embedding" in pair["A"].rpartition(".")[2] or type(module).__name__ == "Conv1D"
+            wanted = tuple(module.weight.shape)[:: -1 if flipped else 1]
+        elif model and "auto_map" not in checkpoint.config and not re.search(r"experts\.\d|block_sparse_moe", name):
+            misfits.append(f"{pair['A']} adapts a module that the base doesn't have")
+        if wanted and wanted != (rows, columns):
+            misfits.append(f"{pair['A']} and its B make a {[rows, columns]} matrix, and the base has {list(wanted)}")
+        elif rank != (stated := pattern_value(adapter.config.get("rank_pattern"), keys[name], adapter.config["r"])):
+            misfits.append(f"{pair['A']} has rank {rank}, and adapter_config.json says {stated}")
+        if module is not None and module in ends and ends[1] is not None and _tied(model):
+            findings.refuse(
+                f"A GGUF adapter can't adapt {short(name)} when the head is tied to the embeddings. {MERGE}"
+            )
+    if misfits:
+        more = f" ({len(misfits) - 1} more don't fit)" if len(misfits) > 1 else ""
+        findings.refuse(f"{misfits[0]}{more}. Give --base the model that the adapter was trained on.", "shapes")
+
+
+def _tied(model: Any) -> bool:
+    return bool(getattr(model.config, "tie_word_embeddings", False))
+
+
+def _check_saved_layers(checkpoint: Checkpoint, adapter: Adapter, findings: Findings) -> None:
+    """Upstream drops the base layers that peft saves, which is right only if they still equal the base's."""
+    stored = {short(name): info for name, info in checkpoint.tensors.items()}
+    for name, info in adapter.tensors.items():
+        if not name.endswith(".base_layer.weight"):
+            continue
+        if not stored:
+            findings.warn(
+                f"{name} is taken to equal the base's. To have that checked, give --base a folder with weights."
+            )
+        elif short(name) in stored and not tensors.equal(info, stored[short(name)]):
+            findings.refuse(f"A GGUF adapter can't express {name}, which differs from the base's. {MERGE}")

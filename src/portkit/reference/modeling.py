@@ -1,0 +1,119 @@
+"""transformers' view of a checkpoint: its config, its model class, and a weightless model. For workers only."""
+
+import copy
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.model import text_level
+
+LOADING = {"use_kernels": False}
+# How the model is stored and which code runs it. An attention implementation can name a kernel on the hub.
+NOT_ARITHMETIC = ("quantization_config", "auto_map", "attn_implementation", "_attn_implementation")
+WRAPPER_PARTS = ("base_model", "model", "language_model", "backbone", "transformer", "base_layer")
+FIELD_ERROR = re.compile(r"Validation error for field '(\w+)'")
+
+
+def is_known(checkpoint: Checkpoint) -> bool:
+    """Whether this transformers has the architecture. It imports no model."""
+    model_type = str(checkpoint.config.get("model_type"))
+    return model_type in transformers.CONFIG_MAPPING and checkpoint.architecture in transformers.__all__
+
+
+def model_class(checkpoint: Checkpoint) -> Any:
+    found = getattr(transformers, checkpoint.architecture, None) if is_known(checkpoint) else None
+    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
+
+
+def raw_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    raw = copy.deepcopy(checkpoint.config)
+    if "attention_head_dim" in checkpoint.settings:  # the older key, which transformers 5 ignores for its default
+        text_level(raw)["head_dim"] = checkpoint.head_size
+    return raw
+
+
+def load_config(raw: dict[str, Any], warn: Callable[[str], None] = lambda _: None) -> Any:
+    """The config of the float model. A field that transformers rejects is retyped if it can be, or else left out."""
+    raw = copy.deepcopy(raw)
+    levels = [raw, *(value for value in raw.values() if isinstance(value, dict))]
+    for level in levels:
+        for name in NOT_ARITHMETIC:
+            level.pop(name, None)
+        if type(pad := level.get("pad_token_id")) is int and pad >= level.get("vocab_size", pad + 1):
+            level["pad_token_id"] = None
+    while True:
+        try:
+            return transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(copy.deepcopy(raw))
+        except Exception as error:
+            key = match[1] if (match := FIELD_ERROR.search(str(error))) else None
+            if not key or not (holders := [level for level in levels if key in level]):
+                raise
+            for level in holders:
+                if type(level[key]) is int:
+                    level[key] = float(level[key])
+                else:
+                    warn(f"config.json: transformers rejects the value {level.pop(key)!r} of {key}.")
+
+
+def weightless(cls: Any, config: Any) -> Any:
+    with torch.device("meta"):
+        return cls._from_config(copy.deepcopy(config))
+
+
+def skeleton(checkpoint: Checkpoint) -> Any:
+    """The model on the meta device, or None if transformers can't build it."""
+    try:
+        return weightless(cls, load_config(raw_config(checkpoint))) if (cls := model_class(checkpoint)) else None
+    except Exception:
+        return None
+
+
+def load_weightless(cls: Any, config: Any, shapes: Mapping[str, tuple[int, ...] | None]) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report on loading tensors of these names and shapes into it."""
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items() if shape is not None}
+    options = {"device_map": "meta", "ignore_mismatched_sizes": True, "output_loading_info": True, **LOADING}
+    model, report = cls.from_pretrained(None, config=copy.deepcopy(config), state_dict=tensors, **options)
+    return model, report
+
+
+def short(name: str) -> str:
+    """A name without the wrappers that differ between libraries and their versions."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_PARTS)
+
+
+def aligned(checkpoint: Checkpoint) -> Checkpoint:
+    """Upstream finds a language model under any `language_model.` prefix. Rename it to where transformers looks."""
+    stored, cls = checkpoint.embeddings, model_class(checkpoint)
+    if not stored or "language_model." not in stored or not cls:
+        return checkpoint
+    model, report = load_weightless(
+        cls, load_config(raw_config(checkpoint)), {stored: checkpoint.tensors[stored].shape}
+    )
+    wanted = name_of(model, model.get_input_embeddings()) or stored
+    if not report["unexpected_keys"] or short(wanted) != short(stored):
+        return checkpoint
+    moves = {stored.removesuffix(short(stored)): wanted.removesuffix(short(wanted))}
+    if checkpoint.head and (head := name_of(model, model.get_output_embeddings())):
+        moves = {checkpoint.head.removesuffix("weight"): head.removesuffix("weight"), **moves}
+
+    def moved(name: str) -> str:
+        return next((new + name.removeprefix(old) for old, new in moves.items() if name.startswith(old)), name)
+
+    return replace(checkpoint, tensors={moved(name): info for name, info in checkpoint.tensors.items()})
+
+
+def name_of(model: Any, module: Any) -> str | None:
+    return next((f"{name}.weight" for name, other in model.named_modules() if other is module), None)
+
+
+def default_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What transformers assumes for the language model where config.json is silent."""
+    try:
+        return dict(transformers.CONFIG_MAPPING[checkpoint.model_type]().to_dict())
+    except Exception:
+        return {}

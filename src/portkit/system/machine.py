@@ -1,0 +1,90 @@
+"""Facts about this machine and this installation."""
+
+import hashlib
+import mmap
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import platformdirs
+
+from portkit.errors import ConversionError, size
+
+LIBRARIES = ("portkit", "numpy", "peft", "safetensors", "sentencepiece", "tokenizers", "torch", "transformers")
+
+
+def cache_dir(*parts: str) -> Path:
+    root = Path(os.environ.get("PORTKIT_CACHE") or platformdirs.user_cache_dir("portkit"))
+    folder = root.absolute().joinpath(*parts)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def yield_to_others() -> None:
+    """Lower this thread's priority. Importing and hashing the output can't be spread over cores, so they go first."""
+    if sys.platform == "linux":  # where a thread has a priority of its own
+        with suppress(OSError):
+            thread = threading.get_native_id()
+            os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + 4)
+
+
+def page_aligned(count: int) -> memoryview:
+    """A buffer that the disk can be written from directly."""
+    pages = mmap.mmap(-1, count, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):  # with huge pages, the disk takes a buffer in few requests
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)
+
+
+def pieces_of(path: Path) -> Iterator[memoryview]:
+    """A file's bytes, in one buffer that each piece overwrites."""
+    buffer = memoryview(bytearray(2**19))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            yield buffer[:count]
+
+
+def usable_memory() -> int:
+    """Bytes that a model may take. PORTKIT_MEMORY_GB overrides it."""
+    import psutil
+
+    if stated := os.environ.get("PORTKIT_MEMORY_GB"):
+        return int(float(stated) * 1e9)
+    available = psutil.virtual_memory().available
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.is_file() and (limit := container.read_text().strip()).isdigit():
+        available = min(available, int(limit))
+    return int(available * 0.6)
+
+
+def require_disk(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < needed:
+        raise ConversionError(
+            f"Too little disk space: this needs {size(needed)}, and {folder} has {size(free)} free. "
+            "Free some space, or write to another disk."
+        )
+
+
+def library_versions() -> dict[str, str]:
+    versions = {}
+    for name in LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

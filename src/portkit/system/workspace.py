@@ -1,0 +1,86 @@
+"""Temporary folders that never outlive a run for long, and atomic publishing from them."""
+
+import json
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from portkit.system.files import flush, is_ours
+from portkit.system.machine import cache_dir
+from portkit.system.signals import uninterrupted
+
+PREFIX = ".portkit-tmp-"
+ALIVE = ".alive"
+JOURNAL = "publishing.json"
+STARTING_SECONDS = 60
+
+
+def _sweep(parent: Path) -> None:
+    """Clear up after killed runs. A live run holds the lock on its ALIVE file, and takes it before it writes."""
+    for folder in parent.glob(PREFIX + "*"):
+        with suppress(OSError, ValueError):  # filelock's Timeout is an OSError
+            used = any(entry.name != ALIVE for entry in folder.iterdir())
+            if is_ours(folder) and (used or time.time() - folder.stat().st_mtime > STARTING_SECONDS):
+                with FileLock(folder / ALIVE, timeout=0):
+                    _finish_publishing(folder)
+                shutil.rmtree(folder)
+
+
+@contextmanager
+def workspace(parent: Path | None = None) -> Iterator[Path]:
+    """A private folder in `parent` (by default the system's), removed afterwards."""
+    parent = (parent or Path(tempfile.gettempdir())).resolve()
+    _sweep(parent)
+    folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
+    try:
+        with ExitStack() as stack:
+            with suppress(OSError, NotImplementedError):  # a file system without locks, where nothing is swept either
+                stack.enter_context(FileLock(folder / ALIVE, thread_local=False))
+            yield folder
+    finally:
+        if not (folder / JOURNAL).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def publish(folder: Path, names: Mapping[str, str], entry: str | None = None) -> None:
+    """Move finished files from a workspace into its parent, as one set.
+
+    Several renames can't be one atomic step. So `entry`, the shard through which a split model is opened, is taken
+    away first and comes back last: no mix of old and new shards ever loads. A journal lets the next run in that
+    folder complete the renames after a kill.
+    """
+    for part in names:
+        flush(folder / part)
+    (folder / "journal").write_text(json.dumps({"names": dict(names), "entry": entry}))
+    flush(folder / "journal")
+    _sweep(folder.parent)
+    with uninterrupted():
+        (folder / "journal").rename(folder / JOURNAL)
+        _finish_publishing(folder)
+
+
+def _finish_publishing(folder: Path) -> None:
+    if not (folder / JOURNAL).exists():
+        return
+    journal = json.loads((folder / JOURNAL).read_text())
+    waiting = {Path(part).name: Path(name).name for part, name in journal["names"].items() if (folder / part).exists()}
+    with FileLock(cache_dir("locks") / "publishing"):  # or two runs to one path could each land a part of their set
+        if journal["entry"] in waiting.values():
+            (folder.parent / journal["entry"]).unlink(missing_ok=True)
+        for part in sorted(waiting, key=lambda part: waiting[part] == journal["entry"]):
+            (folder / part).replace(folder.parent / waiting[part])
+    with suppress(OSError):  # some file systems can't sync a folder
+        flush(folder.parent)
+    (folder / JOURNAL).unlink()
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with workspace(path.parent) as folder:
+        (folder / "text").write_text(text, encoding="utf-8")
+        flush(folder / "text")
+        (folder / "text").replace(path)

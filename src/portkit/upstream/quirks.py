@@ -1,0 +1,35 @@
+"""What llama.cpp's runtime does for one family and not for the others, read from its source at the pin."""
+
+import re
+
+# These scale attention by the head size, but at exactly this depth by the width per head.
+SCALE_BY_WIDTH = {"gemma2": 46, "gemma3": 62}
+# The tensors that the runtime multiplies through its LoRA-aware path.
+ADAPTED = re.compile(
+    r"token_embd|output|attn_(q|k|v|qkv|gate|qkv_gate|output)|ffn_(gate|up|down|gate_up)(_exps|_shexp)?"
+    r"|ffn_gate_inp(_shexp)?|ssm_(in|out|x|dt|alpha|beta|ba|beta_alpha\w*)|shortconv\.(in|out)_proj"
+)
+# Architectures whose graphs multiply some of those directly.
+DIRECT = re.compile(
+    r"bailingmoe3|clef|deepseek[2-9].*|dots3note|glm-dsa|glm5.*|granite.?switch|hy.v4|kimi.*|metis.*"
+    r"|mistral.?(large)?4|plm|xing.*"
+)
+DIRECT_STILL_ADAPTED = re.compile(r"ffn_(gate|up|down)_(exps|shexp)")
+
+
+def attention_scalar(architecture: str, layers: int, width: int, heads: int, head_size: int) -> int | None:
+    """The number by whose root the runtime divides attention scores, for the families whose configs state one."""
+    if architecture not in SCALE_BY_WIDTH:
+        return None
+    return width // heads if layers == SCALE_BY_WIDTH[architecture] else head_size
+
+
+def applies_adapter(architecture: str, tensor: str) -> bool:
+    """`tensor` is a GGUF name without `.weight`."""
+    adapted = DIRECT_STILL_ADAPTED if DIRECT.fullmatch(architecture) else ADAPTED
+    return bool(adapted.fullmatch(re.sub(r"^((enc|dec)\.)?blk\.\d+\.", "", tensor)))
+
+
+def harmless_name(model_type: str, strips_spaces: bool) -> str:
+    """The runtime strips spaces after special tokens if the name has "phi3" in it, which doesn't suit Phi-4."""
+    return model_type if strips_spaces else model_type.replace("phi3", "phi")

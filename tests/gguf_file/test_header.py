@@ -1,0 +1,34 @@
+from dataclasses import astuple
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from portkit import InputError
+from portkit.gguf_file.header import read_header
+from portkit.gguf_file.types import tensor_type
+from tests.support import gguf_py, metadata, read_gguf
+
+
+def test_the_gguf_reader_agrees_with_upstreams(good_gguf):
+    header = read_header(good_gguf)
+    assert header.metadata == metadata(good_gguf)
+    theirs = [
+        (t.name, t.tensor_type.name, tuple(t.shape[::-1]), t.data_offset, t.n_bytes)
+        for t in read_gguf(good_gguf).tensors
+    ]
+    assert [(t.name, t.type, t.shape, t.offset, t.nbytes) for t in header.tensors] == theirs
+
+
+def test_the_gguf_reader_knows_every_type_of_the_pin():
+    theirs = {int(kind): (kind.name, *sizes) for kind, sizes in gguf_py().GGML_QUANT_SIZES.items()}
+    assert theirs == {number: astuple(tensor_type(number))[1:] for number in theirs}
+
+
+@given(st.integers(0, 1500), st.binary(min_size=1, max_size=8))
+def test_a_damaged_gguf_is_refused_or_still_fits_its_file(good_gguf, tmp_path, at, noise):
+    raw = good_gguf.read_bytes()
+    (tmp_path / "m.gguf").write_bytes(raw[:at] + noise + raw[at + len(noise) :])
+    try:
+        assert read_header(tmp_path / "m.gguf").end <= len(raw)
+    except InputError as error:
+        assert "m.gguf" in str(error)

@@ -1,0 +1,25 @@
+import os
+import subprocess
+import sys
+
+from portkit.system.machine import cache_dir
+from portkit.upstream.sync import ensure
+from portkit.upstream.tree import pin
+
+SCRIPT = """
+import sys, pathlib
+from portkit.wrappers import vendor
+
+vendor.load(pathlib.Path(sys.argv[1]))
+import library
+"""
+
+
+def test_the_converters_bytecode_goes_to_the_cache_and_a_librarys_stays_beside_it(tmp_path):
+    (tmp_path / "library.py").touch()
+    tree = ensure(pin())
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    subprocess.run([sys.executable, "-c", SCRIPT, tree], cwd=tmp_path, env=environment, check=True)
+    assert list(tmp_path.glob("__pycache__/library.*.pyc"))
+    assert list(cache_dir("bytecode", *tree.parts[1:]).rglob("gguf_writer.*.pyc"))
+    assert not list(tree.rglob("__pycache__"))

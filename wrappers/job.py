@@ -1,0 +1,75 @@
+"""What passes between the caller and the worker that runs upstream."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from portkit.checkpoint import Checkpoint
+from portkit.gguf_file.scan import Scan
+
+PART = ".part"
+# With these, upstream writes a part of the model or a companion to it.
+PARTIAL_FLAGS = ("--mmproj", "--mtp", "--ple-only", "--no-ple", "--dspark", "--vocab-only", "--target-model-dir")
+
+
+@dataclass(frozen=True)
+class PlannedTensor:
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+    def size(self, bits: float, fallback_bits: float) -> int:
+        """llama-quantize falls back to a wider type where a row doesn't fill a K-quant's blocks."""
+        return int(math.prod(self.shape) * (fallback_bits if self.shape and self.shape[-1] % 256 else bits) / 8)
+
+
+@dataclass(frozen=True)
+class PlannedFile:
+    path: Path
+    tensors: tuple[PlannedTensor, ...]
+    header_bytes: int  # an estimate
+
+    def size(self, bits: tuple[float, float] | None = None) -> int:
+        """As planned, or with the matrices that are not kept in F32 at these many bits a weight."""
+        if bits is None:
+            return self.header_bytes + sum(tensor.nbytes for tensor in self.tensors)
+        resized = [tensor for tensor in self.tensors if tensor.type in ("F16", "BF16", "Q8_0")]
+        return self.size() + sum(tensor.size(*bits) - tensor.nbytes for tensor in resized)
+
+
+@dataclass(frozen=True)
+class Job:
+    checkpoint: Checkpoint
+    folder: Path
+    arguments: tuple[str, ...]
+    patches: tuple[str, ...]
+    wrapper: Path | None = None
+    skip_checks: tuple[str, ...] = ()
+    pre_tokenizer: str | None = None
+    trust_remote_code: bool = False
+    plan_only: bool = False
+    then_bits: float = 0  # bits a weight of a second file that will be made from this one
+
+    @property
+    def final(self) -> bool:
+        return not self.then_bits
+
+    @property
+    def whole_model(self) -> bool:
+        return not any(word.partition("=")[0] in PARTIAL_FLAGS for word in self.arguments)
+
+    def disk_needed(self, plan: tuple[PlannedFile, ...]) -> int:
+        needed = sum(file.size() for file in plan)
+        if not self.final:
+            bits = (self.then_bits, max(self.then_bits, 8.5))
+            needed += sum(tensor.size(*bits) for file in plan for tensor in file.tensors)
+        return needed
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: tuple[PlannedFile, ...]
+    scans: tuple[Scan, ...]  # one for each file that was written
+    fired: tuple[str, ...]
+    printed: tuple[str, ...]  # by a run that planned no file

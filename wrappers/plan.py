@@ -1,0 +1,110 @@
+"""Checks what upstream is about to write, before the first byte."""
+
+import inspect
+import math
+from contextlib import suppress
+from typing import Any
+
+from portkit.checkpoint import Checkpoint, tensors
+from portkit.checkpoint.adapter import MERGE
+from portkit.errors import some
+from portkit.findings import Findings
+from portkit.patching import Metadata
+from portkit.reference import modeling
+from portkit.upstream import quirks
+
+ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function", "mlp_hidden_act", "mamba_hidden_act")
+SAME_ACTIVATION = dict.fromkeys(
+    ("gelu_new", "gelu_fast", "gelu_python", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate"), "gelu"
+) | {"swish": "silu"}
+# Switches that change the arithmetic and no tensor, and that no GGUF key records.
+UNRECORDED = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "apply_residual_connection_post_layernorm")
+# Up to the model's context length these are plain RoPE.
+PLAIN_ROPE = ("default", "dynamic", "mrope")
+
+
+def check_plan(model: Any, writer: Any, checkpoint: Checkpoint, findings: Findings) -> None:
+    """For a whole language model that transformers knows."""
+    metadata = Metadata(writer)
+    shapes = {name: info.shape for shard in writer.tensors for name, info in shard.items()}
+    _check_agreement(metadata, shapes, findings)
+    _check_head(checkpoint, shapes, findings)
+    defaults = modeling.default_settings(checkpoint)
+    for key, value, assumed in _ignored_settings(model, metadata, shapes, checkpoint, defaults):
+        findings.refuse(
+            f"config.json sets {key} to {value}, but llama.cpp's {writer.arch} would silently use {assumed}. "
+            "If the config is wrong, mend it; if not, llama.cpp can't run this model.",
+            "settings",
+        )
+
+
+def check_finite_metadata(writer: Any, findings: Findings) -> None:
+    for key, value in Metadata(writer).items():
+        if isinstance(value, float) and not math.isfinite(value):
+            findings.refuse(f"The setting {key} would be {value}. Give it a finite value in config.json.", "values")
+
+
+def check_targets(writer: Any, findings: Findings) -> None:
+    pairs = (name for shard in writer.tensors for name in shard if name.endswith(".lora_a"))
+    names = [name.removesuffix(".weight.lora_a") for name in pairs]
+    if ignored := [name for name in names if not quirks.applies_adapter(writer.arch, name)]:
+        findings.refuse(f"llama.cpp's {writer.arch} would ignore the adapter on {some(ignored)}. {MERGE}", "targets")
+
+
+def _check_agreement(metadata: Metadata, shapes: dict[str, Any], findings: Findings) -> None:
+    faults = []
+    tokens, rows = len(metadata.get("tokenizer.ggml.tokens", ())), shapes.get("token_embd.weight", [0])[0]
+    if tokens and rows and tokens != rows:
+        faults.append(f"{tokens:,} tokens for {rows:,} embedding rows")
+    may_be_dense = any("dense" in key or "interleave" in key for key in metadata)
+    if metadata.get("{arch}.expert_count", 0) > 1 and not may_be_dense and not any("_exps" in name for name in shapes):
+        faults.append(f"{metadata['{arch}.expert_count']} experts and no expert tensor")
+    for fault in faults:
+        findings.refuse(
+            f"llama.cpp's converter would declare {fault}, and such a file doesn't load. "
+            "If you left out a patch, put it back; otherwise check config.json.",
+            "metadata",
+        )
+
+
+def _check_head(checkpoint: Checkpoint, shapes: dict[str, Any], findings: Findings) -> None:
+    if not checkpoint.head or not checkpoint.embeddings or "output.weight" in shapes or checkpoint.hollow:
+        return
+    head, embeddings = checkpoint.tensors[checkpoint.head], checkpoint.tensors[checkpoint.embeddings]
+    if head.shape == embeddings.shape and not tensors.equal(head, embeddings):
+        findings.refuse(
+            f"{checkpoint.head} is a trained output head, but llama.cpp's {checkpoint.model_type} always reuses the "
+            "embeddings and would drop it. Train with the head tied to the embeddings.",
+            "head",
+        )
+
+
+def _ignored_settings(
+    model: Any, metadata: Metadata, shapes: dict[str, Any], checkpoint: Checkpoint, defaults: dict[str, Any]
+) -> list[tuple[str, Any, Any]]:
+    settings, ignored = checkpoint.settings, []
+    for key in (*ACTIVATION_KEYS, *UNRECORDED):
+        value, assumed = settings.get(key), defaults.get(key)
+        if not isinstance(value, (str, bool)) or assumed is None or _converter_reads(model, key):
+            continue
+        if SAME_ACTIVATION.get(str(value), value) != SAME_ACTIVATION.get(assumed, assumed):
+            ignored.append((key, value, assumed))
+    kind = checkpoint.rope["rope_type"]
+    scaled = "{arch}.rope.scaling.type" in metadata or any(name.startswith("rope_f") for name in shapes)
+    if kind not in PLAIN_ROPE and not scaled and checkpoint.rope.get("factor") != 1:
+        ignored.append(("the rope type", kind, "unscaled RoPE"))
+    if str(settings.get("position_embedding_type")).startswith("relative_key"):
+        ignored.append(("position_embedding_type", settings["position_embedding_type"], "absolute positions"))
+    if scalar := settings.get("query_pre_attn_scalar"):
+        sizes = ("block_count", "embedding_length", "attention.head_count", "attention.key_length")
+        used = quirks.attention_scalar(metadata.writer.arch, *(metadata.get(f"{{arch}}.{key}", 0) for key in sizes))
+        if used not in (None, scalar):
+            ignored.append(("query_pre_attn_scalar", scalar, used))
+    return ignored
+
+
+def _converter_reads(model: Any, key: str) -> bool:
+    """Whether the family's own converter class looks at the key, in which case it records or rejects it."""
+    with suppress(OSError, TypeError):
+        return f'"{key}"' in inspect.getsource(type(model))
+    return False

@@ -1,0 +1,92 @@
+"""The file object that upstream writes to. What it is given is hashed, checked and stored, all at the same time."""
+
+import errno
+import hashlib
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from portkit.fast.belt import Belt, Reader
+from portkit.gguf_file.header import GgufTensor
+from portkit.gguf_file.scan import Scan, not_finite
+from portkit.system.files import store
+from portkit.system.machine import yield_to_others
+
+PIECE = 2**20
+
+
+class Sink(io.BufferedIOBase):
+    def __init__(self, file: IO[bytes], belt: Belt, final: bool) -> None:
+        """A file that isn't `final` is about to be read and removed, and gets no hash."""
+        self._file, self._belt, self._position = file, belt, 0
+        self._spill: IO[bytes] | None = None
+        self._stored = Reader(partial(store, file.fileno(), final=final))
+        self._values = Reader(_check)
+        self._hash = Reader(_sha256 if final else lambda _: "")
+        self._readers = (self._stored, self._values, self._hash)
+
+    def write(self, data: Any) -> int:
+        self._raise_failure()
+        if self._spill:
+            raise io.UnsupportedOperation("the output has no descriptor of its own")
+        view = memoryview(data).cast("B")
+        self._belt.put(self._readers, self._position, view)
+        self._position += len(view)
+        return len(view)
+
+    def tell(self) -> int:
+        return 0 if self._spill else self._position
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        """numpy's `tofile` writes to a descriptor, and then calls `seek`. Until then, this stands for a spare file."""
+        self._spill = self._spill or tempfile.TemporaryFile(buffering=0, dir=Path(self._file.name).parent)  # noqa: SIM115
+        return self._spill.fileno()
+
+    def seek(self, end: int, whence: int = os.SEEK_SET) -> int:
+        spill, self._spill = self._spill, None
+        if not spill or whence != os.SEEK_SET:
+            raise io.UnsupportedOperation("the output is written from start to end")
+        with spill:
+            if spill.seek(0, os.SEEK_END) < end:  # numpy doesn't notice when its last bytes don't fit
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            spill.seek(0)
+            shutil.copyfileobj(spill, self, PIECE)
+        return self._position
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            self._belt.hand_over()
+            for reader in self._readers:
+                reader.end()
+            self._file.close()
+        self._raise_failure()
+
+    def scan(self) -> Scan:
+        self.close()
+        return Scan(self._position, self._hash.future.result(), self._values.future.result())
+
+    def _raise_failure(self) -> None:
+        for reader in self._readers:
+            if reader.future.done():
+                reader.future.result()
+
+
+def _check(chunks: Iterator[memoryview]) -> tuple[GgufTensor, ...]:
+    yield_to_others()
+    return not_finite(chunks)
+
+
+def _sha256(chunks: Iterator[memoryview]) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
