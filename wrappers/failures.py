@@ -18,8 +18,6 @@ def explain(error: BaseException, job: Job, session: Session, log: list[str]) ->
     text = first_line(error)
     if isinstance(error, SystemExit):
         text = next((line.partition("to-gguf:")[2] for line in log if line.startswith("ERROR")), log[-1] if log else "")
-        if error.code == 2:
-            return InputError(f"llama.cpp's converter rejects the words after `--`: {text.partition('error: ')[2]}.")
     if isinstance(error, OSError) and (error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "written" in text):
         return ConversionError(f"Writing failed: {text}. Free some disk space, or write to another disk.")
     if isinstance(error, MemoryError):
@@ -49,7 +47,7 @@ def explain(error: BaseException, job: Job, session: Session, log: list[str]) ->
 def _unknown_architecture(job: Job, session: Session) -> str:
     name = job.checkpoint.architecture
     registry = {kind.name: names for kind, names in session.upstream["ModelBase"]._model_classes.items()}
-    if "--mmproj" in job.arguments:
+    if "mmproj" in job.options.asked:
         return f"llama.cpp has no multimodal projector for {name}. Leave out --mmproj."
     if not name:
         near = difflib.get_close_matches(f"{job.checkpoint.model_type.title()}ForCausalLM", registry["TEXT"], 1, 0.3)

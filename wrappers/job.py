@@ -6,10 +6,9 @@ from pathlib import Path
 
 from portkit.checkpoint import Checkpoint
 from portkit.gguf_file.scan import Scan
+from portkit.intake.options import Options
 
 PART = ".part"
-# With these, upstream writes a part of the model or a companion to it.
-PARTIAL_FLAGS = ("--mmproj", "--mtp", "--ple-only", "--no-ple", "--dspark", "--vocab-only", "--target-model-dir")
 
 
 @dataclass(frozen=True)
@@ -44,11 +43,7 @@ class Job:
     folder: Path
     arguments: tuple[str, ...]
     patches: tuple[str, ...]
-    wrapper: Path | None = None
-    skip_checks: tuple[str, ...] = ()
-    pre_tokenizer: str | None = None
-    trust_remote_code: bool = False
-    plan_only: bool = False
+    options: Options
     then_bits: float = 0  # bits a weight of a second file that will be made from this one
 
     @property
@@ -56,8 +51,8 @@ class Job:
         return not self.then_bits
 
     @property
-    def whole_model(self) -> bool:
-        return not any(word.partition("=")[0] in PARTIAL_FLAGS for word in self.arguments)
+    def plan_only(self) -> bool:
+        return "dry_run" in self.options.asked
 
     def disk_needed(self, plan: tuple[PlannedFile, ...]) -> int:
         needed = sum(file.size() for file in plan)

@@ -7,12 +7,14 @@ from typing import Any
 
 from portkit.checkpoint import Checkpoint, tensors
 from portkit.checkpoint.adapter import MERGE
+from portkit.checkpoint.static import unread
 from portkit.errors import some
 from portkit.findings import Findings
 from portkit.patching import Metadata
 from portkit.reference import modeling
 from portkit.upstream import quirks
 
+CHECKS = ("settings", "head", "metadata")
 ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function", "mlp_hidden_act", "mamba_hidden_act")
 SAME_ACTIVATION = dict.fromkeys(
     ("gelu_new", "gelu_fast", "gelu_python", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate"), "gelu"
@@ -23,8 +25,13 @@ UNRECORDED = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "apply_re
 PLAIN_ROPE = ("default", "dynamic", "mrope")
 
 
-def check_plan(model: Any, writer: Any, checkpoint: Checkpoint, findings: Findings) -> None:
-    """For a whole language model that transformers knows."""
+def check_plan(model: Any, writer: Any, checkpoint: Checkpoint, part: str | None, findings: Findings) -> None:
+    """`part` is the flag with which upstream writes only a part of the model."""
+    if part or not checkpoint.tensors or not modeling.is_known(checkpoint):
+        reason = modeling.unknown(checkpoint) if checkpoint.tensors else unread(checkpoint)
+        findings.not_run(f"With {part} only a part of a model is written." if part else reason, *CHECKS)
+        return
+    findings.ran(*CHECKS)
     metadata = Metadata(writer)
     shapes = {name: info.shape for shard in writer.tensors for name, info in shard.items()}
     _check_agreement(metadata, shapes, findings)
@@ -45,6 +52,7 @@ def check_finite_metadata(writer: Any, findings: Findings) -> None:
 
 
 def check_targets(writer: Any, findings: Findings) -> None:
+    findings.ran("targets")
     pairs = (name for shard in writer.tensors for name in shard if name.endswith(".lora_a"))
     names = [name.removesuffix(".weight.lora_a") for name in pairs]
     if ignored := [name for name in names if not quirks.applies_adapter(writer.arch, name)]:
@@ -68,7 +76,10 @@ def _check_agreement(metadata: Metadata, shapes: dict[str, Any], findings: Findi
 
 
 def _check_head(checkpoint: Checkpoint, shapes: dict[str, Any], findings: Findings) -> None:
-    if not checkpoint.head or not checkpoint.embeddings or "output.weight" in shapes or checkpoint.hollow:
+    if not checkpoint.head or not checkpoint.embeddings or "output.weight" in shapes:
+        return
+    if checkpoint.hollow:
+        findings.not_run("Only the weights' headers were read.", "head")
         return
     head, embeddings = checkpoint.tensors[checkpoint.head], checkpoint.tensors[checkpoint.embeddings]
     if head.shape == embeddings.shape and not tensors.equal(head, embeddings):

@@ -13,15 +13,16 @@ from typing import Any
 
 import torch
 
+from portkit.checkpoint.static import unread
 from portkit.checkpoint.values import check_zeros
 from portkit.errors import InputError, PortkitError
 from portkit.fast.belt import Belt
 from portkit.findings import Findings
+from portkit.intake.options import PARTS
 from portkit.patching import Original, hooked
 from portkit.patching.registry import all_patches
 from portkit.patching.session import Session
 from portkit.patching.state import installed
-from portkit.reference import modeling
 from portkit.reference.adapter_fit import check_fit
 from portkit.reference.shapes import check_shapes
 from portkit.system.machine import require_disk, yield_to_others
@@ -72,8 +73,8 @@ class _Observer:
         check_finite_metadata(writer, findings)
         if job.checkpoint.adapter:
             check_targets(writer, findings)
-        elif not self.plan and job.whole_model and job.checkpoint.tensors and modeling.is_known(job.checkpoint):
-            check_plan(self.model, writer, job.checkpoint, findings)
+        elif not self.plan:
+            check_plan(self.model, writer, job.checkpoint, job.options.asked.flag(*PARTS), findings)
         plan = tuple(
             PlannedFile(
                 name,
@@ -105,18 +106,18 @@ def _arrays_size(writer: Any) -> int:
 
 
 def convert(job: Job) -> Outcome:
-    upstream, checkpoint, log = vendor.loaded[0], job.checkpoint, _Log()
-    findings = Findings(job.skip_checks, inside.Relay())
-    session = Session(upstream, checkpoint, job.folder, findings, job.pre_tokenizer, job.trust_remote_code)
-    logging.basicConfig(stream=log, level=logging.DEBUG if "--verbose" in job.arguments else logging.INFO)
+    upstream, checkpoint, options, log = vendor.loaded[0], job.checkpoint, job.options, _Log()
+    findings = Findings(options.skip_checks, inside.Relay(), partial(inside.send, "check"))
+    session = Session(upstream, checkpoint, job.folder, findings, options.pre_tokenizer, options.trust_remote_code)
+    logging.basicConfig(stream=log, level=logging.DEBUG if "verbose" in options.asked else logging.INFO)
     warnings.simplefilter("ignore")  # numpy warns about tiny blocks that quantize correctly to zero
     torch.set_num_threads(1)  # how work is divided among threads must not reach the bytes
     tempfile.tempdir = str(job.folder.parent)  # removed by the caller, however this process ends
     with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log), _checking_source(job, session):
         observer = _Observer(job, session)
-        if "--remote" in job.arguments:  # upstream would fetch the small files again, and read them unstaged
+        if "remote" in options.asked:  # upstream would fetch the small files again, and read them unstaged
             upstream["huggingface_hub"].snapshot_download = lambda *_, **__: job.folder
-        patches = all_patches(job.wrapper)
+        patches = all_patches(options.wrapper)
         writer = upstream["gguf.GGUFWriter"]
         with (
             installed([patches[name] for name in job.patches], session),
@@ -125,7 +126,7 @@ def convert(job: Job) -> Outcome:
             hooked(writer, "open_output_file", observer.open_output),
         ):
             try:
-                _run_script(upstream.root, job)
+                _run_script(job)
             except _Planned:
                 pass
             except PortkitError:
@@ -163,16 +164,17 @@ def _check_source(job: Job, session: Session) -> None:
         guess = getattr(session.upstream["ModelBase"], "load_hparams_guess", None)
         if not guess or guess(job.folder) is None:
             raise InputError(checkpoint.unrecognised)
+        findings.not_run(unread(checkpoint), "shapes")
     elif checkpoint.adapter:
         check_fit(checkpoint, findings)
     else:
-        check_shapes(checkpoint, findings, towers="--mmproj" in job.arguments)
+        check_shapes(checkpoint, findings, towers="mmproj" in job.options.asked)
         if not checkpoint.hollow:
             check_zeros(checkpoint, findings)
 
 
-def _run_script(root: Path, job: Job) -> None:
-    script = root / ("convert_lora_to_gguf.py" if job.checkpoint.adapter else f"{vendor.SCRIPT}.py")
+def _run_script(job: Job) -> None:
+    script = vendor.script(bool(job.checkpoint.adapter))
     sys.argv = [str(script), *job.arguments]
     if job.checkpoint.adapter:
         runpy.run_path(str(script), run_name="__main__")  # it has no main()

@@ -36,6 +36,10 @@ def load(root: Path) -> None:
     loaded.append(Upstream(root, classes))
 
 
+def script(adapter: bool) -> Path:
+    return loaded[0].root / ("convert_lora_to_gguf.py" if adapter else f"{SCRIPT}.py")
+
+
 def survey(wrapper: Path | None = None) -> tuple[dict[str, State], dict[str, str | None]]:
     """Each patch's state at this commit, and a fingerprint of each hooked function."""
     patches = all_patches(wrapper)

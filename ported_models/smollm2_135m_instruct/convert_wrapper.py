@@ -3,7 +3,8 @@
 from portkit.patches import tokenizer_splitting
 from portkit.wrappers import hf
 
-PATCHES = (tokenizer_splitting.PATCH,)
+PATCHES = ()
+SOMETIMES = (tokenizer_splitting.PATCH,)
 
 if __name__ == "__main__":
     hf.main(PATCHES)

@@ -1,9 +1,8 @@
 """Convert Hugging Face checkpoints to GGUF: right, proven right, and the same every time."""
 
-from portkit.conversion.adapters import convert_lora
-from portkit.conversion.api import convert
+from portkit.conversion.api import convert, convert_lora
+from portkit.conversion.artifact import Conversion
 from portkit.conversion.inspection import Inspection, inspect
-from portkit.conversion.pipeline import Conversion
 from portkit.errors import ConversionError, InputError, PortkitError
 from portkit.events import Reporter
 from portkit.verification.api import verify

@@ -1,6 +1,7 @@
 """The errors that users see. Each message names the cause and the cure."""
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class PortkitError(Exception):
@@ -11,6 +12,14 @@ class PortkitError(Exception):
     def __init__(self, message: str, detail: str = "") -> None:
         super().__init__(message)
         self.detail = detail
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without calling `__init__`, whose arguments a subclass may have changed."""
+        return _restore, (type(self), self.args), vars(self)
+
+
+def _restore(kind: type[PortkitError], args: tuple[Any, ...]) -> PortkitError:
+    return kind.__new__(kind, *args)
 
 
 class ConversionError(PortkitError):

@@ -3,7 +3,8 @@ import json
 import pytest
 
 import portkit
-from portkit.conversion.api import convert_target
+from portkit.conversion import pipeline
+from portkit.conversion.request import Request
 from portkit.intake.options import Options
 from portkit.intake.targets import resolve
 from portkit.patching import hooked
@@ -71,7 +72,7 @@ def test_a_wrappers_own_patch_fires_unless_upstream_is_fixed(fixed, good, tmp_pa
     options = with_own_patch(
         tmp_path, "editing_metadata(lambda m: m.update({'general.author': 'me'}))", f"lambda _: {fixed}"
     )
-    result = convert_target(resolve(good), options, portkit.Reporter())
+    result = pipeline.run(Request(resolve(good), options))[0]
     assert ("mine" in result.patches) == ("general.author" in metadata(result.path)) == (not fixed)
 
 
@@ -84,7 +85,7 @@ def test_a_wrappers_own_patch_fires_unless_upstream_is_fixed(fixed, good, tmp_pa
 )
 def test_a_drifted_target_stops_the_run(hooks, words, good, tmp_path):
     with pytest.raises(portkit.ConversionError, match=f"mine is broken.*{words}"):
-        convert_target(resolve(good), with_own_patch(tmp_path, hooks), portkit.Reporter())
+        pipeline.run(Request(resolve(good), with_own_patch(tmp_path, hooks)))
 
 
 def test_every_patch_states_its_defect_and_imports_no_other():

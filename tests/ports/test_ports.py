@@ -3,21 +3,19 @@ import json
 import re
 import shlex
 import shutil
-import tomllib
 
 import pytest
 
 from portkit import InputError
-from portkit.conversion.manifest import Manifest
 from portkit.intake.port import Port, PortSettings, builtin_ports
 from portkit.patching.registry import wrapper_patches
 from portkit.ports.lock import RECIPE_BLOCK, Lock, recipe_block
+from portkit.upstream import runtime
 from portkit.upstream.tree import pin
-from portkit.verification.oracle import MAX_BYTES, Oracle
-from tests.support import ROOT, edit_json, edit_weights
+from portkit.verification.oracle import MAX_BYTES
+from tests.support import BEFORE_LORA_RENAME, ROOT, edit_json, edit_weights, tool
 
 LOCKED = ["gpt2", "pythia_410m", "smollm2_135m_instruct"]
-SAMPLES = {"port.toml": PortSettings, "port.lock": Lock, "oracle.json": Oracle, "manifest.json": Manifest}
 
 
 def commands(recipe):
@@ -50,7 +48,11 @@ def test_list_says_which_ports_are_proven(run):
 def test_a_recipe_agrees_with_its_wrapper_and_its_lock(name):
     port = Port.read(builtin_ports()[name])
     recipe = port.recipe.read_text()
-    assert all(f"`{patch.name}`" in recipe for patch in wrapper_patches(port.wrapper))
+    assert all(
+        f"`{patch.name}`" in recipe
+        for kind in ("PATCHES", "SOMETIMES")
+        for patch in wrapper_patches(port.wrapper, kind)
+    )
     if name in LOCKED:
         lock = Lock.read(port.lock_path)
         assert RECIPE_BLOCK.search(recipe)[0] == recipe_block(lock)
@@ -74,7 +76,8 @@ def test_a_recipes_commands_give_the_locked_hash_under_both_transformers(
 
 @pytest.mark.parametrize("name", LOCKED)
 def test_the_locked_hash_under_transformers_5(name, convert):
-    assert convert(name, outtype=None).sha256 == Lock.read(builtin_ports()[name] / "port.lock").output.sha256
+    result, lock = convert(name, outtype=None), Lock.read(builtin_ports()[name] / "port.lock")
+    assert (result.sha256, list(result.patches), result.warnings) == (lock.output.sha256, lock.patches, ())
 
 
 def test_the_root_recipe_works_unedited(run, tmp_path, monkeypatch):
@@ -95,6 +98,19 @@ def test_new_lock_and_reproduce(port, hub, run):
     hub.commit("org/tiny", {"model.safetensors": b"the branch has moved on"})
     assert run("reproduce", port.folder).code == 0
     assert run("new", port.folder, "--source", "org/tiny").code == 2
+
+
+def test_the_quantizer_is_recorded_and_reproduce_asks_for_the_locks(port, good, run, convert, monkeypatch):
+    assert convert(good).manifest.quantizer is None
+    theirs = convert(good, outtype="q4_0", runtime=tool("llama-quantize").parent).manifest.quantizer
+    assert theirs.sha256 == hashlib.sha256(tool("llama-quantize").read_bytes()).hexdigest()
+    assert pin()[:7] in theirs.version and theirs.commit is None
+    (settings := port.folder / "port.toml").write_text(settings.read_text().replace("q8_0", "q4_0"))
+    assert run("lock", port.folder).code == 0 and Lock.read(port.lock_path).quantizer.commit == pin()
+    edit_json(port.lock_path, quantizer={"commit": BEFORE_LORA_RENAME})
+    asked = []  # a second runtime takes minutes to build, so the pin's stands in for it
+    monkeypatch.setattr(runtime, "build", lambda commit, *_: asked.append(commit) or tool("llama-quantize").parent)
+    assert run("reproduce", port.folder).code == 0 and BEFORE_LORA_RENAME in asked
 
 
 def test_a_mismatch_says_what_differs(port, llama, run):
@@ -177,13 +193,6 @@ def test_the_claim(run, tmp_path):
     assert done.code == 1 and "RECIPE.md" in done.err and "license" in done.err
 
 
-@pytest.mark.parametrize("name", SAMPLES)
-def test_format_1_opens_whole(name):
-    path = ROOT / "tests/formats/1" / name
-    stored = (tomllib.loads if name.endswith(".toml") else json.loads)(path.read_text())
-    assert SAMPLES[name].read(path).model_dump(mode="json", exclude_unset=True) == stored
-
-
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
@@ -199,13 +208,13 @@ def test_format_1_opens_whole(name):
     ],
 )
 def test_a_fault_in_a_stored_file_is_named(old, new, words, tmp_path):
-    (tmp_path / "port.toml").write_text((ROOT / "tests/formats/1/port.toml").read_text().replace(old, new))
+    (tmp_path / "port.toml").write_text((ROOT / "tests/released/stored/port.toml").read_text().replace(old, new))
     with pytest.raises(InputError, match=re.escape(words)):
         Port.read(tmp_path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_port_toml_as_windows_saves_it(encoding, tmp_path):
-    sample = ROOT / "tests/formats/1/port.toml"
+    sample = ROOT / "tests/released/stored/port.toml"
     (tmp_path / "port.toml").write_text(sample.read_text(), encoding, newline="\r\n")
     assert Port.read(tmp_path).settings == PortSettings.read(sample)

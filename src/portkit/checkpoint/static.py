@@ -36,6 +36,7 @@ def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter 
             f'config.json: architectures must be a list of names, such as ["LlamaForCausalLM"], not {stated!r}.'
         )
     check_limits(checkpoint, findings)
+    findings.ran("adapter")
     if "tokenizer_config.json" in source.names and not has_vocabulary(checkpoint):
         findings.refuse(f"{source.label} {NO_VOCABULARY}", "tokenizer")
     adapter = next((name for name in ADAPTER_WEIGHTS if name in source.names), None)
@@ -63,6 +64,17 @@ def has_vocabulary(checkpoint: Checkpoint) -> bool:
     return any(map(VOCABULARY_FILES.fullmatch, checkpoint.source.names))
 
 
+def unread(checkpoint: Checkpoint) -> str:
+    """Why a checkpoint has no tensors to check."""
+    if checkpoint.unrecognised:
+        return "The weights are not in transformers' layout."
+    return (
+        "The .bin weights have no header to read without downloading them."
+        if checkpoint.hollow
+        else "No weights were read."
+    )
+
+
 def check_tensors(checkpoint: Checkpoint, findings: Findings) -> None:
     if wrapped := next((name for name in checkpoint.tensors if ".base_layer." in name or ".lora_A." in name), None):
         findings.refuse(
@@ -70,6 +82,10 @@ def check_tensors(checkpoint: Checkpoint, findings: Findings) -> None:
             "or save the adapter alone and use `portkit convert BASE --merge-lora ADAPTER`."
         )
         return
+    if not checkpoint.tensors:
+        findings.not_run(unread(checkpoint), "quantization", "tokenizer")
+        return
+    findings.ran("quantization")
     _check_quantization(checkpoint, findings)
     _check_experts(checkpoint, findings)
     _check_vocabulary(checkpoint, findings)
@@ -157,12 +173,16 @@ def _check_experts(checkpoint: Checkpoint, findings: Findings) -> None:
 
 
 def _check_vocabulary(checkpoint: Checkpoint, findings: Findings) -> None:
-    vocabulary, embeddings = checkpoint.vocabulary, checkpoint.embeddings
+    vocabulary, embeddings = checkpoint.vocabulary, checkpoint.embeddings or checkpoint.head
     if not vocabulary or not embeddings or len(shape := checkpoint.tensors[embeddings].shape) != 2:
+        findings.not_run("No table of token embeddings was found to hold the vocabulary against.", "tokenizer")
         return
     rows, cure = shape[0], "Call resize_token_embeddings() and save again, or restore the model's own tokenizer."
     if rows != checkpoint.settings.get("vocab_size"):
-        return  # either the config is wrong, which the shapes will show, or this is not the token table
+        # Either the config is wrong, which the shapes will show, or this is not the token table.
+        findings.not_run(f"{embeddings} doesn't have the config's vocab_size of rows.", "tokenizer")
+        return
+    findings.ran("tokenizer")
     homeless = [token for token in vocabulary.added if token["id"] >= rows]
     names = some(f"{token['content']} (id {token['id']})" for token in homeless)
     if vocabulary.base_size > rows:

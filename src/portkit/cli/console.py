@@ -33,6 +33,7 @@ PortSource = Annotated[
 RuntimeDir = Annotated[
     Path | None, typer.Option("--runtime", metavar="DIR", help="llama.cpp binaries. [default: a build of the pin]")
 ]
+Strict = Annotated[bool, typer.Option("--strict", help="Verify, and fail unless every check ran.")]
 MaxKl = Annotated[float | None, typer.Option(metavar="KL", help="The threshold for mean KL. [default: by file type]")]
 
 SECONDS_BETWEEN_LINES = 10

@@ -13,6 +13,7 @@ from portkit.cli.console import (
     PortSource,
     Revision,
     RuntimeDir,
+    Strict,
     Trust,
     Verbose,
     print_json,
@@ -20,15 +21,17 @@ from portkit.cli.console import (
     reporting,
 )
 from portkit.cli.verifying import print_report
-from portkit.conversion import inspection
-from portkit.conversion.adapters import convert_adapter
-from portkit.conversion.api import convert_target, supported_models
-from portkit.conversion.pipeline import Conversion
+from portkit.conversion import inspection, pipeline
+from portkit.conversion.api import supported_models
+from portkit.conversion.artifact import Conversion
+from portkit.conversion.reading import ask
+from portkit.conversion.request import Request
 from portkit.errors import InputError, size
-from portkit.findings import SKIPPABLE
+from portkit.findings import FAILED, SKIPPABLE, unproven
+from portkit.intake.adapters import Base
 from portkit.intake.options import Options
 from portkit.intake.port import Port, find_port
-from portkit.intake.targets import resolve
+from portkit.intake.targets import Target, resolve
 
 NOTHING_WRITTEN = "Nothing was written."
 TARGET = "A port's name, a port folder, a checkpoint folder or a hub id."
@@ -68,6 +71,7 @@ def convert(
         Path | None, typer.Option(metavar="FILE", help="An importance matrix for llama-quantize.")
     ] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Publish the file only if `portkit verify` passes.")] = False,
+    strict: Strict = False,
     max_kl: MaxKl = None,
     runtime: RuntimeDir = None,
     upstream: Commit = None,
@@ -100,7 +104,7 @@ def convert(
         single_use=True,
     )
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
-        if options.has("--print-supported-models"):
+        if "print_supported_models" in ask(options.settled(), reporter):
             print("\n".join(supported_models(options, reporter)))
             return
         if wrapper and (wrapper.parent / "port.toml").exists():
@@ -109,7 +113,8 @@ def convert(
             resolved = resolve(target, source, revision)
         else:
             raise InputError(f"Say what to convert. {TARGET}")
-        result = convert_target(resolved, options, reporter, merge_lora=merge_lora, verify=verify)
+        merge = open_source(merge_lora) if merge_lora else None
+        (result,) = pipeline.run(Request(resolved, options, merge=merge, verify=verify, strict=strict), reporter)
     _print_conversion(result, as_json)
 
 
@@ -152,7 +157,8 @@ def convert_lora(
             upstream_args=tuple(words or ()),
             single_use=True,
         )
-        result = convert_adapter(open_source(adapter, revision), base, base_revision, options, reporter)
+        target = Target(open_source(adapter, revision), None)
+        (result,) = pipeline.run(Request(target, options, Base(base, base_revision)), reporter)
     _print_conversion(result, as_json)
 
 
@@ -170,7 +176,11 @@ def _print_conversion(result: Conversion, as_json: bool) -> None:
             ("size", f"{size(output.size)} ({output.size:,} bytes)"),
             ("sha256", output.sha256),
         ]
-    print_rows(rows + ([("manifest", str(result.manifest_path))] if result.manifest_path else []))
+    if result.manifest:
+        rows += [("manifest", str(result.manifest_path))]
+        rows += [("overridden", name) for name, each in result.manifest.checks.items() if each.result == FAILED]
+        rows += [("not run", line) for line in unproven(result.manifest.checks)]
+    print_rows(rows)
 
 
 def inspect(
@@ -213,6 +223,7 @@ def inspect(
             "patches": [f"{name}: {defect}" for name, defect in found.patches.items()],
             "output, about": [", ".join(f"{kind} {size(n)}" for kind, n in found.output_bytes.items())]
             * bool(found.output_bytes),
+            "not run": unproven(found.checks),
             "warnings": list(found.warnings),
             "problems": list(found.problems) or [f"none found. {unseen}"],
         }

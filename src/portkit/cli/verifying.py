@@ -5,9 +5,21 @@ from typing import Annotated
 
 import typer
 
-from portkit.cli.console import Json, MaxKl, Revision, RuntimeDir, Trust, Verbose, print_json, print_rows, reporting
-from portkit.verification import api as verifier
-from portkit.verification.report import FAILED, LIMITED, NOT_RUN, Report
+from portkit.cli.console import (
+    Json,
+    MaxKl,
+    Revision,
+    RuntimeDir,
+    Strict,
+    Trust,
+    Verbose,
+    print_json,
+    print_rows,
+    reporting,
+)
+from portkit.findings import FAILED, LIMITED, NOT_RUN
+from portkit.verification import api
+from portkit.verification.report import Report
 
 
 def verify(
@@ -26,6 +38,7 @@ def verify(
     adapter: Annotated[
         str | None, typer.Option(metavar="DIR", help="The PEFT adapter that it, or a merged file, came from.")
     ] = None,
+    strict: Strict = False,
     max_kl: MaxKl = None,
     corpus: Annotated[Path | None, typer.Option(metavar="FILE", help="Another text to compare logits on.")] = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Run fully offloaded to this device.")] = None,
@@ -36,13 +49,14 @@ def verify(
 ) -> None:
     """Check that a GGUF is the same model as its source, or as a port's oracle."""
     with reporting(verbose) as reporter:
-        report = verifier.verify(
+        report = api.verify(
             gguf,
             source=source,
             port=port,
             revision=revision,
             lora=lora,
             adapter=adapter,
+            strict=strict,
             max_kl=max_kl,
             corpus=corpus,
             device=device,
@@ -75,7 +89,7 @@ def print_report(report: Report) -> None:
     def named(status: str) -> str:
         return ", ".join(check.name for check in report.checks if check.status == status)
 
-    if not report.passed:
+    if named(FAILED):
         print(f"FAILED: {named(FAILED)}.")
     elif not report.complete:
         print(f"NOT PROVEN: nothing failed, but these did not run: {named(NOT_RUN)}.")

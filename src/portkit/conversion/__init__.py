@@ -1,1 +1,1 @@
-"""One conversion: resolve, read, stage, select patches, run upstream, check, publish."""
+"""The pipeline, and a module for each of its stages."""

@@ -2,10 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 
+from portkit.checkpoint.quantization import lossless_type
+from portkit.conversion.manifest import SUFFIX
+from portkit.conversion.outtypes import CONVERTER_TYPES
+from portkit.conversion.reading import Reading
 from portkit.errors import InputError
+from portkit.intake.options import PARTS
 
 
 def destination(outfile: str | None, default_name: str) -> Path:
@@ -29,14 +34,44 @@ def as_template(name: str) -> str:
     return re.sub(r"\{(?:ftype|outtype|FTYPE|OUTTYPE)\}|([{}])", lambda m: m[1] * 2 if m[1] else m[0], name)
 
 
-def guard(path: Path, inputs: Iterable[Path], tree: Path) -> None:
-    if path.is_relative_to(tree.resolve()):
+def places(reading: Reading) -> Iterator[tuple[str, Path]]:
+    """Each output's type, and where it goes. The folders are made."""
+    request, options, found = reading.request, reading.options, dict[Path, str]()
+    companion = options.asked.flag(*PARTS[:4])
+    stem = request.target.file_stem + ("-LoRA" if request.base else "-merged" if request.merge else "")
+    kind = "vocab" if "vocab_only" in options.asked else "{FTYPE}"
+    for outtype in (str(options.outtype), *request.more_types):
+        if outtype == "auto" and request.merge:  # the merged weights are float32, and must not sway upstream's choice
+            outtype = "bf16" if lossless_type(reading.source) == "bf16" else "f16"
+        path = destination(options.outfile, f"{companion[2:] + '-' if companion else ''}{stem}-{kind}.gguf")
+        if outtype != "auto" and (outtype not in CONVERTER_TYPES or options.outfile):
+            path = path.with_name(fill_template(path.name, outtype))
+        if path in found and "{" not in path.name:
+            raise InputError(f"{found[path]} and {outtype} would both be {path}. Give --outfile a folder.")
+        guard(path, reading)
+        prepare_folder(path.parent)
+        found[path] = outtype
+        yield outtype, path
+
+
+def _protected(reading: Reading) -> list[Path]:
+    """The files that are read, and everything else in their folders but our own outputs."""
+    paths = [reading.options.imatrix] if reading.options.imatrix else []
+    for each in reading.inputs:
+        paths += each.files.values()
+        if folder := each.source.folder:
+            paths += [folder / name for name in each.source.names if not name.endswith((".gguf", SUFFIX))]
+    return paths
+
+
+def guard(path: Path, reading: Reading) -> None:
+    if path.is_relative_to(reading.tree.resolve()):
         raise InputError(f"{path} is inside llama.cpp's tree, which stays untouched. Choose another --outfile.")
     if not path.exists():
         return
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. Choose another --outfile.")
-    if any(source.exists() and path.samefile(source) for source in inputs):
+    if any(source.exists() and path.samefile(source) for source in _protected(reading)):
         raise InputError(f"The output {path} is one of the inputs. Choose another --outfile.")
 
 

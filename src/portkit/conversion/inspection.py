@@ -3,17 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.quantization import decoded_shapes, quantization_config, quantized_modules
-from portkit.conversion.pipeline import make_job
-from portkit.conversion.write import run_upstream
+from portkit.conversion.write import make_job, run_upstream
 from portkit.errors import ConversionError
 from portkit.events import SILENT, Reporter
-from portkit.findings import Findings
-from portkit.intake.options import Options, PathLike
+from portkit.findings import Findings, Verdict
+from portkit.intake.options import Asked, Options, PathLike
 from portkit.intake.targets import read_target, resolve
 from portkit.patching.registry import all_patches, select
 from portkit.system.workspace import workspace
@@ -47,6 +46,7 @@ class Inspection:
     problems: tuple[str, ...]
     warnings: tuple[str, ...]
     headers_only: bool
+    checks: dict[str, Verdict] = field(default_factory=dict)
 
     @property
     def convertible(self) -> bool:
@@ -68,6 +68,7 @@ def inspect(
     resolved, commit = resolve(target, source, revision), full_commit(upstream)
     options = Options(skip_checks=tuple(skip_checks), pre_tokenizer=pre_tokenizer, trust_remote_code=trust_remote_code)
     options = replace(resolved.with_defaults(options), outtype="q8_0", upstream_args=("--dry-run",))
+    options = replace(options, asked=Asked(frozenset(["dry_run"])))
     findings, patches = Findings(options.skip_checks), all_patches(options.wrapper)
     checkpoint, fired, plan = Checkpoint(resolved.source, {}), tuple[str, ...](), tuple[PlannedFile, ...]()
     with workspace() as scratch, findings.collecting():
@@ -104,6 +105,7 @@ def inspect(
         tuple(findings.problems),
         tuple(findings.warnings),
         checkpoint.hollow,
+        dict(sorted(findings.checks.items())),
     )
 
 

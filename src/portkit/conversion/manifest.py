@@ -1,5 +1,8 @@
 """OUTFILE.manifest.json: what a file was made from. It holds no path and no time, so it is repeatable too."""
 
+from typing import ClassVar
+
+from portkit.findings import Verdict
 from portkit.stored import Commit, Record, Sha256, Stored
 
 SUFFIX = ".manifest.json"
@@ -17,11 +20,27 @@ class OutputFile(Record):
     sha256: Sha256
 
 
+class Quantizer(Record):
+    """The llama-quantize that made a file: portkit's own build of a commit, or the user's binary."""
+
+    commit: Commit | None = None
+    version: str | None = None
+    sha256: Sha256 | None = None
+
+    @property
+    def label(self) -> str:
+        return f"portkit's build of {self.commit[:9]}" if self.commit else f"{self.version}, sha256 {self.sha256}"
+
+
 class Manifest(Stored):
+    FORMAT: ClassVar[int] = 2
+
+    format: int = FORMAT
     source: Origin
     adapter: Origin | None = None
     imatrix_sha256: Sha256 | None = None
     upstream_commit: Commit
+    quantizer: Quantizer | None = None
     patches: list[str]
     without: list[str] = []
     skipped_checks: list[str] = []
@@ -31,3 +50,4 @@ class Manifest(Stored):
     upstream_args: list[str] = []
     libraries: dict[str, str]
     outputs: list[OutputFile]
+    checks: dict[str, Verdict] = {}

@@ -1,73 +1,68 @@
-"""The output types that only llama-quantize writes."""
+"""The stage for the output types that only llama-quantize writes."""
 
 import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from portkit.errors import ConversionError, InputError
+from portkit.conversion.artifact import Artifact, Shard
+from portkit.conversion.manifest import Quantizer
+from portkit.conversion.outtypes import CONVERTER_TYPES
+from portkit.conversion.reading import Reading
+from portkit.conversion.write import check_values, quantizer_runtime
+from portkit.errors import ConversionError
+from portkit.gguf_file.scan import scan
 from portkit.system.files import link
+from portkit.system.machine import file_sha256
 from portkit.system.workspace import workspace
-from portkit.upstream.runtime import Runtime, load_failure
+from portkit.upstream.runtime import load_failure
 from portkit.wrappers.job import PART
 
-CONVERTER_TYPES = ("auto", "f32", "f16", "bf16", "q8_0", "tq1_0", "tq2_0")
-NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s")
+TOOL = "llama-quantize"
 
 
-def quantizer_types(tree: Path) -> list[str]:
-    source = (tree / "tools/quantize/quantize.cpp").read_text(encoding="utf-8")
-    names = (name.lower() for name in re.findall(r'\{ "(\w+)", *LLAMA_FTYPE_', source))
-    return [name for name in names if name not in (*CONVERTER_TYPES, "copy")]
-
-
-def check_type(outtype: str, imatrix: Path | None, tree: Path) -> None:
-    if outtype not in CONVERTER_TYPES and outtype not in quantizer_types(tree):
-        known = ", ".join([*CONVERTER_TYPES, *quantizer_types(tree)])
-        raise InputError(f"{outtype} is not an output type. --outtype takes: {known}.")
-    if imatrix and outtype in CONVERTER_TYPES:
-        raise InputError(f"--imatrix has no effect on {outtype}. Leave it out, or choose a type such as q4_k_m.")
-    if imatrix and not imatrix.is_file():
-        raise InputError(f"There is no file {imatrix}. Check the path given to --imatrix.")
-    if not imatrix and outtype in NEED_IMATRIX:
-        raise InputError(f"{outtype} needs an importance matrix. Make one with llama-imatrix, and give --imatrix FILE.")
-
-
-def most_bits(outtype: str) -> float:
-    """An upper estimate for the disk check: mixes keep some tensors wider than their name says."""
-    return int(match[0]) + 2.5 if (match := re.search(r"\d", outtype)) and outtype != "mxfp4_moe" else 8.5
-
-
-def link_finished(parts: list[Path], folder: Path) -> Path:
+def link_finished(shards: Iterable[Shard], folder: Path) -> Path:
     """Give unfinished files their proper names in `folder`, by which llama.cpp finds shards. Returns the first."""
-    for part in parts:
-        link(folder / part.name.removesuffix(PART), part)
-    return folder / parts[0].name.removesuffix(PART)
+    first, *_ = [link(folder / shard.name, shard.path) for shard in shards]
+    return first
 
 
-def quantize(runtime: Runtime, parts: list[Path], output: Path, outtype: str, imatrix: Path | None) -> list[Path]:
-    """Quantize the shards in `parts`, remove them, and return the new ones."""
+def quantize(reading: Reading, artifact: Artifact) -> Artifact:
+    """Replace the lossless shards with quantized ones."""
+    if artifact.outtype in CONVERTER_TYPES:
+        return artifact
+    runtime, outtype, imatrix = quantizer_runtime(reading), artifact.outtype.upper(), reading.options.imatrix
 
     def show(line: str) -> None:
         runtime.reporter.log(line)
         if match := re.search(r"\[ *(\d+)/ *(\d+)\]", line):
-            runtime.reporter.progress(f"Quantizing to {outtype.upper()}", int(match[1]), int(match[2]), "tensors")
+            runtime.reporter.progress(f"Quantizing to {outtype}", int(match[1]), int(match[2]), "tensors")
 
-    flags = ["--allow-requantize"]
-    stem = output.name.removesuffix(".gguf")
-    names = [f"{stem}-{i + 1:05}-of-{len(parts):05}.gguf" for i in range(len(parts))] if parts[1:] else [output.name]
-    results = [output.with_name(name + PART) for name in names]
+    def names(whole: str) -> list[str]:
+        stem, count = whole.removesuffix(".gguf"), len(artifact.shards)
+        return [f"{stem}-{i + 1:05}-of-{count:05}.gguf" for i in range(count)] if count > 1 else [whole]
+
+    results = [artifact.folder / (name + PART) for name in names(artifact.destination.name)]
+    flags = ["--allow-requantize", *(["--keep-split"] if results[1:] else [])]
     with workspace() as links:
-        (links / "in").mkdir()
-        for i, result in enumerate(results):  # llama-quantize names shards itself, and writes through these links
-            link(links / (f"out-{i + 1:05}-of-{len(parts):05}.gguf" if parts[1:] else "out.gguf"), result)
-        if imatrix:  # its name goes into the metadata
-            link(links / "imatrix", imatrix)
+        for name, result in zip(names("out.gguf"), results, strict=True):
+            link(links / name, result)  # llama-quantize names shards itself, and writes through these
+        if imatrix:  # a copy, so that the hash is of what was read; and its name goes into the metadata
+            artifact = replace(artifact, imatrix_sha256=file_sha256(Path(shutil.copyfile(imatrix, links / "imatrix"))))
             flags += ["--imatrix", "imatrix"]
-        flags += ["--keep-split"] if parts[1:] else []
-        first = link_finished(parts, links / "in")
-        code, log = runtime.run("llama-quantize", *flags, first, "out.gguf", outtype.upper(), show=show, cwd=links)
+        (links / "in").mkdir()
+        first = link_finished(artifact.shards, links / "in")
+        code, log = runtime.run(TOOL, *flags, first, "out.gguf", outtype, show=show, cwd=links)
     if code:
         cure = "Check that the imatrix is this model's" if imatrix else "Check the free disk space, or try another type"
         raise ConversionError(f"llama-quantize failed: {load_failure(log)}. {cure}.", log)
-    for part in parts:
-        part.unlink()
-    return results
+    for shard in artifact.shards:
+        shard.path.unlink()
+    if runtime.commit:
+        quantizer = Quantizer(commit=runtime.commit)
+    else:
+        built = re.search(r"(?:version:|build =) (.*)", log)
+        quantizer = Quantizer(version=built[1].strip() if built else None, sha256=file_sha256(runtime.folder / TOOL))
+    shards = tuple(Shard(path, scan(path)) for path in results)
+    return check_values(reading, replace(artifact, shards=shards, quantizer=quantizer))

@@ -1,13 +1,79 @@
-"""Runs upstream in a worker, and reports what it says and how far it has written."""
+"""The stage that runs upstream's converter in a worker, and reports what it says and how far it has written."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from portkit import worker
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.quantization import lossless_type, quantized_modules
+from portkit.checkpoint.stage import stage, stage_adapter
+from portkit.conversion.artifact import Artifact, Shard
+from portkit.conversion.destination import as_template
+from portkit.conversion.outtypes import CONVERTER_TYPES, most_bits
+from portkit.conversion.reading import Reading
+from portkit.errors import size
 from portkit.findings import Findings
-from portkit.wrappers.job import Job, Outcome
+from portkit.intake.options import PARTS, Options
+from portkit.patching.claims import check_claim
+from portkit.patching.registry import all_patches, select
+from portkit.system.workspace import workspace
+from portkit.upstream.quirks import harmless_name
+from portkit.upstream.runtime import Runtime, open_runtime
+from portkit.wrappers.job import PART, Job, Outcome
 
-RUN = "portkit.wrappers.run:convert"
+
+def write(reading: Reading, artifact: Artifact) -> Artifact:
+    """A type that needs llama-quantize is written losslessly here."""
+    options, checkpoint, outtype = reading.options, reading.checkpoint, artifact.outtype
+    findings, two_steps = reading.findings.branch(), outtype not in CONVERTER_TYPES
+    _warn_if_quantized_again(checkpoint, outtype, findings)
+    if two_steps and "dry_run" not in options.asked:
+        quantizer_runtime(reading)  # if it can't be had, say so before the long work
+    first = replace(options, outtype=lossless_type(checkpoint) if two_steps else outtype)
+    written = artifact.folder / ("lossless.gguf" if two_steps else as_template(artifact.destination.name))
+    last = options.single_use and not reading.request.proves and not reading.request.more_types
+    with workspace() as scratch:
+        job = make_job(checkpoint, first, reading.request.target.name, scratch, written)
+        job = replace(job, then_bits=most_bits(outtype) if two_steps else 0)
+        findings.reporter.step("Checking the checkpoint and starting llama.cpp's converter")
+        outcome = run_upstream(job, reading.tree, findings, last)
+    artifact = replace(artifact, patches=outcome.fired, checks=findings.checks)
+    if not outcome.scans:
+        planned = [
+            f"{file.path.name.removesuffix(PART)}: {len(file.tensors)} tensors, about {size(file.size())}"
+            for file in outcome.plan
+        ]
+        return replace(artifact, printed=(*outcome.printed, *planned))
+    if options.wrapper and not options.asked.flag(*PARTS):
+        check_claim(options.wrapper, outcome.fired, options.without, findings)
+    shards = tuple(Shard(file.path, scan) for file, scan in zip(outcome.plan, outcome.scans, strict=True))
+    return check_values(reading, replace(artifact, shards=shards))
+
+
+def quantizer_runtime(reading: Reading) -> Runtime:
+    return open_runtime(reading.options.runtime, reading.reporter, reading.options.quantizer)
+
+
+def make_job(checkpoint: Checkpoint, options: Options, name: str | None, scratch: Path, outfile: Path) -> Job:
+    """Stage the checkpoint and select its patches."""
+    # Upstream makes the model's name out of the folder's, so the folder gets one that doesn't depend on any path.
+    name = re.sub(r"[^\w.-]|^\.", "-", name or _plain_name(checkpoint), flags=re.ASCII)[:200]
+    folder = stage(checkpoint, scratch / "model" / name, options.trust_remote_code)
+    if checkpoint.adapter:
+        arguments = [str(stage_adapter(checkpoint.adapter, scratch / "adapter" / name)), f"--base={folder}"]
+    else:
+        arguments = [checkpoint.source.label if "remote" in options.asked else str(folder)]
+        arguments += [f"--model-name={options.model_name}"] if options.model_name else []
+    arguments += [*options.upstream_args, f"--outtype={options.outtype}", f"--outfile={outfile}"]
+    patches = select(all_patches(options.wrapper), checkpoint, options.without)
+    return Job(checkpoint, folder, tuple(arguments), tuple(patch.name for patch in patches), options)
+
+
+def _plain_name(checkpoint: Checkpoint) -> str:
+    strips = checkpoint.vocabulary is not None and any(token["rstrip"] for token in checkpoint.vocabulary.added)
+    return harmless_name(checkpoint.model_type, strips) or "model"
 
 
 def run_upstream(job: Job, tree: Path, findings: Findings, last: bool) -> Outcome:
@@ -19,11 +85,39 @@ def run_upstream(job: Job, tree: Path, findings: Findings, last: bool) -> Outcom
             findings.warn(value)
         elif kind == "log":
             findings.reporter.log(value)
+        elif kind == "check":
+            findings.record(*value)
         else:
             total, done = (total + value, done) if kind == "planned" else (total, done + value)
             findings.reporter.progress("Writing", min(done, total - 1), total)
 
-    outcome: Outcome = worker.run(RUN, job, tree=tree, listen=listen, last=last, trust=job.trust_remote_code)
+    trust = job.options.trust_remote_code
+    outcome: Outcome = worker.run("portkit.wrappers.run:convert", job, tree=tree, listen=listen, last=last, trust=trust)
     if total:  # an estimate, so only now is it known to be reached
         findings.reporter.progress("Writing", total, total)
     return outcome
+
+
+def check_values(reading: Reading, artifact: Artifact) -> Artifact:
+    findings, checkpoint = reading.findings.branch(artifact.checks), reading.checkpoint
+    findings.ran("values")
+    if faulty := next((tensor for shard in artifact.shards for tensor in shard.scan.not_finite), None):
+        findings.reporter.step("Looking for the cause of a value that is not finite")
+        stored = checkpoint.adapter.tensors if checkpoint.adapter else checkpoint.tensors
+        cause = worker.run("portkit.checkpoint.values:explain_value", stored, faulty.name, faulty.type)
+        findings.refuse(cause, "values")
+        findings.raise_problems()
+    return replace(artifact, checks=findings.checks)
+
+
+def _warn_if_quantized_again(checkpoint: Checkpoint, outtype: str, findings: Findings) -> None:
+    if outtype in ("auto", "f32", "f16", "bf16"):
+        return
+    schemes = {module.scheme for module in quantized_modules(checkpoint).values()}
+    if outtype in CONVERTER_TYPES:
+        schemes.discard("NVFP4")  # the converter keeps those weights as they are
+    if schemes:
+        findings.warn(
+            f"This checkpoint is already quantized, and {outtype} quantizes it again, which adds error. "
+            "For the best result, convert the original weights."
+        )

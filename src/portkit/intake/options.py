@@ -8,6 +8,22 @@ from pathlib import Path
 from portkit.errors import InputError
 
 PathLike = str | os.PathLike[str]
+# With these, upstream writes a part of the model or a companion to it. The first four name the file.
+PARTS = ("mmproj", "mtp", "ple_only", "dspark", "no_ple", "vocab_only", "target_model_dir")
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What the words after `--` ask of upstream: the options that its own parser has set, by their names there."""
+
+    names: frozenset[str] = frozenset()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names
+
+    def flag(self, *names: str) -> str | None:
+        """The first of these that is set, as it is spelt in full."""
+        return next((f"--{name.replace('_', '-')}" for name in names if name in self.names), None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,13 +38,12 @@ class Options:
     trust_remote_code: bool = False
     imatrix: Path | None = None
     runtime: PathLike | None = None
+    quantizer: str | None = None  # the llama.cpp commit whose build quantizes, if not the pin or `runtime`
     max_kl: float | None = None
     wrapper: Path | None = None
     upstream_args: tuple[str, ...] = ()
+    asked: Asked = Asked()  # filled in from `upstream_args` when the conversion begins
     single_use: bool = False  # nothing will follow this conversion in the calling process
-
-    def has(self, flag: str) -> bool:
-        return flag in self.upstream_args
 
     def settled(self) -> "Options":
         """With portkit's own flags taken out of the words for upstream, which must never choose where to write."""

@@ -73,7 +73,7 @@ def read_target(
     target: Target, options: Options, findings: Findings, *, hollow: Path | None = None, adapter: Adapter | None = None
 ) -> Checkpoint:
     """Problems are left in `findings`."""
-    mistral = options.has("--mistral-format")
+    mistral = "mistral_format" in options.asked
     config = "params.json" if mistral else "config.json"
     checkpoint = read_settings(target.source, findings, code=options.trust_remote_code, config=config)
     check_settings(checkpoint, findings, adapter)
@@ -82,7 +82,8 @@ def read_target(
             f"The port {target.port.name} is for {target.port.settings.family} models, and {target.source.label} is "
             f"{checkpoint.model_type or 'of no stated model_type'}. Convert it without the port."
         )
-    if options.has("--vocab-only"):
+    if "vocab_only" in options.asked:
+        findings.not_run("With --vocab-only no weights are read.", "quantization", "tokenizer", "shapes")
         return checkpoint
     before = len(findings.problems)
     checkpoint = with_weights(checkpoint, findings, hollow=hollow, mistral=mistral)

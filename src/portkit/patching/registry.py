@@ -14,13 +14,14 @@ from portkit.patching.patch import Patch
 PACKAGE = "portkit.patches"
 
 
-def wrapper_patches(wrapper: Path) -> tuple[Patch, ...]:
+def wrapper_patches(wrapper: Path, name: str = "PATCHES") -> tuple[Patch, ...]:
+    """PATCHES are those that its model needs. SOMETIMES is optional, and holds those that only some inputs need."""
     try:
-        patches = runpy.run_path(str(wrapper), run_name="portkit_wrapper").get("PATCHES")
+        patches = ({"SOMETIMES": ()} | runpy.run_path(str(wrapper), run_name="portkit_wrapper")).get(name)
     except Exception as error:
         raise InputError(f"{wrapper} can't be loaded: {type(error).__name__}: {first_line(error)}. Mend it.") from error
     if not isinstance(patches, (tuple, list)) or not all(isinstance(patch, Patch) for patch in patches):
-        raise InputError(f"{wrapper} must define PATCHES, a tuple of Patch values.")
+        raise InputError(f"{wrapper} must define {name}, a tuple of Patch values.")
     return tuple(patches)
 
 
@@ -29,7 +30,7 @@ def all_patches(wrapper: Path | None = None) -> dict[str, Patch]:
     modules = pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__)
     patches = {name: importlib.import_module(f"{PACKAGE}.{name}").PATCH for name in sorted(m.name for m in modules)}
     own: dict[str, Patch] = {}
-    for patch in wrapper_patches(wrapper) if wrapper else ():
+    for patch in (*wrapper_patches(wrapper), *wrapper_patches(wrapper, "SOMETIMES")) if wrapper else ():
         if (patches | own).get(patch.name, patch) is not patch:
             raise InputError(f"{wrapper}: two patches are named {patch.name}. Give yours another with name=.")
         own[patch.name] = patch

@@ -3,8 +3,9 @@
 import hashlib
 import re
 from pathlib import Path
+from typing import ClassVar
 
-from portkit.conversion.manifest import Origin, OutputFile
+from portkit.conversion.manifest import Origin, OutputFile, Quantizer
 from portkit.errors import InputError
 from portkit.gguf_file.header import read_header
 from portkit.intake.port import Port
@@ -24,8 +25,12 @@ class Measured(Record):
 
 
 class Lock(Stored):
+    FORMAT: ClassVar[int] = 2
+
+    format: int = FORMAT
     source: Origin
     upstream_commit: Commit
+    quantizer: Quantizer | None = None
     patches: list[str]
     libraries: dict[str, str]
     outtype: str

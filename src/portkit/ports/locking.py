@@ -6,11 +6,12 @@ from pathlib import Path
 
 from portkit import worker
 from portkit.checkpoint.source import open_source
-from portkit.conversion.api import convert_target
-from portkit.conversion.pipeline import Conversion
+from portkit.conversion import pipeline
+from portkit.conversion.artifact import Conversion
+from portkit.conversion.request import Request
 from portkit.errors import ConversionError, InputError, some
 from portkit.events import Reporter
-from portkit.findings import Findings
+from portkit.findings import FAILED, NOT_RUN, Findings
 from portkit.intake.options import Options, PathLike
 from portkit.intake.port import Port
 from portkit.intake.targets import Target, read_target, resolve
@@ -19,10 +20,11 @@ from portkit.system.machine import file_sha256
 from portkit.system.text import read_text
 from portkit.system.workspace import publish, workspace
 from portkit.upstream.runtime import open_runtime
+from portkit.upstream.tree import full_commit
 from portkit.verification.evaluation import Trial
 from portkit.verification.examine import examine
 from portkit.verification.oracle import Oracle
-from portkit.verification.report import FAILED, NOT_RUN, Report, VerificationFailed
+from portkit.verification.report import Report, VerificationFailed
 from portkit.verification.standards import from_oracle, shipped_corpus
 
 
@@ -49,7 +51,7 @@ def lock_port(port: Port, source: PathLike | None, options: Options, reporter: R
             chosen = replace(
                 options, outtype=outtype, outfile=str(scratch), max_kl=None if outtype == "f32" else options.max_kl
             )
-            result = convert_target(target, chosen, reporter, verify=True)
+            (result,) = pipeline.run(Request(target, chosen, verify=True), reporter)
             measured.append(_measured(outtype, result))
         assert result.manifest and result.report
         reporter.step("Making the oracle")
@@ -70,6 +72,7 @@ def lock_port(port: Port, source: PathLike | None, options: Options, reporter: R
     lock = Lock(
         source=result.manifest.source,
         upstream_commit=result.manifest.upstream_commit,
+        quantizer=result.manifest.quantizer,
         patches=result.manifest.patches,
         libraries=result.manifest.libraries,
         outtype=outtype,
@@ -115,10 +118,16 @@ def convert_locked(
         target = resolve(port)
     else:
         raise InputError(f"{port.name} was locked on local files. Give them with --source.")
+    # A lock of format 1 names no quantizer. It was the build of the pin of its day.
+    quantizer = lock.quantizer.commit if lock.quantizer and lock.quantizer.commit else lock.upstream_commit
     chosen = replace(
-        options, outtype=lock.outtype, outfile=str(folder), upstream=options.upstream or lock.upstream_commit
+        options,
+        outtype=lock.outtype,
+        outfile=str(folder),
+        upstream=options.upstream or lock.upstream_commit,
+        quantizer=full_commit(options.upstream or quantizer),
     )
-    return convert_target(target, chosen, reporter)
+    return pipeline.run(Request(target, chosen), reporter)[0]
 
 
 def reproduce_port(port: Port, source: PathLike | None, options: Options, reporter: Reporter) -> Reproduction:
@@ -156,5 +165,7 @@ def differences(lock: Lock, result: Conversion) -> list[str]:
         ]
         found += [f"{label} that differ: {some(changed, 6)}"] if changed else []
     versions = {"llama.cpp": (lock.upstream_commit[:9], manifest.upstream_commit[:9])}
+    if lock.quantizer and manifest.quantizer:
+        versions["llama-quantize"] = (lock.quantizer.label, manifest.quantizer.label)
     versions |= {name: (version, manifest.libraries.get(name, "missing")) for name, version in lock.libraries.items()}
     return found + [f"{name} is {now}, and was {locked}" for name, (locked, now) in versions.items() if locked != now]

@@ -53,7 +53,10 @@ def check_fit(checkpoint: Checkpoint, findings: Findings) -> None:
         )
     _check_saved_layers(checkpoint, adapter, findings)
     if (model := modeling.skeleton(checkpoint)) is None:
-        findings.warn(f"transformers can't build {checkpoint.architecture}, so the adapter's shapes were not checked.")
+        reason = f"transformers can't build {checkpoint.architecture}, so the adapter's shapes were not checked."
+        findings.warn(reason)
+        findings.not_run(reason, "shapes")
+    findings.ran("shapes")
     stored = {short(name): info.shape for name, info in checkpoint.tensors.items()}
     modules = {short(name): module for name, module in model.named_modules()} if model else {}
     ends = (model.get_input_embeddings(), model.get_output_embeddings()) if model else (None, None)

@@ -10,13 +10,16 @@ from portkit.checkpoint import Checkpoint, tensors
 from portkit.checkpoint.quantization import Quantized, decoded_shapes, quantization_config, quantized_modules
 
 
+def can_decode(checkpoint: Checkpoint) -> bool:
+    """The shape of a weight is known exactly when its scheme is."""
+    return None not in decoded_shapes(checkpoint).values()
+
+
 def float_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
     modules, config = quantized_modules(checkpoint), quantization_config(checkpoint)
     decoders = {"NVFP4": _nvfp4, "FP8": _fp8, "GPTQ": _gptq}
     for name in decoded_shapes(checkpoint):
         if module := modules.get(name.removesuffix(".weight")):
-            if module.scheme not in decoders:
-                raise NotImplementedError(f"portkit has no reference decoder for {config.get('quant_method')} weights")
             yield name, decoders[module.scheme](module, config)
         else:
             yield name, tensors.load(checkpoint.tensors[name])

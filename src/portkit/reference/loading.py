@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.model import EMBEDDINGS, OTHER_TOWERS
-from portkit.checkpoint.quantization import decoded_shapes, quantized_modules
+from portkit.checkpoint.quantization import decoded_shapes, quantization_config, quantized_modules
 from portkit.checkpoint.stage import INDEX, stage, stage_adapter
 from portkit.errors import InputError, first_line, some
 from portkit.reference import decoding, modeling
@@ -23,11 +23,21 @@ class Unavailable(InputError):
     """transformers can't run this checkpoint."""
 
 
+class NoReference(Unavailable):
+    """Nor could it be expected to."""
+
+
 def float32_bytes(checkpoint: Checkpoint) -> int:
     return 4 * sum(torch.Size(shape or ()).numel() for shape in decoded_shapes(checkpoint).values())
 
 
 def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, **placement: Any) -> Any:
+    own_code = " Its own code runs with --trust-remote-code." if "auto_map" in checkpoint.config else ""
+    if not modeling.model_class(checkpoint) and not (trust_remote_code and own_code):
+        raise NoReference(modeling.unknown(checkpoint) + own_code)
+    if not decoding.can_decode(checkpoint):
+        method = quantization_config(checkpoint).get("quant_method")
+        raise NoReference(f"portkit has no reference decoder for {method or 'these quantized'} weights.")
     with suppress(Exception):  # if the config is at fault, loading will say so below
         checkpoint = modeling.aligned(checkpoint)
     folder = stage(checkpoint, scratch / "source", trust_remote_code)
@@ -41,17 +51,14 @@ def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, *
             config = modeling.load_config(modeling.raw_config(checkpoint))
             # The other attention kernels skip logit soft-capping.
             model, report = cls.from_pretrained(folder, config=config, attn_implementation="eager", **options)
-        elif trust_remote_code and "auto_map" in checkpoint.config:
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
         else:
-            hint = " Its own code runs with --trust-remote-code." if "auto_map" in checkpoint.config else ""
-            raise Unavailable(f"transformers {transformers.__version__} doesn't know {checkpoint.architecture}.{hint}")
-    except Unavailable:
-        raise
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
     except Exception as error:
         raise Unavailable(f"transformers can't load the source: {first_line(error)}") from error
     if missing := sorted(name for name in report["missing_keys"] if not OTHER_TOWERS.search(name)):
-        raise Unavailable(f"transformers finds no weights for {some(missing)} in the source.")
+        # A checkpoint with code of its own may share no more than a name with transformers' class.
+        kind = NoReference if cls and own_code and report["unexpected_keys"] else Unavailable
+        raise kind(f"transformers finds no weights for {some(missing)} in the source.")
     return model.eval()
 
 

@@ -25,6 +25,10 @@ def is_known(checkpoint: Checkpoint) -> bool:
     return model_type in transformers.CONFIG_MAPPING and checkpoint.architecture in transformers.__all__
 
 
+def unknown(checkpoint: Checkpoint) -> str:
+    return f"transformers {transformers.__version__} doesn't know {checkpoint.architecture or 'this architecture'}."
+
+
 def model_class(checkpoint: Checkpoint) -> Any:
     found = getattr(transformers, checkpoint.architecture, None) if is_known(checkpoint) else None
     return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None

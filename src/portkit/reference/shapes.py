@@ -10,7 +10,7 @@ from typing import Any
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.model import OTHER_TOWERS, text_level
 from portkit.checkpoint.quantization import decoded_shapes
-from portkit.checkpoint.static import LAYER_COUNTS
+from portkit.checkpoint.static import LAYER_COUNTS, unread
 from portkit.errors import first_line, some
 from portkit.findings import Findings
 from portkit.reference import modeling
@@ -22,7 +22,8 @@ LAYER = re.compile(r"\.(\d+)\.")
 
 def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = False) -> None:
     """`towers` checks the vision and audio towers instead of the language model."""
-    if not (cls := modeling.model_class(checkpoint)) or not checkpoint.tensors:
+    if not checkpoint.tensors or not (cls := modeling.model_class(checkpoint)):
+        findings.not_run(modeling.unknown(checkpoint) if checkpoint.tensors else unread(checkpoint), "shapes")
         return
     own_code = "auto_map" in checkpoint.config  # its layout may differ from transformers' class of the same name
     try:
@@ -32,6 +33,7 @@ def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = Fals
         message = f"config.json does not describe a valid {checkpoint.architecture}: {first_line(error)}"
         if own_code or isinstance(error, ImportError):
             findings.warn(f"{message}. The tensors were not checked against it.")
+            findings.not_run(f"{message}.", "shapes")
         else:
             findings.refuse(f"{message}. Mend it{_rope_hint(checkpoint, error)}.", "shapes")
         return
@@ -39,14 +41,17 @@ def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = Fals
         stored = decoded_shapes(modeling.aligned(checkpoint))
         model, report = modeling.load_weightless(cls, config, stored)
     except Exception as error:
-        findings.warn(f"The tensors could not be checked against config.json: {first_line(error)}")
+        findings.warn(reason := f"The tensors could not be checked against config.json: {first_line(error)}")
+        findings.not_run(reason, "shapes")
         return
     expected = _shapes(model)
     relevant = {name for name in _used_parameters(model, checkpoint) if bool(OTHER_TOWERS.search(name)) == towers}
     unsized = {_module(name) for name, shape in stored.items() if shape is None}
     missing = sorted(name for name in relevant.intersection(report["missing_keys"]) if _module(name) not in unsized)
     if (own_code or towers) and missing and report["unexpected_keys"]:
+        findings.not_run(f"The tensors are named otherwise than in transformers' {cls.__name__}.", "shapes")
         return
+    findings.ran("shapes")
     explain = _Explainer(checkpoint, cls, expected)
     _report_mismatches(report["mismatched_keys"], relevant, stored, explain, findings)
     _report_missing(missing, model, checkpoint, explain, findings)

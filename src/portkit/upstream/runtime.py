@@ -22,6 +22,7 @@ RERUNS, RERUN_SECONDS = 40, 20
 class Runtime:
     folder: Path
     reporter: Reporter
+    commit: str | None = None  # known if portkit built them
 
     def run(
         self,
@@ -59,10 +60,10 @@ class Runtime:
         return "; ".join(re.findall(r"(?:version: |built with ).*", log)) or "unknown"
 
 
-def open_runtime(folder: str | os.PathLike[str] | None, reporter: Reporter) -> Runtime:
-    """The given binaries, or a cached build of the pin."""
+def open_runtime(folder: str | os.PathLike[str] | None, reporter: Reporter, commit: str | None = None) -> Runtime:
+    """The given binaries, or a cached build of `commit` or the pin."""
     if folder is None:
-        return Runtime(build(pin(), reporter), reporter)
+        return Runtime(build(commit or pin(), reporter), reporter, commit or pin())
     root = Path(folder).expanduser().absolute()
     for candidate in (root, root / "bin", root / "build/bin"):
         if (candidate / "llama-perplexity").is_file() or (candidate / "llama-quantize").is_file():

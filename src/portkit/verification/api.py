@@ -1,6 +1,7 @@
 """`portkit.verify`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from portkit.checkpoint.read import read_adapter
@@ -28,6 +29,7 @@ def verify(
     revision: str | None = None,
     lora: PathLike | None = None,
     adapter: PathLike | None = None,
+    strict: bool = False,
     max_kl: float | None = None,
     corpus: PathLike | None = None,
     device: str | None = None,
@@ -61,10 +63,13 @@ def verify(
             tuple(runtime_args),
         )
 
+    def judged(report: Report) -> Report:
+        return replace(report, strict=strict)
+
     if source is None:
         assert chosen
         standard = _port_standard(chosen, corpus_path)
-        return examine(Path(gguf), trial(), standard, chosen.settings.published)
+        return judged(examine(Path(gguf), trial(), standard, chosen.settings.published))
     target, findings = resolve(source, None, revision), Findings((), reporter)
     reporter.step(f"Reading {target.source.label}")
     trained = read_adapter(open_source(adapter), findings) if adapter else None
@@ -74,7 +79,7 @@ def verify(
     findings.raise_problems()
     chosen, prepared = chosen or target.port, trial()
     standard = standards.from_source(checkpoint, trained, prepared)
-    return examine(Path(gguf), prepared, standard, chosen.settings.published if chosen else None)
+    return judged(examine(Path(gguf), prepared, standard, chosen.settings.published if chosen else None))
 
 
 def _port_standard(port: Port, corpus: Path | None) -> standards.Standard:

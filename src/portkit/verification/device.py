@@ -3,7 +3,8 @@
 import re
 
 from portkit.errors import some
-from portkit.verification.report import FAILED, PASSED, Check
+from portkit.findings import FAILED, PASSED
+from portkit.verification.report import Check
 
 STAMP = re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} [DIWE] ")
 EVENT = re.compile(r"## SPLIT #\d+: (\S+)|node # *\d+ \( *(\w+)\): *(.*?) \( *\w+\) \[.*?\] use=[^:]*: *(\S*)")

@@ -1,9 +1,10 @@
 """Puts one GGUF through every check."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from portkit.errors import PortkitError, some
+from portkit.findings import FAILED, NOT_RUN, PASSED
 from portkit.gguf_file.header import Header, read_header, shards
 from portkit.gguf_file.scan import scan
 from portkit.intake.port import Published
@@ -12,13 +13,13 @@ from portkit.system.workspace import workspace
 from portkit.upstream.runtime import load_failure
 from portkit.verification import thresholds
 from portkit.verification.device import check_device
-from portkit.verification.evaluation import Evaluation, Trial, evaluate, expand, published_perplexity
-from portkit.verification.report import FAILED, NOT_RUN, PASSED, Check, Report
+from portkit.verification.evaluation import Evaluation, Trial, evaluate, published_perplexity
+from portkit.verification.report import Check, Report
 from portkit.verification.settings import check_settings
 from portkit.verification.standards import Standard
-from portkit.verification.tokens import Specials, check_tokens, specials
-
-ENCODER = "An encoder model has no logits to compare."
+from portkit.verification.tasks import task_of
+from portkit.verification.tasks.task import Subject
+from portkit.verification.tokens import check_tokens, specials
 
 
 def examine(gguf: Path, trial: Trial, standard: Standard, published: Published | None = None) -> Report:
@@ -61,14 +62,14 @@ class _Examination:
             for name in ("tokens", "settings")
             if not standard.settings
         ]
-        encoder = header.setting("attention.causal") is False or any(t.name.startswith("enc.") for t in header.tensors)
+        task = task_of(header)
         step("Running it in llama.cpp")
-        evaluation = evaluate(trial, self.gguf, standard.corpus, standard.context, self.scratch, "file", encoder)
+        evaluation = evaluate(trial, self.gguf, standard.corpus, standard.context, self.scratch, "file", not task.runs)
         if trial.device:
             checks.append(check_device(trial.device, evaluation.log))
             if checks[-1].figure == "missing":
                 return [*checks, Check("loads", NOT_RUN, detail="The device is missing.")]
-        checks.append(loads := _check_loads(evaluation, not_finite, encoder))
+        checks.append(loads := _check_loads(evaluation, not_finite, not task.runs))
         step("Comparing tokens")
         try:
             found = specials(trial.runtime, self.gguf, self.scratch)
@@ -77,13 +78,10 @@ class _Examination:
                 checks.append(check_tokens(trial.runtime, self.gguf, *arguments))
         except PortkitError as error:
             return [*checks, Check("tokens", FAILED if evaluation.loaded else NOT_RUN, detail=str(error))]
-        if encoder:
-            return [*checks, Check("logits", NOT_RUN, detail=ENCODER)]
         if loads.status == FAILED:
             return checks
-        if trial.lora:
-            checks.append(self._check_adapter(evaluation))
-        return [*checks, self._check_logits(evaluation, found)]
+        subject = Subject(self.gguf, self.file_type, evaluation, found.bos, trial, standard, self.scratch)
+        return [*checks, *task.compare(subject)]
 
     def _read(self) -> tuple[Header, list[str]]:
         files = [*self.files, *([self.trial.lora] if self.trial.lora else [])]
@@ -98,62 +96,6 @@ class _Examination:
         # A device has to run the file as it is.
         self.file_type = thresholds.file_type(tensors, self.standard.quantized and not self.trial.device)
         return replace(headers[0], tensors=tensors), [tensor.name for found in scans for tensor in found.not_finite]
-
-    def _check_logits(self, evaluation: Evaluation, found: Specials) -> Check:
-        trial, standard, notes = self.trial, self.standard, []
-        if self.file_type.startswith("expanded"):
-            trial.runtime.reporter.step("Expanding it to F32")
-            expanded = expand(trial.runtime, self.gguf, self.scratch / "expanded.gguf")
-            evaluation = evaluate(trial, expanded, standard.corpus, standard.context, self.scratch, "expanded")
-            expanded.unlink()
-            if not evaluation.dump_path:
-                return Check(
-                    "logits", FAILED, detail=f"Expanded to F32, it doesn't run: {load_failure(evaluation.log)}"
-                )
-            notes.append("Measured after expanding the file to F32.")
-        limit = standard.max_kl(self.file_type) if trial.max_kl is None else trial.max_kl
-        threshold = f"mean KL {limit:g}"
-        tokens = evaluation.dump().tokens
-        if standard.oracle and tokens.tolist() != standard.oracle.logits.tokens:
-            return Check(
-                "logits", FAILED, "other tokens", threshold, "The runtime splits the oracle's text differently."
-            )
-        if isinstance(distance := standard.distance(evaluation, found.bos, trial, self.scratch), str):
-            return Check("logits", NOT_RUN, "", threshold, distance)
-        perplexity = "unknown" if evaluation.perplexity is None else f"{evaluation.perplexity:,.3f}"
-        notes.insert(
-            0,
-            f"Top-1 agreement {distance.top1_agreement:.1%} over {distance.positions} positions; worst KL "
-            f"{distance.worst_kl:.1e} at token {distance.worst_position}; perplexity {perplexity} "
-            f"(source {distance.reference_perplexity:,.3f}).",
-        )
-        if thresholds.shows_only_gross_faults(self.file_type):
-            notes.append("In a quantized file only gross faults show: verify an f32 conversion to prove the model.")
-        figures = asdict(distance) | {"perplexity": evaluation.perplexity, "max_kl": limit}
-        status = PASSED if distance.mean_kl <= limit else FAILED
-        return Check("logits", status, f"mean KL {distance.mean_kl:.1e}", threshold, " ".join(notes), figures)
-
-    def _check_adapter(self, adapted: Evaluation) -> Check:
-        from portkit.verification.dump import distance
-
-        plain = evaluate(
-            replace(self.trial, lora=None), self.gguf, self.standard.corpus, self.standard.context, self.scratch, "base"
-        )
-        if not plain.dump_path:
-            return Check("adapter", FAILED, detail=f"The base doesn't run alone: {load_failure(plain.log)}")
-        base = plain.dump()
-        change = distance(adapted.dump(), map(base.chunk, range(len(base.tokens)))).mean_kl
-        changed = change > thresholds.LEAST_CHANGE
-        detail = "The adapter changes the output." if changed else "The adapter doesn't change the output."
-        limit = f"above {thresholds.LEAST_CHANGE:g}"
-        return Check(
-            "adapter",
-            PASSED if changed else FAILED,
-            f"mean KL {change:.1e} from the base",
-            limit,
-            detail,
-            {"mean_kl_from_base": change},
-        )
 
 
 def _check_loads(evaluation: Evaluation, not_finite: list[str], encoder: bool) -> Check:

@@ -1,5 +1,6 @@
 """The right answers, from transformers and peft in float32. For workers only."""
 
+import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import transformers
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.quantization import quantized_modules
 from portkit.errors import first_line
+from portkit.findings import FAILED, NOT_RUN, Verdict
 from portkit.reference import loading, modeling
 from portkit.system.machine import usable_memory
 from portkit.verification.dump import Distance, Dump, distance, normalised
@@ -21,6 +23,7 @@ from portkit.verification.settings import expect_settings
 from portkit.verification.thresholds import MAX_KL
 
 TOP, MOST_ADDED = 32, 256
+NOT_CAUSAL = "{} is not a causal language model, so it has no logits to compare."
 
 
 def settings(checkpoint: Checkpoint) -> Settings:
@@ -36,14 +39,12 @@ def _load(checkpoint: Checkpoint, adapter: Adapter | None, scratch: Path, trust_
             "max_memory": {"cpu": usable_memory() // 2},
             "offload_folder": scratch / "offload",
         }
-    try:
-        model = loading.load_model(checkpoint, scratch, trust_remote_code, **placement)
-    except NotImplementedError as error:
-        raise loading.Unavailable(f"{error}.") from error
+    cls = modeling.model_class(checkpoint)
+    if cls and not (cls.can_generate() and "input_ids" in inspect.signature(cls.forward).parameters):
+        raise loading.NoReference(NOT_CAUSAL.format(checkpoint.architecture))
+    model = loading.load_model(checkpoint, scratch, trust_remote_code, **placement)
     if not model.can_generate() or model.config.is_encoder_decoder:
-        raise loading.Unavailable(
-            f"{checkpoint.architecture} is not a causal language model, so it has no logits to compare."
-        )
+        raise loading.NoReference(NOT_CAUSAL.format(checkpoint.architecture))
     return loading.load_adapter(model, adapter, scratch) if adapter else model
 
 
@@ -64,14 +65,14 @@ def compare(
     bos: int | None,
     scratch: Path,
     trust_remote_code: bool,
-) -> Distance | str:
+) -> Distance | Verdict:
     """The distance of a dump from the source on the same tokens, or why there is none."""
     dump = Dump(dump_path)
     try:
         model = _load(checkpoint, adapter, scratch, trust_remote_code)
         return distance(dump, _log_probabilities(model, dump.inputs(bos)))
     except loading.Unavailable as error:
-        return str(error)
+        return Verdict(NOT_RUN if isinstance(error, loading.NoReference) else FAILED, str(error))
 
 
 def make_oracle(checkpoint: Checkpoint, corpus: str, scratch: Path, trust_remote_code: bool) -> Oracle:

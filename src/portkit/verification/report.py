@@ -4,9 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from portkit.errors import ConversionError
-
-PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
-LIMITED = "limited"  # the file is as right as llama.cpp can be, and that is not quite the source
+from portkit.findings import FAILED, NOT_RUN
 
 
 @dataclass(frozen=True)
@@ -18,6 +16,10 @@ class Check:
     detail: str = ""
     figures: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def reason(self) -> str:
+        return " ".join(filter(None, (self.figure and f"{self.figure}.", self.detail)))
+
 
 @dataclass(frozen=True)
 class Report:
@@ -28,11 +30,12 @@ class Report:
     runtime: str
     device: str
     checks: tuple[Check, ...]
+    strict: bool = False
 
     @property
     def passed(self) -> bool:
-        """No check failed."""
-        return all(check.status != FAILED for check in self.checks)
+        """No check failed, and if it is strict, every check ran."""
+        return all(check.status != FAILED for check in self.checks) and (self.complete or not self.strict)
 
     @property
     def complete(self) -> bool:
@@ -44,7 +47,7 @@ class Report:
 
     def summary(self, *statuses: str) -> str:
         chosen = (check for check in self.checks if check.status in statuses)
-        return "\n".join(f"{check.name}: {' '.join(filter(None, (check.figure, check.detail)))}" for check in chosen)
+        return "\n".join(f"{check.name}: {check.reason}" for check in chosen)
 
 
 class VerificationFailed(ConversionError):

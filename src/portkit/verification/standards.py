@@ -9,6 +9,7 @@ from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.model import EMBEDDINGS
 from portkit.checkpoint.quantization import quantized_modules
 from portkit.checkpoint.read import with_adapters_tokenizer
+from portkit.findings import NOT_RUN, Verdict
 from portkit.system.text import read_text
 from portkit.tokenization.vocabulary import Vocabulary
 from portkit.verification.evaluation import CONTEXT, Evaluation, Trial
@@ -39,17 +40,17 @@ class Standard:
     def max_kl(self, file_type: str) -> float:
         return (MAX_KL | (self.oracle.max_kl if self.oracle else {}))[file_type]
 
-    def distance(self, evaluation: Evaluation, bos: int | None, trial: Trial, scratch: Path) -> "Distance | str":
+    def distance(self, evaluation: Evaluation, bos: int | None, trial: Trial, scratch: Path) -> "Distance | Verdict":
         """Or why there is none."""
         from portkit.verification.dump import distance_from_oracle
 
         if self.oracle:
             return distance_from_oracle(evaluation.dump(), self.oracle.logits)
         if not self.model:
-            return "This port has no oracle."
+            return Verdict(NOT_RUN, "This port has no oracle.")
         trial.runtime.reporter.step("Running the source in transformers")
         arguments = (*self.model, evaluation.dump_path, bos, scratch, trial.trust_remote_code)
-        result: Distance | str = worker.run(
+        result: Distance | Verdict = worker.run(
             "portkit.verification.reference:compare", *arguments, trust=trial.trust_remote_code
         )
         return result

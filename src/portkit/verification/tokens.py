@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from portkit.errors import ConversionError, some
+from portkit.findings import FAILED, LIMITED, NOT_RUN, PASSED
 from portkit.gguf_file.header import Header
 from portkit.tokenization.vocabulary import Vocabulary
 from portkit.upstream.runtime import Runtime, load_failure
 from portkit.verification.expectations import merges_of
 from portkit.verification.oracle import Probe, Tokens, digest
-from portkit.verification.report import FAILED, LIMITED, NOT_RUN, PASSED, Check
+from portkit.verification.report import Check
 
 STOP_SLOTS = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
 TEMPLATE = "tokenizer.chat_template"

@@ -1,0 +1,57 @@
+"""The stage that holds a finished file against its source."""
+
+from dataclasses import replace
+
+from portkit.conversion.artifact import Artifact
+from portkit.conversion.quantize import link_finished
+from portkit.conversion.reading import Reading
+from portkit.errors import ConversionError
+from portkit.findings import NOT_RUN, Verdict, unproven
+from portkit.system.workspace import workspace
+from portkit.upstream.runtime import open_runtime
+from portkit.verification.evaluation import Trial
+from portkit.verification.examine import examine
+from portkit.verification.report import Report, VerificationFailed
+from portkit.verification.standards import from_source
+
+RUNTIME_CHECKS = ("loads", "tokens", "logits")
+
+
+def prove(reading: Reading, artifact: Artifact) -> Artifact:
+    request, findings = reading.request, reading.findings.branch(artifact.checks)
+    report = _verify(reading, artifact) if request.proves else None
+    if report:
+        for check in report.checks:
+            findings.record(check.name, Verdict(check.status, check.reason))
+    elif request.base:
+        findings.not_run("`portkit verify --lora` runs an adapter on its base.", "loads", "logits")
+    elif flag := reading.options.asked.flag("vocab_only", "mmproj", "remote"):
+        findings.not_run(f"With {flag} there is no whole language model to run.", *RUNTIME_CHECKS)
+    else:
+        findings.not_run("--verify runs the file in llama.cpp.", *RUNTIME_CHECKS)
+    if request.strict and (lines := unproven(findings.checks)):
+        raise ConversionError(
+            "\n".join(["NOT PROVEN: with --strict every check has to run, and these didn't.", *lines])
+        )
+    if report and not report.complete:
+        findings.warn(f"The file is not fully verified. {report.summary(NOT_RUN)}")
+    for shard in artifact.shards:  # the scans are of the bytes on their way to the disk; a report has read them back
+        if shard.path.stat().st_size != shard.scan.size or (
+            report and report.sha256.get(shard.name) != shard.scan.sha256
+        ):
+            raise ConversionError(
+                f"{shard.name} on the disk is not what was written. Check the disk, and run it again."
+            )
+    return replace(artifact, checks=findings.checks, report=report)
+
+
+def _verify(reading: Reading, artifact: Artifact) -> Report:
+    options = reading.options
+    trial = Trial(open_runtime(options.runtime, reading.reporter), options.trust_remote_code, options.max_kl)
+    with workspace() as links:
+        report = examine(
+            link_finished(artifact.shards, links), trial, from_source(reading.source, reading.merging, trial)
+        )
+    if not report.passed:
+        raise VerificationFailed(report)
+    return report

@@ -1,0 +1,58 @@
+"""The last stages: the manifest, and the move to the destination."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from portkit.conversion.artifact import Artifact, Conversion
+from portkit.conversion.destination import guard
+from portkit.conversion.manifest import SUFFIX, Manifest, Origin, OutputFile
+from portkit.conversion.reading import Reading
+from portkit.gguf_file.header import SHARD
+from portkit.system import workspace
+from portkit.system.machine import library_versions
+
+
+def describe(reading: Reading, artifact: Artifact, origins: list[Origin]) -> Artifact:
+    options = reading.options
+    manifest = Manifest(
+        source=origins[0],
+        adapter=origins[1] if origins[1:] else None,
+        imatrix_sha256=artifact.imatrix_sha256,
+        upstream_commit=reading.commit,
+        quantizer=artifact.quantizer,
+        patches=list(artifact.patches),
+        without=sorted(options.without),
+        skipped_checks=sorted(options.skip_checks),
+        outtype=artifact.outtype,
+        model_name=options.model_name,
+        pre_tokenizer=options.pre_tokenizer,
+        upstream_args=list(options.upstream_args),
+        libraries=library_versions(),
+        outputs=[OutputFile(file=each.name, size=each.scan.size, sha256=each.scan.sha256) for each in artifact.shards],
+        checks=dict(sorted(artifact.checks.items())),
+    )
+    for path in (*_files(artifact), _manifest_path(artifact)):  # only now are all the names known
+        guard(path, reading)
+    return replace(artifact, manifest=manifest)
+
+
+def publish(reading: Reading, artifact: Artifact) -> Conversion:
+    warnings = tuple(reading.findings.warnings)
+    if not artifact.manifest:
+        return Conversion((), None, None, artifact.patches, warnings, None, artifact.printed)
+    files, manifest = _files(artifact), _manifest_path(artifact)
+    (artifact.folder / "manifest").write_text(artifact.manifest.text())
+    reading.reporter.step("Flushing to disk")
+    names = {shard.path.name: shard.name for shard in artifact.shards} | {"manifest": manifest.name}
+    workspace.publish(artifact.folder, names, entry=None if manifest.name == files[0].name + SUFFIX else files[0].name)
+    return Conversion(files, artifact.manifest, manifest, artifact.patches, warnings, artifact.report)
+
+
+def _files(artifact: Artifact) -> tuple[Path, ...]:
+    return tuple(artifact.destination.with_name(shard.name) for shard in artifact.shards)
+
+
+def _manifest_path(artifact: Artifact) -> Path:
+    first, *others = _files(artifact)
+    whole = f"{match[1]}.gguf" if others and (match := SHARD.fullmatch(first.name)) else first.name
+    return first.with_name(whole + SUFFIX)

@@ -1,0 +1,94 @@
+"""The first stage: settles a request's choices, reads its source, and refuses what is wrong with either."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from portkit import worker
+from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint.hub import listing
+from portkit.checkpoint.read import read_adapter
+from portkit.conversion.hashing import Input
+from portkit.conversion.outtypes import ADAPTER_TYPES, check_type
+from portkit.conversion.request import Request
+from portkit.errors import InputError
+from portkit.events import Reporter
+from portkit.findings import Findings
+from portkit.intake.adapters import read_with_base
+from portkit.intake.options import Asked, Options
+from portkit.intake.targets import read_target
+from portkit.patching.registry import all_patches, check_names
+from portkit.upstream.runtime import open_runtime
+from portkit.upstream.sync import ensure
+from portkit.upstream.tree import full_commit
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What every later stage works from."""
+
+    request: Request  # with its options settled
+    findings: Findings
+    commit: str
+    tree: Path
+    source: Checkpoint  # as the user gave it
+    merging: Adapter | None
+    checkpoint: Checkpoint  # what upstream gets: the source, or the result of the merge
+    inputs: tuple[Input, ...]  # the source's files, and then the adapter's
+
+    @property
+    def options(self) -> Options:
+        return self.request.options
+
+    @property
+    def reporter(self) -> Reporter:
+        return self.findings.reporter
+
+
+def ask(options: Options, reporter: Reporter, adapter: bool = False) -> Asked:
+    if not options.upstream_args:
+        return Asked()
+    tree = ensure(full_commit(options.upstream), reporter)
+    asked: Asked = worker.run("portkit.wrappers.arguments:parse", options.upstream_args, adapter, tree=tree)
+    return asked
+
+
+def read(request: Request, scratch: Path, reporter: Reporter) -> Reading:
+    target, options = request.target, request.target.with_defaults(request.options.settled())
+    findings, commit = Findings(options.skip_checks, reporter), full_commit(options.upstream)
+    check_names(options.without, all_patches(options.wrapper))
+    options = replace(options, outtype=options.outtype or ("f32" if request.base else "auto"))
+    for outtype in (str(options.outtype), *request.more_types):
+        if request.base and outtype not in ADAPTER_TYPES:
+            raise InputError(f"{outtype} is not a type for adapters. --outtype takes: {', '.join(ADAPTER_TYPES)}.")
+        check_type(outtype, options.imatrix, reporter)
+    options = replace(options, asked=ask(options, reporter, bool(request.base)))
+    _check_asked(request, options.asked)
+
+    reporter.step(f"Reading {target.source.label}")
+    merging = read_adapter(request.merge, findings) if request.merge else None
+    if request.base:
+        checkpoint = read_with_base(target.source, request.base, options, findings)
+    else:
+        hollow = scratch if "remote" in options.asked else None
+        checkpoint = read_target(target, options, findings, hollow=hollow, adapter=merging)
+    findings.raise_problems()
+    inputs = [Input(checkpoint.source, checkpoint.files | ({} if checkpoint.hollow else checkpoint.weights))]
+    inputs += [Input(adapter.source, adapter.files) for adapter in (merging, checkpoint.adapter) if adapter]
+    tree = ensure(commit, reporter)
+    if request.proves:
+        open_runtime(options.runtime, reporter)  # if it can't be had, say so before the long work
+    request = replace(request, options=options)
+    return Reading(request, findings, commit, tree, checkpoint, merging, checkpoint, tuple(inputs))
+
+
+def _check_asked(request: Request, asked: Asked) -> None:
+    source = request.target.source
+    if asked.flag("base", "base_model_id"):
+        raise InputError("Give the base with portkit's own --base, before the `--`. It takes a hub id too.")
+    if "remote" in asked and (not source.repo or source.revision != listing(source.repo, None)[0]):
+        raise InputError("Upstream's --remote reads the main branch of a hub id. Give one, with no other revision.")
+    if request.proves and (flag := asked.flag("vocab_only", "mmproj", "remote")):
+        ours = "--verify" if request.verify else "--strict"
+        raise InputError(
+            f"{ours} needs a whole language model and its weights, and with {flag} there is none. Leave one out."
+        )

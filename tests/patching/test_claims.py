@@ -1,0 +1,72 @@
+"""A wrapper's list of patches is held against those that fire."""
+
+import pytest
+
+from portkit.conversion import pipeline
+from portkit.conversion.request import Request
+from portkit.intake.adapters import Base
+from portkit.intake.options import Options
+from portkit.intake.port import builtin_ports, open_port
+from portkit.intake.targets import resolve
+from portkit.patching.registry import all_patches, wrapper_patches
+from portkit.ports.lock import read_lock
+from tests.inputs import nemotron
+from tests.support import SMOL, published
+
+WRAPPER = """
+from portkit.patches import gpt2_masks, tokenizer_bos, tokenizer_splitting
+PATCHES = ({})
+SOMETIMES = ({})
+"""
+
+
+@pytest.mark.parametrize(
+    ("listed", "sometimes", "without", "words"),
+    [
+        ("tokenizer_bos tokenizer_splitting", "", [], []),
+        ("tokenizer_bos", "tokenizer_splitting gpt2_masks", [], []),
+        ("tokenizer_bos tokenizer_splitting", "", ["tokenizer_bos"], []),
+        ("tokenizer_bos tokenizer_splitting gpt2_masks", "", [], ["lists gpt2_masks"]),
+        ("tokenizer_bos", "", [], ["tokenizer_splitting also mended"]),
+    ],
+)
+def test_a_wrong_list_gets_a_warning(listed, sometimes, without, words, good, convert, tmp_path):
+    (tmp_path / "port").mkdir()
+    (tmp_path / "port/port.toml").write_text('format = 1\nfamily = "llama"\n')
+    lists = ("".join(f"{name}.PATCH," for name in names.split()) for names in (listed, sometimes))
+    (tmp_path / "port/convert_wrapper.py").write_text(WRAPPER.format(*lists))
+    warnings = convert(tmp_path / "port", source=good, without=without).warnings
+    assert len(warnings) == len(words) and all(map(str.__contains__, warnings, words))
+
+
+def mending(names):
+    return {name for name in names if all_patches()[name].standing != "ours"}
+
+
+def listed(port, name="PATCHES"):
+    return {patch.name for patch in wrapper_patches(open_port(port).wrapper, name)}
+
+
+@pytest.mark.parametrize("port", [name for name, folder in builtin_ports().items() if (folder / "port.lock").exists()])
+def test_a_locked_port_lists_exactly_what_fired(port):
+    assert listed(port) == mending(read_lock(open_port(port)).patches)
+
+
+@pytest.fixture
+def real_tokenizer():
+    """The small trained one needs patches of its own, which are not the model's."""
+    return published(SMOL)
+
+
+def test_the_nemotron_ports_list_what_fires(real_tokenizer, convert, tmp_path):
+    base = nemotron.make(tmp_path / "base", "dense", real_tokenizer)
+    assert mending(convert("nemotron_h_4b_base", source=base).patches) == listed("nemotron_h_4b_base")
+    nemotron.make_adapter(tmp_path / "adapter", base)
+    options = Options(wrapper=open_port("nemotron_h_lora").wrapper, outfile=str(tmp_path))
+    (result,) = pipeline.run(Request(resolve(tmp_path / "adapter"), options, Base(base)))
+    assert mending(result.patches) == listed("nemotron_h_lora") | {"nemotron_h_dense"} and not result.warnings
+
+
+def test_the_nvfp4_port_lists_what_fires(real_tokenizer, make_qwen, convert):
+    result = convert("qwen3_5_nvfp4", source=make_qwen(tokenizer=real_tokenizer)[0])
+    assert mending(result.patches) == listed("qwen3_5_nvfp4") and not result.warnings
