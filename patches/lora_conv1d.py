@@ -20,4 +20,9 @@ def transpose_beforehand(tensors: dict[str, Any]) -> dict[str, Any]:
     return tensors
 
 
-PATCH = Patch(status=Pending(), applies=adapts_gpt2, hooks=editing_adapter(transpose_beforehand))
+PATCH = Patch(
+    status=Pending(),
+    applies=adapts_gpt2,
+    hooks=editing_adapter(transpose_beforehand),
+    after=["lora_alpha"],  # which scales B, and must find it under its own name
+)

@@ -51,4 +51,9 @@ def per_expert(tensors: dict[str, Any]) -> dict[str, Any]:
     return tensors
 
 
-PATCH = Patch(status=Pending(), applies=adapts_experts, hooks=editing_adapter(per_expert))
+PATCH = Patch(
+    status=Pending(),
+    applies=adapts_experts,
+    hooks=editing_adapter(per_expert),
+    after=["lora_alpha"],  # which looks for the pairs under their saved names
+)

@@ -13,4 +13,9 @@ def write_epsilon(metadata: Metadata) -> None:
     metadata["{arch}.attention.layer_norm_rms_epsilon"] = float(current().checkpoint.settings["layer_norm_epsilon"])
 
 
-PATCH = Patch(status=Pending(), applies=states_epsilon, hooks=editing_metadata(write_epsilon))
+PATCH = Patch(
+    status=Pending(),
+    applies=states_epsilon,
+    hooks=editing_metadata(write_epsilon),
+    after=["chat_templates"],  # the order of new keys reaches the bytes
+)

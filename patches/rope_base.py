@@ -14,4 +14,9 @@ def write_base(metadata: Metadata) -> None:
     metadata.setdefault("{arch}.rope.freq_base", float(current().checkpoint.rope["rope_theta"]))
 
 
-PATCH = Patch(status=Pending(), applies=has_another_base, hooks=editing_metadata(write_base))
+PATCH = Patch(
+    status=Pending(),
+    applies=has_another_base,
+    hooks=editing_metadata(write_base),
+    after=["nemotron_h_epsilon"],  # the order of new keys reaches the bytes
+)

@@ -38,4 +38,9 @@ def restore(metadata: Metadata) -> None:
         metadata[TYPES] = [int(kind) for kind in types]
 
 
-PATCH = Patch(status=Pending(), applies=has_added_tokens, hooks=editing_metadata(restore))
+PATCH = Patch(
+    status=Pending(),
+    applies=has_added_tokens,
+    hooks=editing_metadata(restore),
+    after=["embedding_rows"],  # which settles how many tokens there are
+)

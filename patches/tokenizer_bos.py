@@ -31,4 +31,9 @@ def follow_the_file(metadata: Metadata) -> None:
         )
 
 
-PATCH = Patch(status=Pending(), applies=has_merges, hooks=editing_metadata(follow_the_file))
+PATCH = Patch(
+    status=Pending(),
+    applies=has_merges,
+    hooks=editing_metadata(follow_the_file),
+    after=["embedding_rows", "rope_base"],  # one removes token ids, and the other adds a key
+)

@@ -17,4 +17,9 @@ def follow_the_file(metadata: Metadata) -> None:
         metadata[KEY] = wanted
 
 
-PATCH = Patch(status=Pending(), applies=is_sentencepiece, hooks=editing_metadata(follow_the_file))
+PATCH = Patch(
+    status=Pending(),
+    applies=is_sentencepiece,
+    hooks=editing_metadata(follow_the_file),
+    after=["tokenizer_bos"],  # the order of new keys reaches the bytes
+)

@@ -39,4 +39,9 @@ def fill_slots(metadata: Metadata) -> None:
             )
 
 
-PATCH = Patch(status=Pending(), applies=has_stops, hooks=editing_metadata(fill_slots))
+PATCH = Patch(
+    status=Pending(),
+    applies=has_stops,
+    hooks=editing_metadata(fill_slots),
+    after=["tokenizer_added_tokens", "tokenizer_space_prefix"],  # one mends texts, and the other adds a key
+)

@@ -1,7 +1,7 @@
 """A patch: one upstream defect, the evidence for it, and the hooks that mend it."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +42,7 @@ class Patch:
     applies: Callable[[Checkpoint], bool]
     hooks: Mapping[str, Hook]  # by target, such as "GPT2Model.filter_tensors" or "gguf.quants.quantize"
     fixed: Callable[[Upstream], bool] | None = None  # tries upstream's code; True makes the patch stand aside
+    after: "Sequence[Patch | str] | Patch" = ()  # patches, or their names, whose hooks go inside this one's
     name: str = ""
     defect: str = ""
 
@@ -52,6 +53,12 @@ class Patch:
             self, "name", self.name or (file.parent.name if file.stem == "convert_wrapper" else file.stem)
         )
         object.__setattr__(self, "defect", self.defect or (definer.get("__doc__") or "").split("\n")[0])
+
+    @property
+    def follows(self) -> tuple[str, ...]:
+        """The names in `after`."""
+        given = (self.after,) if isinstance(self.after, (Patch, str)) else self.after
+        return tuple(each.name if isinstance(each, Patch) else each for each in given)
 
     @property
     def standing(self) -> str:

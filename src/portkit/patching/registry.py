@@ -1,10 +1,11 @@
 """Finds the patches, and selects those whose evidence is in a checkpoint."""
 
 import difflib
+import graphlib
 import importlib
 import pkgutil
 import runpy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from portkit.checkpoint import Checkpoint
@@ -26,7 +27,7 @@ def wrapper_patches(wrapper: Path, name: str = "PATCHES") -> tuple[Patch, ...]:
 
 
 def all_patches(wrapper: Path | None = None) -> dict[str, Patch]:
-    """By name. Hooks on one target nest in this order, the first innermost, and a wrapper's own come last."""
+    """By name, and then a wrapper's own as it lists them."""
     modules = pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__)
     patches = {name: importlib.import_module(f"{PACKAGE}.{name}").PATCH for name in sorted(m.name for m in modules)}
     own: dict[str, Patch] = {}
@@ -34,7 +35,31 @@ def all_patches(wrapper: Path | None = None) -> dict[str, Patch]:
         if (patches | own).get(patch.name, patch) is not patch:
             raise InputError(f"{wrapper}: two patches are named {patch.name}. Give yours another with name=.")
         own[patch.name] = patch
+    nesting_order(patches | own)  # refuses a wrong `after` before any work is done
     return patches | own
+
+
+def nesting_order(patches: Mapping[str, Patch]) -> list[Patch]:
+    """The innermost first. Where `after` leaves a choice, the order is the given one."""
+    for name, patch in patches.items():
+        if unknown := [other for other in patch.follows if other not in patches]:
+            near = difflib.get_close_matches(str(unknown[0]), patches, 1)
+            cure = f"Did you mean {near[0]}?" if near else "Add it to PATCHES, or take it out of after=."
+            raise InputError(f"The patch {name} comes after {unknown[0]}, and there is no such patch. {cure}")
+    sorter = graphlib.TopologicalSorter({name: patch.follows for name, patch in patches.items()})
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        circle = " after ".join(reversed(error.args[1]))
+        raise InputError(f"Patches come after each other in a circle: {circle}. Take one out of after=.") from error
+    order: list[Patch] = []
+    ready: set[str] = set()
+    while ready := ready | set(sorter.get_ready()):
+        first = next(name for name in patches if name in ready)
+        ready.remove(first)
+        sorter.done(first)
+        order.append(patches[first])
+    return order
 
 
 def check_names(names: Iterable[str], patches: dict[str, Patch]) -> None:

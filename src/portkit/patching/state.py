@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any
 from portkit.errors import ConversionError, first_line
 from portkit.patching.hooks import Hook, hooked, signature_mismatch
 from portkit.patching.patch import Patch
+from portkit.patching.registry import nesting_order
 from portkit.patching.session import Session, Upstream, active
 
 NEEDED, FIXED, BROKEN = "needed", "fixed upstream", "broken"
@@ -55,7 +56,9 @@ def fingerprint(upstream: Upstream, target: str) -> str | None:
 
 
 @contextmanager
-def installed(patches: Iterable[Patch], session: Session) -> Iterator[None]:
+def installed(patches: Mapping[str, Patch], selected: Collection[str], session: Session) -> Iterator[None]:
+    """All patches are put in order, so that `after` holds across one that isn't selected."""
+
     def counted(name: str, hook: Hook, *args: Any, **kwargs: Any) -> Any:
         session.calls[name] += 1
         session.running.append(name)
@@ -64,7 +67,8 @@ def installed(patches: Iterable[Patch], session: Session) -> Iterator[None]:
         finally:
             session.running.pop()
 
-    states = [(patch, state_of(patch, session.upstream)) for patch in patches]  # before any hook can sway a trial
+    chosen = [patch for patch in nesting_order(patches) if patch.name in selected]
+    states = [(patch, state_of(patch, session.upstream)) for patch in chosen]  # before any hook can sway a trial
     with ExitStack() as stack:
         active.append(session)
         stack.callback(active.pop)
