@@ -127,9 +127,12 @@ def test_a_missing_compiler_is_named(mirror, monkeypatch):
         build.build(tree.pin())
 
 
-def test_the_recorded_states_are_the_real_ones():
+@pytest.mark.parametrize("version", [4, 5])
+def test_the_recorded_states_are_the_real_ones(version, transformers_4):
+    if version == 4:
+        transformers_4()
     states, _ = bump.survey(tree.pin(), Reporter())
-    assert {name: each.state for name, each in states.items() if each.state != "needed"} == bump.recorded_states()
+    assert {name: each.state for name, each in states.items() if each.state != "needed"} == tree.recorded_states()
 
 
 def test_a_forecast_tells_needed_from_fixed_and_names_changed_functions():

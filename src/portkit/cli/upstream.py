@@ -24,7 +24,7 @@ def patches(upstream: Commit = None, as_json: Json = False, verbose: Verbose = F
     """The patches, and each one's state at the pin."""
     commit, known = tree.full_commit(upstream), all_patches()
     if commit == tree.pin():
-        states = bump.recorded_states()
+        states = tree.recorded_states()
     else:
         with reporting(verbose) as reporter:
             states = {name: state.state for name, state in bump.survey(commit, reporter)[0].items()}

@@ -1,11 +1,13 @@
 """What a hook can reach while upstream runs."""
 
 import importlib
+import io
 import json
+import logging
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
@@ -40,6 +42,27 @@ class Upstream:
             Path(folder, "config.json").write_text(json.dumps({"model_type": "trial"} | config))
             return self[name](Path(folder), self["gguf.LlamaFileType"].ALL_F32, Path(folder, "out.gguf"))
 
+    def hook(self, target: str, hook: Hook) -> AbstractContextManager[None]:
+        owner, _, attribute = target.rpartition(".")
+        return hooked(self[owner], attribute, hook)
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """For a trial: nothing is logged, and whatever upstream sets on its classes is taken back."""
+        before, level = {cls: dict(vars(cls)) for cls in self.classes.values()}, logging.root.manager.disable
+        logging.disable()
+        try:
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+                yield
+        finally:
+            logging.disable(level)
+            for cls, attributes in before.items():
+                for name in vars(cls).keys() - attributes.keys():
+                    delattr(cls, name)
+                for name, value in attributes.items():
+                    if name not in vars(cls) or vars(cls)[name] is not value:
+                        setattr(cls, name, value)
+
     def runtime_source(self, path: str) -> str:
         return (self.root / path).read_text(encoding="utf-8")
 
@@ -57,8 +80,7 @@ class Session:
 
     def hook(self, target: str, hook: Hook) -> AbstractContextManager[None]:
         """Hook one more target, for the length of a `with` block."""
-        owner, _, attribute = target.rpartition(".")
-        return hooked(self.upstream[owner], attribute, hook)
+        return self.upstream.hook(target, hook)
 
 
 active: list[Session] = []

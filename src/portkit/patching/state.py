@@ -4,15 +4,16 @@ import hashlib
 import inspect
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from portkit.errors import ConversionError, first_line
 from portkit.patching.hooks import Hook, hooked, signature_mismatch
 from portkit.patching.patch import Patch
-from portkit.patching.registry import nesting_order
+from portkit.patching.registry import all_patches, nesting_order
 from portkit.patching.session import Session, Upstream, active
+from portkit.upstream.tree import location, pin, recorded_states
 
 NEEDED, FIXED, BROKEN = "needed", "fixed upstream", "broken"
 
@@ -33,8 +34,10 @@ def _locate(upstream: Upstream, target: str) -> tuple[Any, str]:
 def state_of(patch: Patch, upstream: Upstream) -> State:
     failure = None
     try:
-        if patch.fixed and patch.fixed(upstream):
-            return State(FIXED)
+        if patch.fixed:
+            with upstream.undisturbed():
+                if patch.fixed(upstream):
+                    return State(FIXED)
     except Exception as error:
         failure = f"its trial of upstream's code failed with {type(error).__name__}: {first_line(error)}"
     for target, hook in patch.hooks.items():
@@ -45,6 +48,13 @@ def state_of(patch: Patch, upstream: Upstream) -> State:
         if mismatch:
             return State(BROKEN, f"its target {target} {mismatch}")
     return State(BROKEN, failure) if failure else State(NEEDED)
+
+
+def _sparing_trials(patch: Patch, upstream: Upstream, recorded: Mapping[str, str]) -> State:
+    if recorded.get(patch.name) == FIXED:
+        return State(FIXED)
+    # The targets are still checked, because some belong to the installed libraries.
+    return state_of(replace(patch, fixed=None) if recorded.get(patch.name) == NEEDED else patch, upstream)
 
 
 def fingerprint(upstream: Upstream, target: str) -> str | None:
@@ -68,7 +78,10 @@ def installed(patches: Mapping[str, Patch], selected: Collection[str], session: 
             session.running.pop()
 
     chosen = [patch for patch in nesting_order(patches) if patch.name in selected]
-    states = [(patch, state_of(patch, session.upstream)) for patch in chosen]  # before any hook can sway a trial
+    at_the_pin = session.upstream.root == location(pin())
+    recorded = dict.fromkeys(all_patches(), NEEDED) | recorded_states() if at_the_pin else {}
+    # Before any hook can sway a trial.
+    states = [(patch, _sparing_trials(patch, session.upstream, recorded)) for patch in chosen]
     with ExitStack() as stack:
         active.append(session)
         stack.callback(active.pop)

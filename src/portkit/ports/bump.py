@@ -1,6 +1,5 @@
 """`portkit upstream pin`: what another llama.cpp commit would do to the patches and the locks, and the move to it."""
 
-import tomllib
 from dataclasses import dataclass
 
 import tomlkit
@@ -64,11 +63,6 @@ def require_clone() -> None:
         raise InputError(
             "The pin moves only in a git clone of portkit. Use --upstream COMMIT for one run, or --dry-run."
         )
-
-
-def recorded_states() -> dict[str, str]:
-    """Of the patches that are not needed at the pin. Recorded, because trying them takes torch."""
-    return dict(tomllib.loads(PIN_FILE.read_text())["patches"])
 
 
 def move_pin(forecast: Forecast, reporter: Reporter) -> None:

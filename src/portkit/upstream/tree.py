@@ -34,6 +34,11 @@ def pin() -> str:
     return str(tomllib.loads(PIN_FILE.read_text())["commit"])
 
 
+def recorded_states() -> dict[str, str]:
+    """Of the patches that are not needed at the pin. Recorded, because trying them takes torch and time."""
+    return dict(tomllib.loads(PIN_FILE.read_text())["patches"])
+
+
 def clone_root() -> Path | None:
     """portkit's own repository, when it runs from one."""
     root = Path(__file__).resolve().parents[3]
