@@ -7,10 +7,12 @@ from portkit.checkpoint.quantization import has_nvfp4, quantized_modules
 from portkit.checkpoint.read import WRAPPERS
 from portkit.errors import InputError
 from portkit.patching import moved as moved
+from portkit.patching import samples
 from portkit.patching.helpers import Metadata, editing_adapter, editing_hparams, editing_metadata, is_draft, renaming
 from portkit.patching.hooks import Filter, Item, Original, hooked
 from portkit.patching.patch import Backport, Ours, Patch, Pending, Submitted, always
 from portkit.patching.session import Upstream, current, stand_aside
+from portkit.patching.trials import Sample, weight
 from portkit.tokenization import sentencepiece, splitting
 from portkit.tokenization.vocabulary import Vocabulary
 
@@ -27,6 +29,7 @@ __all__ = [
     "Ours",
     "Patch",
     "Pending",
+    "Sample",
     "Submitted",
     "Upstream",
     "Vocabulary",
@@ -42,7 +45,9 @@ __all__ = [
     "pattern_value",
     "quantized_modules",
     "renaming",
+    "samples",
     "sentencepiece",
     "splitting",
     "stand_aside",
+    "weight",
 ]

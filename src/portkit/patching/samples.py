@@ -1,0 +1,134 @@
+"""Healthy tiny checkpoints, for a `fixed` to spoil in its own way and hand to upstream."""
+
+import json
+from typing import Any
+
+from portkit.patching.trials import Sample, weight
+from portkit.tokenization import sentencepiece
+from portkit.tokenization.vocabulary import FLAGS, read_vocabulary
+
+WIDTH, TOKENS, EXPERTS = 64, 264, 2
+SPECIAL = ("<unk>", "<s>", "</s>")
+SIZES = {
+    "hidden_size": WIDTH,
+    "intermediate_size": WIDTH,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": WIDTH // 2,
+    "max_position_embeddings": 128,
+    "vocab_size": TOKENS,
+}
+# What the converters of other families ask for, in their own words.
+DIALECTS = {
+    **dict.fromkeys(("n_embd", "d_model", "query_pre_attn_scalar"), WIDTH),
+    **dict.fromkeys(("n_ctx", "n_positions", "max_seq_len", "sliding_window"), 128),
+    **dict.fromkeys(("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon"), 1e-5),
+    **dict.fromkeys(("rotary_pct", "partial_rotary_factor"), 0.5),
+    **dict.fromkeys(("n_head", "n_heads", "num_query_groups"), 2),
+    **dict.fromkeys(("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim"), 16),
+    "final_logit_softcapping": 30.0,
+    "use_parallel_residual": True,
+}
+
+
+def family(architecture: str, **config: Any) -> Sample:
+    """Without weights. Without a model_type too, so that upstream sees this config under any transformers."""
+    base = {"architectures": [architecture], "model_type": "trial", **SIZES, **DIALECTS}
+    if architecture.startswith("Gemma2"):  # Gemma 3's converter refuses it
+        base["attn_logit_softcapping"] = 50.0
+    return Sample({"config.json": base | config})
+
+
+def llama(**config: Any) -> Sample:
+    tensors = {"model.embed_tokens.weight": weight(TOKENS, WIDTH), "model.norm.weight": weight(WIDTH)}
+    return Sample({}, tensors).with_config(architectures=["LlamaForCausalLM"], model_type="llama", **SIZES | config)
+
+
+def gpt2(**config: Any) -> Sample:
+    sample = family("GPT2LMHeadModel", model_type="gpt2", **config)
+    return sample.with_tensors({"transformer.wte.weight": weight(TOKENS, WIDTH)})
+
+
+def nemotron_h(**config: Any) -> Sample:
+    """Its layers are Mamba, experts and attention."""
+    settings = {
+        "architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h", "hybrid_override_pattern": "ME*",
+        "num_hidden_layers": 3, "mamba_num_heads": 2, "mamba_head_dim": WIDTH, "ssm_state_size": 16, "n_groups": 1,
+        "conv_kernel": 4, "n_routed_experts": EXPERTS, "num_experts_per_tok": 1, "n_shared_experts": 1, "n_group": 1,
+        "moe_intermediate_size": WIDTH, "moe_shared_expert_intermediate_size": WIDTH, "norm_topk_prob": True,
+        "routed_scaling_factor": 1.0,
+    }  # fmt: skip
+    tensors = {
+        "backbone.embeddings.weight": weight(TOKENS, WIDTH),
+        "backbone.layers.2.mixer.q_proj.weight": weight(WIDTH, WIDTH),
+        "backbone.norm_f.weight": weight(WIDTH),
+    }
+    for expert in range(EXPERTS):
+        for sign, name in ((1, "up_proj"), (-1, "down_proj")):
+            tensors[f"backbone.layers.1.mixer.experts.{expert}.{name}.weight"] = sign * weight(WIDTH, WIDTH) + expert
+    return Sample({}, tensors).with_config(**SIZES | settings | config)
+
+
+def qwen3_5() -> Sample:
+    """With one layer of linear attention and one draft layer, and without weights."""
+    heads = {f"linear_num_{kind}_heads": 2 for kind in ("key", "value")}
+    sizes = {f"linear_{kind}_head_dim": WIDTH // 2 for kind in ("key", "value")}
+    layers = {"layer_types": ["linear_attention"], "mtp_num_hidden_layers": 1, "linear_conv_kernel_dim": 4}
+    return family("Qwen3_5ForCausalLM", **heads, **sizes, **layers)
+
+
+def packed(sample: Sample, *modules: str, columns: int = WIDTH) -> Sample:
+    """With these modules in ModelOpt's NVFP4."""
+    import torch
+
+    parts = {
+        "weight": (weight(WIDTH, columns // 2) * 1000).int().to(torch.uint8),
+        "weight_scale": torch.full((WIDTH, columns // 16), 2.0).to(torch.float8_e4m3fn),
+        "weight_scale_2": torch.tensor(0.25),
+    }
+    tensors = {f"{module}.{part}": tensor for module in modules for part, tensor in parts.items()}
+    return sample.with_tensors(tensors).with_config(
+        quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    )
+
+
+def byte_level(sample: Sample, **model: Any) -> Sample:
+    """With a tokenizer of GPT-2's sort. No merges lead to its last word."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    words = [*sorted(ByteLevel.alphabet()), "ab", "abc", "ba", "Ġa", "cab"]
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    model["merges"] = ["a b", "ab c", "b a", "Ġ a"]
+    sample = _with_tokenizer(sample, words, model, pre_tokenizer=step, decoder=step)
+    return sample.with_hooks({"TextModel.get_vocab_base_pre": lambda *_: "gpt-2"})  # upstream has no hash for it
+
+
+def pieces(sample: Sample, adds_space: bool = True) -> Sample:
+    """With a SentencePiece tokenizer in both of its files. Its last word merges before the one ahead of it."""
+    words = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁ab", "ab"]
+    step = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first" if adds_space else "never"}
+    model = {"merges": ["a b", "▁ ab"], "byte_fallback": True, "unk_token": SPECIAL[0]}
+    decoder = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, step]}
+    sample = _with_tokenizer(sample, words, model, pre_tokenizer=step, decoder=decoder)
+    document = sample.files["tokenizer.json"]
+    vocabulary = read_vocabulary({"tokenizer.json": document}, {"tokenizer.json": json.dumps(document)}, {})
+    return sample.with_files({"tokenizer.model": sentencepiece.rebuild(vocabulary)})
+
+
+def with_added(sample: Sample, tokens: dict[str, bool]) -> Sample:
+    """With more tokens in tokenizer.json alone, each special or not."""
+    more = [_added(number, text, special) for number, (text, special) in enumerate(tokens.items(), TOKENS)]
+    return sample.with_json("tokenizer.json", added_tokens=sample.files["tokenizer.json"]["added_tokens"] + more)
+
+
+def _added(number: int, text: str, special: bool) -> dict[str, Any]:
+    return FLAGS | {"id": number, "content": text, "special": special}
+
+
+def _with_tokenizer(sample: Sample, words: list[str], model: dict[str, Any], **steps: Any) -> Sample:
+    model = {"type": "BPE", "vocab": {text: number for number, text in enumerate([*SPECIAL, *words])}, **model}
+    added = [_added(number, text, True) for number, text in enumerate(SPECIAL)]
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": SPECIAL[1], "eos_token": SPECIAL[2]}
+    document = {"version": "1.0", "added_tokens": added, "model": model, **steps}
+    return sample.with_files({"tokenizer.json": document, "tokenizer_config.json": config})
