@@ -2,7 +2,7 @@
 
 import re
 
-from portkit.patching import Checkpoint, Metadata, Patch, Pending, current, editing_metadata
+from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, current, editing_metadata, samples
 
 KEY = "tokenizer.chat_template"
 
@@ -27,4 +27,20 @@ def write_all(metadata: Metadata) -> None:
         metadata[KEY] = default
 
 
-PATCH = Patch(status=Pending(), applies=is_at_risk, hooks=editing_metadata(write_all))
+def fixed(upstream: Upstream) -> bool:
+    names = ["code", "plan", "rag", "think", "tool_use"]
+    wanted = [*((f"{KEY}.{name}", name) for name in names), (f"{KEY}s", names), (KEY, "default")]
+    base = samples.byte_level(samples.llama())
+    files = base.with_files({f"additional_chat_templates/{name}.jinja": name for name in names})
+    listed = [{"name": name, "template": name} for name in ("default", *names)]
+    layouts = (
+        files.with_json("tokenizer_config.json", chat_template="default"),
+        files.with_files({"chat_template.jinja": "default"}),
+        files.with_files({"chat_template.jinja": "default", "tokenizer_config.json": None}),
+        base.with_json("tokenizer_config.json", chat_template=listed),
+    )
+    written = (layout.convert(upstream).metadata.items() for layout in layouts)
+    return all([item for item in items if item[0].startswith(KEY)] == wanted for items in written)
+
+
+PATCH = Patch(status=Pending(), applies=is_at_risk, hooks=editing_metadata(write_all), fixed=fixed)

@@ -2,7 +2,20 @@
 
 from typing import Any
 
-from portkit.patching import Checkpoint, Metadata, Original, Patch, Pending, current, hooked, stand_aside
+from portkit.patching import (
+    Checkpoint,
+    Metadata,
+    Original,
+    Patch,
+    Pending,
+    Sample,
+    Upstream,
+    current,
+    hooked,
+    samples,
+    stand_aside,
+    weight,
+)
 
 TOKENS = "tokenizer.ggml.tokens"
 FILLERS = {"tokenizer.ggml.token_type": 5, "tokenizer.ggml.scores": -10000.0}  # 5: unused
@@ -39,4 +52,22 @@ def fit_to_rows(original: Original, model: Any, *args: Any, **kwargs: Any) -> No
         stand_aside()
 
 
-PATCH = Patch(status=Pending(), applies=has_vocabulary, hooks={"TextModel.prepare_metadata": fit_to_rows})
+def fixed(upstream: Upstream) -> bool:
+    def fits(sample: Sample, rows: int) -> bool:
+        table = next(name for name in sample.tensors if "embed" in name)
+        resized = sample.with_config(vocab_size=rows).with_tensors({table: weight(rows, samples.WIDTH)})
+        written = samples.with_added(resized, {"<pad>": True}).with_json("tokenizer_config.json", pad_token="<pad>")
+        metadata = written.convert(upstream).metadata
+        return len(metadata.get(TOKENS, ())) == rows > metadata.get("tokenizer.ggml.padding_token_id", 0)
+
+    pieces = samples.pieces(samples.llama())
+    kinds = (
+        samples.byte_level(samples.llama()),
+        samples.byte_level(samples.nemotron_h()),
+        pieces,
+        pieces.with_files({"tokenizer.model": None}),
+    )
+    return all(fits(sample, samples.TOKENS + spare) for sample in kinds for spare in (0, 3))
+
+
+PATCH = Patch(status=Pending(), applies=has_vocabulary, hooks={"TextModel.prepare_metadata": fit_to_rows}, fixed=fixed)

@@ -1,8 +1,15 @@
 """For GPT-2, Phi and others upstream assumes an MLP four times the model's width, and any other doesn't load."""
 
-from portkit.patching import Checkpoint, Metadata, Patch, Pending, current, editing_metadata
+from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, current, editing_metadata, samples, weight
 
 KEY = "{arch}.feed_forward_length"
+FAMILIES = {  # those that show the defect: the setting, and the MLP's last weight
+    "GPT2LMHeadModel": ("n_inner", "transformer.h.0.mlp.c_proj.weight"),
+    "GPTBigCodeForCausalLM": ("n_inner", "transformer.h.0.mlp.c_proj.weight"),
+    "CodeShellForCausalLM": ("n_inner", "transformer.h.0.mlp.c_proj.weight"),
+    "PhiForCausalLM": ("intermediate_size", "model.layers.0.mlp.fc2.weight"),
+    "FalconForCausalLM": ("ffn_hidden_size", "transformer.h.0.mlp.dense_4h_to_h.weight"),
+}
 
 
 def stated_length(checkpoint: Checkpoint) -> object:
@@ -19,4 +26,13 @@ def follow_the_tensors(metadata: Metadata) -> None:
         metadata[KEY] = stated
 
 
-PATCH = Patch(status=Pending(), applies=states_length, hooks=editing_metadata(follow_the_tensors))
+def fixed(upstream: Upstream) -> bool:
+    def follows(architecture: str, key: str, down: str) -> bool:
+        sample = samples.family(architecture).with_config(**{"intermediate_size": None, key: 96})
+        shape = (96, samples.WIDTH) if architecture == "GPT2LMHeadModel" else (samples.WIDTH, 96)
+        return sample.with_tensors({down: weight(*shape)}).convert(upstream).metadata.get(KEY) == 96
+
+    return all(follows(architecture, *rest) for architecture, rest in FAMILIES.items())
+
+
+PATCH = Patch(status=Pending(), applies=states_length, hooks=editing_metadata(follow_the_tensors), fixed=fixed)

@@ -5,7 +5,7 @@ Hidden from the step that keeps FP8, such a layer is decoded to float by the nex
 
 from typing import Any
 
-from portkit.patching import Checkpoint, Original, Patch, Pending, Upstream, is_draft
+from portkit.patching import Checkpoint, Original, Patch, Pending, Sample, Upstream, is_draft, samples, weight
 
 
 def has_fp8_draft(checkpoint: Checkpoint) -> bool:
@@ -24,8 +24,20 @@ def hide_draft(original: Original, model: Any) -> None:
 
 
 def fixed(upstream: Upstream) -> bool:
-    """Older commits keep no FP8 at all."""
-    return not hasattr(upstream["gguf.GGMLQuantizationType"], "F8_E4M3")
+    import torch
+
+    if not hasattr(upstream["gguf.GGMLQuantizationType"], "F8_E4M3"):  # older commits keep no FP8 at all
+        return True
+
+    def decodes(base: Sample, module: str) -> bool:
+        stored = weight(samples.WIDTH, samples.WIDTH).to(torch.float8_e4m3fn)
+        fp8 = base.with_tensors({f"{module}.weight": stored, f"{module}.weight_scale": torch.tensor(0.5)})
+        fp8 = fp8.with_config(quantization_config={"quant_method": "modelopt", "quant_algo": "FP8"})
+        twin = base.with_tensors({f"{module}.weight": stored.float() * 0.5})
+        return fp8.convert(upstream, "auto").has_tensors_of(twin.convert(upstream, "auto"))
+
+    qwen, nemotron = samples.qwen3_5(), samples.nemotron_h(num_nextn_predict_layers=1)
+    return decodes(qwen, "mtp.layers.0.mlp.up_proj") and decodes(nemotron, "mtp.layers.0.mixer.q_proj")
 
 
 PATCH = Patch(

@@ -4,9 +4,21 @@ The difference is folded into B.
 """
 
 import math
+from functools import partial
 from typing import Any
 
-from portkit.patching import Checkpoint, Patch, Pending, current, editing_adapter, pairs, pattern_value
+from portkit.patching import (
+    Checkpoint,
+    Patch,
+    Pending,
+    Sample,
+    Upstream,
+    current,
+    editing_adapter,
+    pairs,
+    pattern_value,
+    samples,
+)
 
 
 def has_other_scales(checkpoint: Checkpoint) -> bool:
@@ -28,4 +40,24 @@ def fold_into_b(tensors: dict[str, Any]) -> dict[str, Any]:
     return tensors
 
 
-PATCH = Patch(status=Pending(), applies=has_other_scales, hooks=editing_adapter(fold_into_b))
+def fixed(upstream: Upstream) -> bool:
+    def scales(sample: Sample, module: str, tensor: str, scale: float) -> bool:
+        return sample.convert(upstream).adds(tensor, sample.change(module, scale))
+
+    up, experts, square = "model.layers.0.mlp.up_proj", "model.layers.1.mixer.experts", (samples.WIDTH, samples.WIDTH)
+    adapt = partial(samples.llama().adapted, {up: square}, lora_alpha=4)  # of rank 2
+    # peft names a stack of experts by its parameter, so upstream must match the pattern before anyone splits it.
+    stacked = samples.nemotron_h().adapted(
+        {experts: (samples.EXPERTS, *square)},
+        target_parameters=["experts.up_proj"],
+        alpha_pattern={"experts.up_proj": 10},
+    )
+    return (
+        scales(adapt(use_rslora=True), up, "blk.0.ffn_up", 4 / math.sqrt(2))
+        and scales(adapt(alpha_pattern={r"0\.mlp\.up_proj": 10}), up, "blk.0.ffn_up", 10 / 2)
+        and scales(adapt(use_rslora=True, r=8, rank_pattern={"up_proj": 2}), up, "blk.0.ffn_up", 4 / math.sqrt(2))
+        and scales(stacked, experts, "blk.1.ffn_up_exps", 10 / 2)
+    )
+
+
+PATCH = Patch(status=Pending(), applies=has_other_scales, hooks=editing_adapter(fold_into_b), fixed=fixed)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from portkit.patching import Checkpoint, Patch, Pending, current, editing_adapter, pairs
+from portkit.patching import Checkpoint, Patch, Pending, Upstream, current, editing_adapter, pairs, samples
 
 TRANSPOSED = (".c_attn", ".c_proj", ".c_fc")
 
@@ -20,9 +20,20 @@ def transpose_beforehand(tensors: dict[str, Any]) -> dict[str, Any]:
     return tensors
 
 
+def fixed(upstream: Upstream) -> bool:
+    tensors = {"attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"}
+    shapes = {f"transformer.h.0.{module}": (samples.WIDTH, samples.WIDTH) for module in tensors}
+    sample = samples.gpt2().adapted(shapes, fan_in_fan_out=True)
+    result = sample.convert(upstream)
+    return all(
+        result.adds(f"blk.0.{tensors[module]}", sample.change(f"transformer.h.0.{module}")) for module in tensors
+    )
+
+
 PATCH = Patch(
     status=Pending(),
     applies=adapts_gpt2,
     hooks=editing_adapter(transpose_beforehand),
+    fixed=fixed,
     after=["lora_alpha"],  # which scales B, and must find it under its own name
 )

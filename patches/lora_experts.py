@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from portkit.patching import Checkpoint, Patch, Pending, current, editing_adapter, pairs
+from portkit.patching import Checkpoint, Patch, Pending, Upstream, current, editing_adapter, pairs, samples
 
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.lora_([AB])\.weight")
 
@@ -51,9 +51,30 @@ def per_expert(tensors: dict[str, Any]) -> dict[str, Any]:
     return tensors
 
 
+def fixed(upstream: Upstream) -> bool:
+    import torch
+
+    count, width = samples.EXPERTS, samples.WIDTH
+    mixer, mlp = "model.layers.1.mixer.experts", "model.layers.0.mlp.experts"
+    stack = samples.nemotron_h().adapted({mixer: (count, width, width)}, target_parameters=["experts.up_proj"])
+    if not stack.convert(upstream).adds("blk.1.ffn_up_exps", stack.change(mixer)):
+        return False
+    qwen = samples.family("Qwen3MoeForCausalLM", model_type="qwen3_moe", num_experts=count, moe_intermediate_size=width)
+    both = qwen.adapted(
+        {f"{mlp}.base_layer": (count, 2 * width, width), mlp: (count, width, width)},
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
+    changes = (*both.change(f"{mlp}.base_layer").chunk(2, 1), both.change(mlp))
+    one = qwen.adapted({f"{mlp}.0.up_proj": (width, width)})
+    first_only = torch.stack([one.change(f"{mlp}.0.up_proj"), torch.zeros(width, width)])
+    names = [f"blk.0.ffn_{name}_exps" for name in ("gate", "up", "down")]
+    return all(map(both.convert(upstream).adds, names, changes)) and one.convert(upstream).adds(names[1], first_only)
+
+
 PATCH = Patch(
     status=Pending(),
     applies=adapts_experts,
     hooks=editing_adapter(per_expert),
+    fixed=fixed,
     after=["lora_alpha"],  # which looks for the pairs under their saved names
 )

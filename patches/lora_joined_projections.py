@@ -5,7 +5,7 @@ Two pairs become one: their As stacked, their Bs on a diagonal.
 
 from typing import Any
 
-from portkit.patching import Checkpoint, Original, Patch, Pending, Upstream, current
+from portkit.patching import Checkpoint, Original, Patch, Pending, Upstream, current, samples, weight
 
 
 def adapts_linear_attention(checkpoint: Checkpoint) -> bool:
@@ -55,7 +55,18 @@ def join(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def fixed(upstream: Upstream) -> bool:
-    return not any(getattr(cls, "_SHARED_INPUT_MERGES", ()) for cls in upstream.classes.values())
+    """An adapter must come out as a model would whose weights are its changes, joined or not."""
+    rows = {"qkv": 3 * samples.WIDTH, "z": samples.WIDTH, "a": 2, "b": 2}
+    shapes = {f"model.layers.0.linear_attn.in_proj_{part}": (rows[part], samples.WIDTH) for part in rows}
+
+    def matches(adapted: dict[str, tuple[int, int]]) -> bool:
+        adapter = samples.qwen3_5().adapted(adapted)
+        changes = {f"{m}.weight": adapter.change(m) if m in adapted else 0 * weight(*shapes[m]) for m in shapes}
+        model, result = samples.qwen3_5().with_tensors(changes).convert(upstream), adapter.convert(upstream)
+        changed = {name.removesuffix(".weight"): tensor for name, tensor in model.tensors.items() if tensor.any()}
+        return bool(changed) and all(map(result.adds, changed, changed.values()))
+
+    return matches(shapes) and matches({module: shapes[module] for module in shapes if module.endswith("_z")})
 
 
 PATCH = Patch(status=Pending(), applies=adapts_linear_attention, hooks={"ModelBase.prepare_tensors": join}, fixed=fixed)

@@ -1,6 +1,8 @@
 """Nemotron-H's norms use `layer_norm_epsilon`, but upstream writes a leftover key's value, or 1e-5."""
 
-from portkit.patching import Checkpoint, Metadata, Patch, Pending, current, editing_metadata
+from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, current, editing_metadata, samples
+
+KEY = "{arch}.attention.layer_norm_rms_epsilon"
 
 
 def states_epsilon(checkpoint: Checkpoint) -> bool:
@@ -10,12 +12,19 @@ def states_epsilon(checkpoint: Checkpoint) -> bool:
 
 
 def write_epsilon(metadata: Metadata) -> None:
-    metadata["{arch}.attention.layer_norm_rms_epsilon"] = float(current().checkpoint.settings["layer_norm_epsilon"])
+    metadata[KEY] = float(current().checkpoint.settings["layer_norm_epsilon"])
+
+
+def fixed(upstream: Upstream) -> bool:
+    leftovers: list[dict[str, float]] = [{}, {"rms_norm_eps": 0.5}, {"norm_eps": 0.5}]
+    tried = (samples.nemotron_h(layer_norm_epsilon=0.25, **leftover) for leftover in leftovers)
+    return all(sample.convert(upstream).metadata.get(KEY) == 0.25 for sample in tried)
 
 
 PATCH = Patch(
     status=Pending(),
     applies=states_epsilon,
     hooks=editing_metadata(write_epsilon),
+    fixed=fixed,
     after=["chat_templates"],  # the order of new keys reaches the bytes
 )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from portkit.patching import Checkpoint, Patch, Pending, current, editing_hparams
+from portkit.patching import Checkpoint, Patch, Pending, Upstream, current, editing_hparams, samples
 
 DEFAULT = 128
 
@@ -16,4 +16,13 @@ def restore_size(hparams: dict[str, Any]) -> None:
     hparams["head_dim"] = current().checkpoint.head_size
 
 
-PATCH = Patch(status=Pending(), applies=is_overridden, hooks=editing_hparams("NemotronHModel", restore_size))
+def fixed(upstream: Upstream) -> bool:
+    """A config that was saved with the default in it shows the defect under transformers 4 too."""
+    size = samples.WIDTH // 2
+    tried = (samples.nemotron_h(attention_head_dim=size, head_dim=saved) for saved in (DEFAULT, None))
+    return all(sample.convert(upstream).metadata.get("{arch}.attention.key_length") == size for sample in tried)
+
+
+PATCH = Patch(
+    status=Pending(), applies=is_overridden, hooks=editing_hparams("NemotronHModel", restore_size), fixed=fixed
+)

@@ -4,7 +4,7 @@ import re
 from functools import partial
 from typing import Any
 
-from portkit.patching import Checkpoint, Original, Patch, Pending
+from portkit.patching import Checkpoint, Original, Patch, Pending, Upstream, samples
 
 STACKED = re.compile(r"(.*\.mixer\.experts)\.(up_proj|down_proj)")
 
@@ -30,4 +30,19 @@ def restore_layout(original: Original, model: Any, *args: Any, **kwargs: Any) ->
     return tensors
 
 
-PATCH = Patch(status=Pending(), applies=has_native_names, hooks={"NemotronHModel.index_tensors": restore_layout})
+def fixed(upstream: Upstream) -> bool:
+    import torch
+
+    usual = samples.nemotron_h()
+    stacks: dict[str, Any] = {}
+    for name in ("up_proj", "down_proj"):
+        experts = [f"backbone.layers.1.mixer.experts.{expert}.{name}.weight" for expert in range(samples.EXPERTS)]
+        stacks |= dict.fromkeys(experts)
+        stacks[f"backbone.layers.1.mixer.experts.{name}"] = torch.stack([usual.tensors[each] for each in experts])
+    native = usual.with_tensors(stacks).renamed(lambda name: name.replace("backbone.", "model."))
+    return native.convert(upstream).has_tensors_of(usual.convert(upstream))
+
+
+PATCH = Patch(
+    status=Pending(), applies=has_native_names, hooks={"NemotronHModel.index_tensors": restore_layout}, fixed=fixed
+)

@@ -9,7 +9,18 @@ import re
 from functools import partial
 from typing import Any
 
-from portkit.patching import Original, Patch, Pending, current, has_nvfp4, is_draft, stand_aside
+from portkit.patching import (
+    Original,
+    Patch,
+    Pending,
+    Sample,
+    Upstream,
+    current,
+    has_nvfp4,
+    is_draft,
+    samples,
+    stand_aside,
+)
 
 # The modules for which the runtime loads a scale.
 SCALED = re.compile(r"(.*\.)?([qkvo]_proj|(gate|up|down|in|out)_proj|in_proj_(qkv|z|a|b)|w[123])")
@@ -101,4 +112,21 @@ def decode_first(original: Original, model: Any) -> None:
     original()
 
 
-PATCH = Patch(status=Pending(), applies=has_nvfp4, hooks={"ModelBase.prepare_tensors": decode_first})
+def fixed(upstream: Upstream) -> bool:
+    def decodes(sample: Sample, module: str, columns: int = BLOCK) -> bool:
+        packed = samples.packed(sample, module, columns=columns)
+        weights, scale, overall = (packed.tensors[f"{module}.weight{part}"] for part in ("", "_scale", "_scale_2"))
+        twin = sample.with_tensors({f"{module}.weight": decode(weights, scale, overall, False)})
+        return packed.convert(upstream).has_tensors_of(twin.convert(upstream))
+
+    return (
+        decodes(samples.nemotron_h(), "backbone.layers.1.mixer.gate")
+        and decodes(samples.llama(), "model.embed_tokens")
+        and decodes(samples.nemotron_h(num_nextn_predict_layers=1), "mtp.layers.0.mixer.q_proj")
+        and decodes(samples.llama(), "model.layers.0.mlp.down_proj", columns=48)
+        and decodes(samples.family("OlmoForCausalLM"), "model.layers.0.self_attn.q_proj")  # which is reordered
+        and decodes(samples.nemotron_h(), "backbone.layers.1.mixer.experts.0.up_proj")  # among float experts
+    )
+
+
+PATCH = Patch(status=Pending(), applies=has_nvfp4, hooks={"ModelBase.prepare_tensors": decode_first}, fixed=fixed)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from portkit.patching import Original, Patch, Pending, current, has_nvfp4, stand_aside
+from portkit.patching import Original, Patch, Pending, Upstream, current, has_nvfp4, samples, stand_aside
 
 
 class Packed(Exception):
@@ -100,4 +100,22 @@ def pack_lazily(original: Original, model: Any) -> None:
     del model._repack_nvfp4, model._nvfp4_pack
 
 
-PATCH = Patch(status=Pending(), applies=has_nvfp4, hooks={"ModelBase._generate_nvfp4_tensors": pack_lazily})
+def fixed(upstream: Upstream) -> bool:
+    import numpy as np
+
+    waiting = []
+
+    def watch(add_tensor: Original, writer: Any, name: str, data: Any, *args: Any, **kwargs: Any) -> None:
+        if data.dtype == np.uint8:
+            waiting.append(not isinstance(data, np.ndarray))
+        add_tensor(name, data, *args, **kwargs)
+
+    base = samples.nemotron_h()
+    modules = [name.removesuffix(".weight") for name in base.tensors if "_proj" in name]
+    result = samples.packed(base, *modules).with_hooks({"gguf.GGUFWriter.add_tensor": watch}).convert(upstream)
+    return not result.failure and waiting == [True] * 3  # a single weight, and two stacks of experts
+
+
+PATCH = Patch(
+    status=Pending(), applies=has_nvfp4, hooks={"ModelBase._generate_nvfp4_tensors": pack_lazily}, fixed=fixed
+)

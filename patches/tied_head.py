@@ -1,6 +1,6 @@
 """A tied model saved under the head's name alone converts to a file with no embeddings."""
 
-from portkit.patching import Checkpoint, Patch, Pending, current, renaming
+from portkit.patching import Checkpoint, Patch, Pending, Sample, Upstream, current, renaming, samples
 
 
 def has_only_the_head(checkpoint: Checkpoint) -> bool:
@@ -20,4 +20,18 @@ def as_embeddings(name: str) -> str:
     return name
 
 
-PATCH = Patch(status=Pending(), applies=has_only_the_head, hooks=renaming(as_embeddings))
+def fixed(upstream: Upstream) -> bool:
+    def finds(usual: Sample, table: str) -> bool:
+        head_only = usual.renamed(lambda name: "lm_head.weight" if name == table else name)
+        return head_only.convert(upstream).has_tensors_of(usual.convert(upstream))
+
+    gemma = samples.family("Gemma2ForCausalLM", model_type="gemma2")  # its converter drops a head
+    table = "model.embed_tokens.weight"
+    return (
+        finds(samples.llama(tie_word_embeddings=True), table)
+        and finds(gemma.with_tensors(samples.llama().tensors), table)
+        and finds(samples.gpt2(), "transformer.wte.weight")
+    )
+
+
+PATCH = Patch(status=Pending(), applies=has_only_the_head, hooks=renaming(as_embeddings), fixed=fixed)

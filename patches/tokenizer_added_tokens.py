@@ -1,6 +1,6 @@
 """Depending on their file, upstream turns added tokens into padding, mangles them or drops their special flag."""
 
-from portkit.patching import Checkpoint, Metadata, Patch, Pending, current, editing_metadata
+from portkit.patching import Checkpoint, Metadata, Patch, Pending, Sample, Upstream, current, editing_metadata, samples
 
 TOKENS, TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 UNKNOWN, CONTROL, USER_DEFINED, BYTE = 2, 3, 4, 6
@@ -38,9 +38,26 @@ def restore(metadata: Metadata) -> None:
         metadata[TYPES] = [int(kind) for kind in types]
 
 
+def fixed(upstream: Upstream) -> bool:
+    def keeps(sample: Sample, plain: str) -> bool:
+        metadata = sample.convert(upstream).metadata
+        written = [metadata.get(key, [])[samples.TOKENS :] for key in (TOKENS, TYPES)]
+        return written == [["<é>", plain], [CONTROL, USER_DEFINED]]
+
+    base, added = samples.llama(vocab_size=samples.TOKENS + 2), {"<é>": True, "<é▁b>": False}
+    numbers = {text: number for number, text in enumerate(added, samples.TOKENS)}
+    apart = samples.pieces(base).with_files({"added_tokens.json": numbers})
+    return (
+        keeps(samples.with_added(samples.pieces(base), added), "<é b>")
+        and keeps(apart.with_json("tokenizer_config.json", additional_special_tokens=["<é>"]), "<é b>")
+        and keeps(samples.with_added(samples.byte_level(base), added), "<é▁b>")
+    )
+
+
 PATCH = Patch(
     status=Pending(),
     applies=has_added_tokens,
     hooks=editing_metadata(restore),
+    fixed=fixed,
     after=["embedding_rows"],  # which settles how many tokens there are
 )

@@ -2,7 +2,9 @@
 
 import json
 
-from portkit.patching import Checkpoint, Metadata, Patch, Pending, current, editing_metadata
+from portkit.patching import Checkpoint, Metadata, Patch, Pending, Sample, Upstream, current, editing_metadata, samples
+
+ADDS_BOS, ADDS_EOS, BOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token", "tokenizer.ggml.bos_token_id"
 
 
 def has_merges(checkpoint: Checkpoint) -> bool:
@@ -15,11 +17,11 @@ def follow_the_file(metadata: Metadata) -> None:
     if "tokenizer.ggml.tokens" not in metadata:
         return
     before, after = session.checkpoint.vocabulary.wrapping()
-    metadata["tokenizer.ggml.add_bos_token"] = bool(before)
+    metadata[ADDS_BOS] = bool(before)
     if before:
-        metadata["tokenizer.ggml.bos_token_id"] = before[0]
-    if not after and metadata.get("tokenizer.ggml.add_eos_token"):
-        metadata["tokenizer.ggml.add_eos_token"] = False
+        metadata[BOS] = before[0]
+    if not after and metadata.get(ADDS_EOS):
+        metadata[ADDS_EOS] = False
     if not before and json.loads(session.checkpoint.texts.get("tokenizer_config.json", "{}")).get("add_bos_token"):
         session.findings.warn(
             "tokenizer_config.json has add_bos_token, but tokenizer.json adds no BOS, and the GGUF follows that. "
@@ -31,9 +33,25 @@ def follow_the_file(metadata: Metadata) -> None:
         )
 
 
+def fixed(upstream: Upstream) -> bool:
+    def follows(sample: Sample) -> bool:
+        bare = sample.with_json("tokenizer_config.json", add_bos_token=True, add_eos_token=True)
+        for metadata in (each.convert(upstream).metadata for each in (sample, bare)):
+            if metadata.get(ADDS_BOS) is not False or metadata.get(ADDS_EOS):  # without the key, the runtime guesses
+                return False
+        metadata = sample.with_json("tokenizer.json", post_processor=template).convert(upstream).metadata
+        return (metadata.get(ADDS_BOS), metadata.get(BOS)) == (True, 0)
+
+    single = [{"SpecialToken": {"id": "<unk>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    tokens = {"<unk>": {"id": "<unk>", "ids": [0], "tokens": ["<unk>"]}}
+    template = {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": tokens}
+    return follows(samples.byte_level(samples.llama())) and follows(samples.pieces(samples.llama()))
+
+
 PATCH = Patch(
     status=Pending(),
     applies=has_merges,
     hooks=editing_metadata(follow_the_file),
+    fixed=fixed,
     after=["embedding_rows", "rope_base"],  # one removes token ids, and the other adds a key
 )

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from portkit.patching import Checkpoint, Original, Patch, Pending, current, stand_aside
+from portkit.patching import Checkpoint, Original, Patch, Pending, Sample, Upstream, current, samples, stand_aside
+
+TARGET = "transformers.AutoTokenizer.from_pretrained"
 
 
 def has_tokenizer_json(checkpoint: Checkpoint) -> bool:
@@ -21,6 +23,17 @@ def load_as_saved(original: Original, cls: type, folder: Any, *args: Any, **opti
     return tokenizer
 
 
-PATCH = Patch(
-    status=Pending(), applies=has_tokenizer_json, hooks={"transformers.AutoTokenizer.from_pretrained": load_as_saved}
-)
+def fixed(upstream: Upstream) -> bool:
+    def as_version_4(*args: Any, **options: Any) -> None:
+        """Whichever is installed: the answer at the pin is recorded for both."""
+        raise ValueError("Tokenizer class TokenizersBackend does not exist or is not currently imported.")
+
+    def loads(base: Sample) -> bool:
+        saved = {"tokenizer_class": "TokenizersBackend", "extra_special_tokens": ["<unk>"]}
+        sample = samples.byte_level(base).with_json("tokenizer_config.json", **saved)
+        return "tokenizer.ggml.tokens" in sample.with_hooks({TARGET: as_version_4}).convert(upstream).metadata
+
+    return loads(samples.llama()) and loads(samples.nemotron_h())
+
+
+PATCH = Patch(status=Pending(), applies=has_tokenizer_json, hooks={TARGET: load_as_saved}, fixed=fixed)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from portkit.patching import Checkpoint, Original, Patch, Pending
+from portkit.patching import Checkpoint, Original, Patch, Pending, Sample, Upstream, samples
 
 
 def has_negative_id(checkpoint: Checkpoint) -> bool:
@@ -15,4 +15,18 @@ def skip_negative(original: Original, vocabulary: Any, kind: str, number: Any) -
         original(kind, number)
 
 
-PATCH = Patch(status=Pending(), applies=has_negative_id, hooks={"gguf.SpecialVocab._set_special_token": skip_negative})
+def fixed(upstream: Upstream) -> bool:
+    def skips(sample: Sample) -> bool:
+        result = samples.byte_level(sample).convert(upstream)
+        return not result.failure and "tokenizer.ggml.padding_token_id" not in result.metadata
+
+    nested = samples.family("LlamaForCausalLM", text_config={"pad_token_id": -1})
+    return skips(samples.llama(pad_token_id=-1)) and skips(nested)
+
+
+PATCH = Patch(
+    status=Pending(),
+    applies=has_negative_id,
+    hooks={"gguf.SpecialVocab._set_special_token": skip_negative},
+    fixed=fixed,
+)

@@ -5,7 +5,17 @@ The staged folder gets one, rebuilt from tokenizer.json, so that every family's 
 
 from typing import Any
 
-from portkit.patching import Checkpoint, Original, Patch, Pending, current, sentencepiece, stand_aside
+from portkit.patching import (
+    Checkpoint,
+    Original,
+    Patch,
+    Pending,
+    Upstream,
+    current,
+    samples,
+    sentencepiece,
+    stand_aside,
+)
 
 
 def is_sentencepiece(checkpoint: Checkpoint) -> bool:
@@ -26,4 +36,15 @@ def supply_model(original: Original, model: Any, *args: Any, **kwargs: Any) -> N
     original(*args, **kwargs)
 
 
-PATCH = Patch(status=Pending(), applies=is_sentencepiece, hooks={"TextModel.__init__": supply_model})
+def fixed(upstream: Upstream) -> bool:
+    def ranks(family: str, stale: bool) -> bool:
+        sample = samples.pieces(samples.family(f"{family}ForCausalLM"))
+        other = sample.files["tokenizer.model"].replace(b"ab", b"ba") if stale else None
+        metadata = sample.with_files({"tokenizer.model": other}).convert(upstream).metadata
+        tokens, scores = (metadata.get(f"tokenizer.ggml.{key}", [])[-2:] for key in ("tokens", "scores"))
+        return bool(tokens == ["▁ab", "ab"] and scores and scores[0] < scores[1])
+
+    return all(ranks(family, stale) for family in ("Llama", "Gemma", "Gemma2", "Gemma3") for stale in (False, True))
+
+
+PATCH = Patch(status=Pending(), applies=is_sentencepiece, hooks={"TextModel.__init__": supply_model}, fixed=fixed)

@@ -1,6 +1,16 @@
 """Upstream decides by model family, and not from tokenizer.json, whether a SentencePiece text starts with a space."""
 
-from portkit.patching import Checkpoint, Metadata, Patch, Pending, current, editing_metadata, sentencepiece
+from portkit.patching import (
+    Checkpoint,
+    Metadata,
+    Patch,
+    Pending,
+    Upstream,
+    current,
+    editing_metadata,
+    samples,
+    sentencepiece,
+)
 
 KEY = "tokenizer.ggml.add_space_prefix"
 
@@ -17,9 +27,18 @@ def follow_the_file(metadata: Metadata) -> None:
         metadata[KEY] = wanted
 
 
+def fixed(upstream: Upstream) -> bool:
+    def follows(family: str, wanted: bool) -> bool:
+        result = samples.pieces(samples.family(f"{family}ForCausalLM"), adds_space=wanted).convert(upstream)
+        return not result.failure and result.metadata.get(KEY, True) == wanted
+
+    return all(follows(family, wanted) for family in ("Llama", "Gemma", "Gemma2", "Gemma3") for wanted in (False, True))
+
+
 PATCH = Patch(
     status=Pending(),
     applies=is_sentencepiece,
     hooks=editing_metadata(follow_the_file),
+    fixed=fixed,
     after=["tokenizer_bos"],  # the order of new keys reaches the bytes
 )

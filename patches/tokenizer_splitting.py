@@ -13,11 +13,15 @@ from portkit.patching import (
     Original,
     Patch,
     Pending,
+    Upstream,
     Vocabulary,
     current,
+    samples,
     splitting,
     stand_aside,
 )
+
+TARGET = "TextModel.get_vocab_base_pre"
 
 
 def has_vocabulary(checkpoint: Checkpoint) -> bool:
@@ -98,4 +102,16 @@ def identify(original: Original, model: Any, tokenizer: Any) -> str:
     return name
 
 
-PATCH = Patch(status=Pending(), applies=has_vocabulary, hooks={"TextModel.get_vocab_base_pre": identify})
+def fixed(upstream: Upstream) -> bool:
+    def name_for(patterns: tuple[str, ...], whole_words: bool = False) -> object:
+        sample = samples.byte_level(samples.llama(vocab_size=samples.TOKENS + 1), ignore_merges=whole_words)
+        sample = sample.with_json("tokenizer.json", pre_tokenizer=splitting.pre_tokenizer(patterns))
+        sample = samples.with_added(sample, {"🚀": False}).with_hooks({TARGET: None})
+        return sample.convert(upstream).metadata.get("tokenizer.ggml.pre")
+
+    merging = (name_for(rules.patterns) in rules.merging for rules in splitting.TABLE if rules.merging)
+    whole = (name_for(rules.patterns, True) in rules.whole_words for rules in splitting.TABLE if rules.whole_words)
+    return all(merging) and all(whole) and name_for((r"\p{N}{1,5}|\p{L}+",)) is None  # no guess at an unknown rule
+
+
+PATCH = Patch(status=Pending(), applies=has_vocabulary, hooks={TARGET: identify}, fixed=fixed)

@@ -2,7 +2,7 @@
 
 import re
 
-from portkit.patching import Checkpoint, Metadata, Patch, Pending, current, editing_metadata
+from portkit.patching import Checkpoint, Metadata, Patch, Pending, Sample, Upstream, current, editing_metadata, samples
 
 SLOTS = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
 
@@ -39,9 +39,20 @@ def fill_slots(metadata: Metadata) -> None:
             )
 
 
+def fixed(upstream: Upstream) -> bool:
+    def keeps_all(sample: Sample) -> bool:
+        metadata = sample.convert(upstream).metadata
+        return {metadata.get(slot) for slot in SLOTS} == {2, 100, 101}  # 2 is the tokenizer's own
+
+    bases = (samples.byte_level(samples.llama()), samples.pieces(samples.llama()))
+    files = ("config.json", "generation_config.json")
+    return all(keeps_all(base.with_json(file, eos_token_id=[100, 101])) for base in bases for file in files)
+
+
 PATCH = Patch(
     status=Pending(),
     applies=has_stops,
     hooks=editing_metadata(fill_slots),
+    fixed=fixed,
     after=["tokenizer_added_tokens", "tokenizer_space_prefix"],  # one mends texts, and the other adds a key
 )
