@@ -120,7 +120,7 @@ def convert(job: Job) -> Outcome:
         patches = all_patches(options.wrapper)
         writer = upstream["gguf.GGUFWriter"]
         with (
-            installed(patches, job.patches, session),
+            installed([patches[name] for name in job.patches], session, patches),
             hooked(upstream["ModelBase"], "__init__", observer.keep_model),
             hooked(writer, "format_shard_names", observer.name_as_unfinished),
             hooked(writer, "open_output_file", observer.open_output),

@@ -9,7 +9,9 @@ from portkit.patches import (
     nvfp4_scales,
     nvfp4_value_heads,
     qwen35_absent_mtp,
+    tokenizer_bos,
     tokenizer_class,
+    tokenizer_splitting,
 )
 from portkit.wrappers import hf
 
@@ -20,6 +22,8 @@ SOMETIMES = (
     fp8_draft_layers.PATCH,
     qwen35_absent_mtp.PATCH,
     kv_cache_scales.PATCH,
+    tokenizer_bos.PATCH,
+    tokenizer_splitting.PATCH,
     # At older commits, and under transformers 4.
     nvfp4_prefixes.PATCH,
     nvfp4_scales.PATCH,

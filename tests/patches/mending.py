@@ -31,7 +31,7 @@ def mended(upstream, name, folder):
     patches = all_patches()
     is_sample = folder.name == "model"  # of those, some are healthy, for comparison
     names = [each for each in (name, *ALSO.get(name, ())) if not is_sample or patches[each].applies(checkpoint)]
-    return installed(patches, names, Session(upstream, checkpoint, folder, findings))
+    return installed([patches[each] for each in names], Session(upstream, checkpoint, folder, findings))
 
 
 def when_mended(upstream, patch):

@@ -4,7 +4,8 @@ import pytest
 
 import portkit
 from portkit import worker
-from portkit.conversion.api import convert_target
+from portkit.conversion import pipeline
+from portkit.conversion.request import Request
 from portkit.intake.options import Options
 from portkit.intake.targets import resolve
 from portkit.patching.registry import all_patches
@@ -49,7 +50,7 @@ def test_a_conversion_runs_the_built_in_trials_only_away_from_the_pin(good, tmp_
 
     def convert(commit):
         options = Options(wrapper=wrapper, outfile=str(tmp_path / f"{commit}.gguf"), upstream=commit)
-        return convert_target(resolve(good), options, portkit.Reporter())
+        return pipeline.run(Request(resolve(good), options))[0]
 
     assert "tokenizer_splitting" in convert(pin()).patches
     with pytest.raises(portkit.ConversionError, match="its trial of upstream's code failed"):

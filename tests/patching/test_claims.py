@@ -11,7 +11,6 @@ from portkit.intake.targets import resolve
 from portkit.patching.registry import all_patches, wrapper_patches
 from portkit.ports.lock import read_lock
 from tests.inputs import nemotron
-from tests.support import SMOL, published
 
 WRAPPER = """
 from portkit.patches import gpt2_masks, tokenizer_bos, tokenizer_splitting
@@ -52,21 +51,21 @@ def test_a_locked_port_lists_exactly_what_fired(port):
     assert listed(port) == mending(read_lock(open_port(port)).patches)
 
 
-@pytest.fixture
-def real_tokenizer():
-    """The small trained one needs patches of its own, which are not the model's."""
-    return published(SMOL)
+def of_the_model(result):
+    """The generated checkpoints borrow a tokenizer, whose patches say nothing of the real one's."""
+    assert not result.warnings
+    return {name for name in mending(result.patches) if not name.startswith("tokenizer_")}
 
 
-def test_the_nemotron_ports_list_what_fires(real_tokenizer, convert, tmp_path):
-    base = nemotron.make(tmp_path / "base", "dense", real_tokenizer)
-    assert mending(convert("nemotron_h_4b_base", source=base).patches) == listed("nemotron_h_4b_base")
+def test_the_nemotron_ports_list_what_fires(make_nemotron, convert, tmp_path):
+    base = make_nemotron("dense")
+    assert of_the_model(convert("nemotron_h_4b_base", source=base)) == listed("nemotron_h_4b_base")
     nemotron.make_adapter(tmp_path / "adapter", base)
     options = Options(wrapper=open_port("nemotron_h_lora").wrapper, outfile=str(tmp_path))
     (result,) = pipeline.run(Request(resolve(tmp_path / "adapter"), options, Base(base)))
-    assert mending(result.patches) == listed("nemotron_h_lora") | {"nemotron_h_dense"} and not result.warnings
+    assert of_the_model(result) == listed("nemotron_h_lora") | {"nemotron_h_dense"}
 
 
-def test_the_nvfp4_port_lists_what_fires(real_tokenizer, make_qwen, convert):
-    result = convert("qwen3_5_nvfp4", source=make_qwen(tokenizer=real_tokenizer)[0])
-    assert mending(result.patches) == listed("qwen3_5_nvfp4") and not result.warnings
+def test_the_nvfp4_port_lists_what_fires(make_qwen, convert):
+    result = convert("qwen3_5_nvfp4", source=make_qwen()[0])
+    assert of_the_model(result) == listed("qwen3_5_nvfp4")

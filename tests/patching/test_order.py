@@ -5,9 +5,9 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, pre_tokenizers
 
 import portkit
-from portkit.checkpoint.source import open_source
-from portkit.conversion.adapters import convert_adapter
-from portkit.conversion.api import convert_target
+from portkit.conversion import pipeline
+from portkit.conversion.request import Request
+from portkit.intake.adapters import Base
 from portkit.intake.options import Options
 from portkit.intake.targets import resolve
 from portkit.patching import Ours, Patch, always
@@ -66,7 +66,7 @@ def wrapper_with(folder, **after):
 
 def test_after_holds_across_a_patch_that_is_not_selected_and_does_not_reach_the_report(good, tmp_path):
     options = wrapper_with(tmp_path, a=["idle"], b=[], idle=["b"])
-    result = convert_target(resolve(good), options, portkit.Reporter())
+    result = pipeline.run(Request(resolve(good), options))[0]
     assert metadata(result.path)["general.author"] == "a" and result.patches[-2:] == ("a", "b")
 
 
@@ -80,7 +80,7 @@ def test_after_holds_across_a_patch_that_is_not_selected_and_does_not_reach_the_
 )
 def test_an_unknown_name_or_a_circle_is_refused(after, words, good, tmp_path):
     with pytest.raises(portkit.InputError, match=words):
-        convert_target(resolve(good), wrapper_with(tmp_path, **after), portkit.Reporter())
+        pipeline.run(Request(resolve(good), wrapper_with(tmp_path, **after)))[0]
 
 
 def add_metadata_trouble(folder):
@@ -153,8 +153,8 @@ def test_no_order_that_after_allows_reaches_the_bytes(build, bound, good, tmp_pa
         wrapper.write_text("PATCHES = ()" if seed is None else SHUFFLING.format(seed=seed, loose=loose))
         options = Options(wrapper=wrapper, outtype="f32", outfile=str(tmp_path / f"{seed}-{len(loose)}.gguf"))
         if (folder / "adapter").exists():
-            return convert_adapter(open_source(folder / "adapter"), folder / "base", None, options, portkit.Reporter())
-        return convert_target(resolve(folder), options, portkit.Reporter())
+            return pipeline.run(Request(resolve(folder / "adapter"), options, Base(folder / "base")))[0]
+        return pipeline.run(Request(resolve(folder), options))[0]
 
     usual = convert()
     assert set(usual.patches) >= expected

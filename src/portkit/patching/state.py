@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -66,8 +66,8 @@ def fingerprint(upstream: Upstream, target: str) -> str | None:
 
 
 @contextmanager
-def installed(patches: Mapping[str, Patch], selected: Collection[str], session: Session) -> Iterator[None]:
-    """All patches are put in order, so that `after` holds across one that isn't selected."""
+def installed(patches: Iterable[Patch], session: Session, known: Mapping[str, Patch] | None = None) -> Iterator[None]:
+    """All the `known` patches are put in order, so that `after` holds across one that isn't installed."""
 
     def counted(name: str, hook: Hook, *args: Any, **kwargs: Any) -> Any:
         session.calls[name] += 1
@@ -77,7 +77,8 @@ def installed(patches: Mapping[str, Patch], selected: Collection[str], session: 
         finally:
             session.running.pop()
 
-    chosen = [patch for patch in nesting_order(patches) if patch.name in selected]
+    given = {patch.name: patch for patch in patches}
+    chosen = [patch for patch in nesting_order({**(known or all_patches()), **given}) if patch.name in given]
     at_the_pin = session.upstream.root == location(pin())
     recorded = dict.fromkeys(all_patches(), NEEDED) | recorded_states() if at_the_pin else {}
     # Before any hook can sway a trial.
