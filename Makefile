@@ -1,19 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := -m pytest -p tests.offline.plugin -m quick
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Packages are installed uncompiled, so with this set every run would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint bench
+.PHONY: install demo quick test lint bench
 
 install: .venv/installed
+	@$(BIN)/portkit upstream sync >/dev/null
 
 .venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	@echo "Installing into .venv (1/3): the environment"
+	@$(PYTHON) -m venv .venv
 	@# torch comes first, so that no other package pulls in a different build of it.
-	$(PIP) --no-compile torch
-	$(PIP) --no-compile --editable '.[dev]'
-	touch $@
+	@echo "Installing into .venv (2/3): torch, which is large and can take minutes"
+	@$(PIP) --no-compile torch
+	@echo "Installing into .venv (3/3): portkit and its other dependencies"
+	@$(PIP) --no-compile --editable '.[dev]'
+	@touch $@
 
 # Conversion supports transformers 4.57.6 too. Tests put this folder ahead of the installed version.
 .venv/transformers4: .venv/installed constraints-transformers4.txt
@@ -24,12 +29,14 @@ install: .venv/installed
 demo: install
 	$(BIN)/portkit convert EleutherAI/pythia-70m
 
+quick: install
+	$(BIN)/python $(QUICK) $(ARGS)
+
 test: install .venv/transformers4
-	$(BIN)/portkit upstream sync
 	$(BIN)/portkit upstream build
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-lint: install
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

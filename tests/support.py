@@ -89,8 +89,10 @@ def imports_of(*arguments):
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "imports")
         hook = f"sys.addaudithook(lambda e, a: e == 'import' and print(a[0], file=open({str(log)!r}, 'a')))"
-        Path(folder, "sitecustomize.py").write_text(f"import sys\n{hook}\n")
-        done = cli(*arguments, env={"PYTHONPATH": folder})
+        guard = "import offline_guard" if "OFFLINE_GUARD_LOG" in os.environ else ""  # this file hides the guard's own
+        Path(folder, "sitecustomize.py").write_text(f"import sys\n{hook}\n{guard}\n")
+        path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        done = cli(*arguments, env={"PYTHONPATH": path})
         return done, {name.partition(".")[0] for name in log.read_text().split()}
 
 

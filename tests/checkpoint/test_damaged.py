@@ -70,6 +70,7 @@ def test_a_check_can_be_overridden(case, convert):
     assert "hidden_act" in result.warnings[0] and result.manifest.skipped_checks == ["settings"]
 
 
+@pytest.mark.quick
 def test_a_mismatch_names_the_tensor_both_shapes_and_the_key(good, tmp_path, convert):
     with pytest.raises(
         portkit.InputError, match=r"down_proj.weight has the shape \[64, 128\].*\[64, 256\] \(intermediate_size = 256\)"
@@ -84,12 +85,14 @@ def test_an_absurd_count_is_refused_before_upstream_builds_a_list_of_it(key, lla
     assert done.returncode == 2 and f"{key} is 10000000000" in done.stderr and "torch" not in imported
 
 
+@pytest.mark.quick
 def test_an_unknown_architecture_gets_the_nearest_names(llama, convert):
     damaged.edit_json(llama / "config.json", architectures=["LamaForCausalLM"])
     with pytest.raises(portkit.InputError, match="nearest supported names: LlamaForCausalLM"):
         convert(llama)
 
 
+@pytest.mark.quick
 def test_two_sets_of_shards_are_ambiguous(llama, convert):
     damaged.write_shards(llama, damaged.load(llama / damaged.WEIGHTS), 2, index=False)
     damaged.shard(llama, 3, index=False)

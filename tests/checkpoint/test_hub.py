@@ -9,6 +9,7 @@ from tests.inputs import damaged, reported
 from tests.support import edit_json, metadata
 
 
+@pytest.mark.quick
 def test_a_branch_is_pinned_and_only_the_needed_files_are_downloaded(hub, good, convert):
     rubbish = dict.fromkeys(["pytorch_model.bin", "onnx/model.onnx", "optimizer.pt", "modeling.py", "a.gguf"], b"x")
     first = hub.add_folder("org/Tiny-Chat", good, **rubbish)
@@ -28,6 +29,7 @@ def test_a_later_conversion_works_offline(hub, good, convert, monkeypatch):
     assert convert("org/tiny").sha256 == online.sha256
 
 
+@pytest.mark.quick
 def test_a_gated_or_missing_repo_says_what_to_do(hub, good, convert):
     hub.add_folder("org/gated", good)
     hub.gated.add("org/gated")
@@ -82,6 +84,7 @@ def test_inspect_reports_every_problem_at_once_and_writes_nothing(llama, run):
     assert sorted(llama.parent.rglob("*")) == before
 
 
+@pytest.mark.quick
 def test_inspect_names_every_broken_file(llama, run):
     damaged.truncated_shard(llama)
     (llama / "model-00001-of-00003.safetensors").write_text(damaged.LFS_POINTER)

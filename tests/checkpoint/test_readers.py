@@ -14,6 +14,7 @@ from portkit.checkpoint import headers
 from portkit.checkpoint.card import clean_card, front_matter
 from portkit.checkpoint.settings import retyped
 
+pytestmark = pytest.mark.quick
 SHAPES = st.dictionaries(st.text("ab.é", min_size=1), st.lists(st.integers(0, 3), max_size=3), min_size=1, max_size=4)
 
 

@@ -102,6 +102,7 @@ def test_upstreams_flags(good, convert, tmp_path):
         convert(good, upstream_args=["--nonsense"])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "link.gguf"])
 def test_an_output_that_is_an_input_is_refused(name, llama, convert, tmp_path):
     (tmp_path / "link.gguf").hardlink_to(llama / "model.safetensors")
@@ -231,14 +232,15 @@ def test_quantizing_again_warns(case, convert):
     assert "already quantized" in convert(case("gptq_int4") / "model", outtype="q4_0").warnings[0]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (["convert", "./nowhere"], "no folder ./nowhere"),
-        (["convert", "gpt2", "--outtype", "q9"], "q4_k_m"),
-        (["convert", "gpt2", "--outtype", "iq2_xs"], "--imatrix"),
-        (["convert", "gpt2", "--without", "gpt2_mask"], "Did you mean gpt2_masks"),
-        (["convert", "gpt2", "--upstream", "abc"], "40 hex digits"),
+        (["convert", ROOT / "tests/released/model", "--outtype", "q9"], "q4_k_m"),
+        (["convert", ROOT / "tests/released/model", "--outtype", "iq2_xs"], "--imatrix"),
+        (["convert", ROOT / "tests/released/model", "--without", "gpt2_mask"], "Did you mean gpt2_masks"),
+        (["convert", ROOT / "tests/released/model", "--upstream", "abc"], "40 hex digits"),
         (["verify", ROOT / "LICENSE"], "--source"),
         (["lock", "gtp2"], "Did you mean gpt2"),
     ],
@@ -246,6 +248,13 @@ def test_quantizing_again_warns(case, convert):
 def test_bad_usage_exits_2_with_a_cure(arguments, words, run):
     done = run(*arguments)
     assert (done.code, done.out) == (2, "") and words in done.err
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("command", ["convert", "convert-lora", "inspect", "verify", "host", "upstream pin"])
+def test_a_command_explains_itself(command, run):
+    done = run(*command.split(), "--help")
+    assert done.code == 0 and f"Usage: portkit {command}" in done.out
 
 
 def test_verbose_shows_the_log_and_the_traceback(case):
@@ -288,6 +297,7 @@ def test_a_file_that_is_not_what_was_written_is_not_published(mode, verify, good
     assert not list(tmp_path.glob("out/*"))
 
 
+@pytest.mark.quick
 def test_source_files_of_any_sizes_get_their_own_hashes(tmp_path):
     files = {str(size): tmp_path / str(size) for size in (0, 999, 1000, 2**19, 2**20 + 1, 3_000_000)}
     for name, path in files.items():

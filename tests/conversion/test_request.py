@@ -20,6 +20,7 @@ def test_a_request_that_has_been_pickled_gives_the_same_files(good, convert, tmp
     assert [each.sha256 for each in pipeline.run(sent)] == singly
 
 
+@pytest.mark.quick
 def test_two_types_cant_share_a_name(good, tmp_path):
     options = Options(outtype="f16", outfile=str(tmp_path / "m.gguf"))
     with pytest.raises(portkit.InputError, match="f16 and q8_0 would both be"):
@@ -30,6 +31,7 @@ def kinds(base):
     return {base, *(kind for heir in base.__subclasses__() for kind in kinds(heir))}
 
 
+@pytest.mark.quick
 def test_every_error_pickles_whole():
     for module in pkgutil.walk_packages(portkit.__path__, "portkit."):
         if "__main__" not in module.name:

@@ -36,6 +36,7 @@ def test_the_compiled_kernel_gives_upstreams_bytes(values):
     assert kernels.q8_0(values, compiled("q8_0")).tobytes() == upstream(values, "Q8_0")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_every_finite_16_bit_value_as_a_blocks_largest(dtype):
     largest = torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16).view(dtype)
@@ -54,6 +55,7 @@ def test_every_encoder_gives_upstreams_bytes(kind, compiler, monkeypatch, values
     assert encode(values).tobytes() == upstream(values, kind)
 
 
+@pytest.mark.quick
 @given(st.sampled_from(DTYPES), st.sampled_from([np.nan, np.inf, -np.inf]), st.integers(0, 95))
 def test_a_value_that_is_not_finite_shows_in_the_output(dtype, value, at):
     values = torch.ones(96, dtype=dtype)
@@ -63,6 +65,7 @@ def test_a_value_that_is_not_finite_shows_in_the_output(dtype, value, at):
     assert not any(is_finite(upstream(values, kind), kind) for kind in ("F32", "F16", "BF16"))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("kind", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16), ("F8_E4M3", torch.float8_e4m3fn)]
 )

@@ -55,6 +55,7 @@ def test_random_chains_of_operations_stream_as_upstream_evaluates_them(tmp_path)
     assert (tmp_path / "mismatches").read_text() == "[] of 300"
 
 
+@pytest.mark.quick
 def test_a_vocabulary_is_packed_as_upstream_packs_it():
     chance, kind = random.Random(0), gguf_py().GGUFValueType
     draws = {

@@ -1,5 +1,6 @@
 from dataclasses import astuple
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,6 +8,8 @@ from portkit import InputError
 from portkit.gguf_file.header import read_header
 from portkit.gguf_file.types import tensor_type
 from tests.support import gguf_py, metadata, read_gguf
+
+pytestmark = pytest.mark.quick
 
 
 def test_the_gguf_reader_agrees_with_upstreams(good_gguf):

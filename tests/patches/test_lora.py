@@ -198,6 +198,7 @@ def test_a_bin_adapter_on_the_bare_config_that_it_names(adapt, convert_lora, tmp
     assert convert_lora(adapter).sha256 == usual.sha256
 
 
+@pytest.mark.quick
 def test_the_wrong_command_names_the_right_one(adapt, convert, convert_lora):
     base, adapter = adapt()
     with pytest.raises(portkit.InputError, match="portkit convert-lora"):

@@ -72,6 +72,14 @@ def test_tokenizer_json_alone_gives_the_types_and_tokens_of_tokenizer_model(name
     assert runtime_tokens(rebuilt, "a" + text, "--no-bos") == source_tokens(folder, "a" + text)
 
 
+@pytest.mark.quick
+def test_a_lost_tokenizer_model_is_rebuilt_with_the_same_tokens(case, convert):
+    folder = case("spm_json_only") / "model"
+    result, vocabulary = convert(folder), Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
+    assert "tokenizer_sentencepiece" in result.patches
+    assert metadata(result.path)["tokenizer.ggml.tokens"] == sorted(vocabulary, key=vocabulary.get)
+
+
 def test_a_stale_tokenizer_model_is_left_out_and_not_touched(case, convert):
     folder = case("spm_json_only") / "model"
     (folder / "tokenizer.model").write_bytes(stale := reported.sentencepiece_tokenizer(dummy_prefix=False)[1])

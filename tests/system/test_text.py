@@ -31,6 +31,7 @@ def test_json_reads_the_same_however_it_was_saved(document, encoding, newline):
     assert text.parse_object(text.decode(data, "f.json"), "f.json") == document
 
 
+@pytest.mark.quick
 @given(st.binary() | st.text('{}[]",:1e- ').map(str.encode))
 def test_any_bytes_give_an_object_or_an_error_that_names_the_file(data):
     try:
@@ -39,12 +40,14 @@ def test_any_bytes_give_an_object_or_an_error_that_names_the_file(data):
         assert "f.json" in str(error)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("depth", [text.MAX_NESTING + 1, 10**6])
 def test_deep_nesting_is_refused(depth):
     with pytest.raises(InputError, match="nested past the limit"):
         text.parse_json("[" * depth + "]" * depth, "f.json")
 
 
+@pytest.mark.quick
 def test_a_huge_file_is_refused_unread(tmp_path):
     (tmp_path / "config.json").touch()
     os.truncate(tmp_path / "config.json", 2**40)

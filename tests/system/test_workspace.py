@@ -8,6 +8,8 @@ import pytest
 
 from portkit.system import workspace
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_kill_between_renames_never_mixes_shards_and_is_completed_later(tmp_path, monkeypatch):
     names, rename = ["m-1", "m-2", "m-3"], Path.replace

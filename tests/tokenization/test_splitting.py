@@ -57,6 +57,7 @@ def test_the_text_tells_the_entries_apart():
     assert len(results) == 2 * len(splitting.TABLE)
 
 
+@pytest.mark.quick
 def test_the_runtime_has_every_name():
     source = (ensure(pin()) / "src/llama-vocab.cpp").read_text()
     assert {name for rules in splitting.TABLE for name in rules.names} <= set(
@@ -78,6 +79,7 @@ def test_published_rules_are_identified_however_they_are_spelled(repo, name):
     )
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("extra", [r"\s{512}", "<sentinel>", "ꙮ+", r"\p{N}{4}"])
 def test_one_more_rule_is_no_match(extra):
     assert splitting.identify(splitting.pre_tokenizer((extra, splitting.GPT2))) is None

@@ -56,11 +56,13 @@ def test_the_gitlink_and_the_packages_pin_are_equal():
     assert git(ROOT, "ls-files", "--stage", "vendor").split() == ["160000", tree.pin(), "0", tree.SUBMODULE]
 
 
+@pytest.mark.quick
 def test_status_shows_the_pin_and_the_tree(run):
     done = run("upstream", "status")
     assert done.code == 0 and tree.pin() in done.out and str(ROOT / tree.SUBMODULE) in done.out
 
 
+@pytest.mark.quick
 def test_an_unknown_commit_comes_from_the_remote_and_then_needs_it_no_more(mirror):
     remote, commits = mirror
     assert (sync.ensure(commits[0]) / "file").read_text() == "first"
@@ -71,6 +73,7 @@ def test_an_unknown_commit_comes_from_the_remote_and_then_needs_it_no_more(mirro
     assert not tree.location(commits[1]).exists()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["file", "untracked.py"])
 def test_an_edited_tree_is_refused_and_kept(name, mirror):
     commit = mirror[1][0]
@@ -97,6 +100,7 @@ def test_a_tree_at_another_commit_is_refused_until_it_is_synced(mirror):
     assert (sync.sync(first) / "file").read_text() == "first"
 
 
+@pytest.mark.quick
 def test_only_gits_objects_are_taken_from_a_package(mirror, tmp_path):
     remote, commits = mirror
     inside = "p-1/.git/modules/vendor/llama.cpp"

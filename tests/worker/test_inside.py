@@ -29,6 +29,7 @@ def test_a_refusal_wins_whatever_the_block_does(block):
         run(LATE_REFUSAL, block)
 
 
+@pytest.mark.quick
 def test_a_check_that_dies_has_not_passed():
     with pytest.raises(portkit.ConversionError, match="was killed"):
         run("os.kill(os.getpid(), 9)", "pass")

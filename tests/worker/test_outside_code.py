@@ -60,6 +60,7 @@ def test_a_second_config_cant_bring_code_in(version, planted, llama, convert, tr
     assert mark.exists()
 
 
+@pytest.mark.quick
 def test_trust_lasts_for_one_job(planted, tmp_path):
     code, mark = planted
     (tmp_path / "own.py").write_text(code)

@@ -55,6 +55,7 @@ def test_the_files_are_those_of_plain_writing_and_every_bad_value_is_found(tmp_p
     assert {tensor.name for scan in scans for tensor in scan.not_finite} == {f"t{number}" for number in spoilt}
 
 
+@pytest.mark.quick
 def test_short_writes_and_a_file_system_without_direct_writing(tmp_path, monkeypatch):
     tensors, real, chance = random_tensors([50_000]), os.write, random.Random(0)
     plain = write(tmp_path / "a.gguf", tensors)[0][0].read_bytes()
@@ -68,6 +69,7 @@ def test_short_writes_and_a_file_system_without_direct_writing(tmp_path, monkeyp
     assert write(tmp_path / "b.gguf", tensors, belt.Belt())[0][0].read_bytes() == plain
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("size", [10, 500_000])
 def test_a_full_disk_reaches_the_writer(size, tmp_path, monkeypatch):
     def full(*_):
@@ -78,6 +80,7 @@ def test_a_full_disk_reaches_the_writer(size, tmp_path, monkeypatch):
         write(tmp_path / "a.gguf", random_tensors([size]), belt.Belt())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("change", "words"),
     [(lambda x: x[:-40], "ends inside t0"), (lambda x: x + b"\0", "longer"), (lambda x: x[:500], "cut short")],
