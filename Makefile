@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv/lowest
 QUICK := -m pytest -p tests.offline.plugin -m quick
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Packages are installed uncompiled, so with this set every run would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo quick test lint bench
+.PHONY: install demo quick test lowest lint bench
 
 install: .venv/installed
 	@$(BIN)/portkit upstream sync >/dev/null
@@ -26,6 +27,14 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --no-deps --target $@.part --requirement constraints-transformers4.txt
 	mv $@.part $@
 
+$(LOWEST)/installed: pyproject.toml
+	@echo "Installing into $(LOWEST): each dependency at its lower bound"
+	@$(PYTHON) -m venv $(LOWEST)
+	@$(LOWEST)/bin/python tests/lowest.py >$(LOWEST)/pins.txt
+	@$(LOWEST)/bin/python -m pip install --quiet --no-compile --only-binary :all: \
+		--requirement $(LOWEST)/pins.txt --editable . hypothesis pytest
+	@touch $@
+
 demo: install
 	$(BIN)/portkit convert EleutherAI/pythia-70m
 
@@ -35,6 +44,10 @@ quick: install
 test: install .venv/transformers4
 	$(BIN)/portkit upstream build
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lowest: $(LOWEST)/installed
+	@$(LOWEST)/bin/portkit upstream sync >/dev/null
+	$(LOWEST)/bin/python $(QUICK) $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -73,13 +73,13 @@ def run(capsys, monkeypatch):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    from huggingface_hub import hf_api
+    from huggingface_hub import file_download, hf_api
 
     with serving() as served:
         monkeypatch.setattr(constants, "ENDPOINT", served.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", served.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
+        template = served.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in (constants, file_download):  # before 1.0, file_download has a copy of its own
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(hf_api.api, "endpoint", served.url)

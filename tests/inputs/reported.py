@@ -83,7 +83,7 @@ def smol_tokenizer():
     return tf.AutoTokenizer.from_pretrained(published(SMOL))
 
 
-def sentencepiece_tokenizer(tokenizer_class=tf.LlamaTokenizer, dummy_prefix=True):
+def sentencepiece_tokenizer(tokenizer_class=tf.LlamaTokenizerFast, dummy_prefix=True):
     """A 2000-piece tokenizer of the Llama 2 / Mistral / Gemma sort, and its tokenizer.model."""
     proto = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
