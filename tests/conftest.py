@@ -30,6 +30,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_modules_cache(tmp_path_factory):
+    """Where transformers copies trusted code. A worker reads this once, so no single test can set it."""
+    os.environ["HF_MODULES_CACHE"] = str(tmp_path_factory.mktemp("modules"))
+
+
 @pytest.fixture
 def convert(tmp_path):
     """portkit.convert, to a fresh f32 file unless told otherwise."""

@@ -28,7 +28,7 @@ def test_gives_its_right_result(name, good, clean, tmp_path):
     try:
         result = portkit.convert(built["model"], outtype=built["outtype"], outfile=output)
     except portkit.InputError as error:
-        assert right in ("refuse", "either", "mention") and word in str(error)
+        assert right == "refuse" and word in str(error)
         assert not list(tmp_path.glob("out/*"))
         return
     assert right != "refuse"
@@ -39,6 +39,12 @@ def test_gives_its_right_result(name, good, clean, tmp_path):
         assert all(np.isfinite(gguf_py().dequantize(t.data, t.tensor_type)).all() for t in read_gguf(output).tensors)
     else:
         assert result.sha256 == clean.sha256 or (name.startswith("readme") and essence(output) == essence(clean.path))
+
+
+@pytest.mark.parametrize("name", ["bom", "crlf", "utf16"])
+def test_a_cards_licence_arrives_however_it_was_saved(name, llama, convert):
+    (llama / "README.md").write_bytes(damaged.CARDS[name])
+    assert metadata(convert(llama).path)["general.license"] == "mit"
 
 
 @pytest.mark.parametrize("name", ["stale_shards", "stale_index", "consolidated_beside", "compiled_prefix", "gptq_int4"])

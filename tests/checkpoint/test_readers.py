@@ -5,7 +5,8 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+import yaml
+from hypothesis import example, given
 from hypothesis import strategies as st
 from safetensors.numpy import save
 
@@ -57,6 +58,7 @@ def test_headers_agree_with_safetensors_and_any_cut_is_refused(tmp_path, shapes,
 
 
 @given(st.integers(0, 70), st.binary(min_size=1, max_size=3))
+@example(save({"a": np.ones((2, 3), np.float32)}).index(b"2,3"), b"9")  # random noise seldom leaves valid JSON
 def test_a_damaged_header_is_refused_or_still_fits_its_file(tmp_path, at, noise):
     path, raw = tmp_path / "m.safetensors", save({"a": np.ones((2, 3), np.float32)})
     path.write_bytes(raw[:at] + noise + raw[at + len(noise) :])
@@ -77,6 +79,13 @@ def test_pickled_code_never_runs(tmp_path):
     with pytest.raises(InputError, match="would run code"):
         headers.read_tensors(tmp_path / "pytorch_model.bin", "pytorch_model.bin")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_card_keeps_its_words_and_drops_what_is_empty():
+    card = "---\nlanguage: [en, no]\nlicense:\n- mit\n- other\nversion: 1.0\ntags:\n---\nbody"
+    fields = {"language": ["en", "no"], "license": "mit,other", "version": "1.0"}
+    assert front_matter(card) == (fields, "body")
+    assert yaml.safe_load(clean_card(card).split("---")[1]) == fields
 
 
 @given(st.text("ab:-[], \n#'1é"))

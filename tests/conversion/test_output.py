@@ -312,6 +312,9 @@ def test_a_remembered_hash_is_dropped_when_the_file_changes_even_at_the_same_siz
     weights = llama / "model.safetensors"
     before = weights.stat()
     assert convert(llama).manifest.source.files[weights.name] == sha256(weights)
+    with monkeypatch.context() as unreadable:
+        unreadable.setattr(hashing, "pieces_of", lambda path: pytest.fail(f"{path.name} was read again"))
+        assert convert(llama).manifest.source.files[weights.name] == sha256(weights)
     weights.write_bytes(weights.read_bytes()[:-2] + b"\0\0")
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert convert(llama).manifest.source.files[weights.name] == sha256(weights)

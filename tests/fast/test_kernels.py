@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -51,8 +53,12 @@ def test_every_finite_16_bit_value_as_a_blocks_largest(dtype):
 def test_every_encoder_gives_upstreams_bytes(kind, compiler, monkeypatch, values):
     if not compiler:
         monkeypatch.setenv("PORTKIT_NO_KERNEL", "1")
-    encode = kernels.encoder(gguf_py().GGMLQuantizationType[kind], gguf_py().quants.quantize)
+    fallback = mock.Mock(wraps=gguf_py().quants.quantize)
+    encode = kernels.encoder(gguf_py().GGMLQuantizationType[kind], fallback)
+    fallback.reset_mock()
     assert encode(values).tobytes() == upstream(values, kind)
+    if kind == "Q8_0":  # the fallback is upstream's own, so it can only agree
+        assert fallback.called != compiler
 
 
 @pytest.mark.quick

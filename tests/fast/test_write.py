@@ -43,9 +43,13 @@ def test_upstreams_other_ways_of_writing(flags, good, convert):
 
 
 def test_without_a_compiler_the_bytes_are_the_same(good, convert, monkeypatch, tmp_path):
-    with_kernel = convert(good, outtype="q8_0")
-    monkeypatch.setenv("PORTKIT_NO_KERNEL", "1")
-    assert convert(good, outtype="q8_0").sha256 == with_kernel.sha256
+    monkeypatch.setenv("PORTKIT_CACHE", str(tmp_path / "cache"))
+    with monkeypatch.context() as changed:
+        changed.setenv("CC", "no-such-compiler")
+        without_kernel = convert(good, outtype="q8_0")
+    assert not list(tmp_path.glob("cache/kernels/*.so"))
+    assert convert(good, outtype="q8_0").sha256 == without_kernel.sha256
+    assert list(tmp_path.glob("cache/kernels/*.so")), "only a tensor that is streamed asks for the kernel"
 
 
 def test_random_chains_of_operations_stream_as_upstream_evaluates_them(tmp_path):
@@ -68,9 +72,12 @@ def test_a_vocabulary_is_packed_as_upstream_packs_it():
     }
     cases = [([draw() for _ in range(150)], None) for draw in draws.values()]
     cases += [([0] * 149 + [last], each) for last, each in [(2**31, kind.UINT32), (7, kind.UINT8), (7, kind.FLOAT32)]]
+    at_once = [items for items, _ in cases[:4]]
     for (items, sub_type), order in itertools.product(cases, gguf_py().GGUFEndian):
         writer = gguf_py().GGUFWriter(None, "test", endianess=order)
         arguments, options = (items, kind.ARRAY), {"add_vtype": True, "sub_type": sub_type}
-        with mock.patch.object(fast_write, "stand_aside"):
+        with mock.patch.object(fast_write, "stand_aside") as stood_aside:
             packed = fast_write.pack_at_once(writer._pack_val, writer, *arguments, **options)
         assert packed == writer._pack_val(*arguments, **options), (items, sub_type, order)
+        if order.name == "LITTLE":  # standing aside compares upstream with itself
+            assert stood_aside.called != (items in at_once)

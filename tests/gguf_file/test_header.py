@@ -27,9 +27,11 @@ def test_the_gguf_reader_knows_every_type_of_the_pin():
     assert theirs == {number: astuple(tensor_type(number))[1:] for number in theirs}
 
 
-@given(st.integers(0, 1500), st.binary(min_size=1, max_size=8))
+@given(st.integers(-1200, 1500), st.binary(min_size=1, max_size=8))
 def test_a_damaged_gguf_is_refused_or_still_fits_its_file(good_gguf, tmp_path, at, noise):
     raw = good_gguf.read_bytes()
+    if at < 0:  # in the table of tensors, which ends the header
+        at += raw.index(b"blk.1.ffn_up.weight")
     (tmp_path / "m.gguf").write_bytes(raw[:at] + noise + raw[at + len(noise) :])
     try:
         assert read_header(tmp_path / "m.gguf").end <= len(raw)

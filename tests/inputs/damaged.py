@@ -3,8 +3,7 @@
 What is right for a case:
     same     the same tensors, hyper-parameters and tokenizer as the healthy folder gives
     refuse   an error that contains `word`, and no output
-    either   as `same`, or as `refuse`
-    mention  `word` appears in a warning or in a refusal
+    mention  a warning that contains `word`
     convert  (only where the weights were changed on purpose) finite values and no warning
 """
 
@@ -143,8 +142,8 @@ FORMS = {
     "bom": ("same", lambda text: text.encode("utf-8-sig")),
     "crlf": ("same", lambda text: text.replace("\n", "\r\n").encode()),
     "utf16": ("same", lambda text: text.replace("\n", "\r\n").encode("utf-16")),
-    "trailing_comma": ("either", lambda text: (text.rstrip()[:-1].rstrip() + ",\n}\n").encode()),
-    "comment": ("either", lambda text: text.replace("{", "{\n  // edited by hand", 1).encode()),
+    "trailing_comma": ("refuse", lambda text: (text.rstrip()[:-1].rstrip() + ",\n}\n").encode()),
+    "comment": ("refuse", lambda text: text.replace("{", "{\n  // edited by hand", 1).encode()),
 }
 JSON_FILES = {
     "config": (CONFIG, FORMS),
@@ -167,7 +166,7 @@ def resaved(file, encode):
 for label, (file, forms) in JSON_FILES.items():
     for form in forms:
         right, encode = FORMS[form]
-        case(right, file if right == "either" else None, name=f"{label}_{form}")(resaved(file, encode))
+        case(right, file if right == "refuse" else None, name=f"{label}_{form}")(resaved(file, encode))
 
 
 def retyped(key, change):
@@ -175,7 +174,7 @@ def retyped(key, change):
 
 
 for key in ("num_hidden_layers", "max_position_embeddings", "rms_norm_eps", "rope_theta"):
-    case("either", key, name=f"string_{key}")(retyped(key, str))
+    case("same", name=f"string_{key}")(retyped(key, str))
 for key in ("num_hidden_layers", "hidden_size", "max_position_embeddings"):
     case("same", name=f"float_{key}")(retyped(key, float))
 
@@ -299,7 +298,7 @@ def bin_and_safetensors(d):
     save_bin(d / "pytorch_model.bin", other_weights(load(d / WEIGHTS)))
 
 
-@case("either", "model-00001-of-00003.safetensors")
+@case("refuse", "model-00001-of-00003.safetensors")
 def bin_with_leftover_safetensors_index(d):
     """transformers refuses this too."""
     save_bin(d / "pytorch_model.bin", load(d / WEIGHTS))
@@ -330,7 +329,7 @@ def stray_training_files(d):
         (d / name).write_bytes(b"not weights")
 
 
-@case("either", "weights.safetensors")
+@case("refuse", "weights.safetensors")
 def weights_named_otherwise(d):
     (d / WEIGHTS).rename(d / "weights.safetensors")
 
@@ -421,7 +420,7 @@ def missing_tensor(d):
     drop_tensor(d, VICTIM)
 
 
-@case("mention", "v_head.summary.weight")
+@case("refuse", "v_head.summary.weight")
 def extra_tensor(d):
     tensors = load(d / WEIGHTS)
     save(d / WEIGHTS, {**tensors, "v_head.summary.weight": tensors[VICTIM]})
@@ -464,7 +463,7 @@ def unknown_architecture(d):
     edit_json(d / CONFIG, architectures=["FooForCausalLM"], model_type="foo")
 
 
-@case("either", "architectures")
+@case("refuse", "architectures")
 def no_architectures(d):
     edit_json(d / CONFIG, drop=["architectures"])
 

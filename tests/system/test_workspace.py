@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -52,6 +53,28 @@ def test_a_run_that_has_yet_to_take_its_lock_is_left_alone_for_a_while(tmp_path)
     os.utime(starting, (1e9, 1e9))
     with workspace.workspace(tmp_path):
         assert not starting.exists()
+
+
+def test_a_run_that_publishes_meanwhile_waits_for_the_whole_set(tmp_path, monkeypatch):
+    rename, landed = Path.replace, []
+
+    def publish(text):
+        with workspace.workspace(tmp_path) as folder:
+            for name in "ab":
+                (folder / name).write_text(text)
+            workspace.publish(folder, {name: name for name in "ab"})
+
+    def let_the_other_in(source, target):
+        landed.append(rename(source, target).read_text())
+        if len(landed) == 1:
+            other.start()
+            other.join(0.5)
+
+    other = threading.Thread(target=publish, args=["second"])
+    monkeypatch.setattr(Path, "replace", let_the_other_in)
+    publish("first")
+    other.join()
+    assert landed == ["first", "first", "second", "second"]
 
 
 def test_runs_side_by_side_keep_their_folders_and_publish_whole_sets(tmp_path):

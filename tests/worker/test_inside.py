@@ -1,3 +1,9 @@
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
 import pytest
 
 import portkit
@@ -40,3 +46,19 @@ def test_a_late_warning_arrives_and_the_blocks_error_stands():
     with pytest.raises(portkit.ConversionError, match="ValueError: own"):
         run("time.sleep(0.2); send('warn', 'late')", "raise ValueError('own')", lambda *event: events.append(event))
     assert events == [("warn", "late")]
+
+
+def test_a_job_that_would_go_on_ends_when_its_caller_is_killed():
+    job = "import time; from portkit.worker.inside import send; send('log', 'began'); time.sleep(600)"
+    code = f"from portkit import worker; worker.run('builtins:exec', {job!r}, {{}}, listen=print, last=True)"
+    with subprocess.Popen([sys.executable, "-u", "-c", code], stdout=subprocess.PIPE) as caller:
+        assert caller.stdout.readline() == b"log began\n"
+        (working,) = psutil.Process(caller.pid).children(recursive=True)
+        caller.kill()
+    deadline = time.monotonic() + 10
+    with suppress(psutil.NoSuchProcess):
+        while working.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                working.kill()
+                pytest.fail("The job outlived its caller.")
+            time.sleep(0.02)

@@ -14,9 +14,8 @@ PORT = 'format = 1\nfamily = "llama"\n'
 
 
 @pytest.fixture
-def planted(tmp_path, monkeypatch):
+def planted(tmp_path):
     """Code that leaves a mark, and the mark."""
-    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     mark = tmp_path / "ran"
     code = (
         f"import transformers\nopen({str(mark)!r}, 'w')\nPATCHES = ()\n"
@@ -61,14 +60,13 @@ def test_a_second_config_cant_bring_code_in(version, planted, llama, convert, tr
 
 
 @pytest.mark.quick
-def test_trust_lasts_for_one_job(planted, tmp_path):
-    code, mark = planted
-    (tmp_path / "own.py").write_text(code)
+def test_trust_lasts_for_one_job(tmp_path):
+    (tmp_path / "own.py").touch()
     job = ("transformers.dynamic_module_utils:get_cached_module_file", str(tmp_path), "own.py")
     assert worker.run(*job, trust=True).endswith("own.py")
+    worker._idle.insert(0, worker._idle.pop())  # or another server would get the next job
     with pytest.raises(portkit.InputError, match="--trust-remote-code"):
         worker.run(*job)
-    assert not mark.exists()
 
 
 def test_the_merge_keeps_the_trust(planted, case, convert):

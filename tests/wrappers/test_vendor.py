@@ -15,7 +15,8 @@ import library
 """
 
 
-def test_the_converters_bytecode_goes_to_the_cache_and_a_librarys_stays_beside_it(tmp_path):
+def test_the_converters_bytecode_goes_to_the_cache_and_a_librarys_stays_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("PORTKIT_CACHE", str(tmp_path / "cache"))  # the usual one has it from earlier runs
     (tmp_path / "library.py").touch()
     tree = ensure(pin())
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
