@@ -82,7 +82,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers.get("Authorization") != "Bearer writer" and self.path != "/api/validate-yaml":
             return self.reply(401, {"error": "no write token"})
         if self.path == "/api/repos/create":
-            return self.reply(200, {"url": "{}/{organization}/{name}".format(hub.url, **json.loads(body))})
+            hub.commit(repo := "{organization}/{name}".format(**json.loads(body)), {})
+            return self.reply(200, {"url": f"{hub.url}/{repo}"})
         if "/preupload/" in self.path:
             modes = {f["path"]: "lfs" if f["path"].endswith(LARGE) else "regular" for f in json.loads(body)["files"]}
             return self.reply(
