@@ -47,4 +47,4 @@ jobs:
         run: |
           head=$(git ls-remote https://github.com/ggml-org/llama.cpp HEAD | cut -f1)
           .venv/bin/portkit upstream pin "$head" --force
-      - run: make test ARGS="tests/patches tests/checks tests/tokenization tests/fast"
+      - run: make test ARGS="tests/patches tests/checkpoint tests/wrappers tests/tokenization tests/fast"

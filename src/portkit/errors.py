@@ -19,7 +19,9 @@ class PortkitError(Exception):
 
 
 def _restore(kind: type[PortkitError], args: tuple[Any, ...]) -> PortkitError:
-    return kind.__new__(kind, *args)
+    error = kind.__new__(kind)
+    error.args = args
+    return error
 
 
 class ConversionError(PortkitError):

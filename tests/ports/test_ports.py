@@ -69,6 +69,7 @@ def test_a_recipes_commands_give_the_locked_hash_under_both_transformers(
     expected = Lock.read(port.lock_path).output.sha256
     monkeypatch.chdir(tmp_path)
     transformers_4()  # reproducing is the slow part, so it runs once, under the version that did not make the lock
+    assert {"convert", "reproduce"} <= {words[1] for words in commands(port.recipe)}
     for _, *arguments in commands(port.recipe):
         done = run(*arguments)
         assert done.code == 0 and expected in done.out, done.out + done.err

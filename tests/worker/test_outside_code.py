@@ -109,3 +109,9 @@ def test_a_port_that_is_named_as_one_may_keep_its_weights_in_a_subfolder(planted
     (folder / "convert_wrapper.py").write_text(code)
     (folder / "port.toml").write_text(f"{PORT}model_name = 'Mine'\n")
     assert metadata(convert(folder, source=folder / "weights").path)["general.name"] == "Mine" and mark.exists()
+
+
+def test_transformers_4_still_loads_a_model_that_has_no_code(case, convert, transformers_4):
+    folder = case("lora_ok")
+    transformers_4()
+    assert convert(folder / "base", merge_lora=folder / "adapter", strict=True).report.passed

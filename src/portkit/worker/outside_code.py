@@ -12,6 +12,7 @@ from typing import Any
 from portkit.errors import InputError
 
 LOADERS = ("get_cached_module_file", "get_class_in_module")
+OPTIONAL = "custom_generate/generate.py"  # transformers 4 looks for it on every load, and does without
 allowed = False  # set for each job
 
 
@@ -21,6 +22,8 @@ class Untrusted(InputError):
 
 def _guarded(load: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(*args: Any, **kwargs: Any) -> Any:
+        if not allowed and kwargs.get("module_file") == OPTIONAL:
+            raise FileNotFoundError(OPTIONAL)
         if not allowed:
             raise Untrusted(
                 "This checkpoint needs its own Python to run. Read that code, and if you trust it, give "
