@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Packages are installed uncompiled, so with this set every run would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo quick test lowest lint bench
+.PHONY: install demo quick test sweep lowest lint bench
 
 install: .venv/installed
 	@$(BIN)/portkit upstream sync >/dev/null
@@ -45,6 +45,9 @@ test: install .venv/transformers4
 	$(BIN)/portkit upstream build
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
+sweep:
+	$(MAKE) test ARGS="-m sweep $(ARGS)"
+
 lowest: $(LOWEST)/installed
 	@$(LOWEST)/bin/portkit upstream sync >/dev/null
 	$(LOWEST)/bin/python $(QUICK) $(ARGS)
@@ -58,3 +61,4 @@ lint: .venv/installed
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.verify

@@ -175,3 +175,34 @@ def source_tokens(folder, text, special=False):
     from tokenizers import Tokenizer
 
     return Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text, add_special_tokens=special).ids
+
+
+def failed(report):
+    return {check.name for check in report.checks if check.status == "failed"}
+
+
+def tensor(reader, name):
+    return next(each.data for each in reader.tensors if each.name == name)
+
+
+def setting(key, value):
+    return lambda reader: reader.fields[key].parts[-1].fill(value)
+
+
+def quantize(gguf, output, outtype, *flags):
+    subprocess.run([tool("llama-quantize"), *flags, gguf, output, outtype, "1"], check=True, capture_output=True)
+    return output
+
+
+def write_imatrix(path, gguf, seed=0):
+    """Importances that span five orders of magnitude, for every matrix."""
+    writer, chance = gguf_py().GGUFWriter(path, "imatrix"), np.random.default_rng(seed)
+    writer.add_array("imatrix.datasets", ["text"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 128)
+    for each in read_gguf(gguf).tensors:
+        if len(each.shape) == 2:
+            writer.add_tensor(f"{each.name}.in_sum2", chance.lognormal(0, 2, (1, each.shape[0])).astype("f4"))
+            writer.add_tensor(f"{each.name}.counts", np.ones((1, 1), np.float32))
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    return path

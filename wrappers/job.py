@@ -1,8 +1,10 @@
 """What passes between the caller and the worker that runs upstream."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from portkit.checkpoint import Checkpoint
 from portkit.gguf_file.scan import Scan
@@ -45,6 +47,7 @@ class Job:
     patches: tuple[str, ...]
     options: Options
     then_bits: float = 0  # bits a weight of a second file that will be made from this one
+    consumer: Callable[[Iterator[memoryview]], Any] | None = None  # it gets each file's bytes, and nothing is stored
 
     @property
     def final(self) -> bool:
@@ -68,3 +71,4 @@ class Outcome:
     scans: tuple[Scan, ...]  # one for each file that was written
     fired: tuple[str, ...]
     printed: tuple[str, ...]  # by a run that planned no file
+    consumed: tuple[Any, ...] = ()  # the consumer's result for each file

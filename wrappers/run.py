@@ -30,7 +30,7 @@ from portkit.worker import inside
 from portkit.wrappers import failures, vendor
 from portkit.wrappers.job import PART, Job, Outcome, PlannedFile, PlannedTensor
 from portkit.wrappers.plan import check_finite_metadata, check_plan, check_targets
-from portkit.wrappers.sink import Sink
+from portkit.wrappers.sink import Outlet, Sink
 
 
 class _Planned(BaseException):
@@ -56,7 +56,7 @@ class _Observer:
         self.job, self.session = job, session
         self.model: Any = None
         self.plan: tuple[PlannedFile, ...] = ()
-        self.belt, self.sinks = Belt(partial(inside.send, "wrote")), list[Sink]()
+        self.belt, self.sinks = Belt(partial(inside.send, "wrote")), list[Outlet]()
 
     def keep_model(self, original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
         self.model = self.model or model
@@ -73,7 +73,7 @@ class _Observer:
         check_finite_metadata(writer, findings)
         if job.checkpoint.adapter:
             check_targets(writer, findings)
-        elif not self.plan:
+        elif not self.plan and not job.consumer:
             check_plan(self.model, writer, job.checkpoint, job.options.asked.flag(*PARTS), findings)
         plan = tuple(
             PlannedFile(
@@ -91,9 +91,13 @@ class _Observer:
         findings.raise_problems()
         if job.plan_only:
             raise _Planned
-        require_disk(plan[0].path.parent.parent, job.disk_needed(plan))
+        if not job.consumer:
+            require_disk(plan[0].path.parent.parent, job.disk_needed(plan))
         original(path)
-        writer.fout = [Sink(file, self.belt, job.final) for file in writer.fout]
+        writer.fout = [
+            Outlet(file, self.belt, job.consumer) if job.consumer else Sink(file, self.belt, job.final)
+            for file in writer.fout
+        ]
         self.sinks += writer.fout
         inside.send("planned", sum(file.size() for file in plan))
 
@@ -138,14 +142,17 @@ def convert(job: Job) -> Outcome:
     fired = tuple(name for name in job.patches if session.calls[name] > 0)
     return Outcome(
         observer.plan,
-        tuple(sink.scan() for sink in observer.sinks),
+        tuple(sink.scan() for sink in observer.sinks if isinstance(sink, Sink)),
         fired,
         tuple(log.lines) if not observer.plan else (),
+        tuple(sink.results()[0] for sink in observer.sinks if job.consumer),
     )
 
 
 def _checking_source(job: Job, session: Session) -> contextlib.AbstractContextManager[None]:
     """The checks need transformers' models, which take seconds to import, so upstream doesn't wait for them."""
+    if job.consumer:  # whoever reads the bytes is the judge
+        return contextlib.nullcontext()
     if job.plan_only:  # a plan goes on after a problem, to find them all at once
         _check_source(job, session)
         return contextlib.nullcontext()

@@ -6,7 +6,7 @@ import io
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -20,15 +20,13 @@ from portkit.system.machine import yield_to_others
 PIECE = 2**20
 
 
-class Sink(io.BufferedIOBase):
-    def __init__(self, file: IO[bytes], belt: Belt, final: bool) -> None:
-        """A file that isn't `final` is about to be read and removed, and gets no hash."""
+class Outlet(io.BufferedIOBase):
+    """Passes what is written to its readers, and nothing to `file`."""
+
+    def __init__(self, file: IO[bytes], belt: Belt, *readers: Callable[[Iterator[memoryview]], Any]) -> None:
         self._file, self._belt, self._position = file, belt, 0
         self._spill: IO[bytes] | None = None
-        self._stored = Reader(partial(store, file.fileno(), final=final))
-        self._values = Reader(_check)
-        self._hash = Reader(_sha256 if final else lambda _: "")
-        self._readers = (self._stored, self._values, self._hash)
+        self._readers = tuple(map(Reader, readers))
 
     def write(self, data: Any) -> int:
         self._raise_failure()
@@ -70,14 +68,25 @@ class Sink(io.BufferedIOBase):
             self._file.close()
         self._raise_failure()
 
-    def scan(self) -> Scan:
+    def results(self) -> list[Any]:
         self.close()
-        return Scan(self._position, self._hash.future.result(), self._values.future.result())
+        return [reader.future.result() for reader in self._readers]
 
     def _raise_failure(self) -> None:
         for reader in self._readers:
             if reader.future.done():
                 reader.future.result()
+
+
+class Sink(Outlet):
+    def __init__(self, file: IO[bytes], belt: Belt, final: bool) -> None:
+        """A file that isn't `final` is about to be read and removed, and gets no hash."""
+        stored = partial(store, file.fileno(), final=final)
+        super().__init__(file, belt, stored, _check, _sha256 if final else lambda _: "")
+
+    def scan(self) -> Scan:
+        _, faulty, sha256 = self.results()
+        return Scan(self._position, sha256, faulty)
 
 
 def _check(chunks: Iterator[memoryview]) -> tuple[GgufTensor, ...]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from portkit.patching import Upstream
 from portkit.patching.registry import all_patches
 from portkit.patching.state import State, fingerprint, state_of
-from portkit.system.machine import cache_dir
+from portkit.upstream.tree import importing
 
 SCRIPT = "convert_hf_to_gguf"
 loaded: list[Upstream] = []
@@ -19,13 +19,10 @@ def load(root: Path) -> None:
     sys.path[:0] = [str(root), str(root / "gguf-py")]
     for library in ("torch", "transformers.models.auto.tokenization_auto", "sentencepiece", "yaml"):
         importlib.import_module(library)
-    usual, sys.pycache_prefix = sys.pycache_prefix, str(cache_dir("bytecode"))  # the tree stays untouched
-    try:
+    with importing():
         importlib.import_module(SCRIPT)
         if (root / "conversion").is_dir():
             importlib.import_module("conversion").load_all_models()
-    finally:
-        sys.pycache_prefix = usual
     modules = [module for name, module in sys.modules.items() if name.partition(".")[0] in (SCRIPT, "conversion")]
     classes = {
         name: value

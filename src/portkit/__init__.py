@@ -3,15 +3,17 @@
 from portkit.conversion.api import convert, convert_lora
 from portkit.conversion.artifact import Conversion
 from portkit.conversion.inspection import Inspection, inspect
+from portkit.conversion.verifying import verify
 from portkit.errors import ConversionError, InputError, PortkitError
 from portkit.events import Reporter
-from portkit.verification.api import verify
+from portkit.gguf_file.diff import Diff, diff
 from portkit.verification.report import Check, Report
 
 __all__ = [
     "Check",
     "Conversion",
     "ConversionError",
+    "Diff",
     "InputError",
     "Inspection",
     "PortkitError",
@@ -19,6 +21,7 @@ __all__ = [
     "Reporter",
     "convert",
     "convert_lora",
+    "diff",
     "inspect",
     "verify",
 ]

@@ -41,7 +41,14 @@ def test_the_manifest_and_the_closing_lines_name_what_did_not_run(good, convert,
 
 def test_strict_passes_when_everything_ran(good, convert):
     result = convert(good, strict=True)
-    assert results(result, "passed").keys() >= STATIC | {"loads", "tokens", "logits"} and not results(result, "not run")
+    assert results(result, "passed").keys() >= STATIC | {
+        "loads",
+        "tokens",
+        "tensors",
+        "logits",
+        "range",
+        "chat",
+    } and not results(result, "not run")
 
 
 def test_an_unknown_architecture_is_not_proven_and_strict_refuses_it(unknown, convert, run, tmp_path):

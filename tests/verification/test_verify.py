@@ -1,34 +1,29 @@
 import hashlib
 import json
 import shutil
-import socket
-import subprocess
-import time
 
 import numpy as np
 import pytest
 
 import portkit
+from portkit import worker
+from portkit.findings import Findings
+from portkit.intake.options import Options
 from portkit.intake.port import builtin_ports
+from portkit.intake.targets import read_target, resolve
 from tests.support import (
     BEFORE_NVFP4_FIX,
     CORPUS,
     GPT2,
     PYTHIA,
     edit_json,
+    failed,
     imports_of,
     published,
     read_gguf,
-    tool,
+    setting,
+    tensor,
 )
-
-
-def failed(report):
-    return {check.name for check in report.checks if check.status == "failed"}
-
-
-def tensor(reader, name):
-    return next(each.data for each in reader.tensors if each.name == name)
 
 
 def swap_heads(reader):
@@ -36,65 +31,36 @@ def swap_heads(reader):
     rows[:16], rows[16:32] = rows[16:32].copy(), rows[:16].copy()
 
 
-def setting(key, value):
-    return lambda reader: reader.fields[key].parts[-1].fill(value)
-
-
 def text_in(key, index):
     return lambda reader: reader.fields[key].parts[reader.fields[key].data[index]][-1:].fill(ord("~"))
 
 
 DAMAGE = {
-    "swapped heads": (swap_heads, {"logits"}),
+    "swapped heads": (swap_heads, {"tensors", "logits", "range"}),
     "a NaN": (lambda reader: tensor(reader, "blk.0.ffn_up.weight")[3].fill(np.nan), {"loads"}),
     "a NaN in an unused row": (lambda reader: tensor(reader, "token_embd.weight")[0].fill(np.nan), {"loads"}),
     "weights that overflow when run": (lambda reader: tensor(reader, "output_norm.weight").fill(3e38), {"loads"}),
-    "rope base": (setting("llama.rope.freq_base", 10000), {"settings", "logits"}),
-    "epsilon": (setting("llama.attention.layer_norm_rms_epsilon", 1e-5), {"settings"}),
-    "context length": (setting("llama.context_length", 256), {"settings"}),
-    "EOS id": (setting("tokenizer.ggml.eos_token_id", 7), {"tokens"}),
-    "BOS": (setting("tokenizer.ggml.add_bos_token", True), {"tokens"}),
-    "a common merge": (text_in("tokenizer.ggml.merges", 1), {"tokens"}),
-    "a rare merge": (text_in("tokenizer.ggml.merges", -1), {"tokens"}),
-    "chat template": (text_in("tokenizer.chat_template", 0), {"tokens"}),
+    "rope base": (setting("llama.rope.freq_base", 10000), {"settings", "metadata", "logits", "range"}),
+    "epsilon": (setting("llama.attention.layer_norm_rms_epsilon", 1e-5), {"settings", "metadata"}),
+    "context length": (setting("llama.context_length", 256), {"settings", "metadata"}),
+    "EOS id": (setting("tokenizer.ggml.eos_token_id", 7), {"tokens", "metadata"}),
+    "BOS": (setting("tokenizer.ggml.add_bos_token", True), {"tokens", "metadata"}),
+    "a common merge": (text_in("tokenizer.ggml.merges", 1), {"tokens", "metadata", "chat"}),
+    "a rare merge": (text_in("tokenizer.ggml.merges", -1), {"tokens", "metadata"}),
+    "chat template": (text_in("tokenizer.chat_template", 0), {"tokens", "chat"}),
 }
 
 
 @pytest.fixture
-def damage(good_gguf, tmp_path):
-    def apply(edit):
-        reader = read_gguf(path := shutil.copy(good_gguf, tmp_path / "damaged.gguf"), "r+")
-        edit(reader)
-        reader.data.flush()
-        return path
-
-    return apply
+def damage(good_gguf, spoil):
+    return lambda edit: spoil(good_gguf, edit)
 
 
-@pytest.fixture(scope="module")
-def rpc():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with subprocess.Popen(
-        [tool("ggml-rpc-server"), "-H", "127.0.0.1", "-p", str(port)],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    ) as server:
-        for _ in range(200):
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.05)
-        yield ["--rpc", f"127.0.0.1:{port}"]
-        server.kill()
-
-
-@pytest.mark.parametrize(("repo", "outtype"), [(PYTHIA, "bf16"), (PYTHIA, "q8_0"), (GPT2, "bf16")])
+@pytest.mark.parametrize(("repo", "outtype"), [(PYTHIA, "q4_k_m"), (GPT2, "bf16")])
 def test_right_files_of_real_models_pass(repo, outtype, convert):
     report = convert(published(repo), outtype=outtype, verify=True).report
     assert report.passed and report.complete
-    assert ("only gross faults" in report["logits"].detail) == (outtype == "q8_0")
+    assert report["lossless"].figures["mean_kl"] < 1e-5
 
 
 @pytest.mark.parametrize("name", DAMAGE)
@@ -105,7 +71,7 @@ def test_damage_fails_the_right_check(name, damage, good):
 
 def test_the_first_text_that_differs_is_shown(damage, good, run):
     done = run("verify", damage(DAMAGE["a common merge"][0]), "--source", good)
-    assert done.code == 1 and "First difference in '" in done.out and "FAILED: tokens." in done.out
+    assert done.code == 1 and "First difference in '" in done.out and "FAILED: tokens" in done.out
 
 
 @pytest.mark.parametrize("length", [0, 1000, -1000])
@@ -132,16 +98,19 @@ def test_convert_publishes_nothing_that_fails(case, convert, tmp_path):
     assert not list(tmp_path.glob("out/*"))
 
 
-def test_a_reference_that_does_not_fit_is_offloaded(make_nemotron, convert, monkeypatch):
+def test_a_reference_that_does_not_fit_is_offloaded(make_nemotron, convert, monkeypatch, tmp_path):
     monkeypatch.setenv("PORTKIT_MEMORY_GB", "0.008")
-    report = convert(make_nemotron("dense"), verify=True, upstream_args=["--split-max-tensors", "20"]).report
-    assert report["logits"].status == "passed" and len(report.sha256) > 1
+    report = convert(folder := make_nemotron("dense"), verify=True, upstream_args=["--split-max-tensors", "20"]).report
+    assert report["logits"].status == report["tensors"].status == "passed" and len(report.sha256) > 1
+    checkpoint = read_target(resolve(folder), Options(), Findings())
+    placed = "__import__('pkgutil').resolve_name('portkit.verification.reference:_load')(*given).hf_device_map"
+    assert "disk" in worker.run("builtins:eval", placed, {"given": (checkpoint, None, tmp_path, False)}).values()
 
 
 def test_corpus_and_threshold(good_gguf, good, tmp_path):
     (tmp_path / "text").write_text(CORPUS.read_text()[::-1], "utf-16")
     assert portkit.verify(good_gguf, source=good, corpus=tmp_path / "text").passed
-    assert failed(portkit.verify(good_gguf, source=good, max_kl=1e-13)) == {"logits"}
+    assert failed(portkit.verify(good_gguf, source=good, max_kl=1e-16)) == {"logits"}
     (tmp_path / "text").write_text("short")
     with pytest.raises(portkit.InputError, match="corpus is too short"):
         portkit.verify(good_gguf, source=good, corpus=tmp_path / "text")
@@ -153,7 +122,7 @@ def test_an_adapter_is_compared_with_peft(case, convert, convert_lora):
     right = portkit.verify(gguf, source=base, adapter=adapter, lora=convert_lora(adapter, base=base).path)
     assert right.passed and right["adapter"].figures["mean_kl_from_base"] > 0.1
     wrong = convert_lora(adapter, base=base, without=["lora_alpha"]).path
-    assert failed(portkit.verify(gguf, source=base, adapter=adapter, lora=wrong)) == {"logits"}
+    assert failed(portkit.verify(gguf, source=base, adapter=adapter, lora=wrong)) == {"logits", "range"}
     reader = read_gguf(wrong, "r+")
     for each in reader.tensors:
         each.data.fill(0)
@@ -174,7 +143,7 @@ def test_quantized_sources_verify_tightly(options, outtype, make_qwen, convert):
 def test_one_unreordered_in_proj_a_is_caught(make_qwen, convert):
     model, _ = make_qwen(nvfp4=r"layers\.1\.linear_attn\.in_proj_a$")
     result = convert(model, upstream=BEFORE_NVFP4_FIX, without=["nvfp4_value_heads"])
-    assert failed(portkit.verify(result.path, source=model)) == {"logits"}
+    assert failed(portkit.verify(result.path, source=model)) == {"tensors", "logits"}
 
 
 def test_a_gptq_source_is_decoded(case, convert):

@@ -20,7 +20,7 @@ SETTINGS = {
 def application() -> typer.Typer:
     app, inner = typer.Typer(**SETTINGS), typer.Typer(**SETTINGS)  # type: ignore[arg-type]
     app.callback()(console.portkit)
-    for command in (converting.convert, converting.convert_lora, converting.inspect, verifying.verify):
+    for command in (converting.convert, converting.convert_lora, converting.inspect, verifying.verify, verifying.diff):
         app.command()(command)
     app.command("list")(porting.list_ports)
     app.command()(upstream.patches)

@@ -24,6 +24,7 @@ from portkit.cli.verifying import print_report
 from portkit.conversion import inspection, pipeline
 from portkit.conversion.api import supported_models
 from portkit.conversion.artifact import Conversion
+from portkit.conversion.offload import Offload
 from portkit.conversion.reading import ask
 from portkit.conversion.request import Request
 from portkit.errors import InputError, size
@@ -183,6 +184,17 @@ def _print_conversion(result: Conversion, as_json: bool) -> None:
     print_rows(rows)
 
 
+def _offload_lines(found: Offload) -> list[str]:
+    missing = f"lacks {', '.join(found.missing_operations)}, so this model would fall back to the host"
+    return [
+        f"{found.backend} {missing if found.missing_operations else 'has every operation of this model'}.",
+        f"It multiplies {', '.join(found.types)}"
+        + f", and not {', '.join(found.missing_types)}" * bool(found.missing_types)
+        + ".",
+        "This is read from llama.cpp's table. `portkit verify --device` is the test.",
+    ]
+
+
 def inspect(
     target: Annotated[str, typer.Argument(metavar="TARGET", help=TARGET)],
     source: PortSource = None,
@@ -191,6 +203,9 @@ def inspect(
     skip_check: Skip = None,
     pre_tokenizer: PreTokenizer = None,
     trust_remote_code: Trust = False,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Say what this backend, such as ET, can't run.")
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -204,6 +219,7 @@ def inspect(
             skip_checks=skip_check or (),
             pre_tokenizer=pre_tokenizer,
             trust_remote_code=trust_remote_code,
+            device=device,
             reporter=reporter,
         )
     if as_json:
@@ -223,6 +239,7 @@ def inspect(
             "patches": [f"{name}: {defect}" for name, defect in found.patches.items()],
             "output, about": [", ".join(f"{kind} {size(n)}" for kind, n in found.output_bytes.items())]
             * bool(found.output_bytes),
+            "device": _offload_lines(found.device) if found.device else [],
             "not run": unproven(found.checks),
             "warnings": list(found.warnings),
             "problems": list(found.problems) or [f"none found. {unseen}"],

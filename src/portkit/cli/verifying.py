@@ -1,4 +1,4 @@
-"""verify."""
+"""verify and diff."""
 
 from pathlib import Path
 from typing import Annotated
@@ -17,15 +17,17 @@ from portkit.cli.console import (
     print_rows,
     reporting,
 )
+from portkit.conversion import verifying
 from portkit.findings import FAILED, LIMITED, NOT_RUN
-from portkit.verification import api
+from portkit.gguf_file import diff as diffing
 from portkit.verification.report import Report
 
 
 def verify(
     gguf: Annotated[Path, typer.Argument(metavar="GGUF", help="The file, whoever made it.")],
     words: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- RUNTIME_FLAGS]", help="Passed to llama-perplexity.")
+        list[str] | None,
+        typer.Argument(metavar="[-- RUNTIME_FLAGS]", help="llama-perplexity's flags, for the runtime."),
     ] = None,
     source: Annotated[
         str | None, typer.Option("--source", metavar="SOURCE", help="The source model's folder or hub id.")
@@ -49,7 +51,7 @@ def verify(
 ) -> None:
     """Check that a GGUF is the same model as its source, or as a port's oracle."""
     with reporting(verbose) as reporter:
-        report = api.verify(
+        report = verifying.verify(
             gguf,
             source=source,
             port=port,
@@ -95,3 +97,32 @@ def print_report(report: Report) -> None:
         print(f"NOT PROVEN: nothing failed, but these did not run: {named(NOT_RUN)}.")
     else:
         print(f"PASSED, within llama.cpp's own limits on {named(LIMITED)}." if named(LIMITED) else "PASSED.")
+
+
+def diff(
+    first: Annotated[Path, typer.Argument(metavar="A.gguf")],
+    second: Annotated[Path, typer.Argument(metavar="B.gguf")],
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """List the metadata and the tensors in which two GGUFs differ, the worst first. Exits 1 if there are any."""
+    with reporting(verbose) as reporter:
+        found = diffing.diff(first, second, reporter=reporter)
+    if as_json:
+        print_json(found, same=found.same)
+    else:
+        retyped = [each for each in found.tensors if each.kind == diffing.RETYPED]
+        rows = [("metadata", each.name, _described(each)) for each in found.metadata]
+        print_rows(rows + [("tensor", each.name, _described(each)) for each in found.tensors if each not in retyped])
+        if retyped:
+            print(f"{len(retyped)} more tensors hold the same values in another type or shape.")
+        if found.same:
+            print("Nothing differs.")
+    if not found.same:
+        raise typer.Exit(1)
+
+
+def _described(change: diffing.Change) -> str:
+    if change.error is not None:
+        return f"relative error {change.error:.1e}, most in row {change.row} ({change.detail})"
+    return change.detail if change.kind == diffing.CHANGED else ": ".join(filter(None, (change.kind, change.detail)))

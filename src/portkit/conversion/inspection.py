@@ -8,6 +8,8 @@ from pathlib import Path
 
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.quantization import decoded_shapes, quantization_config, quantized_modules
+from portkit.checkpoint.static import unread
+from portkit.conversion.offload import Offload, offload
 from portkit.conversion.write import make_job, run_upstream
 from portkit.errors import ConversionError
 from portkit.events import SILENT, Reporter
@@ -16,8 +18,9 @@ from portkit.intake.options import Asked, Options, PathLike
 from portkit.intake.targets import read_target, resolve
 from portkit.patching.registry import all_patches, select
 from portkit.system.workspace import workspace
+from portkit.upstream.backends import Backend
 from portkit.upstream.sync import ensure
-from portkit.upstream.tree import full_commit
+from portkit.upstream.tree import full_commit, pin
 from portkit.wrappers.job import PlannedFile
 
 # Bits a weight, in rows of whole K-quant blocks and in others. The mixes vary by model, so theirs are typical figures.
@@ -47,6 +50,7 @@ class Inspection:
     warnings: tuple[str, ...]
     headers_only: bool
     checks: dict[str, Verdict] = field(default_factory=dict)
+    device: Offload | None = None  # with `device`, if it converts
 
     @property
     def convertible(self) -> bool:
@@ -62,6 +66,7 @@ def inspect(
     skip_checks: Iterable[str] = (),
     pre_tokenizer: str | None = None,
     trust_remote_code: bool = False,
+    device: str | None = None,
     reporter: Reporter = SILENT,
 ) -> Inspection:
     """Say what a checkpoint is, what is wrong with it and which patches it gets. No weights are downloaded."""
@@ -69,6 +74,7 @@ def inspect(
     options = Options(skip_checks=tuple(skip_checks), pre_tokenizer=pre_tokenizer, trust_remote_code=trust_remote_code)
     options = replace(resolved.with_defaults(options), outtype="q8_0", upstream_args=("--dry-run",))
     options = replace(options, asked=Asked(frozenset(["dry_run"])))
+    backend, offloaded = Backend(ensure(pin(), reporter), device) if device else None, None
     findings, patches = Findings(options.skip_checks), all_patches(options.wrapper)
     checkpoint, fired, plan = Checkpoint(resolved.source, {}), tuple[str, ...](), tuple[PlannedFile, ...]()
     with workspace() as scratch, findings.collecting():
@@ -84,6 +90,10 @@ def inspect(
                 fired, plan = outcome.fired, outcome.plan
             except ConversionError as error:
                 findings.refuse(str(error))
+        if backend and not findings.problems and not checkpoint.tensors:
+            findings.not_run(unread(checkpoint), "device")
+        elif backend and not findings.problems:
+            offloaded = offload(backend, checkpoint, options, reporter)
     dtypes: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
         dtypes[tensor.dtype] += tensor.count
@@ -106,6 +116,7 @@ def inspect(
         tuple(findings.warnings),
         checkpoint.hollow,
         dict(sorted(findings.checks.items())),
+        offloaded,
     )
 
 

@@ -1,6 +1,7 @@
 """From a request to published files."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 from portkit.conversion import destination, prove, publish, quantize, write
 from portkit.conversion.artifact import Artifact, Conversion
@@ -18,8 +19,11 @@ def run(request: Request, reporter: Reporter = SILENT) -> list[Conversion]:
         reading = read(request, stack.enter_context(workspace()), reporter)
         places = list(destination.places(reading))
         hashes = [stack.enter_context(hashing(each)) for each in reading.inputs]
-        if request.merge:
-            reading = stack.enter_context(merged(reading, places[0][1].parent))
+        if adapter := reading.merging:
+            merge = merged(
+                reading.source, adapter, reading.options, reading.findings, reading.tree, places[0][1].parent
+            )
+            reading = replace(reading, checkpoint=stack.enter_context(merge))
         artifacts = []
         for outtype, place in places:
             artifact = Artifact(outtype, place, stack.enter_context(workspace(place.parent)))

@@ -1,8 +1,11 @@
 """The stage that holds a finished file against its source."""
 
 from dataclasses import replace
+from functools import partial
 
+from portkit.checkpoint.quantization import lossless_type
 from portkit.conversion.artifact import Artifact
+from portkit.conversion.lossless import stream
 from portkit.conversion.quantize import link_finished
 from portkit.conversion.reading import Reading
 from portkit.errors import ConversionError
@@ -13,8 +16,9 @@ from portkit.verification.evaluation import Trial
 from portkit.verification.examine import examine
 from portkit.verification.report import Report, VerificationFailed
 from portkit.verification.standards import from_source
+from portkit.verification.tensors import Lossless
 
-RUNTIME_CHECKS = ("loads", "tokens", "logits")
+RUNTIME_CHECKS = ("loads", "tokens", "tensors", "logits", "range", "chat")
 
 
 def prove(reading: Reading, artifact: Artifact) -> Artifact:
@@ -48,10 +52,11 @@ def prove(reading: Reading, artifact: Artifact) -> Artifact:
 def _verify(reading: Reading, artifact: Artifact) -> Report:
     options = reading.options
     trial = Trial(open_runtime(options.runtime, reading.reporter), options.trust_remote_code, options.max_kl)
+    rounded = reading.merging is not None and lossless_type(reading.checkpoint) != "f32"
+    lossless = Lossless(partial(stream, reading.checkpoint, None, options, reading.reporter), reading.tree, rounded)
+    standard = from_source(reading.source, reading.merging, trial, lossless)
     with workspace() as links:
-        report = examine(
-            link_finished(artifact.shards, links), trial, from_source(reading.source, reading.merging, trial)
-        )
+        report = examine(link_finished(artifact.shards, links), trial, standard)
     if not report.passed:
         raise VerificationFailed(report)
     return report

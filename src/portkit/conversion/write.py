@@ -76,7 +76,7 @@ def _plain_name(checkpoint: Checkpoint) -> str:
     return harmless_name(checkpoint.model_type, strips) or "model"
 
 
-def run_upstream(job: Job, tree: Path, findings: Findings, last: bool) -> Outcome:
+def run_upstream(job: Job, tree: Path, findings: Findings, last: bool = False, label: str = "Writing") -> Outcome:
     done = total = 0
 
     def listen(kind: str, value: Any) -> None:
@@ -89,12 +89,12 @@ def run_upstream(job: Job, tree: Path, findings: Findings, last: bool) -> Outcom
             findings.record(*value)
         else:
             total, done = (total + value, done) if kind == "planned" else (total, done + value)
-            findings.reporter.progress("Writing", min(done, total - 1), total)
+            findings.reporter.progress(label, min(done, total - 1), total)
 
     trust = job.options.trust_remote_code
     outcome: Outcome = worker.run("portkit.wrappers.run:convert", job, tree=tree, listen=listen, last=last, trust=trust)
     if total:  # an estimate, so only now is it known to be reached
-        findings.reporter.progress("Writing", total, total)
+        findings.reporter.progress(label, total, total)
     return outcome
 
 

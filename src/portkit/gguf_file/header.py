@@ -37,6 +37,7 @@ class Header:
     tensors: tuple[GgufTensor, ...]
     length: int
     byte_order: str
+    spans: dict[str, tuple[int, int]]  # where each key starts and its value ends
 
     @property
     def end(self) -> int:
@@ -103,7 +104,10 @@ def parse_header(read: Read, name: str) -> Header:
     if parser.number("I") > 0xFFFF:
         parser.order = ">"
     tensor_count, key_count = parser.numbers("Q", 2)
-    metadata = {parser.string(): parser.value(parser.number("I")) for _ in range(key_count)}
+    metadata, spans = {}, {}
+    for _ in range(key_count):
+        start, key = parser.position, parser.string()
+        metadata[key], spans[key] = parser.value(parser.number("I")), (start, parser.position)
     entries = []
     for _ in range(tensor_count):
         tensor, rank = parser.string(), parser.number("I")
@@ -119,7 +123,7 @@ def parse_header(read: Read, name: str) -> Header:
         stored = tensor_type(kind)
         nbytes = math.prod(shape) // stored.block * stored.block_bytes
         tensors.append(GgufTensor(tensor, stored.name, shape, start + offset, nbytes))
-    return Header(metadata, tuple(tensors), parser.position, parser.order)
+    return Header(metadata, tuple(tensors), parser.position, parser.order, spans)
 
 
 def read_header(path: Path) -> Header:

@@ -20,7 +20,7 @@ class Scan:
     not_finite: tuple[GgufTensor, ...]
 
 
-class _Stream:
+class Stream:
     """Reads across chunks, and copies only what straddles two."""
 
     def __init__(self, chunks: Iterable[memoryview]) -> None:
@@ -54,7 +54,7 @@ def is_finite(data: bytes | memoryview, kind: str, byte_order: str = "<") -> boo
 
 def not_finite(chunks: Iterable[memoryview], strict: bool = True) -> tuple[GgufTensor, ...]:
     """The tensors that hold a NaN or an Inf. `strict` allows nothing but padding after the last tensor."""
-    stream, faulty = _Stream(chunks), []
+    stream, faulty = Stream(chunks), []
     try:
         header = parse_header(stream.read, "The output")
     except InputError as error:

@@ -13,7 +13,7 @@ from portkit.patching.hooks import Filter, Item, Original, hooked
 from portkit.patching.patch import Backport, Ours, Patch, Pending, Submitted, always
 from portkit.patching.session import Upstream, current, stand_aside
 from portkit.patching.trials import Sample, weight
-from portkit.tokenization import sentencepiece, splitting
+from portkit.tokenization import sentencepiece, splitting, templates
 from portkit.tokenization.vocabulary import Vocabulary
 
 __all__ = [
@@ -49,5 +49,6 @@ __all__ = [
     "sentencepiece",
     "splitting",
     "stand_aside",
+    "templates",
     "weight",
 ]

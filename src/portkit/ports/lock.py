@@ -1,13 +1,10 @@
 """port.lock: everything that a port's output was made from, and what was measured on it."""
 
-import hashlib
 import re
-from pathlib import Path
 from typing import ClassVar
 
 from portkit.conversion.manifest import Origin, OutputFile, Quantizer
 from portkit.errors import InputError
-from portkit.gguf_file.header import read_header
 from portkit.intake.port import Port
 from portkit.stored import Commit, Record, Sha256, Stored
 from portkit.upstream.tree import pin
@@ -45,19 +42,6 @@ def read_lock(port: Port) -> Lock:
     if not port.lock_path.exists():
         raise InputError(f"{port.name} is not locked. Someone with its weights has to run `portkit lock` on it first.")
     return Lock.read(port.lock_path)
-
-
-def content_hashes(gguf: Path) -> tuple[dict[str, str], dict[str, str]]:
-    """Of each metadata value, and of each tensor's type, shape and bytes."""
-    header, tensors = read_header(gguf), {}
-    with gguf.open("rb") as file:
-        for tensor in header.tensors:
-            digest = hashlib.sha256(f"{tensor.type} {list(tensor.shape)}".encode())
-            file.seek(tensor.offset)
-            for start in range(0, tensor.nbytes, 2**20):
-                digest.update(file.read(min(2**20, tensor.nbytes - start)))
-            tensors[tensor.name] = digest.hexdigest()
-    return {key: hashlib.sha256(ascii(value).encode()).hexdigest() for key, value in header.metadata.items()}, tensors
 
 
 def staleness(port: Port, lock: Lock) -> list[str]:

@@ -12,10 +12,12 @@ from portkit.conversion.request import Request
 from portkit.errors import ConversionError, InputError, some
 from portkit.events import Reporter
 from portkit.findings import FAILED, NOT_RUN, Findings
+from portkit.gguf_file.diff import ADDED, REMOVED, changes, metadata_hashes, tensor_hashes
+from portkit.gguf_file.model import Model
 from portkit.intake.options import Options, PathLike
 from portkit.intake.port import Port
 from portkit.intake.targets import Target, read_target, resolve
-from portkit.ports.lock import RECIPE_BLOCK, Lock, Measured, content_hashes, read_lock, recipe_block, staleness
+from portkit.ports.lock import RECIPE_BLOCK, Lock, Measured, read_lock, recipe_block, staleness
 from portkit.system.machine import file_sha256
 from portkit.system.text import read_text
 from portkit.system.workspace import publish, workspace
@@ -68,7 +70,8 @@ def lock_port(port: Port, source: PathLike | None, options: Options, reporter: R
         report = examine(result.path, Trial(open_runtime(options.runtime, reporter)), from_oracle(oracle, port.name))
         if not report.passed:
             raise VerificationFailed(report)
-        metadata, tensors = content_hashes(result.path)
+        model = Model.read(result.path)
+        metadata, tensors = metadata_hashes(model), tensor_hashes(model)
     lock = Lock(
         source=result.manifest.source,
         upstream_commit=result.manifest.upstream_commit,
@@ -94,7 +97,8 @@ def lock_port(port: Port, source: PathLike | None, options: Options, reporter: R
 
 def _measured(outtype: str, result: Conversion) -> Measured:
     assert result.report
-    if not result.report.complete:
+    # The others can't run in every runtime, and the conversion has warned of them.
+    if any(check.status == NOT_RUN and check.name not in ("range", "chat") for check in result.report.checks):
         raise ConversionError(f"A port can't be locked unless every check runs.\n{result.report.summary(NOT_RUN)}")
     figures = result.report["logits"].figures
     return Measured(
@@ -150,18 +154,16 @@ def differences(lock: Lock, result: Conversion) -> list[str]:
     assert manifest
     if result.sha256 == lock.output.sha256:
         return []
-    metadata, tensors = content_hashes(result.path)
+    model = Model.read(result.path)
     found = [f"the output's sha256 is {result.sha256}, and the lock's is {lock.output.sha256}"]
     for label, locked, now in (
         ("source files", lock.source.files, manifest.source.files),
-        ("metadata keys", lock.metadata, metadata),
-        ("tensors", lock.tensors, tensors),
+        ("metadata keys", lock.metadata, metadata_hashes(model)),
+        ("tensors", lock.tensors, tensor_hashes(model)),
         ("patches", dict.fromkeys(lock.patches, ""), dict.fromkeys(manifest.patches, "")),
     ):
         changed = [
-            name + ("" if name in locked and name in now else " (new)" if name in now else " (gone)")
-            for name in locked | now
-            if locked.get(name) != now.get(name)
+            each.name + {ADDED: " (new)", REMOVED: " (gone)"}.get(each.kind, "") for each in changes(locked, now)
         ]
         found += [f"{label} that differ: {some(changed, 6)}"] if changed else []
     versions = {"llama.cpp": (lock.upstream_commit[:9], manifest.upstream_commit[:9])}

@@ -31,13 +31,20 @@ def float32_bytes(checkpoint: Checkpoint) -> int:
     return 4 * sum(torch.Size(shape or ()).numel() for shape in decoded_shapes(checkpoint).values())
 
 
-def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, **placement: Any) -> Any:
-    own_code = " Its own code runs with --trust-remote-code." if "auto_map" in checkpoint.config else ""
+def no_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> str | None:
+    """Why transformers can't be expected to load it."""
+    own_code = "auto_map" in checkpoint.config
     if not modeling.model_class(checkpoint) and not (trust_remote_code and own_code):
-        raise NoReference(modeling.unknown(checkpoint) + own_code)
+        return modeling.unknown(checkpoint) + " Its own code runs with --trust-remote-code." * own_code
     if not decoding.can_decode(checkpoint):
         method = quantization_config(checkpoint).get("quant_method")
-        raise NoReference(f"portkit has no reference decoder for {method or 'these quantized'} weights.")
+        return f"portkit has no reference decoder for {method or 'these quantized'} weights."
+    return None
+
+
+def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, **placement: Any) -> Any:
+    if reason := no_reference(checkpoint, trust_remote_code):
+        raise NoReference(reason)
     with suppress(Exception):  # if the config is at fault, loading will say so below
         checkpoint = modeling.aligned(checkpoint)
     folder = stage(checkpoint, scratch / "source", trust_remote_code)
@@ -57,7 +64,7 @@ def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, *
         raise Unavailable(f"transformers can't load the source: {first_line(error)}") from error
     if missing := sorted(name for name in report["missing_keys"] if not OTHER_TOWERS.search(name)):
         # A checkpoint with code of its own may share no more than a name with transformers' class.
-        kind = NoReference if cls and own_code and report["unexpected_keys"] else Unavailable
+        kind = NoReference if cls and "auto_map" in checkpoint.config and report["unexpected_keys"] else Unavailable
         raise kind(f"transformers finds no weights for {some(missing)} in the source.")
     return model.eval()
 

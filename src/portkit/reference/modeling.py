@@ -115,6 +115,20 @@ def name_of(model: Any, module: Any) -> str | None:
     return next((f"{name}.weight" for name, other in model.named_modules() if other is module), None)
 
 
+def attention_window(checkpoint: Checkpoint) -> int | None:
+    """The sliding window or chunk that transformers gives some layers, or 0. None if it can't tell."""
+    try:
+        config = load_config(raw_config(checkpoint)).get_text_config()
+    except Exception:
+        return None
+    kinds, known = getattr(config, "layer_types", None), default_settings(checkpoint)
+    for key, kind in (("sliding_window", "sliding"), ("attention_chunk_size", "chunked")):
+        size = getattr(config, key, None) if key in known else None
+        if type(size) is int and (not kinds or any(kind in each for each in kinds)):
+            return size
+    return 0
+
+
 def default_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """What transformers assumes for the language model where config.json is silent."""
     try:

@@ -1,9 +1,13 @@
-"""Links, flushing and unbuffered writing."""
+"""Links, flushing, unbuffered writing, and files in memory."""
 
 import fcntl
 import os
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from portkit.system.machine import require_disk, usable_memory
 
 PAGE = 4096
 DIRECT = getattr(os, "O_DIRECT", 0)
@@ -13,6 +17,20 @@ def link(path: Path, target: Path) -> Path:
     """Make `path` another name for `target`, which need not exist yet."""
     path.symlink_to(target.absolute())
     return path
+
+
+@contextmanager
+def spare_file(size: int, folder: Path) -> Iterator[Path]:
+    """A file of zeros that other processes can open. It is in `folder` only if it can't be in memory."""
+    if hasattr(os, "memfd_create") and size <= usable_memory():
+        with os.fdopen(os.memfd_create("portkit"), "r+b") as file:
+            file.truncate(size)
+            yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+    else:
+        require_disk(folder, size)
+        with tempfile.NamedTemporaryFile(dir=folder) as named:
+            named.truncate(size)
+            yield Path(named.name)
 
 
 def is_ours(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """The tokenizer as it was saved, gathered from every file that holds a part of it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
@@ -20,6 +20,7 @@ class Vocabulary:
     base_size: int  # of the vocabulary without added tokens
     stops: tuple[int, ...]  # the ids that end generation, the tokenizer's own first
     templates: dict[str, str]
+    named: dict[str, str] = field(default_factory=dict)  # the special tokens that a template can name, as pad_token
 
     @property
     def size(self) -> int:
@@ -82,7 +83,7 @@ def read_vocabulary(documents: dict[str, Any], texts: dict[str, str], settings: 
         _add_from_other_files(added, documents, config)
         eos = _content(config.get("eos_token") or documents.get("special_tokens_map.json", {}).get("eos_token"))
         own = next((i for i, token in added.items() if token["content"] == eos), ids.get(eos))
-        templates = _templates(documents, texts, config)
+        templates, named = _templates(documents, texts, config), _named(documents, config)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise InputError(
             f"tokenizer_config.json: an added token, eos_token or chat_template is malformed (at {error}). Mend it."
@@ -92,7 +93,7 @@ def read_vocabulary(documents: dict[str, Any], texts: dict[str, str], settings: 
     flat = [i for entry in stated for i in (entry if isinstance(entry, list) else [entry])]
     stops = tuple(dict.fromkeys(i for i in flat if type(i) is int and i >= 0))
     tokens = tuple(added[i] for i in sorted(added))
-    return Vocabulary(kind, texts.get("tokenizer.json"), _rules(tokenizer), tokens, base_size, stops, templates)
+    return Vocabulary(kind, texts.get("tokenizer.json"), _rules(tokenizer), tokens, base_size, stops, templates, named)
 
 
 def _rules(tokenizer: dict[str, Any] | None) -> dict[str, Any]:
@@ -133,6 +134,17 @@ def _add_from_other_files(added: dict[int, dict[str, Any]], documents: dict[str,
         if token["id"] not in added and token["content"] not in known:
             added[token["id"]] = {key: token.get(key, FLAGS.get(key)) for key in ("id", "content", *FLAGS)}
             known.add(token["content"])
+
+
+def _named(documents: dict[str, Any], config: dict[str, Any]) -> dict[str, str]:
+    """As transformers does, follow special_tokens_map.json unless the config is new enough to list its tokens."""
+    older = documents.get("special_tokens_map.json", {})
+    stated = older | config if "added_tokens_decoder" in config else config | older
+    extra = stated.get("extra_special_tokens")
+    stated = {key: value for key, value in stated.items() if key.endswith("_token")} | (
+        extra if isinstance(extra, dict) else {}
+    )
+    return {key: _content(value) for key, value in stated.items() if isinstance(value, (str, dict))}
 
 
 def _templates(documents: dict[str, Any], texts: dict[str, str], config: dict[str, Any]) -> dict[str, str]:

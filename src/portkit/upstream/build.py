@@ -9,11 +9,15 @@ from filelock import FileLock
 
 from portkit.errors import ConversionError, InputError
 from portkit.events import SILENT, Reporter
-from portkit.system.machine import cache_dir, cores
+from portkit.system.machine import cache_dir, cores, file_sha256
 from portkit.system.processes import stream
+from portkit.system.workspace import workspace
 from portkit.upstream.sync import ensure
+from portkit.upstream.tree import pin
 
 TOOLS = ("llama-perplexity", "llama-quantize", "llama-tokenize")
+PROBE_SOURCE = Path(__file__).with_name("probe")
+PROBE = f"portkit-probe-{file_sha256(PROBE_SOURCE / 'probe.cpp')[:8]}"  # each version of portkit has its own
 FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DGGML_RPC=ON",
@@ -42,38 +46,51 @@ def _require_tools() -> None:
         )
 
 
+def _cmake(source: Path, work: Path, settings: list[str], targets: list[str], label: str, reporter: Reporter) -> None:
+    def show(line: str) -> None:
+        reporter.log(line)
+        if match := re.match(r"\[ *(\d+)(?:%|/(\d+))\]", line):
+            reporter.progress(label, int(match[1]), int(match[2] or 100), "steps")
+
+    reporter.step(label)
+    generator = [] if shutil.which("ninja") is None else ["-GNinja"]
+    for arguments in (
+        ["-S", str(source), "-B", str(work), *generator, *settings],
+        ["--build", str(work), "-j", str(cores()), "--target", *targets],
+    ):
+        code, log = stream(["cmake", *arguments], show)
+        if code:
+            cause = next((line for line in log.splitlines() if "error" in line.lower()), "see --verbose")
+            raise ConversionError(f"Compiling llama.cpp failed: {cause.strip()}", log)
+
+
+def _build_tools(commit: str, folder: Path, reporter: Reporter) -> None:
+    _require_tools()
+    tree, work = ensure(commit, reporter), folder.with_suffix(".building")
+    settings = work / "CMakeCache.txt"
+    if settings.exists() and f"CMAKE_HOME_DIRECTORY:INTERNAL={tree}\n" not in settings.read_text(errors="replace"):
+        shutil.rmtree(work)
+    rpc = "ggml-rpc-server" if "ggml-rpc-server" in (tree / "tools/rpc/CMakeLists.txt").read_text() else "rpc-server"
+    _cmake(tree, work, list(FLAGS), [*TOOLS, rpc], f"Compiling llama.cpp {commit[:9]} (once)", reporter)
+    shutil.rmtree(folder, ignore_errors=True)
+    (work / "bin").rename(folder)
+    shutil.rmtree(work)
+
+
+def _build_probe(commit: str, folder: Path, reporter: Reporter) -> None:
+    _require_tools()
+    with workspace(folder.parent) as work:
+        settings = [f"-DTREE={ensure(commit, reporter)}", f"-DRUNTIME={folder}"]
+        _cmake(PROBE_SOURCE, work, settings, ["probe"], "Compiling portkit's probe (once)", reporter)
+        (work / "probe").rename(folder / PROBE)
+
+
 def build(commit: str, reporter: Reporter = SILENT) -> Path:
     """The folder with the commit's binaries. An interrupted build resumes."""
+    folder = cache_dir("runtime") / commit
     with FileLock(cache_dir("locks") / f"build-{commit}"):
-        if folder := built(commit):
-            return folder
-        _require_tools()
-        tree, folder = ensure(commit, reporter), cache_dir("runtime") / commit
-        work = folder.with_suffix(".building")
-        settings = work / "CMakeCache.txt"
-        if settings.exists() and f"CMAKE_HOME_DIRECTORY:INTERNAL={tree}\n" not in settings.read_text(errors="replace"):
-            shutil.rmtree(work)
-        rpc = (
-            "ggml-rpc-server" if "ggml-rpc-server" in (tree / "tools/rpc/CMakeLists.txt").read_text() else "rpc-server"
-        )
-        label = f"Compiling llama.cpp {commit[:9]} (once)"
-
-        def show(line: str) -> None:
-            reporter.log(line)
-            if match := re.match(r"\[ *(\d+)(?:%|/(\d+))\]", line):
-                reporter.progress(label, int(match[1]), int(match[2] or 100), "steps")
-
-        reporter.step(label)
-        generator = [] if shutil.which("ninja") is None else ["-GNinja"]
-        for arguments in (
-            ["-S", str(tree), "-B", str(work), *generator, *FLAGS],
-            ["--build", str(work), "-j", str(cores()), "--target", *TOOLS, rpc],
-        ):
-            code, log = stream(["cmake", *arguments], show)
-            if code:
-                cause = next((line for line in log.splitlines() if "error" in line.lower()), "see --verbose")
-                raise ConversionError(f"Compiling llama.cpp failed: {cause.strip()}", log)
-        shutil.rmtree(folder, ignore_errors=True)
-        (work / "bin").rename(folder)
-        shutil.rmtree(work)
-        return folder
+        if not built(commit):
+            _build_tools(commit, folder, reporter)
+        if commit == pin() and not (folder / PROBE).exists():  # it is written for the pin's headers
+            _build_probe(commit, folder, reporter)
+    return folder

@@ -1,6 +1,7 @@
-"""What llama.cpp's runtime does for one family and not for the others, read from its source at the pin."""
+"""What llama.cpp's runtime does for one family or backend and not for the others, read from its source at the pin."""
 
 import re
+from collections.abc import Mapping
 
 # These scale attention by the head size, but at exactly this depth by the width per head.
 SCALE_BY_WIDTH = {"gemma2": 46, "gemma3": 62}
@@ -33,3 +34,10 @@ def applies_adapter(architecture: str, tensor: str) -> bool:
 def harmless_name(model_type: str, strips_spaces: bool) -> str:
     """The runtime strips spaces after special tokens if the name has "phi3" in it, which doesn't suit Phi-4."""
     return model_type if strips_spaces else model_type.replace("phi3", "phi")
+
+
+def untabled_gap(backend: str, operation: Mapping[str, object]) -> str | None:
+    """What a backend's source refuses, though its table of operations has no trial of it."""
+    if (backend, operation["op"], operation.get("v")) == ("ET", "ROPE", 2):
+        return "ROPE (on a view at an offset, as K is in a joined QKV)"
+    return None

@@ -3,7 +3,10 @@
 import os
 import re
 import shlex
+import sys
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +40,16 @@ def pin() -> str:
 def recorded_states() -> dict[str, str]:
     """Of the patches that are not needed at the pin. Recorded, because trying them takes torch and time."""
     return dict(tomllib.loads(PIN_FILE.read_text())["patches"])
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Modules that the block imports keep their bytecode in the cache, so that a tree stays untouched."""
+    usual, sys.pycache_prefix = sys.pycache_prefix, str(cache_dir("bytecode"))
+    try:
+        yield
+    finally:
+        sys.pycache_prefix = usual
 
 
 def clone_root() -> Path | None:

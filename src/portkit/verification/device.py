@@ -14,6 +14,30 @@ LOOKUPS = ("token_embd.", "position_embd.", "per_layer_token_embd", "token_types
 GATHERING, MIXED_INPUT = ("DUP", "SET_ROWS"), "inp_mixed_embd"
 
 
+class Lookups:
+    """Follows the embedding lookup through a graph's nodes, in their order."""
+
+    def __init__(self) -> None:
+        self.results: set[str] = set()
+
+    def include(self, operation: str, name: str, source: str) -> bool:
+        if operation == "GET_ROWS" and source.startswith(LOOKUPS):
+            self.results.add(name)
+            return True
+        return operation in GATHERING and (source in self.results or source == MIXED_INPUT)
+
+
+def spellings(device: str) -> list[str]:
+    """The name as it was given, and the other. Some builds number their only device, as ET0, and others don't."""
+    other = (name.removesuffix("0") if name[-1:].isdigit() else f"{name}0" for name in device.split(","))
+    return list(dict.fromkeys([device, ",".join(other)]))
+
+
+def _is_on(backend: str, device: str) -> bool:
+    """A backend logs its device's name, or that name without its number."""
+    return any(backend in (name, f"{name}0", name.rstrip("0123456789")) for name in device.split(","))
+
+
 def check_device(device: str, log: str) -> Check:
     def failed(figure: str, detail: str) -> Check:
         return Check("device", FAILED, figure, "all on the device", detail, {"device": device})
@@ -25,15 +49,13 @@ def check_device(device: str, log: str) -> Check:
     layers = re.findall(r"offloaded (\d+)/(\d+) layers", log)
     if layers and layers[-1][0] != layers[-1][1]:
         return failed(f"{layers[-1][0]} of {layers[-1][1]} layers", f"The model is only partly offloaded to {device}.")
-    backend, operations, looked_up = "", set(), set()
+    backend, operations, lookups = "", set(), Lookups()
     strays: dict[str, None] = {}
     for split, operation, name, source in EVENT.findall(STAMP.sub("", log)):
         backend = split or backend
-        if operation and backend.partition("[")[0] in device.split(","):
+        if operation and _is_on(backend.partition("[")[0], device):
             operations.add((operation, name))
-        elif operation == "GET_ROWS" and source.startswith(LOOKUPS):
-            looked_up.add(name)
-        elif operation and not (operation in GATHERING and (source in looked_up or source == MIXED_INPUT)):
+        elif operation and not lookups.include(operation, name, source):
             strays[f"{operation} {name} ({source}) on {backend}"] = None
     if strays:
         return failed(f"{len(strays)} operations on the host", f"Fell back: {some(strays, 5)}.")

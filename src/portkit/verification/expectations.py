@@ -19,6 +19,17 @@ def merges_of(document: dict[str, Any]) -> list[str]:
     return [merge if isinstance(merge, str) else " ".join(merge) for merge in document["model"]["merges"]]
 
 
+def expect_ids(vocabulary: Vocabulary, texts: list[str]) -> list[Probe]:
+    views = [(reason, build_tokenizer(view)) for reason, view in _runtime_views(vocabulary)]
+    probes = []
+    for text in texts:
+        ids = vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
+        others = [(reason, view.encode(text, add_special_tokens=False).ids) for reason, view in views]
+        concessions = [Concession(reason=reason, ids=other) for reason, other in others if other != ids]
+        probes.append(Probe(text=text, ids=ids, concessions=concessions))
+    return probes
+
+
 def expect_tokens(checkpoint: Checkpoint, rows: int | None = None, most_added: int | None = None) -> Tokens:
     """`rows` is the model's vocabulary size, if it is not the checkpoint's own."""
     vocabulary = checkpoint.vocabulary
@@ -34,20 +45,13 @@ def expect_tokens(checkpoint: Checkpoint, rows: int | None = None, most_added: i
     contexts = [f"a{text}b {text}\n{text}{text} c" for text in added[:IN_FULL_CONTEXT]]
     texts = ["\n".join(PROBES), EDGES, *(["\n".join([*contexts, "a".join(added[IN_FULL_CONTEXT:])])] if added else [])]
     document = vocabulary.document()
-    views = [(reason, build_tokenizer(view)) for reason, view in _runtime_views(vocabulary)]
-    probes = []
-    for text in texts:
-        ids = vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
-        others = [(reason, view.encode(text, add_special_tokens=False).ids) for reason, view in views]
-        concessions = [Concession(reason=reason, ids=other) for reason, other in others if other != ids]
-        probes.append(Probe(text=text, ids=ids, concessions=concessions))
     ordinary: dict[int, str] = {}
     if vocabulary.kind != "other":
         taken = {token["id"] for token in vocabulary.added}
         ordinary = dict(sorted((i, text) for text, i in document["model"]["vocab"].items() if i not in taken))
     runs = [[i for _, i in run] for _, run in groupby(enumerate(ordinary), lambda pair: pair[1] - pair[0])]
     return Tokens(
-        probes=probes,
+        probes=expect_ids(vocabulary, texts),
         bos=next(iter(vocabulary.wrapping()[0]), None),
         stops=stops,
         templates=templates,

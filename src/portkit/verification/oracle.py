@@ -7,6 +7,7 @@ from typing import ClassVar
 from portkit.stored import Record, Sha256, Stored
 
 MAX_BYTES = 200_000
+CLIP = 16  # an oracle knows nothing further below the best token
 
 
 def digest(texts: Iterable[str]) -> str:
@@ -42,6 +43,8 @@ class Settings(Record):
     rope_base: float | None = None
     rope_factor: float | None = None
     context_length: int | None = None
+    window: int | None = None  # of the layers that attend to a window or a chunk; 0 if none does
+    others: dict[str, float] = {}  # by the file's key, after the architecture's name
 
 
 class Logits(Record):
@@ -56,8 +59,10 @@ class Logits(Record):
 
 
 class Oracle(Stored):
+    FORMAT: ClassVar[int] = 2
     INDENT: ClassVar[int | None] = None
 
+    format: int = FORMAT
     made_with: str
     quantized_source: bool = False
     max_kl: dict[str, float]  # by file type

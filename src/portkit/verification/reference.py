@@ -2,6 +2,10 @@
 
 import inspect
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +14,59 @@ import torch
 import transformers
 
 from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.quantization import quantized_modules
+from portkit.checkpoint.stage import stage
 from portkit.errors import first_line
 from portkit.findings import FAILED, NOT_RUN, Verdict
 from portkit.reference import loading, modeling
 from portkit.system.machine import usable_memory
-from portkit.verification.dump import Distance, Dump, distance, normalised
-from portkit.verification.evaluation import CHUNKS, CONTEXT
+from portkit.tokenization.vocabulary import bare_tokenizer
+from portkit.verification.chat import VARIABLES, Chat, conversations
+from portkit.verification.distance import Distance, distance, normalised
+from portkit.verification.evaluation import CHUNKS, CONTEXT, Passages, Scores
 from portkit.verification.expectations import expect_tokens
-from portkit.verification.oracle import MAX_BYTES, Logits, Oracle, Settings
+from portkit.verification.oracle import CLIP, MAX_BYTES, Logits, Oracle, Settings
 from portkit.verification.settings import expect_settings
+from portkit.verification.standards import Outline
 from portkit.verification.thresholds import MAX_KL
 
 TOP, MOST_ADDED = 32, 256
 NOT_CAUSAL = "{} is not a causal language model, so it has no logits to compare."
 
 
-def settings(checkpoint: Checkpoint) -> Settings:
-    return expect_settings(checkpoint, modeling.default_settings(checkpoint))
+def _settings(checkpoint: Checkpoint) -> Settings:
+    return expect_settings(checkpoint, modeling.default_settings(checkpoint), modeling.attention_window(checkpoint))
+
+
+def outline(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> Outline:
+    cls, reason = modeling.model_class(checkpoint), loading.no_reference(checkpoint, trust_remote_code)
+    takes = inspect.signature(cls.forward).parameters if cls else {}
+    if cls and not (cls.can_generate() and "input_ids" in takes):
+        reason = NOT_CAUSAL.format(checkpoint.architecture)
+    chats = list(_render_chats(checkpoint, scratch, trust_remote_code))
+    return Outline(_settings(checkpoint), chats, reason, "position_ids" in takes)
+
+
+def _render_chats(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> Iterator[Chat]:
+    """Only the texts are taken from this tokenizer: transformers 5 may split them otherwise than tokenizer.json."""
+    if not checkpoint.vocabulary or not (chats := list(conversations(checkpoint.vocabulary))):
+        return
+    folder = stage(replace(checkpoint, weights={}), scratch / "tokenizer", trust_remote_code)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception:  # a class that this transformers lacks; any other renders alike
+        empty = transformers.PreTrainedTokenizerFast(tokenizer_object=bare_tokenizer())
+        tokenizer, named = empty, checkpoint.vocabulary.named
+    else:
+        named = {}
+    for chat in chats:
+        options = {"chat_template": checkpoint.vocabulary.templates[chat.template], "tools": chat.tools or None}
+        with suppress(Exception):  # the template refuses this conversation
+            text = tokenizer.apply_chat_template(
+                chat.messages, tokenize=False, add_generation_prompt=True, **options, **named, **VARIABLES
+            )
+            yield replace(chat, text=text)
 
 
 def _load(checkpoint: Checkpoint, adapter: Adapter | None, scratch: Path, trust_remote_code: bool) -> Any:
@@ -39,53 +78,80 @@ def _load(checkpoint: Checkpoint, adapter: Adapter | None, scratch: Path, trust_
             "max_memory": {"cpu": usable_memory() // 2},
             "offload_folder": scratch / "offload",
         }
-    cls = modeling.model_class(checkpoint)
-    if cls and not (cls.can_generate() and "input_ids" in inspect.signature(cls.forward).parameters):
-        raise loading.NoReference(NOT_CAUSAL.format(checkpoint.architecture))
     model = loading.load_model(checkpoint, scratch, trust_remote_code, **placement)
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise loading.NoReference(NOT_CAUSAL.format(checkpoint.architecture))
     return loading.load_adapter(model, adapter, scratch) if adapter else model
 
 
-def _log_probabilities(model: Any, inputs: list[list[int]]) -> Iterator[Any]:
-    for ids in inputs:
+def _logits(model: Any, passages: Passages) -> Iterator[Any]:
+    for ids in passages.inputs:
+        given = {"input_ids": torch.tensor([ids]), "use_cache": False}
+        if passages.positions:  # without a mask, a gap would be taken for the start of another text
+            given |= {
+                "position_ids": torch.tensor([passages.positions]),
+                "attention_mask": torch.ones(1, len(ids)).long(),
+            }
+        if "logits_to_keep" in inspect.signature(model.forward).parameters:
+            given["logits_to_keep"] = len(ids) - passages.first
         try:
             with torch.no_grad():
-                logits = model(input_ids=torch.tensor([ids]), use_cache=False).logits
+                logits = model(**given).logits
         except Exception as error:
             raise loading.Unavailable(f"transformers can't run the source: {first_line(error)}") from error
-        yield logits[0, len(ids) // 2 : -1].float().log_softmax(-1).numpy()
+        yield logits[0, passages.first - len(ids) : -1].float().numpy()
 
 
 def compare(
-    checkpoint: Checkpoint,
-    adapter: Adapter | None,
-    dump_path: Path,
-    bos: int | None,
-    scratch: Path,
-    trust_remote_code: bool,
-) -> Distance | Verdict:
-    """The distance of a dump from the source on the same tokens, or why there is none."""
-    dump = Dump(dump_path)
+    checkpoint: Checkpoint, adapter: Adapter | None, scratch: Path, trust_remote_code: bool, runs: list[Scores]
+) -> list[Distance] | Verdict:
+    """The distance of each run from the source on the same tokens, or why there is none."""
     try:
-        model = _load(checkpoint, adapter, scratch, trust_remote_code)
-        return distance(dump, _log_probabilities(model, dump.inputs(bos)))
+        model, distances = _load(checkpoint, adapter, scratch, trust_remote_code), []
+        for passages, alike in groupby(runs, lambda scores: scores.passages):
+            references = list(_logits(model, passages))
+            distances += [distance(scores, references) for scores in alike]
     except loading.Unavailable as error:
         return Verdict(NOT_RUN if isinstance(error, loading.NoReference) else FAILED, str(error))
+    return distances
+
+
+def compare_layers(
+    checkpoint: Checkpoint,
+    adapter: Adapter | None,
+    scratch: Path,
+    trust_remote_code: bool,
+    passages: Passages,
+    outputs: dict[int, Path],
+) -> dict[int, float]:
+    """The relative error of each layer's output in the first passage, where it is scored."""
+    model, errors, count = _load(checkpoint, adapter, scratch, trust_remote_code), {}, len(passages.tokens[0])
+
+    def measure(layer: int, module: Any, inputs: Any, output: Any) -> None:
+        ours = (output[0] if isinstance(output, tuple) else output).float().numpy()
+        if (theirs := np.fromfile(outputs[layer], np.float32)).size == ours.size and ours.shape[:2] == (1, count):
+            wanted, found = (each.reshape(count, -1)[passages.first :] for each in (ours, theirs))
+            errors[layer] = float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
+
+    stacks = (module for name, module in model.named_modules() if not OTHER_TOWERS.search(name))
+    layers = next((each for each in stacks if isinstance(each, torch.nn.ModuleList) and len(each) > max(outputs)), ())
+    for layer in outputs if layers else ():
+        layers[layer].register_forward_hook(partial(measure, layer))
+    next(_logits(model, passages))
+    return errors
 
 
 def make_oracle(checkpoint: Checkpoint, corpus: str, scratch: Path, trust_remote_code: bool) -> Oracle:
     assert checkpoint.vocabulary
-    tokens, expected = expect_tokens(checkpoint, most_added=MOST_ADDED), settings(checkpoint)
+    tokens, expected = expect_tokens(checkpoint, most_added=MOST_ADDED), _settings(checkpoint)
     context = min(CONTEXT, expected.context_length or CONTEXT)
     ids = checkpoint.vocabulary.tokenizer.encode(corpus, add_special_tokens=False).ids
     ids = ids if tokens.bos is None else [tokens.bos, *ids]
     chunks = [ids[i * context : (i + 1) * context] for i in range(min(CHUNKS, len(ids) // context))]
-    inputs = [[chunk[0] if tokens.bos is None else tokens.bos, *chunk[1:]] for chunk in chunks]
-    exact = np.concatenate(list(_log_probabilities(_load(checkpoint, None, scratch, trust_remote_code), inputs)))
+    model = _load(checkpoint, None, scratch, trust_remote_code)
+    exact = normalised(np.concatenate(list(_logits(model, Passages(chunks, tokens.bos, context // 2)))))
     following = [token for chunk in chunks for token in chunk[context // 2 + 1 :]]
-    clipped = normalised(exact)
+    clipped = normalised(exact, CLIP)
     order = np.argsort(-clipped, axis=-1, kind="stable")[:, :TOP]
     for top in range(TOP, 0, -4):
         logits = Logits(

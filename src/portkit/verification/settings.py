@@ -12,9 +12,38 @@ from portkit.verification.report import Check
 EPSILON_KEYS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon")
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "n_ctx", "max_sequence_length")
 RUNTIME_ROPE_BASE = 10000.0
+# The file's keys, and the config's words for the same.
+OTHERS = {
+    "embedding_length": ("hidden_size",),
+    "attention.head_count": ("num_attention_heads",),
+    "attention.clamp_kqv": ("clip_qkv",),
+    "attention.scale": ("attention_multiplier",),
+    "attention.q_lora_rank": ("q_lora_rank",),
+    "attention.kv_lora_rank": ("kv_lora_rank",),
+    "attention.indexer.top_k": ("index_topk",),
+    "attn_logit_softcapping": ("attn_logit_softcapping",),
+    "final_logit_softcapping": ("final_logit_softcapping",),
+    "logit_scale": ("logit_scale", "logits_scaling"),
+    "embedding_scale": ("embedding_multiplier",),
+    "residual_scale": ("residual_multiplier",),
+    "use_parallel_residual": ("use_parallel_residual",),
+    "expert_count": ("num_local_experts", "num_experts", "n_routed_experts"),
+    "expert_used_count": ("num_experts_per_tok",),
+    "expert_group_count": ("n_group",),
+    "expert_group_used_count": ("topk_group",),
+    "expert_weights_scale": ("routed_scaling_factor",),
+    "expert_weights_norm": ("norm_topk_prob",),
+    "ssm.conv_kernel": ("conv_kernel", "mamba_d_conv", "linear_conv_kernel_dim"),
+    "ssm.state_size": ("state_size", "mamba_d_state", "ssm_state_size"),
+}
+ROPE = {
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+}
 
 
-def expect_settings(checkpoint: Checkpoint, defaults: dict[str, Any]) -> Settings:
+def expect_settings(checkpoint: Checkpoint, defaults: dict[str, Any], window: int | None) -> Settings:
     """`defaults` are transformers' own, and tell which of several keys the model really reads."""
 
     def stated(keys: tuple[str, ...]) -> Any:
@@ -25,15 +54,24 @@ def expect_settings(checkpoint: Checkpoint, defaults: dict[str, Any]) -> Setting
 
     rope = checkpoint.rope
     base = rope["rope_theta"] or Checkpoint(checkpoint.source, defaults).rope["rope_theta"]
+    read = {key: value for key, value in checkpoint.settings.items() if key in defaults or not defaults}
+    others = {name: next((read[key] for key in keys if key in read), None) for name, keys in OTHERS.items()}
+    scaled = rope["rope_type"] != "default"
+    others |= {name: rope.get(key, read.get(key) if scaled else None) for name, key in ROPE.items()}
     return Settings(
         norm_epsilon=stated(EPSILON_KEYS),
         rope_base=base if isinstance(base, (int, float)) else None,
         rope_factor=rope.get("factor") if rope["rope_type"] in ("linear", "yarn") else None,
         context_length=stated(CONTEXT_KEYS),
+        window=window if window and window < (stated(CONTEXT_KEYS) or math.inf) else 0,
+        others={
+            name: value for name, value in others.items() if isinstance(value, (int, float)) and math.isfinite(value)
+        },
     )
 
 
-def check_settings(header: Header, expected: Settings) -> Check:
+def check_settings(header: Header, expected: Settings, window: int | None) -> Check:
+    """`window` is the one that the runtime uses, if it tells: for some architectures it doesn't follow the file."""
     epsilon = header.setting("attention.layer_norm_rms_epsilon") or header.setting("attention.layer_norm_epsilon")
     compared: dict[str, tuple[Any, Any]] = {
         "norm epsilon": (epsilon, expected.norm_epsilon),
@@ -41,6 +79,12 @@ def check_settings(header: Header, expected: Settings) -> Check:
         "rope factor": (header.setting("rope.scaling.factor") or 1.0, expected.rope_factor),
         "context length": (header.setting("context_length"), expected.context_length),
     }
+    if window is None:
+        window = header.setting("attention.sliding_window")
+    if expected.window and window is not None:
+        compared["sliding window"] = (window or None, expected.window)
+    stated = {name: (header.setting(name), wanted) for name, wanted in expected.others.items()}
+    compared |= {name: pair for name, pair in stated.items() if isinstance(pair[0], (int, float))}
     compared = {name: pair for name, pair in compared.items() if pair[1] is not None}
     if not compared:
         return Check("settings", NOT_RUN, detail="The config states none of them.")
@@ -52,7 +96,7 @@ def check_settings(header: Header, expected: Settings) -> Check:
         if not isinstance(found, (int, float))
         or not math.isclose(found, wanted, rel_tol=2e-7, abs_tol=slack.get(name, 0))
     ]
-    figure = ", ".join(f"{name} {_number(found)}" for name, (found, _) in compared.items())
+    figure = f"{len(faults)} of {len(compared)} differ" if faults else f"{len(compared)} equal the config's"
     figures = {name.replace(" ", "_"): {"gguf": pair[0], "source": pair[1]} for name, pair in compared.items()}
     return Check("settings", FAILED if faults else PASSED, figure, "equal", " ".join(faults), figures)
 

@@ -1,8 +1,9 @@
 """What a GGUF is held against: its source model, or a port's oracle."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from portkit import worker
 from portkit.checkpoint import Adapter, Checkpoint
@@ -11,18 +12,47 @@ from portkit.checkpoint.quantization import quantized_modules
 from portkit.checkpoint.read import with_adapters_tokenizer
 from portkit.findings import NOT_RUN, Verdict
 from portkit.system.text import read_text
+from portkit.system.workspace import workspace
 from portkit.tokenization.vocabulary import Vocabulary
-from portkit.verification.evaluation import CONTEXT, Evaluation, Trial
+from portkit.verification.chat import Chat
+from portkit.verification.evaluation import CONTEXT, Scores, Trial
 from portkit.verification.expectations import expect_tokens
 from portkit.verification.oracle import Oracle, Settings, Tokens
+from portkit.verification.tensors import Lossless
 from portkit.verification.thresholds import MAX_KL
 
 if TYPE_CHECKING:
-    from portkit.verification.dump import Distance
+    from portkit.verification.distance import Distance
+
+NO_ORACLE = "This port has no oracle."
 
 
 def shipped_corpus() -> str:
     return Path(__file__).with_name("corpus.txt").read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What transformers says of a source without loading its weights."""
+
+    settings: Settings
+    chats: list[Chat]
+    no_reference: str | None  # why it can't be expected to run
+    takes_positions: bool
+
+
+@dataclass(frozen=True)
+class Original:
+    checkpoint: Checkpoint
+    adapter: Adapter | None
+    outline: Outline
+    lossless: Lossless
+
+    def run(self, job: str, trial: Trial, *arguments: Any) -> Any:
+        """One of the jobs in verification/reference.py that load the model."""
+        with workspace() as scratch:
+            source, trust = (self.checkpoint, self.adapter, scratch), trial.trust_remote_code
+            return worker.run(f"portkit.verification.reference:{job}", *source, trust, *arguments, trust=trust)
 
 
 @dataclass(frozen=True)
@@ -35,24 +65,23 @@ class Standard:
     vocabulary: Vocabulary | None = None
     quantized: bool = False
     oracle: Oracle | None = None
-    model: tuple[Checkpoint, Adapter | None] | None = None
+    original: Original | None = None
 
     def max_kl(self, file_type: str) -> float:
         return (MAX_KL | (self.oracle.max_kl if self.oracle else {}))[file_type]
 
-    def distance(self, evaluation: Evaluation, bos: int | None, trial: Trial, scratch: Path) -> "Distance | Verdict":
-        """Or why there is none."""
-        from portkit.verification.dump import distance_from_oracle
+    def distances(self, runs: Sequence[Scores], trial: Trial) -> "list[Distance] | Verdict":
+        """Or why there are none."""
+        from portkit.verification.distance import distance_from_oracle
 
         if self.oracle:
-            return distance_from_oracle(evaluation.dump(), self.oracle.logits)
-        if not self.model:
-            return Verdict(NOT_RUN, "This port has no oracle.")
+            return [distance_from_oracle(scores, self.oracle.logits) for scores in runs]
+        if not self.original:
+            return Verdict(NOT_RUN, NO_ORACLE)
+        if reason := self.original.outline.no_reference:
+            return Verdict(NOT_RUN, reason)
         trial.runtime.reporter.step("Running the source in transformers")
-        arguments = (*self.model, evaluation.dump_path, bos, scratch, trial.trust_remote_code)
-        result: Distance | Verdict = worker.run(
-            "portkit.verification.reference:compare", *arguments, trust=trial.trust_remote_code
-        )
+        result: list[Distance] | Verdict = self.original.run("compare", trial, runs)
         return result
 
 
@@ -68,22 +97,25 @@ def from_oracle(oracle: Oracle, port: str) -> Standard:
     )
 
 
-def from_source(checkpoint: Checkpoint, adapter: Adapter | None, trial: Trial) -> Standard:
-    tokenized, rows = checkpoint, None
+def from_source(checkpoint: Checkpoint, adapter: Adapter | None, trial: Trial, lossless: Lossless) -> Standard:
+    tokenized, rows, trust = checkpoint, None, trial.trust_remote_code
     if adapter and not trial.lora:  # a merged model has the fine-tune's tokenizer, and perhaps more rows
         tokenized = with_adapters_tokenizer(checkpoint, adapter)
         names = {name.replace(".base_layer", "").replace(".modules_to_save", ""): name for name in adapter.tensors}
         rows = next((adapter.tensors[name].shape[0] for plain, name in names.items() if EMBEDDINGS.search(plain)), None)
-    settings: Settings = worker.run("portkit.verification.reference:settings", checkpoint)
+    with workspace() as scratch:
+        # With the tree, so that the same worker can go on to convert.
+        job = ("portkit.verification.reference:outline", tokenized, scratch, trust)
+        outline: Outline = worker.run(*job, tree=lossless.tree, trust=trust)
     source = checkpoint.source
     return Standard(
         f"{source.label}{f'@{source.revision}' if source.revision else ''}"
         + (f" + {adapter.source.label}" if adapter else ""),
         read_text(trial.corpus) if trial.corpus else shipped_corpus(),
-        min(CONTEXT, settings.context_length or CONTEXT),
+        min(CONTEXT, outline.settings.context_length or CONTEXT),
         expect_tokens(tokenized, rows) if tokenized.vocabulary else None,
-        settings,
+        outline.settings,
         tokenized.vocabulary,
         bool(quantized_modules(checkpoint)),
-        model=(checkpoint, adapter),
+        original=Original(checkpoint, adapter, outline, lossless),
     )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from portkit.gguf_file.header import GgufTensor
+from portkit.gguf_file.types import is_integer
 
 MAX_KL = {
     "f32": 1e-4,
@@ -16,6 +17,8 @@ MAX_KL = {
     "4-bit": 1.5,
     "3-bit and less": 3.0,
 }
+# A float32 angle is less exact the further the position, and llama.cpp and transformers round it differently.
+KL_AT_FAR_POSITIONS = 1e-4 / 4096**2  # for each position squared
 LEAST_CHANGE = 1e-7  # that an adapter must make; the dump's own resolution is about 1e-8
 EXACT = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 SOURCE_FORMATS = ("NVFP4", "F8_E4M3")  # they hold a quantized source's own values, and expand to F32 without loss
@@ -30,7 +33,7 @@ def _grade(kind: str) -> str:
 
 def file_type(tensors: Iterable[GgufTensor], quantized_source: bool) -> str:
     """The key of MAX_KL for the lossiest type in the file."""
-    kinds = {tensor.type for tensor in tensors if not re.fullmatch(r"I\d+|F64", tensor.type)}
+    kinds = {tensor.type for tensor in tensors if not is_integer(tensor.type) and tensor.type != "F64"}
     expands = quantized_source and any(kind in kinds for kind in SOURCE_FORMATS)
     grades = [_grade(kind) for kind in kinds if not (expands and kind in SOURCE_FORMATS)]
     worst = max(grades, key=MAX_KL.__getitem__, default="f32")

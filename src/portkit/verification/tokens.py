@@ -1,15 +1,11 @@
 """The tokens check: the real runtime's ids, BOS, stop tokens and chat templates against what is expected."""
 
-import json
-import re
-from dataclasses import dataclass
-from pathlib import Path
-
-from portkit.errors import ConversionError, some
+from portkit.errors import some
 from portkit.findings import FAILED, LIMITED, NOT_RUN, PASSED
 from portkit.gguf_file.header import Header
+from portkit.tokenization.templates import as_saved
 from portkit.tokenization.vocabulary import Vocabulary
-from portkit.upstream.runtime import Runtime, load_failure
+from portkit.verification.evaluation import Specials
 from portkit.verification.expectations import merges_of
 from portkit.verification.oracle import Probe, Tokens, digest
 from portkit.verification.report import Check
@@ -18,52 +14,13 @@ STOP_SLOTS = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom"
 TEMPLATE = "tokenizer.chat_template"
 
 
-@dataclass(frozen=True)
-class Specials:
-    """As the runtime itself reports them."""
-
-    bos: int | None
-    eos: int | None
-    stops: frozenset[int]
-
-
-def tokenize(runtime: Runtime, gguf: Path, text: str, scratch: Path, *flags: str) -> list[int]:
-    (scratch / "probe").write_bytes(text.encode())
-    arguments = ["-m", str(gguf), "-f", str(scratch / "probe"), "--ids", "--no-escape", *flags]
-    code, log = runtime.run(
-        "llama-tokenize", *arguments, stdout=scratch / "ids", whole=lambda code, log: not code or "could not" in log
-    )
-    listed = re.search(r"^\[[\d, ]*\]$", (scratch / "ids").read_text(errors="replace"), re.MULTILINE)
-    if code or not listed:
-        raise ConversionError(f"llama-tokenize failed: {load_failure(log)}", log)
-    return list(json.loads(listed[0]))
-
-
-def specials(runtime: Runtime, gguf: Path, scratch: Path) -> Specials:
-    bare, wrapped = tokenize(runtime, gguf, "a", scratch, "--no-bos"), tokenize(runtime, gguf, "a", scratch)
-    last_line = "max token length"
-    for flags in (["-v"], []):  # older builds have no -v, and say it all anyway
-        _, log = runtime.run("llama-tokenize", "-m", gguf, "--stdin", *flags, hold_until=last_line)
-        if last_line in log:
-            break
-    eos = re.search(r"EOS token += (\d+)", log)
-    stops = frozenset(map(int, re.findall(r"EOG token += (\d+)", log)))
-    return Specials(wrapped[0] if wrapped[: len(bare)] != bare else None, int(eos[1]) if eos else None, stops)
-
-
 def check_tokens(
-    runtime: Runtime,
-    gguf: Path,
-    header: Header,
-    found: Specials,
-    expected: Tokens,
-    source: Vocabulary | None,
-    scratch: Path,
+    header: Header, found: Specials, split: list[list[int]], expected: Tokens, source: Vocabulary | None
 ) -> Check:
+    """`split` is the runtime's ids for each of the expected probes."""
     pieces = header.metadata.get("tokenizer.ggml.tokens", [])
     faults, limits = [], []
-    for probe in expected.probes:
-        ids = tokenize(runtime, gguf, probe.text, scratch, "--no-bos")
+    for probe, ids in zip(expected.probes, split, strict=True):
         if ids != probe.ids:
             difference = _first_difference(probe, ids, pieces, source)
             if reason := next((concession.reason for concession in probe.concessions if concession.ids == ids), None):
@@ -83,7 +40,7 @@ def check_tokens(
             (limits if full else faults).append(f"The runtime doesn't stop at {some(lost)}{cause}.")
     for name, wanted in expected.templates.items():
         text = header.metadata.get(TEMPLATE if name == "default" else f"{TEMPLATE}.{name}")
-        if not isinstance(text, str) or digest([text]) != wanted:
+        if not isinstance(text, str) or wanted not in (digest([text]), digest([as_saved(text)])):
             faults.append(f"The {name} chat template {'differs from the source' if text else 'is missing'}.")
     if expected.without_rows:
         limits.append(f"The model has no embedding row for {some(expected.without_rows)}, so no GGUF can hold it.")

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from portkit.findings import NOT_RUN
-from portkit.gguf_file.header import Header
+from portkit.gguf_file.model import Model
 from portkit.verification.report import Check
 from portkit.verification.tasks.task import Subject, Task
 
 
-def is_encoder(header: Header) -> bool:
-    return header.setting("attention.causal") is False or any(each.name.startswith("enc.") for each in header.tensors)
+def is_encoder(model: Model) -> bool:
+    return model.header.setting("attention.causal") is False or any(name.startswith("enc.") for name in model.tensors)
 
 
 def compare(subject: Subject) -> Iterator[Check]:

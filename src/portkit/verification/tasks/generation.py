@@ -1,79 +1,196 @@
 """Causal language models: their next-token distributions are compared."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from portkit.findings import FAILED, PASSED, Verdict
-from portkit.upstream.runtime import load_failure
+from portkit.findings import FAILED, NOT_RUN, PASSED, Verdict
 from portkit.verification import thresholds
-from portkit.verification.evaluation import evaluate, expand
+from portkit.verification.divergence import first_parting
+from portkit.verification.evaluation import Engine, Evaluation
+from portkit.verification.probe import ABSENT, Probe
+from portkit.verification.reach import reach
 from portkit.verification.report import Check
-from portkit.verification.tasks.task import Subject, Task
+from portkit.verification.tasks.task import Runnable, Subject, Task
+from portkit.verification.widened import widened
+
+if TYPE_CHECKING:
+    from portkit.verification.distance import Distance
+
+
+@dataclass
+class _Run:
+    """One comparison with the reference."""
+
+    evaluation: Evaluation
+    limit: float
+    file: Runnable | None = None  # if its layers are exact enough to tell where they part
+    room: int = 0
+    distance: "Distance | None" = None
+
+    @property
+    def passed(self) -> bool:
+        return self.distance is not None and self.distance.mean_kl <= self.limit
 
 
 def compare(subject: Subject) -> Iterator[Check]:
-    if subject.trial.lora:
+    standard, trial = subject.standard, subject.engine.trial
+    if trial.lora:
         yield _check_adapter(subject)
-    yield _check_logits(subject)
+    host = replace(subject.engine, trial=replace(trial, device=None, runtime_args=()))
+    runs, beyond = _runs(subject, host)
+    for name, run in runs.items():
+        if not run.evaluation.scores:
+            yield Check(name.partition(":")[0], FAILED, "doesn't run", detail=run.evaluation.failure)
+            return
+    scores = [run.evaluation.scores for run in runs.values() if run.evaluation.scores]
+    if standard.oracle and scores[0].passages.tokens != standard.oracle.logits.tokens:
+        yield Check("logits", FAILED, "other tokens", detail="The runtime splits the oracle's text differently.")
+        return
+    if isinstance(distances := standard.distances(scores, trial), Verdict):
+        yield Check("logits", distances.result, detail=distances.reason)
+        yield from (Check(name, NOT_RUN, detail=distances.reason) for name in ["range"] if standard.original)
+        return
+    for run, distance in zip(runs.values(), distances, strict=True):
+        run.distance = distance
+    explained = next((run for run in runs.values() if run.file and not run.passed), None)
+
+    def where(*parts: _Run) -> tuple[str, dict[str, Any]]:
+        return _explain(subject, host, explained) if explained and any(run is explained for run in parts) else ("", {})
+
+    yield _check_logits(subject, runs, *where(runs["logits"]))
+    if lossless := runs.get("lossless"):
+        yield _check_lossless(lossless, *where(lossless))
+    elif isinstance(subject.restored, str):
+        yield Check("lossless", NOT_RUN, detail=subject.restored)
+    if standard.original:
+        far = [run for name, run in runs.items() if name.startswith("range")]
+        yield _check_range(subject, far, beyond, *where(*far))
 
 
-def _check_logits(subject: Subject) -> Check:
-    trial, standard, evaluation, notes = subject.trial, subject.standard, subject.evaluation, []
-    if subject.file_type.startswith("expanded"):
-        trial.runtime.reporter.step("Expanding it to F32")
-        expanded = expand(trial.runtime, subject.gguf, subject.scratch / "expanded.gguf")
-        evaluation = evaluate(trial, expanded, standard.corpus, standard.context, subject.scratch, "expanded")
-        expanded.unlink()
-        if not evaluation.dump_path:
-            return Check("logits", FAILED, detail=f"Expanded to F32, it doesn't run: {load_failure(evaluation.log)}")
-        notes.append("Measured after expanding the file to F32.")
+def _runs(subject: Subject, host: Engine) -> tuple[dict[str, _Run], str]:
+    """By the check that they serve; and what lies out of their reach. Only the file itself runs on a device."""
+    model, standard, trial = subject.model, subject.standard, subject.engine.trial
+    step, evaluation, best = trial.runtime.reporter.step, subject.evaluation, Runnable(model.first, subject.file_type)
+    if subject.file_type.startswith("expanded"):  # as it is, it quantizes the activations too, which would hide faults
+        step("Running it expanded to F32")
+        with widened(model, host.scratch) as copy:
+            copy.fill(model, model.tensors)
+            evaluation = subject.engine.evaluate(copy.path, standard.corpus, standard.context)
     limit = standard.max_kl(subject.file_type) if trial.max_kl is None else trial.max_kl
-    threshold = f"mean KL {limit:g}"
-    tokens = evaluation.dump().tokens
-    if standard.oracle and tokens.tolist() != standard.oracle.logits.tokens:
-        return Check("logits", FAILED, "other tokens", threshold, "The runtime splits the oracle's text differently.")
-    if isinstance(distance := standard.distance(evaluation, subject.bos, trial, subject.scratch), Verdict):
-        return Check("logits", distance.result, "", threshold, distance.reason)
-    perplexity = "unknown" if evaluation.perplexity is None else f"{evaluation.perplexity:,.3f}"
-    notes.insert(
-        0,
+    runs = {"logits": _Run(evaluation, limit, best if subject.restored is None else None)}
+    if isinstance(subject.restored, Runnable):
+        step("Running it with its lossless weights")
+        best = subject.restored
+        evaluation = host.evaluate(best.path, standard.corpus, standard.context)
+        runs["lossless"] = _Run(evaluation, _limit(best, trial.max_kl), best)
+    original = standard.original
+    if not original or original.outline.no_reference or not isinstance(host, Probe):
+        return runs, ""
+    step("Running it at long range")
+    bos, ids = host.split(model.first, standard.corpus)
+    parameters = sum(math.prod(tensor.shape) for _, tensor in model.tensors.values())
+    far, limit = reach(model, original.outline, parameters, ids, bos, standard.context), _limit(best, trial.max_kl)
+    exact = best if not isinstance(subject.restored, str) else None
+    if far.long:
+        runs["range: window"] = _Run(host.run(best.path, far.long)[0], limit, exact)
+    if far.spread:
+        evaluation, answer = host.run(best.path, far.spread, room=far.room)
+        limit += thresholds.KL_AT_FAR_POSITIONS * far.spread.positions[-1] ** 2
+        if answer.get("rotated", True):
+            runs["range: rope"] = _Run(evaluation, limit, exact, far.room)
+    return runs, far.beyond
+
+
+def _limit(file: Runnable, max_kl: float | None) -> float:
+    """--max-kl is for the file as it is. It can loosen what its lossless model is held to only if that is the file."""
+    return max(thresholds.MAX_KL[file.grade], max_kl or 0) if file.is_original else thresholds.MAX_KL[file.grade]
+
+
+def _explain(subject: Subject, host: Engine, run: _Run) -> tuple[str, dict[str, Any]]:
+    original, scores, checks = subject.standard.original, run.evaluation.scores, subject.checks
+    if not original or checks["tensors"].status == FAILED:
+        return "", {}
+    if not isinstance(host, Probe):
+        return f"The first layer that parts was not looked for. {ABSENT}", {}
+    assert run.file and scores
+    text, figures = first_parting(host, run.file.path, scores.passages, run.room, original)
+    differing = [checks[name].detail for name in ("settings", "metadata") if checks[name].status == FAILED]
+    return " ".join(
+        [text, *(differing[:1] or ["No setting that the file and the config both state differs."])]
+    ), figures
+
+
+def _check_logits(subject: Subject, runs: dict[str, _Run], where: str, located: dict[str, Any]) -> Check:
+    run, trial, distance = runs["logits"], subject.engine.trial, runs["logits"].distance
+    assert distance
+    perplexity = "unknown" if run.evaluation.perplexity is None else f"{run.evaluation.perplexity:,.3f}"
+    notes = [
         f"Top-1 agreement {distance.top1_agreement:.1%} over {distance.positions} positions; worst KL "
         f"{distance.worst_kl:.1e} at token {distance.worst_position}; perplexity {perplexity} "
         f"(source {distance.reference_perplexity:,.3f}).",
+        where,
+    ]
+    proven = "lossless" in runs and runs["lossless"].passed and subject.checks["tensors"].status == PASSED
+    # A proven file's KL is what quantizing cost. But a device may be at fault, and the user may set a limit.
+    quality = proven and not trial.device and trial.max_kl is None
+    if subject.file_type.startswith("expanded"):
+        notes.append("Measured after expanding the file to F32.")
+    elif subject.standard.oracle and thresholds.shows_only_gross_faults(subject.file_type):
+        notes.append("Against an oracle, a quantized file shows only gross faults. --source compares every tensor.")
+    figures = asdict(distance) | {"perplexity": run.evaluation.perplexity, "max_kl": run.limit} | located
+    threshold = "none: its quality" if quality else f"mean KL {run.limit:g}"
+    status = PASSED if quality or run.passed else FAILED
+    return Check("logits", status, f"mean KL {distance.mean_kl:.1e}", threshold, " ".join(filter(None, notes)), figures)
+
+
+def _check_lossless(run: _Run, where: str, located: dict[str, Any]) -> Check:
+    assert run.distance
+    figure, figures = f"mean KL {run.distance.mean_kl:.1e}", asdict(run.distance) | {"max_kl": run.limit} | located
+    detail = "" if run.passed else f"Even with its weights unquantized, this is not the source model. {where}".strip()
+    return Check("lossless", PASSED if run.passed else FAILED, figure, f"mean KL {run.limit:g}", detail, figures)
+
+
+def _check_range(subject: Subject, runs: list[_Run], beyond: str, where: str, located: dict[str, Any]) -> Check:
+    if not isinstance(subject.engine, Probe):
+        return Check("range", NOT_RUN, detail=ABSENT)
+    figures: dict[str, Any] = {"tokens": subject.standard.context, "position": subject.standard.context - 1}
+    faults = []
+    for run in runs:
+        assert run.evaluation.scores and run.distance
+        passages, kl = run.evaluation.scores.passages, run.distance.mean_kl
+        if passages.positions:
+            figures |= {"position": passages.positions[-1], "rope_mean_kl": kl}
+        else:
+            figures |= {"tokens": (length := len(passages.tokens[0])), "position": length - 1, "window_mean_kl": kl}
+        at = (
+            f"with positions up to {figures['position']:,}"
+            if passages.positions
+            else f"after {figures['tokens']:,} tokens"
+        )
+        faults += [] if run.passed else [f"The mean KL is {kl:.1e} {at}."]
+    figure = f"{figures['tokens']:,} tokens" + f", rope to position {figures['position']:,}" * (
+        "rope_mean_kl" in figures
     )
-    if thresholds.shows_only_gross_faults(subject.file_type):
-        notes.append("In a quantized file only gross faults show: verify an f32 conversion to prove the model.")
-    figures = asdict(distance) | {"perplexity": evaluation.perplexity, "max_kl": limit}
-    status = PASSED if distance.mean_kl <= limit else FAILED
-    return Check("logits", status, f"mean KL {distance.mean_kl:.1e}", threshold, " ".join(notes), figures)
+    threshold = f"mean KL {max(run.limit for run in runs):.1g}" if runs else ""
+    detail = " ".join(filter(None, (*faults, where, beyond)))
+    return Check("range", FAILED if faults else PASSED, figure, threshold, detail, figures | located)
 
 
 def _check_adapter(subject: Subject) -> Check:
-    from portkit.verification.dump import distance
+    from portkit.verification.distance import distance, each_passage
 
-    plain = evaluate(
-        replace(subject.trial, lora=None),
-        subject.gguf,
-        subject.standard.corpus,
-        subject.standard.context,
-        subject.scratch,
-        "base",
-    )
-    if not plain.dump_path:
-        return Check("adapter", FAILED, detail=f"The base doesn't run alone: {load_failure(plain.log)}")
-    base = plain.dump()
-    change = distance(subject.evaluation.dump(), map(base.chunk, range(len(base.tokens)))).mean_kl
+    engine, standard = replace(subject.engine, trial=replace(subject.engine.trial, lora=None)), subject.standard
+    plain = engine.evaluate(subject.model.first, standard.corpus, standard.context)
+    if not plain.scores:
+        return Check("adapter", FAILED, detail=f"The base doesn't run alone: {plain.failure}")
+    assert subject.evaluation.scores
+    change = distance(subject.evaluation.scores, list(each_passage(plain.scores))).mean_kl
     changed = change > thresholds.LEAST_CHANGE
     detail = "The adapter changes the output." if changed else "The adapter doesn't change the output."
-    limit = f"above {thresholds.LEAST_CHANGE:g}"
-    return Check(
-        "adapter",
-        PASSED if changed else FAILED,
-        f"mean KL {change:.1e} from the base",
-        limit,
-        detail,
-        {"mean_kl_from_base": change},
-    )
+    figure, limit = f"mean KL {change:.1e} from the base", f"above {thresholds.LEAST_CHANGE:g}"
+    return Check("adapter", PASSED if changed else FAILED, figure, limit, detail, {"mean_kl_from_base": change})
 
 
 TASK = Task(fits=lambda _: True, runs=True, compare=compare)

@@ -4,27 +4,34 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from portkit.gguf_file.header import Header
-from portkit.verification.evaluation import Evaluation, Trial
+from portkit.gguf_file.model import Model
+from portkit.verification.evaluation import Engine, Evaluation
 from portkit.verification.report import Check
 from portkit.verification.standards import Standard
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A file that loads, and what it is held against."""
+class Runnable:
+    path: Path
+    grade: str  # its key in thresholds.MAX_KL
+    is_original: bool = True
 
-    gguf: Path
+
+@dataclass(frozen=True)
+class Subject:
+    """A file that loads, what it is held against, and what has been found so far."""
+
+    model: Model
     file_type: str
     evaluation: Evaluation
-    bos: int | None
-    trial: Trial
+    engine: Engine
     standard: Standard
-    scratch: Path
+    checks: dict[str, Check]
+    restored: Runnable | str | None  # the file with its lossless values; or why not; or None if it needs none
 
 
 @dataclass(frozen=True)
 class Task:
-    fits: Callable[[Header], bool]
+    fits: Callable[[Model], bool]
     runs: bool  # whether its outputs can be computed, or it can only be loaded
     compare: Callable[[Subject], Iterable[Check]]

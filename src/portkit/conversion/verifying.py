@@ -1,11 +1,13 @@
-"""`portkit.verify`."""
+"""`portkit.verify`. It lies on this floor because a file is held against a conversion of its source."""
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from portkit.checkpoint.read import read_adapter
 from portkit.checkpoint.source import open_source
+from portkit.conversion.lossless import stream
 from portkit.errors import InputError
 from portkit.events import SILENT, Reporter
 from portkit.findings import Findings
@@ -14,11 +16,14 @@ from portkit.intake.port import Port, open_port
 from portkit.intake.targets import read_target, resolve
 from portkit.system.machine import file_sha256
 from portkit.upstream.runtime import open_runtime
+from portkit.upstream.sync import ensure
+from portkit.upstream.tree import pin
 from portkit.verification import standards
 from portkit.verification.evaluation import Trial
 from portkit.verification.examine import examine
 from portkit.verification.oracle import Oracle
 from portkit.verification.report import Report
+from portkit.verification.tensors import Lossless
 
 
 def verify(
@@ -73,12 +78,17 @@ def verify(
     target, findings = resolve(source, None, revision), Findings((), reporter)
     reporter.step(f"Reading {target.source.label}")
     trained = read_adapter(open_source(adapter), findings) if adapter else None
-    checkpoint = read_target(target, Options(trust_remote_code=trust_remote_code), findings, adapter=trained)
+    options = target.with_defaults(Options(trust_remote_code=trust_remote_code))
+    checkpoint = read_target(target, options, findings, adapter=trained)
     if checkpoint.unrecognised:
         findings.refuse(checkpoint.unrecognised)
     findings.raise_problems()
     chosen, prepared = chosen or target.port, trial()
-    standard = standards.from_source(checkpoint, trained, prepared)
+    options = replace(options, wrapper=chosen.wrapper if chosen else None)
+    lossless = Lossless(
+        partial(stream, checkpoint, None if lora else trained, options, reporter), ensure(pin(), reporter)
+    )
+    standard = standards.from_source(checkpoint, trained, prepared, lossless)
     return judged(examine(Path(gguf), prepared, standard, chosen.settings.published if chosen else None))
 
 

@@ -1,4 +1,4 @@
-"""llama.cpp drops the lines that its logger hasn't printed at exit, more often the busier the machine is."""
+"""A runtime without the probe. llama.cpp drops what its logger hasn't printed at exit, more so on a busy machine."""
 
 import shlex
 
@@ -6,7 +6,7 @@ import pytest
 
 import portkit
 from portkit.upstream.build import TOOLS
-from tests.support import tool
+from tests.support import setting, tool
 
 
 def wrapped(folder, program, script):
@@ -33,7 +33,17 @@ def losing(tmp_path):
 def test_the_figures_stay_the_same(losing, good_gguf, good):
     figures = portkit.verify(good_gguf, source=good, runtime=losing("llama-perplexity", "Final est"))["logits"].figures
     assert figures["perplexity"] == pytest.approx(figures["reference_perplexity"], rel=1e-4)
-    assert figures == portkit.verify(good_gguf, source=good)["logits"].figures
+    exact = portkit.verify(good_gguf, source=good)["logits"].figures
+    assert figures == pytest.approx(exact | {"worst_position": figures["worst_position"]}, rel=1e-4, abs=1e-6)
+
+
+def test_what_it_cant_check_is_not_run_and_the_rest_is(good, convert, spoil, tmp_path):
+    runtime, gguf = wrapped(tmp_path, "llama-tokenize", 'exec "$REAL" "$@"'), convert(good, outtype="q4_0").path
+    report = portkit.verify(gguf, source=good, runtime=runtime)
+    assert {check.name for check in report.checks if check.status != "passed"} == {"range", "chat"} and report.passed
+    assert "no probe" in report["range"].detail and report["lossless"].status == "passed"
+    report = portkit.verify(spoil(gguf, setting("llama.rope.freq_base", 500)), source=good, runtime=runtime)
+    assert report["lossless"].status == "failed" and "not looked for" in report["lossless"].detail
 
 
 @pytest.mark.parametrize(("program", "check"), [("llama-perplexity", "loads"), ("llama-tokenize", "tokens")])
@@ -47,7 +57,8 @@ def test_a_failure_stands_though_the_repeat_succeeds(good_gguf, good, tmp_path):
     assert portkit.verify(good_gguf, source=good, runtime=runtime)["loads"].status == "failed"
 
 
-def test_a_silenced_runtime_is_judged_without_a_perplexity(good_gguf, good, monkeypatch):
+def test_a_silenced_runtime_is_judged_without_a_perplexity(good_gguf, good, monkeypatch, tmp_path):
     monkeypatch.setattr("portkit.upstream.runtime.RERUNS", 2)
-    report = portkit.verify(good_gguf, source=good, runtime_args=["--log-disable"])
+    runtime = wrapped(tmp_path, "llama-tokenize", 'exec "$REAL" "$@"')
+    report = portkit.verify(good_gguf, source=good, runtime=runtime, runtime_args=["--log-disable"])
     assert report.passed and report["logits"].figures["perplexity"] is None

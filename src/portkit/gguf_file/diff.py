@@ -1,0 +1,117 @@
+"""`portkit.diff`: what differs between two GGUFs, or between one and the hashes that a lock keeps of another."""
+
+import hashlib
+import math
+import os
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from portkit.errors import InputError
+from portkit.events import SILENT, Reporter
+from portkit.gguf_file.model import Model, decode, same_shape
+
+ADDED, REMOVED, CHANGED = "only in the second", "only in the first", "changed"
+RETYPED = "retyped"  # the same values
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    kind: str
+    detail: str = ""
+    error: float | None = None  # of a tensor: the norm of the difference over the first's
+    row: int | None = None  # the one that differs most
+
+
+@dataclass(frozen=True)
+class Diff:
+    metadata: tuple[Change, ...]
+    tensors: tuple[Change, ...]  # the worst first
+
+    @property
+    def same(self) -> bool:
+        return not self.metadata and not self.tensors
+
+
+def changes(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[Change]:
+    return [
+        Change(name, ADDED if name not in first else REMOVED if name not in second else CHANGED)
+        for name in {**first, **second}
+        if first.get(name) != second.get(name)
+    ]
+
+
+def metadata_hashes(model: Model) -> dict[str, str]:
+    """How a model is split is no part of it."""
+    items = ((key, value) for key, value in model.header.metadata.items() if not key.startswith("split."))
+    return {key: hashlib.sha256(ascii(value).encode()).hexdigest() for key, value in items}
+
+
+def tensor_hashes(model: Model, reporter: Reporter = SILENT) -> dict[str, str]:
+    """Of each tensor's type, shape and bytes."""
+    hashes = {}
+    for name, (_, tensor) in model.tensors.items():
+        digest = hashlib.sha256(f"{tensor.type} {list(tensor.shape)}".encode())
+        for piece in model.pieces(name):
+            digest.update(piece)
+        hashes[name] = digest.hexdigest()
+        reporter.progress(f"Reading {model.first.name}", len(hashes), len(model.tensors), "tensors")
+    return hashes
+
+
+def contrast(first: Any, second: Any) -> str:
+    """Two metadata values, cut down to where they part."""
+    if isinstance(first, (list, str)) and type(first) is type(second) and max(len(first), len(second)) > 40:
+        pairs = enumerate(zip(first, second, strict=False))
+        at = next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+        count = 25 if isinstance(first, str) else 1
+        return f"{first[at : at + count]!r:.80} against {second[at : at + count]!r:.80} at index {at}"
+    return f"{_shown(first)} against {_shown(second)}"
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.8g}" if isinstance(value, float) else reprlib.repr(value)
+
+
+def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, reporter: Reporter = SILENT) -> Diff:
+    """The metadata and tensors in which two GGUFs differ. Tensors are compared by value, whatever their types."""
+    for path in (first, second):
+        if not Path(path).is_file():
+            raise InputError(f"There is no file {path}. Check the path.")
+    a, b = Model.read(Path(first)), Model.read(Path(second))
+    metadata = []
+    for change in changes(metadata_hashes(a), metadata_hashes(b)):
+        values = [each.header.metadata[change.name] for each in (a, b) if change.name in each.header.metadata]
+        metadata.append(Change(change.name, change.kind, contrast(*values) if values[1:] else _shown(values[0])))
+    tensors = changes(tensor_hashes(a, reporter), tensor_hashes(b, reporter))
+    for number, change in enumerate(tensors):
+        tensors[number] = _measure(change.name, a, b) if change.kind == CHANGED else change
+        reporter.progress("Comparing values", number + 1, len(tensors), "tensors")
+    tensors.sort(key=lambda change: -math.inf if change.error is None else -change.error)
+    return Diff(tuple(metadata), tuple(tensors))
+
+
+def _measure(name: str, a: Model, b: Model) -> Change:
+    import numpy as np
+
+    first, second = a.tensors[name][1], b.tensors[name][1]
+    types = first.type if first.type == second.type else f"{first.type} against {second.type}"
+    if not same_shape(first, second):
+        return Change(name, CHANGED, f"shape {list(first.shape)} against {list(second.shape)}")
+    apart, whole, worst, start = 0.0, 0.0, (0.0, 0), 0
+    for ours, theirs in zip(a.pieces(name), b.pieces(name), strict=True):
+        try:
+            x, y = decode(ours, first).astype(np.float64), decode(theirs, second)
+        except NotImplementedError:
+            return Change(name, CHANGED, f"{types}, which can't be decoded")
+        with np.errstate(all="ignore"):
+            gaps = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, x - y)
+            errors = np.nan_to_num(np.square(gaps).sum(-1), nan=np.inf, posinf=np.inf)
+        apart, whole = apart + float(errors.sum()), whole + float(np.square(x[np.isfinite(x)]).sum())
+        worst, start = max(worst, (float(errors.max()), -start - int(errors.argmax()))), start + len(x)
+    if not apart:
+        return Change(name, RETYPED, types, 0.0)
+    return Change(name, CHANGED, types, math.sqrt(apart / whole) if whole else math.inf, -worst[1])

@@ -1,0 +1,240 @@
+// Asks libllama about a GGUF, and answers with data.
+//
+//     probe REQUEST.json ANSWER.json [llama-perplexity's flags]
+//
+// verification/probe.py writes the request. Arrays go to files of float32, one row a token.
+
+#include "arg.h"
+#include "chat.h"
+#include "common.h"
+#include "json.h"
+#include "llama.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <fstream>
+#include <set>
+#include <sstream>
+
+using json = common_json;
+
+static std::string errors;
+
+// llama.cpp's own logger prints from a thread, and loses its last lines at exit.
+static void log_now(ggml_log_level level, const char * text, void *) {
+    fputs(text, stderr);
+    if (level == GGML_LOG_LEVEL_ERROR) {
+        errors += text;
+    }
+}
+
+static std::vector<int> integers(const json & array) {
+    std::vector<int> values;
+    for (size_t i = 0; i < array.size(); i++) {
+        values.push_back(array.at(i).get<int>());
+    }
+    return values;
+}
+
+static void append(const std::string & path, const float * values, size_t count) {
+    std::ofstream file(path, std::ios::binary | std::ios::app);
+    if (!values || !file.write(reinterpret_cast<const char *>(values), count * sizeof(float)).flush()) {
+        throw std::runtime_error(values ? "failed to write " + path : "the model gives no such output");
+    }
+}
+
+// Sees each node of the graph, before it is computed and, if it asks to, after.
+struct Watcher {
+    std::vector<int>      positions;  // of the batch, if they are chosen
+    bool                  rotated = false;
+    std::string           layers;     // the start of the files' names, if they are wanted
+    std::set<int>         seen_layers;
+    bool                  listing = false;
+    json                  operations = json::array();
+
+    // The runtime refuses a gap between positions. So the batch keeps its own, by which the masks go, and only the
+    // rotation gets the chosen ones. position_ids mean just that to transformers.
+    void rotate(ggml_tensor * input) {
+        const size_t count = positions.size(), sections = ggml_nelements(input) / count;
+        if (sections * count == (size_t) ggml_nelements(input) && (sections == 1 || sections == 4)) {
+            for (size_t i = 0; i < std::min<size_t>(sections, 3); i++) {  // M-RoPE leaves a text's fourth at 0
+                ggml_backend_tensor_set(input, positions.data(), i * count * sizeof(int), count * sizeof(int));
+            }
+            rotated = true;
+        }
+    }
+
+    void list(const ggml_tensor * node) {
+        const ggml_tensor * first = node->src[0] ? node->src[0] : node;
+        json entry = json{{"op", ggml_op_desc(node)}, {"type", ggml_type_name(first->type)}, {"name", std::string(node->name)},
+                          {"source", std::string(first->name)}};
+        if (node->op == GGML_OP_ROPE) {
+            // In the words of the tables in llama.cpp's docs/ops.
+            entry["mode"]   = node->op_params[2];
+            entry["v"]      = first->view_offs ? 2 : ggml_is_contiguous(first) ? 0 : 1;
+            entry["n_dims"] = node->op_params[1];
+        }
+        operations.push_back(entry);
+    }
+
+    static bool watch(ggml_tensor * node, bool ask, void * data) {
+        Watcher & self  = *static_cast<Watcher *>(data);
+        int       layer = 0, length = 0;
+        const bool wanted = !self.layers.empty() && node->type == GGML_TYPE_F32 && ggml_is_contiguous(node) &&
+                            sscanf(node->name, "l_out-%d%n", &layer, &length) == 1 && !node->name[length];
+        if (ask) {
+            if (node->op == GGML_OP_ROPE && !self.positions.empty()) {
+                self.rotate(node->src[1]);
+            }
+            if (self.listing) {
+                self.list(node);
+            }
+            return wanted;
+        }
+        std::vector<float> values(ggml_nelements(node));
+        ggml_backend_tensor_get(node, values.data(), 0, ggml_nbytes(node));
+        append(self.layers + std::to_string(layer), values.data(), values.size());
+        self.seen_layers.insert(layer);
+        return true;
+    }
+};
+
+static json describe(const llama_model * model) {
+    const llama_vocab * vocab = llama_model_get_vocab(model);
+    std::vector<int>    stops;
+    for (int token = 0; token < llama_vocab_n_tokens(vocab); token++) {
+        if (llama_vocab_is_eog(vocab, token)) {
+            stops.push_back(token);
+        }
+    }
+    return json{{"eos", llama_vocab_eos(vocab)}, {"stops", stops}, {"vocabulary", llama_vocab_n_tokens(vocab)},
+                {"window", llama_model_n_swa(model)}};
+}
+
+static json tokenize(const llama_model * model, const json & asked) {
+    return common_tokenize(llama_model_get_vocab(model), asked.at("text").get<std::string>(),
+                           asked.at("wrapped").get<bool>(), asked.at("specials").get<bool>());
+}
+
+// As llama-server makes a prompt, but without the parser for the reply.
+static json render(const llama_model * model, const json & asked) {
+    try {
+        common_chat_templates_inputs inputs;
+        inputs.messages              = common_chat_msgs_parse_oaicompat(asked.at("messages"));
+        inputs.tools                 = common_chat_tools_parse_oaicompat(asked.at("tools"));
+        inputs.add_generation_prompt = true;
+        inputs.force_pure_content    = true;
+        for (auto entry = asked.at("variables").begin(); entry != asked.at("variables").end(); ++entry) {
+            inputs.chat_template_kwargs[entry.key()] = entry.value().dump();
+        }
+        const auto prompt = common_chat_templates_apply(common_chat_templates_init(model, "").get(), inputs).prompt.str();
+        return json{{"text", prompt}, {"ids", common_tokenize(llama_model_get_vocab(model), prompt, true, true)}};
+    } catch (const std::exception & error) {
+        return json{{"error", error.what()}};
+    }
+}
+
+static json run(llama_context * context, Watcher & watcher, const json & asked) {
+    const llama_model * model  = llama_get_model(context);
+    const auto          tokens = integers(asked.at("tokens")), positions = integers(asked.at("positions"));
+    const int           count = tokens.size(), step = llama_n_ubatch(context), first = asked.at("first").get<int>();
+    const std::string   logits = asked.value("logits", ""), embeddings = asked.value("embeddings", "");
+    watcher         = Watcher{};
+    watcher.layers  = asked.value("layers", "");
+    watcher.listing = asked.value("operations", false);
+    llama_set_embeddings(context, !embeddings.empty());
+    llama_set_abort_callback(context, [](void * listing) { return *static_cast<bool *>(listing); }, &watcher.listing);
+    llama_memory_t memory = llama_get_memory(context);
+    if (memory) {
+        llama_memory_clear(memory, true);
+    }
+    for (int start = 0; start < count; start += step) {
+        const int end = std::min(count, start + step);
+        std::unique_ptr<llama_batch_ext, decltype(&llama_batch_ext_free)> batch(llama_batch_ext_init(context), llama_batch_ext_free);
+        for (llama_pos i = start; i < end; i++) {
+            const llama_pos at[] = {i, i, i, 0};
+            const int       row  = llama_batch_ext_add_token(batch.get(), 0, tokens[i]);
+            if (row < 0 || !llama_batch_ext_set_pos(batch.get(), row, at)) {
+                throw std::runtime_error("failed to add the token " + std::to_string(tokens[i]));
+            }
+            (embeddings.empty() ? llama_batch_ext_set_output_logits : llama_batch_ext_set_output_embd)(batch.get(), row, i >= first);
+        }
+        if (!positions.empty()) {
+            watcher.positions.assign(positions.begin() + start, positions.begin() + end);
+        }
+        if (llama_process(context, memory ? LLAMA_PROCESS_TYPE_DECODE : LLAMA_PROCESS_TYPE_ENCODE, batch.get()) && !watcher.listing) {
+            throw std::runtime_error("failed to compute the graph");
+        }
+        for (int i = std::max(start, first); i < end; i++) {
+            if (!logits.empty()) {
+                append(logits, llama_get_logits_ith(context, i - start), llama_vocab_n_tokens(llama_model_get_vocab(model)));
+            }
+            if (!embeddings.empty()) {
+                append(embeddings, llama_get_embeddings_ith(context, i - start), llama_model_n_embd_out(model));
+            }
+        }
+    }
+    return json{{"rotated", watcher.rotated}, {"layers", watcher.seen_layers}, {"operations", watcher.operations}};
+}
+
+template <typename Answer> static json each(const json & questions, Answer answer) {
+    json answers = json::array();
+    for (size_t i = 0; i < questions.size(); i++) {
+        answers.push_back(answer(questions.at(i)));
+    }
+    return answers;
+}
+
+int main(int argc, char ** argv) {
+    if (argc < 3) {
+        fputs("usage: probe REQUEST.json ANSWER.json [llama-perplexity's flags]\n", stderr);
+        return 2;
+    }
+    const json request = json::parse((std::stringstream() << std::ifstream(argv[1]).rdbuf()).str());
+    json       answer  = json::object();
+    const auto save    = [&answer, path = std::string(argv[2])] { std::ofstream(path) << answer.dump_safe(); };
+
+    common_params params;
+    Watcher       watcher;
+    argv[2] = argv[0];
+    if (!common_params_parse(argc - 2, argv + 2, params, LLAMA_EXAMPLE_PERPLEXITY)) {
+        return 2;
+    }
+    llama_log_set(log_now, nullptr);
+    llama_backend_init();
+    params.cb_eval           = Watcher::watch;
+    params.cb_eval_user_data = &watcher;
+    try {
+        llama_model_params settings = common_model_params_to_llama(params);
+        settings.vocab_only         = request.at("vocabulary_only").get<bool>();
+        const llama_model_ptr model(llama_model_load_from_file(params.model.path.c_str(), settings));
+        if (!model) {
+            throw std::runtime_error("failed to load the model");
+        }
+        answer["model"] = describe(model.get());
+        answer["texts"] = each(request.at("texts"), [&](const json & asked) { return tokenize(model.get(), asked); });
+        answer["chats"] = each(request.at("chats"), [&](const json & asked) { return render(model.get(), asked); });
+        if (!settings.vocab_only) {
+            llama_context_params shape = common_context_params_to_llama(params);
+            shape.pooling_type         = LLAMA_POOLING_TYPE_NONE;
+            const llama_context_ptr context(llama_init_from_model(model.get(), shape));
+            if (!context) {
+                throw std::runtime_error("failed to create a context");
+            }
+            std::vector<llama_adapter_lora_ptr> adapters;
+            for (auto & lora : params.lora_adapters) {
+                if (!(lora.ptr = adapters.emplace_back(llama_adapter_lora_init(model.get(), lora.path.c_str())).get())) {
+                    throw std::runtime_error("failed to load the adapter");
+                }
+            }
+            common_set_adapter_lora(context.get(), params.lora_adapters);
+            answer["loaded"] = true;
+            save();  // a graph that is wrong may abort the program
+            answer["runs"] = each(request.at("runs"), [&](const json & asked) { return run(context.get(), watcher, asked); });
+        }
+    } catch (const std::exception & error) {
+        answer["error"] = errors + error.what();
+    }
+    save();
+    return answer.contains("error");
+}

@@ -1,0 +1,103 @@
+"""Runs a GGUF in portkit's own program, upstream/probe, which answers with data."""
+
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from portkit.errors import ConversionError
+from portkit.upstream.build import PROBE
+from portkit.upstream.runtime import load_failure
+from portkit.verification.evaluation import (
+    CHUNKS,
+    EXACT,
+    Engine,
+    Evaluation,
+    Flags,
+    Passages,
+    Scores,
+    Specials,
+    too_short,
+)
+
+ABSENT = "This --runtime has no probe. Leave the flag out to use portkit's own build."
+BATCH = 512
+
+
+@dataclass(frozen=True)
+class Probe(Engine):
+    def ask(self, gguf: Path, flags: Flags = (), **request: Any) -> tuple[dict[str, Any], str]:
+        """The answer and the log. Without `runs`, only the vocabulary is loaded."""
+        question, answer = self.scratch / "question.json", self.scratch / "answer.json"
+        defaults = {"vocabulary_only": "runs" not in request, "texts": [], "chats": [], "runs": []}
+        question.write_text(json.dumps(defaults | request))
+        answer.write_text("{}")
+
+        def start(flags: Flags, env: Mapping[str, str]) -> tuple[int, str]:
+            return self.trial.runtime.run(PROBE, question, answer, *flags, env=env)
+
+        engine = self if "runs" in request else replace(self, trial=replace(self.trial, device=None))
+        code, log = engine.launch(start, gguf, flags)
+        found: dict[str, Any] = json.loads(answer.read_text(encoding="utf-8") or "{}")
+        return found | ({"error": load_failure(found.get("error", log))} if code else {}), log
+
+    def vocabulary(self, gguf: Path, **request: Any) -> dict[str, Any]:
+        answer, log = self.ask(gguf, **request)
+        if "error" in answer:
+            raise ConversionError(answer["error"], log)
+        return answer
+
+    def tokenize(self, gguf: Path, texts: Sequence[str], special: bool = True) -> tuple[Specials, list[list[int]]]:
+        asked = [{"text": text, "wrapped": not i, "specials": special} for i, text in enumerate(["a", "a", *texts])]
+        answer = self.vocabulary(gguf, texts=asked)
+        (wrapped, bare, *ids), model = answer["texts"], answer["model"]
+        bos = wrapped[0] if wrapped[: len(bare)] != bare else None
+        return Specials(bos, model["eos"] if model["eos"] >= 0 else None, frozenset(model["stops"])), ids
+
+    def split(self, gguf: Path, text: str) -> tuple[int | None, list[int]]:
+        """The BOS, and the text's ids as llama-perplexity has them."""
+        specials, (ids,) = self.tokenize(gguf, [text], special=False)
+        return specials.bos, ids if specials.bos is None else [specials.bos, *ids]
+
+    def load(self, gguf: Path) -> Evaluation:
+        answer, log = self.ask(gguf, ["-c", "128"], runs=[])
+        return Evaluation(log, "loaded" in answer, answer.get("error", ""))
+
+    def evaluate(self, gguf: Path, text: str, context: int, exact: bool = True) -> Evaluation:
+        from portkit.verification.distance import perplexity
+
+        try:
+            bos, ids = self.split(gguf, text)
+        except ConversionError as error:
+            return Evaluation(error.detail, False, str(error))
+        if len(ids) < 2 * context:
+            if (evaluation := self.load(gguf)).loaded:
+                raise too_short(context)
+            return evaluation
+        chunks = [ids[i * context : (i + 1) * context] for i in range(min(CHUNKS, len(ids) // context))]
+        evaluation, _ = self.run(gguf, Passages(chunks, bos, context // 2), exact=exact)
+        return replace(evaluation, perplexity=perplexity(evaluation.scores) if evaluation.scores else None)
+
+    def run(
+        self, gguf: Path, passages: Passages, *, room: int = 0, exact: bool = True, **wanted: Any
+    ) -> tuple[Evaluation, dict[str, Any]]:
+        """The scores, and the first run's answer. `wanted` asks for more, or for other things than `logits`.
+
+        `room` is the least size of the context, by which the runtime chooses among a rope's sets of factors.
+        """
+        path = Path(tempfile.mkdtemp(dir=self.scratch), "logits")
+        common = {"positions": passages.positions, "first": passages.first, "logits": str(path), **wanted}
+        length = len(passages.tokens[0])
+        sizes = [
+            "-c",
+            str(max(length, room)),
+            *(word for flag in ("-b", "-ub") for word in (flag, str(min(length, BATCH)))),
+        ]
+        runs = [common | {"tokens": ids} for ids in passages.inputs]
+        answer, log = self.ask(gguf, [*sizes, *(EXACT if exact else ())], runs=runs)
+        if "error" in answer:
+            return Evaluation(log, "loaded" in answer, answer["error"]), {}
+        scores = Scores(passages, path, answer["model"]["vocabulary"])
+        return Evaluation(log, True, "", scores, window=answer["model"]["window"]), answer["runs"][0]
