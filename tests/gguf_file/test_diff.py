@@ -59,3 +59,18 @@ def test_a_nan_and_another_layout_are_listed(good, good_gguf, convert, tmp_path)
 def test_bad_input_exits_2(name, words, good, good_gguf, run):
     done = run("diff", good_gguf, good / name)
     assert done.code == 2 and words in done.err
+
+
+def test_types_count_where_values_seem_equal(tmp_path):
+    def write(name, add, number):
+        writer = gguf_py().GGUFWriter(tmp_path / name, "test")
+        getattr(writer, add)("count", 2)
+        writer.add_tensor("ids", np.array([number], np.int32))
+        writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+        return tmp_path / name
+
+    found = portkit.diff(write("a", "add_uint32", 2**24), write("b", "add_int64", 2**24 + 1))
+    assert [(each.name, each.kind) for each in (*found.metadata, *found.tensors)] == [
+        ("count", "changed"),
+        ("ids", "changed"),
+    ]

@@ -5,7 +5,7 @@ import pytest
 
 from portkit.gguf_file.scan import is_finite
 from portkit.gguf_file.types import ERRORS, EXPONENTS
-from portkit.verification.rows import Rows
+from portkit.verification.rows import UNSCALED, Rows
 from tests import ggml
 from tests.support import gguf_py
 
@@ -70,3 +70,20 @@ def test_the_scan_finds_exactly_the_blocks_that_decode_to_nan(name):
         for at in range(0, min(right.size, 220), 2) if name not in ("IQ1_M", "NVFP4") else ():
             (spoilt := right.copy())[0, at : at + 2] = 0xFF
             assert is_finite(spoilt.tobytes(), name) == np.isfinite(gguf_py().dequantize(spoilt, kind)).all(), at
+
+
+@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("factor", [0, 0.5, 3])
+def test_a_wrong_scale_is_found_whatever_the_importance(name, factor):
+    values = np.random.default_rng(0).normal(size=(16, 256)).astype("f4") * 0.3
+    assert fault(ggml.rounded(values, name) * np.float32(factor), values, name, True) or (
+        factor == 0.5 and name in UNSCALED
+    )
+
+
+def test_a_slightly_wrong_scale_and_a_few_lost_blocks_are_found():
+    values = np.random.default_rng(0).normal(size=(16, 4096)).astype("f4") * 0.03
+    assert "0.85 times" in fault(ggml.rounded(values, "Q4_K") * np.float32(0.855), values, "Q4_K", True)
+    found = ggml.rounded(values, "Q4_0")
+    found[3, 64:128] = 0
+    assert fault(found, values, "Q4_0") == "row 3 of 16"

@@ -13,7 +13,18 @@ from portkit.conversion.outtypes import NEED_IMATRIX, quantizer_types
 from portkit.upstream.sync import ensure
 from portkit.upstream.tree import pin
 from tests.inputs import reported
-from tests.support import SMOL, failed, gguf_py, published, quantize, read_gguf, setting, tensor, write_imatrix
+from tests.support import (
+    SMOL,
+    edit_json,
+    failed,
+    gguf_py,
+    published,
+    quantize,
+    read_gguf,
+    setting,
+    tensor,
+    write_imatrix,
+)
 
 V, RARE = "blk.1.attn_v.weight", 1000
 
@@ -122,11 +133,13 @@ def test_another_layout_is_not_compared_and_does_not_fail(source, convert):
     assert report["tensors"].figures["not_compared"] == ["blk.0.attn_qkv.weight", "blk.1.attn_qkv.weight"]
 
 
-def rewritten(gguf, path, tensors):
+def rewritten(gguf, path, tensors=dict, **numbers):
     reader, writer = read_gguf(gguf), gguf_py().GGUFWriter(path, "llama")
     for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture")):
+        if not key.startswith(("GGUF.", "general.architecture")) and key not in numbers:
             writer.add_key_value(key, field.contents(), field.types[0], field.types[1] if field.types[1:] else None)
+    for key, number in numbers.items():
+        writer.add_uint32(key, number)
     for name, data in tensors({each.name: each.data for each in reader.tensors}).items():
         writer.add_tensor(name, data)
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
@@ -139,7 +152,15 @@ def test_a_lost_head_does_not_pass_for_another_layout(source, convert, tmp_path)
         tmp_path / "lost.gguf",
         lambda tensors: {name: data for name, data in tensors.items() if name != "output.weight"},
     )
-    assert "lossless" in failed(portkit.verify(lost, source=source))
+    report = portkit.verify(lost, source=source)
+    assert "lossless" in failed(report) and report["tensors"].status == "not run"
+
+
+@pytest.mark.parametrize(("eos", "eot", "faults"), [(0, 2, set()), (2, 300, {"metadata"})])
+def test_stop_tokens_may_change_places_and_no_word_may_join_them(eos, eot, faults, llama, convert, tmp_path):
+    edit_json(llama / "generation_config.json", eos_token_id=[2, 0])
+    slots = {"tokenizer.ggml.eos_token_id": eos, "tokenizer.ggml.eot_token_id": eot}
+    assert failed(portkit.verify(rewritten(convert(llama).path, tmp_path / "s.gguf", **slots), source=llama)) == faults
 
 
 def test_a_tied_head_that_is_stored_twice_is_compared(convert, tmp_path):

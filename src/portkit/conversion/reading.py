@@ -87,6 +87,8 @@ def _check_asked(request: Request, asked: Asked) -> None:
         raise InputError("Give the base with portkit's own --base, before the `--`. It takes a hub id too.")
     if "remote" in asked and (not source.repo or source.revision != listing(source.repo, None)[0]):
         raise InputError("Upstream's --remote reads the main branch of a hub id. Give one, with no other revision.")
+    if request.strict and "dry_run" in asked:
+        raise InputError("With --dry-run there is no file for --strict to prove. Leave one out.")
     if request.proves and (flag := asked.flag("vocab_only", "mmproj", "remote")):
         ours = "--verify" if request.verify else "--strict"
         raise InputError(

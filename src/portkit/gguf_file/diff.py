@@ -12,6 +12,7 @@ from typing import Any
 from portkit.errors import InputError
 from portkit.events import SILENT, Reporter
 from portkit.gguf_file.model import Model, decode, same_shape
+from portkit.gguf_file.types import tensor_type
 
 ADDED, REMOVED, CHANGED = "only in the second", "only in the first", "changed"
 RETYPED = "retyped"  # the same values
@@ -45,9 +46,7 @@ def changes(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[Change]
 
 
 def metadata_hashes(model: Model) -> dict[str, str]:
-    """How a model is split is no part of it."""
-    items = ((key, value) for key, value in model.header.metadata.items() if not key.startswith("split."))
-    return {key: hashlib.sha256(ascii(value).encode()).hexdigest() for key, value in items}
+    return {key: hashlib.sha256(ascii(value).encode()).hexdigest() for key, value in model.header.metadata.items()}
 
 
 def tensor_hashes(model: Model, reporter: Reporter = SILENT) -> dict[str, str]:
@@ -64,7 +63,11 @@ def tensor_hashes(model: Model, reporter: Reporter = SILENT) -> dict[str, str]:
 
 def contrast(first: Any, second: Any) -> str:
     """Two metadata values, cut down to where they part."""
-    if isinstance(first, (list, str)) and type(first) is type(second) and max(len(first), len(second)) > 40:
+    if (
+        isinstance(first, (list, str))
+        and type(first) is type(second)
+        and max(len(first), len(second)) > (25 if isinstance(first, str) else 6)
+    ):
         pairs = enumerate(zip(first, second, strict=False))
         at = next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
         count = 25 if isinstance(first, str) else 1
@@ -82,10 +85,22 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, repor
         if not Path(path).is_file():
             raise InputError(f"There is no file {path}. Check the path.")
     a, b = Model.read(Path(first)), Model.read(Path(second))
+    for path, tensor in (*a.tensors.values(), *b.tensors.values()):
+        if tensor_type(tensor.type).number < 0:
+            raise InputError(
+                f"{path.name} stores {tensor.name} as {tensor.type}, which is newer than this portkit. Upgrade it."
+            )
     metadata = []
-    for change in changes(metadata_hashes(a), metadata_hashes(b)):
+    for change in changes(a.stored_metadata(), b.stored_metadata()):
         values = [each.header.metadata[change.name] for each in (a, b) if change.name in each.header.metadata]
-        metadata.append(Change(change.name, change.kind, contrast(*values) if values[1:] else _shown(values[0])))
+        detail = (
+            _shown(values[0])
+            if not values[1:]
+            else contrast(*values)
+            if values[0] != values[1]
+            else "stored in another type"
+        )
+        metadata.append(Change(change.name, change.kind, detail))
     tensors = changes(tensor_hashes(a, reporter), tensor_hashes(b, reporter))
     for number, change in enumerate(tensors):
         tensors[number] = _measure(change.name, a, b) if change.kind == CHANGED else change
@@ -104,7 +119,7 @@ def _measure(name: str, a: Model, b: Model) -> Change:
     apart, whole, worst, start = 0.0, 0.0, (0.0, 0), 0
     for ours, theirs in zip(a.pieces(name), b.pieces(name), strict=True):
         try:
-            x, y = decode(ours, first).astype(np.float64), decode(theirs, second)
+            x, y = decode(ours, first, "f8"), decode(theirs, second, "f8")
         except NotImplementedError:
             return Change(name, CHANGED, f"{types}, which can't be decoded")
         with np.errstate(all="ignore"):

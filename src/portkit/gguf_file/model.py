@@ -25,6 +25,12 @@ class Model:
         tensors = {each.name: (file, each) for file, header in headers.items() for each in header.tensors}
         return cls(*next(iter(headers.items())), tensors)
 
+    def stored_metadata(self) -> dict[str, bytes]:
+        """Each key with its type and value. How a model is split is no part of it."""
+        with self.first.open("rb") as file:
+            raw = file.read(self.header.length)
+        return {key: raw[slice(*span)] for key, span in self.header.spans.items() if not key.startswith("split.")}
+
     def pieces(self, name: str) -> Iterator[bytes]:
         path, tensor = self.tensors[name]
         with path.open("rb") as file:
@@ -47,16 +53,16 @@ def piece_sizes(tensor: GgufTensor) -> Iterator[int]:
     return (min(step, rows - start) * (tensor.nbytes // rows) for start in range(0, rows, step))
 
 
-def decode(data: bytes | memoryview, tensor: GgufTensor) -> Any:
-    """A piece as rows of float32. It raises NotImplementedError for a type that gguf-py can't decode."""
+def decode(data: bytes | memoryview, tensor: GgufTensor, dtype: str = "f4") -> Any:
+    """A piece as rows of floats. It raises NotImplementedError for a type that gguf-py can't decode."""
     import numpy as np
 
     if tensor.type in PLAIN:
-        values = np.frombuffer(data, PLAIN[tensor.type]).astype(np.float32, copy=False)
+        values = np.frombuffer(data, PLAIN[tensor.type])
     else:
         quants, number = gguf_py.quants(), tensor_type(tensor.type).number
         if number < 0:
             raise NotImplementedError(tensor.type)
         with np.errstate(all="ignore"):
             values = quants.dequantize(np.frombuffer(data, np.uint8), quants.GGMLQuantizationType(number))
-    return values.reshape(-1, width(tensor))
+    return values.astype(dtype, copy=False).reshape(-1, width(tensor))

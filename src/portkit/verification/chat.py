@@ -46,7 +46,7 @@ def conversations(vocabulary: Vocabulary) -> Iterator[Chat]:
 def check_chat(engine: Engine, model: Model, specials: Specials, vocabulary: Vocabulary, chats: list[Chat]) -> Check:
     """`chats` are those that transformers can render: a template may refuse a system message."""
     if not vocabulary.templates:
-        return Check("chat", PASSED, "no template", "equal")
+        return Check("chat", PASSED, "the source has no template", "equal")
     if not isinstance(engine, Probe) or not chats:
         return Check("chat", NOT_RUN, detail=ABSENT if chats else "transformers renders no plain conversation with it.")
     asked = [{"messages": chat.messages, "tools": chat.tools, "variables": VARIABLES} for chat in chats]

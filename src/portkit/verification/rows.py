@@ -13,7 +13,9 @@ from portkit.gguf_file.types import ERRORS, TensorType, tensor_type
 
 GROUP = 32  # values that share a scale, in most types
 UNRELATED = 0.2  # the cosine below which a row is no rounding of the other, however coarse
+BLOCK_SLACK = 3  # one block may be this much worse than a row
 COLUMN_SLACK, COLUMN_ROWS = 1.5, 16  # an importance matrix favours some columns, and a mean needs rows
+UNSCALED = ("TQ1_0", "TQ2_0", "Q2_0", "Q1_0", "IQ1_S", "IQ1_M")  # they can lose most of a row's size
 
 
 @dataclass
@@ -24,6 +26,8 @@ class Rows:
     wrong: int = 0
     first_wrong: list[int] = field(default_factory=list)
     worst: float = 0  # as a multiple of what is allowed
+    slopes: float = 0  # the sum of the rows' factors on the lossless ones
+    measured: int = 0  # rows in that sum
     columns: Any = 0  # the sum of each group's errors, in that same unit
 
     def add(self, found: Any, wanted: Any, rounded: str = "F32") -> None:
@@ -34,11 +38,14 @@ class Rows:
         kind = _narrowest(found) if self.kind in ("F32", "F16") else self.kind
         allowed = ERRORS.get(kind, (0, 0))[self.guided] + ERRORS.get(rounded, (0, 0))[0] or 1e-30
         with np.errstate(all="ignore"):
-            groups, rows = _errors(found, wanted, tensor_type(self.kind))
-            groups, rows = (np.nan_to_num(each / allowed, nan=np.inf, posinf=np.inf) for each in (groups, rows))
-            wrong, doubtful = rows > 1, np.flatnonzero(rows > 0.3)
-            x, y = wanted[doubtful], found[doubtful]
-            wrong[doubtful] |= (x * y).sum(-1) < UNRELATED * np.linalg.norm(x, axis=-1) * np.linalg.norm(y, axis=-1)
+            errors = _errors(found, wanted, tensor_type(self.kind))
+            groups, blocks = (np.nan_to_num(each / allowed, nan=np.inf, posinf=np.inf) for each in errors)
+            rows = blocks.mean(-1)
+            xy, xx, yy = (np.einsum("rv,rv->r", *pair) for pair in ((wanted, found), (wanted, wanted), (found, found)))
+            unrelated = (rows > 0.3) & (xy <= UNRELATED * np.sqrt(xx) * np.sqrt(yy))
+            wrong = (rows > 1) | (blocks.max(-1) > BLOCK_SLACK) | unrelated
+            clear = xx > wanted.shape[1] * (20 * tensor_type(self.kind).least_error) ** 2
+            self.slopes, self.measured = self.slopes + float((xy / xx)[clear].sum()), self.measured + int(clear.sum())
         self.first_wrong = [*self.first_wrong, *(self.count + np.flatnonzero(wrong)[:3]).tolist()][:3]
         self.count, self.wrong = self.count + len(found), self.wrong + int(wrong.sum())
         self.worst, self.columns = max(self.worst, float(rows.max())), self.columns + groups.sum(0)
@@ -51,7 +58,15 @@ class Rows:
             return f"row{'s' * (self.wrong > 1)} {rows}{more} of {self.count:,}"
         if self.count >= COLUMN_ROWS and np.max(self.columns) > COLUMN_SLACK * self.count:
             return f"the columns from {GROUP * int(np.argmax(self.columns > COLUMN_SLACK * self.count))}"
+        if self.measured >= COLUMN_ROWS and abs((slope := self.slopes / self.measured) - 1) > self.slope_tolerance:
+            return f"its values are {slope:.2f} times the source's"
         return None
+
+    @property
+    def slope_tolerance(self) -> float:
+        """Noise averages out over a tensor, and a wrong scale doesn't. Coarse types do shrink their values."""
+        error = max(ERRORS.get(self.kind, (0, 0))[0], ERRORS["BF16"][0])
+        return 0.9 if self.kind in UNSCALED else min(error * (1 + self.guided / 4), 0.42)
 
 
 def _narrowest(values: Any) -> str:
@@ -63,7 +78,7 @@ def _narrowest(values: Any) -> str:
 
 
 def _errors(found: Any, wanted: Any, kind: TensorType) -> tuple[Any, Any]:
-    """Of each group of each row, and of each row."""
+    """Of each group of each row, and of each block."""
     count, width = wanted.shape
     group = width if width % GROUP else GROUP
     shape = (count, -1, max(1, kind.block // group))  # rows, blocks, groups
@@ -75,4 +90,4 @@ def _errors(found: Any, wanted: Any, kind: TensorType) -> tuple[Any, Any]:
     def relative(squares: Any) -> Any:
         return np.maximum(np.sqrt(squares) - kind.least_error, 0) / size
 
-    return relative(squares).reshape(count, -1), relative(squares.mean(-1, keepdims=True)).mean((1, 2))
+    return relative(squares).reshape(count, -1), relative(squares.mean(-1, keepdims=True))[..., 0]

@@ -1,5 +1,7 @@
 """The tensors and metadata checks: a file against its source's lossless conversion, which streams past unstored."""
 
+import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -15,10 +17,20 @@ from portkit.gguf_file.model import Model, decode, piece_sizes, same_shape
 from portkit.gguf_file.scan import Stream
 from portkit.gguf_file.types import is_integer
 from portkit.verification.report import Check
+from portkit.verification.tokens import STOP_SLOTS
 from portkit.verification.widened import Widened
 
 # Descriptions, and values of which several are right, so that the tokens and chat checks go by their effect.
-UNHELD = ("general.", "quantize.", "split.", "tokenizer.ggml.pre", "tokenizer.chat_template")
+UNHELD = (
+    "general.",
+    "quantize.",
+    "split.",
+    "tokenizer.ggml.pre",
+    "tokenizer.chat_template",
+    "tokenizer.ggml.padding_token_id",
+    *STOP_SLOTS,
+)
+CONTROL = 3  # the type of a special token
 Consumer = Callable[[Iterator[memoryview]], Any]
 
 
@@ -96,20 +108,29 @@ def compare(model: Model, lossless: Lossless, widened: Widened | None) -> Compar
 def check_tensors(model: Model, found: Comparison) -> Check:
     apart = [name for name in model.tensors if name not in found.compared]
     figures = {"differ": found.faults, "not_compared": apart, "not_in_the_file": found.unmatched, "worst": found.worst}
-    notes = [f"{name} ({fault})" for name, fault in found.faults.items()]
-    notes = [f"Further from the source than their type can make them: {some(notes, 6)}."] * bool(notes)
-    if apart or found.unmatched:
-        sides = [f"the file's {some(apart)}"] * bool(apart) + [f"the source's {some(found.unmatched)}"] * bool(
-            found.unmatched
-        )
-        notes.append(f"Laid out otherwise than this converter does it, and so not compared: {', and '.join(sides)}.")
-    if found.faults:
-        status, figure = FAILED, f"{len(found.faults)} of {len(model.tensors)} differ"
-    elif apart:  # whether the file can do without the source's others, such as a draft layer, its outputs show
-        status, figure = NOT_RUN, f"{len(found.compared)} of {len(model.tensors)} compared"
+    faults, notes = [f"{name} ({fault})" for name, fault in found.faults.items()], []
+    if faults:
+        notes.append(f"Further from the source than their type can make them: {some(faults, 6)}.")
+    if len(faults) > len(model.tensors) / 2:
+        notes.append("So many differ if the file is of another model, or was requantized from a coarser type.")
+    if apart:
+        notes.append(f"Laid out otherwise than this converter does it, and so not compared: {some(apart)}.")
+    if found.unmatched:
+        notes.append(f"Only the lossless conversion has {some(found.unmatched)}.")
+    needed = [name for name in found.unmatched if not _is_optional(name, found.metadata)]
+    if faults:
+        status, figure = FAILED, f"{len(faults)} of {len(model.tensors)} differ"
+    elif apart or needed:
+        status, figure = NOT_RUN, f"{len(found.compared)} of {len(found.compared) + len(apart or needed)} compared"
     else:
         status, figure = PASSED, f"all {len(model.tensors)}, row by row"
     return Check("tensors", status, figure, "each type's error", " ".join(notes), figures)
+
+
+def _is_optional(name: str, metadata: dict[str, Any]) -> bool:
+    """A draft layer's tensor, or a scale for the activations."""
+    blocks = _without_drafts(metadata).get(f"{metadata['general.architecture']}.block_count", math.inf)
+    return name.endswith(".input_scale") or bool((layer := re.match(r"blk\.(\d+)\.", name)) and int(layer[1]) >= blocks)
 
 
 def check_metadata(model: Model, found: Comparison) -> Check:
@@ -119,6 +140,17 @@ def check_metadata(model: Model, found: Comparison) -> Check:
     )
     shared = [key for key in ours if key in theirs]
     differ = {key: contrast(ours[key], theirs[key]) for key in shared if not _equal(ours[key], theirs[key])}
+    stops, kinds = (
+        {found.metadata.get(slot) for slot in STOP_SLOTS},
+        found.metadata.get("tokenizer.ggml.token_type", []),
+    )
+    for slot in STOP_SLOTS:  # they may come in any order, and the tokens check misses none; but no word may be one
+        if (
+            (stop := model.header.metadata.get(slot)) is not None
+            and stop not in stops
+            and kinds[stop : stop + 1] != [CONTROL]
+        ):
+            differ[slot] = contrast(stop, found.metadata.get(slot))
     notes = [f"{key} is {text} in the lossless conversion." for key, text in differ.items()]
     for side, keys in (("file", ours.keys() - theirs.keys()), ("lossless conversion", theirs.keys() - ours.keys())):
         notes += [f"Only the {side} has {some(sorted(keys), 6)}."] * bool(keys)

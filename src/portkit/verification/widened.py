@@ -16,6 +16,8 @@ from portkit.gguf_file.model import Model, decode
 from portkit.gguf_file.types import is_integer, tensor_type
 from portkit.system.files import spare_file
 
+VERSION = 3  # of GGUF
+
 
 @dataclass(frozen=True)
 class Widened:
@@ -51,10 +53,8 @@ def widened(model: Model, scratch: Path) -> Iterator[Widened]:
         table.append(struct.pack(layout, len(text), text, len(tensor.shape), *tensor.shape[::-1], kind.number, end))
         offsets[name] = end
         end += -(-math.prod(tensor.shape) * kind.block_bytes // alignment) * alignment
-    with model.first.open("rb") as file:
-        raw = file.read(model.header.length)
-    entries = [raw[slice(*span)] for key, span in model.header.spans.items() if not key.startswith("split.")]
-    header = b"".join([raw[:8], struct.pack("<QQ", len(table), len(entries)), *entries, *table])
+    entries = model.stored_metadata().values()
+    header = b"".join([b"GGUF", struct.pack("<IQQ", VERSION, len(table), len(entries)), *entries, *table])
     start = -(-len(header) // alignment) * alignment
     with spare_file(start + end, scratch) as path:
         with path.open("r+b") as file:

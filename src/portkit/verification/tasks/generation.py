@@ -133,8 +133,8 @@ def _check_logits(subject: Subject, runs: dict[str, _Run], where: str, located: 
         where,
     ]
     proven = "lossless" in runs and runs["lossless"].passed and subject.checks["tensors"].status == PASSED
-    # A proven file's KL is what quantizing cost. But a device may be at fault, and the user may set a limit.
-    quality = proven and not trial.device and trial.max_kl is None
+    # A proven file's KL is what quantizing cost. But a device or a flag may be at fault, or a limit be set.
+    quality = proven and not trial.device and not trial.runtime_args and trial.max_kl is None
     if subject.file_type.startswith("expanded"):
         notes.append("Measured after expanding the file to F32.")
     elif subject.standard.oracle and thresholds.shows_only_gross_faults(subject.file_type):
