@@ -38,10 +38,15 @@ def own_modules_cache(tmp_path_factory):
 
 @pytest.fixture
 def convert(tmp_path):
-    """portkit.convert, to a fresh f32 file unless told otherwise."""
+    """portkit.convert, to a fresh f32 file unless told otherwise.
+
+    The miniature costs more than a tiny conversion, so it is left to its own tests and to those that are strict.
+    """
     numbers = itertools.count()
 
     def run(target, **options):
+        if not options.get("strict"):
+            options["skip_checks"] = [*options.get("skip_checks", ()), "miniature"]
         return portkit.convert(
             target, **{"outtype": "f32", "outfile": tmp_path / f"out/{next(numbers)}.gguf"} | options
         )

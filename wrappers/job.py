@@ -47,11 +47,16 @@ class Job:
     patches: tuple[str, ...]
     options: Options
     then_bits: float = 0  # bits a weight of a second file that will be made from this one
+    miniature: bool = False  # it has no tokenizer, and the runtime is its judge
     consumer: Callable[[Iterator[memoryview]], Any] | None = None  # it gets each file's bytes, and nothing is stored
 
     @property
     def final(self) -> bool:
-        return not self.then_bits
+        return not self.then_bits and not self.miniature
+
+    @property
+    def checked(self) -> bool:
+        return not self.consumer and not self.miniature
 
     @property
     def plan_only(self) -> bool:
@@ -59,7 +64,7 @@ class Job:
 
     def disk_needed(self, plan: tuple[PlannedFile, ...]) -> int:
         needed = sum(file.size() for file in plan)
-        if not self.final:
+        if self.then_bits:
             bits = (self.then_bits, max(self.then_bits, 8.5))
             needed += sum(tensor.size(*bits) for file in plan for tensor in file.tensors)
         return needed

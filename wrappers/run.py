@@ -19,7 +19,7 @@ from portkit.errors import InputError, PortkitError
 from portkit.fast.belt import Belt
 from portkit.findings import Findings
 from portkit.intake.options import PARTS
-from portkit.patching import Original, hooked
+from portkit.patching import Metadata, Original, hooked
 from portkit.patching.registry import all_patches
 from portkit.patching.session import Session
 from portkit.patching.state import installed
@@ -61,6 +61,8 @@ class _Observer:
     def keep_model(self, original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
         self.model = self.model or model
         original(*args, **kwargs)
+        if self.job.miniature:
+            model.set_vocab = partial(_numbered_tokens, model)
 
     def name_as_unfinished(self, original: Original, writer: Any, path: Path) -> list[Path]:
         return [name.with_name(name.name + PART) for name in original(path)]
@@ -73,7 +75,7 @@ class _Observer:
         check_finite_metadata(writer, findings)
         if job.checkpoint.adapter:
             check_targets(writer, findings)
-        elif not self.plan and not job.consumer:
+        elif not self.plan and job.checked:
             check_plan(self.model, writer, job.checkpoint, job.options.asked.flag(*PARTS), findings)
         plan = tuple(
             PlannedFile(
@@ -100,6 +102,12 @@ class _Observer:
         ]
         self.sinks += writer.fout
         inside.send("planned", sum(file.size() for file in plan))
+
+
+def _numbered_tokens(model: Any) -> None:
+    metadata = Metadata(model.gguf_writer)
+    metadata["tokenizer.ggml.model"] = "none"
+    metadata["{arch}.vocab_size"] = int((metadata.shape("token_embd.weight") or [0])[0])
 
 
 def _arrays_size(writer: Any) -> int:
@@ -151,7 +159,7 @@ def convert(job: Job) -> Outcome:
 
 def _checking_source(job: Job, session: Session) -> contextlib.AbstractContextManager[None]:
     """The checks need transformers' models, which take seconds to import, so upstream doesn't wait for them."""
-    if job.consumer:  # whoever reads the bytes is the judge
+    if not job.checked:
         return contextlib.nullcontext()
     if job.plan_only:  # a plan goes on after a problem, to find them all at once
         _check_source(job, session)

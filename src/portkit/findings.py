@@ -11,10 +11,12 @@ from portkit.events import SILENT, Reporter
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
 LIMITED = "limited"  # the file is as right as llama.cpp can be, and that is not quite the source
 RESULTS = (PASSED, LIMITED, NOT_RUN, FAILED)  # a check in several parts ends as the last of these that any part has
-# The checks that need no runtime, which --skip-check can override, and what passing each means.
+# The checks that --skip-check can override, and what passing each means.
 PASSING = {
     "adapter": "No unmerged adapter lies beside the weights.",
     "head": "llama.cpp drops no trained output head.",
+    "loads": "llama.cpp opens the file, and builds its graph.",
+    "miniature": "llama.cpp and transformers agree on a miniature.",
     "metadata": "The output's metadata agrees with its tensors.",
     "quantization": "No quantized weight is incomplete.",
     "settings": "The config has none of the settings that llama.cpp is known to ignore.",
@@ -92,12 +94,12 @@ class Findings:
             self.warnings.append(message)
             self.reporter.warn(message)
 
-    def refuse(self, message: str, check: str | None = None) -> None:
-        """Record a problem. One that names its `check` can be overridden."""
+    def refuse(self, message: str, check: str | None = None, also: str | None = None) -> None:
+        """Record a problem. One that names its `check` can be overridden, by that name or by `also`."""
         if check:
             self.record(check, Verdict(FAILED, message))
-        if check in self.skip:
-            self.warn(f"{message} (Going on, because of --skip-check {check}.)")
+        if skipped := next((name for name in (check, also) if name in self.skip), None):
+            self.warn(f"{message} (Going on, because of --skip-check {skipped}.)")
             return
         line = " ".join(message.split("\n")) + (f" (To override: --skip-check {check}.)" if check else "")
         self.all_skippable &= check is not None

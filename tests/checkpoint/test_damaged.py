@@ -73,7 +73,7 @@ def test_reported_folders_are_refused(name, words, case, convert):
 
 def test_a_check_can_be_overridden(case, convert):
     result = convert(case("llama_gelu") / "model", skip_checks=["settings"])
-    assert "hidden_act" in result.warnings[0] and result.manifest.skipped_checks == ["settings"]
+    assert "hidden_act" in result.warnings[0] and "settings" in result.manifest.skipped_checks
 
 
 @pytest.mark.quick

@@ -28,7 +28,7 @@ from portkit.conversion.offload import Offload
 from portkit.conversion.reading import ask
 from portkit.conversion.request import Request
 from portkit.errors import InputError, size
-from portkit.findings import FAILED, SKIPPABLE, unproven
+from portkit.findings import FAILED, PASSED, SKIPPABLE, unproven
 from portkit.intake.adapters import Base
 from portkit.intake.options import Options
 from portkit.intake.port import Port, find_port
@@ -203,6 +203,9 @@ def inspect(
     skip_check: Skip = None,
     pre_tokenizer: PreTokenizer = None,
     trust_remote_code: Trust = False,
+    prove: Annotated[
+        bool, typer.Option("--prove", help="Try a miniature of it in llama.cpp and transformers.")
+    ] = False,
     device: Annotated[
         str | None, typer.Option(metavar="NAME", help="Say what this backend, such as ET, can't run.")
     ] = None,
@@ -220,6 +223,7 @@ def inspect(
             pre_tokenizer=pre_tokenizer,
             trust_remote_code=trust_remote_code,
             device=device,
+            prove=prove,
             reporter=reporter,
         )
     if as_json:
@@ -239,6 +243,7 @@ def inspect(
             "patches": [f"{name}: {defect}" for name, defect in found.patches.items()],
             "output, about": [", ".join(f"{kind} {size(n)}" for kind, n in found.output_bytes.items())]
             * bool(found.output_bytes),
+            "miniature": [each.reason for each in [found.checks.get("miniature")] if each and each.result == PASSED],
             "device": _offload_lines(found.device) if found.device else [],
             "not run": unproven(found.checks),
             "warnings": list(found.warnings),

@@ -9,6 +9,7 @@ from pathlib import Path
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.quantization import decoded_shapes, quantization_config, quantized_modules
 from portkit.checkpoint.static import unread
+from portkit.conversion.guards import try_miniature
 from portkit.conversion.offload import Offload, offload
 from portkit.conversion.write import make_job, run_upstream
 from portkit.errors import ConversionError
@@ -19,6 +20,7 @@ from portkit.intake.targets import read_target, resolve
 from portkit.patching.registry import all_patches, select
 from portkit.system.workspace import workspace
 from portkit.upstream.backends import Backend
+from portkit.upstream.runtime import open_runtime
 from portkit.upstream.sync import ensure
 from portkit.upstream.tree import full_commit, pin
 from portkit.wrappers.job import PlannedFile
@@ -67,6 +69,7 @@ def inspect(
     pre_tokenizer: str | None = None,
     trust_remote_code: bool = False,
     device: str | None = None,
+    prove: bool = False,
     reporter: Reporter = SILENT,
 ) -> Inspection:
     """Say what a checkpoint is, what is wrong with it and which patches it gets. No weights are downloaded."""
@@ -90,6 +93,9 @@ def inspect(
                 fired, plan = outcome.fired, outcome.plan
             except ConversionError as error:
                 findings.refuse(str(error))
+        if prove and checkpoint.config and findings.all_skippable:
+            open_runtime(None, reporter)
+            try_miniature(checkpoint, options, ensure(commit, reporter), findings, reporter)
         if backend and not findings.problems and not checkpoint.tensors:
             findings.not_run(unread(checkpoint), "device")
         elif backend and not findings.problems:

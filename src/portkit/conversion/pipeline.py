@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
-from portkit.conversion import destination, prove, publish, quantize, write
+from portkit.conversion import destination, guards, prove, publish, quantize, write
 from portkit.conversion.artifact import Artifact, Conversion
 from portkit.conversion.hashing import hashing
 from portkit.conversion.merge import merged
@@ -19,6 +19,7 @@ def run(request: Request, reporter: Reporter = SILENT) -> list[Conversion]:
         reading = read(request, stack.enter_context(workspace()), reporter)
         places = list(destination.places(reading))
         hashes = [stack.enter_context(hashing(each)) for each in reading.inputs]
+        guards.self_check(reading)
         if adapter := reading.merging:
             merge = merged(
                 reading.source, adapter, reading.options, reading.findings, reading.tree, places[0][1].parent
@@ -30,6 +31,7 @@ def run(request: Request, reporter: Reporter = SILENT) -> list[Conversion]:
             artifact = write.write(reading, artifact)
             if artifact.shards:
                 artifact = quantize.quantize(reading, artifact)
+                artifact = guards.check_loads(reading, artifact)
                 reporter.step("Hashing the source")
                 origins = [each.origin() for each in hashes]
                 artifact = prove.prove(reading, artifact)

@@ -18,7 +18,7 @@ from portkit.verification.report import Report, VerificationFailed
 from portkit.verification.standards import from_source
 from portkit.verification.tensors import Lossless
 
-RUNTIME_CHECKS = ("loads", "tokens", "tensors", "logits", "range", "chat")
+RUNTIME_CHECKS = ("tokens", "tensors", "logits", "range", "chat")
 
 
 def prove(reading: Reading, artifact: Artifact) -> Artifact:
@@ -28,7 +28,7 @@ def prove(reading: Reading, artifact: Artifact) -> Artifact:
         for check in report.checks:
             findings.record(check.name, Verdict(check.status, check.reason))
     elif request.base:
-        findings.not_run("`portkit verify --lora` runs an adapter on its base.", "loads", "logits")
+        findings.not_run("`portkit verify --lora` runs an adapter on its base.", "logits")
     elif flag := reading.options.asked.flag("vocab_only", "mmproj", "remote"):
         findings.not_run(f"With {flag} there is no whole language model to run.", *RUNTIME_CHECKS)
     else:

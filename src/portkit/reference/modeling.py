@@ -19,10 +19,17 @@ WRAPPER_PARTS = ("base_model", "model", "language_model", "backbone", "transform
 FIELD_ERROR = re.compile(r"Validation error for field '(\w+)'")
 
 
+def _class_name(checkpoint: Checkpoint) -> str | None:
+    """Some published configs spell it in another case, as PhiMoEForCausalLM. It imports no model."""
+    if str(checkpoint.config.get("model_type")) not in transformers.CONFIG_MAPPING:
+        return None
+    alike = [name for name in transformers.__all__ if name.lower() == checkpoint.architecture.lower()]
+    return checkpoint.architecture if checkpoint.architecture in alike else next(iter(alike), None)
+
+
 def is_known(checkpoint: Checkpoint) -> bool:
-    """Whether this transformers has the architecture. It imports no model."""
-    model_type = str(checkpoint.config.get("model_type"))
-    return model_type in transformers.CONFIG_MAPPING and checkpoint.architecture in transformers.__all__
+    """Whether this transformers has the architecture."""
+    return _class_name(checkpoint) is not None
 
 
 def unknown(checkpoint: Checkpoint) -> str:
@@ -30,7 +37,7 @@ def unknown(checkpoint: Checkpoint) -> str:
 
 
 def model_class(checkpoint: Checkpoint) -> Any:
-    found = getattr(transformers, checkpoint.architecture, None) if is_known(checkpoint) else None
+    found = getattr(transformers, name, None) if (name := _class_name(checkpoint)) else None
     return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 # These scale attention by the head size, but at exactly this depth by the width per head.
 SCALE_BY_WIDTH = {"gemma2": 46, "gemma3": 62}
@@ -41,3 +42,17 @@ def untabled_gap(backend: str, operation: Mapping[str, object]) -> str | None:
     if (backend, operation["op"], operation.get("v")) == ("ET", "ROPE", 2):
         return "ROPE (on a view at an offset, as K is in a joined QKV)"
     return None
+
+
+def without_small_difference(config: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """The config as the runtime takes it, and the setting that this leaves out, if its effect is known to be slight.
+
+    gpt-oss's YaRN ramp ends between two frequencies, and the runtime rounds it outwards. That is a mean KL of about
+    1e-5, but it tips some choices of experts, which would count against a miniature with random routers.
+    """
+    key = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
+    rope = config.get(key) or {}
+    published = config.get("model_type") == "gpt_oss" and rope.get("original_max_position_embeddings") == 4096
+    if published and rope.get("truncate") is False:
+        return config | {key: rope | {"truncate": True}}, f"{key}.truncate = false"
+    return config, None

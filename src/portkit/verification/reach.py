@@ -1,6 +1,6 @@
 """Chooses the passages that reach past a model's window, and to far positions of its rope."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
 from portkit.gguf_file.model import Model
@@ -22,7 +22,7 @@ class Reach:
 
 
 def reach(model: Model, outline: Outline, parameters: int, ids: list[int], bos: int | None, short: int) -> Reach:
-    settings, long, spread, beyond = outline.settings, None, None, ""
+    settings, long, beyond = outline.settings, None, ""
     limit = settings.context_length or model.header.setting("context_length") or short
     # The file's own window counts too, since the source may have none.
     windows = [
@@ -39,15 +39,18 @@ def reach(model: Model, outline: Outline, parameters: int, ids: list[int], bos: 
             long = Passages([list(islice(cycle(ids), length))], bos, max(length // 2, length - SCORED))
         else:
             beyond = f"A text past the window of {min(windows):,} would take too long, so only its size was compared."
+    return Reach(long, *spread_out(model, outline, Passages([ids[:short]], bos, short // 2)), beyond)
+
+
+def spread_out(model: Model, outline: Outline, near: Passages) -> tuple[Passages | None, int]:
+    """The same tokens at positions far apart, and the room that they need."""
+    settings, count = outline.settings, len(near.tokens[0])
+    limit = min(filter(None, (settings.context_length, model.header.setting("context_length"))), default=count)
     original = int(settings.others.get("rope.scaling.original_context_length", 0))
     far = min(limit, max(LEAST_POSITION, 2 * original))
     # A temperature goes by the batch's own positions, which stay close together.
-    if outline.takes_positions and far > short and not model.header.setting("attention.temperature_scale"):
-        positions = tuple(i * (far - 1) // (short - 1) for i in range(short))
-        spread = Passages([ids[:short]], bos, short // 2, positions)
-    switches = (
-        model.header.setting("rope.scaling.original_context_length")
-        if "rope_factors_long.weight" in model.tensors
-        else 0
-    )
-    return Reach(long, spread, switches + 1 if switches and far > switches else 0, beyond)
+    if not outline.takes_positions or far <= count or model.header.setting("attention.temperature_scale"):
+        return None, 0
+    switch = model.header.setting("rope.scaling.original_context_length") or far
+    room = switch + 1 if "rope_factors_long.weight" in model.tensors and far > switch else 0
+    return replace(near, positions=tuple(i * (far - 1) // (count - 1) for i in range(count))), room

@@ -207,6 +207,10 @@ int main(int argc, char ** argv) {
     try {
         llama_model_params settings = common_model_params_to_llama(params);
         settings.vocab_only         = request.at("vocabulary_only").get<bool>();
+        if (!request.value("weights", true)) {
+            settings.no_alloc  = true;
+            settings.load_mode = LLAMA_LOAD_MODE_NONE;
+        }
         const llama_model_ptr model(llama_model_load_from_file(params.model.path.c_str(), settings));
         if (!model) {
             throw std::runtime_error("failed to load the model");

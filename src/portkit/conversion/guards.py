@@ -1,0 +1,90 @@
+"""The checks that ask llama.cpp itself, on every conversion. They never start a build of the runtime."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from portkit.checkpoint import Checkpoint
+from portkit.conversion.artifact import Artifact
+from portkit.conversion.miniature import Miniature
+from portkit.conversion.outtypes import CONVERTER_TYPES
+from portkit.conversion.quantize import link_finished
+from portkit.conversion.reading import Reading
+from portkit.events import Reporter
+from portkit.findings import FAILED, LIMITED, Findings
+from portkit.intake.options import PARTS, Options
+from portkit.system.workspace import workspace
+from portkit.upstream.build import PROBE, built
+from portkit.upstream.runtime import Runtime, open_runtime
+from portkit.upstream.tree import full_commit, pin
+from portkit.verification.evaluation import Trial
+from portkit.verification.probe import ABSENT, Probe
+
+
+def runtime_for(checkpoint: Checkpoint, options: Options, reporter: Reporter) -> Runtime | str:
+    """Or why the runtime can't judge this conversion."""
+    if checkpoint.adapter:
+        return "`portkit verify --lora` runs an adapter on its base."
+    if flag := options.asked.flag(*PARTS, "bigendian"):
+        return f"With {flag}, the file is not one that llama.cpp runs here by itself."
+    if options.runtime:
+        runtime = open_runtime(options.runtime, reporter)
+        return runtime if (runtime.folder / PROBE).exists() else ABSENT
+    if full_commit(options.upstream) != pin():
+        return "The runtime is built from the pin, and the converter is another commit's."
+    if (folder := built(pin())) and (folder / PROBE).exists():
+        return Runtime(folder, reporter, pin())
+    return "The runtime isn't built. `portkit upstream build` compiles it once, and then these always run."
+
+
+def try_miniature(checkpoint: Checkpoint, options: Options, tree: Path, findings: Findings, reporter: Reporter) -> None:
+    if "miniature" in options.skip_checks:
+        findings.not_run("It was left out with --skip-check.", "miniature")
+    elif isinstance(runtime := runtime_for(checkpoint, options, reporter), str):
+        findings.not_run(runtime, "miniature")
+    elif (verdict := Miniature(checkpoint, options, runtime, tree).verdict()).result == FAILED:
+        cure = "If config.json is as the model was trained, llama.cpp can't run this model."
+        findings.refuse(f"{verdict.reason} {cure}", "miniature", also="settings")
+    else:
+        findings.record("miniature", verdict)
+        if verdict.result == LIMITED:
+            findings.warn(f"{verdict.reason} The difference is small, and llama.cpp's own.")
+
+
+def self_check(reading: Reading) -> None:
+    options, types = reading.options, (reading.options.outtype, *reading.request.more_types)
+    if "dry_run" in options.asked:
+        return
+    if not options.quantizer and any(outtype not in CONVERTER_TYPES for outtype in types):
+        open_runtime(options.runtime, reading.reporter)  # quantizing is about to build it anyway
+    try_miniature(reading.source, options, reading.tree, reading.findings, reading.reporter)
+    reading.findings.raise_problems()
+
+
+def check_loads(reading: Reading, artifact: Artifact) -> Artifact:
+    """The runtime opens the file and builds its graph, without reading the weights."""
+    findings = reading.findings.branch(artifact.checks)
+    if reading.request.proves:  # verifying will run it
+        return artifact
+    if isinstance(runtime := runtime_for(reading.checkpoint, reading.options, reading.reporter), str):
+        findings.not_run(runtime, "loads")
+        return replace(artifact, checks=findings.checks)
+    with workspace() as scratch:
+        answer, _ = Probe(Trial(runtime), scratch).ask(
+            link_finished(artifact.shards, scratch), ["-c", "256"], runs=[], weights=False
+        )
+    error = re.sub(r"^(\S*/|llama_model_load: error loading model: )", "", answer.get("error", ""))
+    if "unknown model architecture" in error or ("model" in answer and "loaded" not in answer):
+        # Speech codecs, draft models and the like, which are run by other programs or beside another model.
+        findings.not_run(f"llama.cpp doesn't run this file by itself: {error}", "loads")
+    elif error:
+        findings.refuse(
+            f"llama.cpp can't load what its converter makes of this {reading.checkpoint.architecture}: {error}. "
+            "It doesn't support this variant of the architecture.",
+            "loads",
+            also="metadata",
+        )
+        findings.raise_problems()
+    else:
+        findings.ran("loads")
+    return replace(artifact, checks=findings.checks)

@@ -1,0 +1,132 @@
+"""Gives a config random weights, and says which of its settings could be put back. For workers only."""
+
+import copy
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.model import text_level
+from portkit.errors import first_line
+from portkit.reference import modeling
+from portkit.reference.loading import Unavailable
+
+MOST_PARAMETERS = 5 * 10**8
+SPREAD = 1.2  # of a matrix's outputs, and the least of the logits': flat predictions would hide a fault
+ROUTERS = 2
+NUDGE, MOST_GAIN = 1e-4, 15  # a change to the embeddings, and how many times that the logits may change
+BOOKKEEPING = {"architectures", "model_type", "transformers_version", "dtype", "torch_dtype", "use_cache", "auto_map"}
+
+
+def build(checkpoint: Checkpoint, folder: Path, seed: int) -> None:
+    """The folder gets this very config, since transformers would save other keys than the published ones."""
+    try:
+        cls, config = modeling.model_class(checkpoint), modeling.load_config(modeling.raw_config(checkpoint))
+        count = sum(each.numel() for each in modeling.weightless(cls, config).parameters())
+        if count > MOST_PARAMETERS:
+            raise ValueError(f"narrowed, it still has {count:,} parameters")
+        torch.manual_seed(seed)
+        with torch.no_grad():
+            _randomise(model := cls._from_config(config, dtype=torch.float32, attn_implementation="eager").eval())
+        model.generation_config = None
+        model.can_generate = lambda: False  # or else its sampling settings would be validated and saved
+        model.save_pretrained(folder)
+    except Exception as error:
+        raise Unavailable(f"transformers can't build a miniature of it: {first_line(error)}") from error
+    (folder / "config.json").write_text(json.dumps(checkpoint.config))
+
+
+def _randomise(model: Any) -> None:
+    """Norms, biases and gates start as constants, which would hide a tensor that is lost or misplaced."""
+    scale = SPREAD / model.get_input_embeddings().weight.shape[-1] ** 0.5
+    for tensor in {each.data_ptr(): each for each in model.state_dict().values() if each.is_floating_point()}.values():
+        spread = float(tensor.flatten()[:4096].std()) if tensor.numel() > 1 else 0
+        if tensor.ndim < 2 or not spread > 0:
+            tensor += torch.randn_like(tensor) * (0.15 if tensor.ndim < 2 else scale)
+        elif abs(float(tensor.flatten()[:4096].mean())) < spread:  # not a table of decay rates, or the like
+            tensor *= scale / spread
+    # In a deep stack of routers, rounding alone changes the choice of experts. So only the first few count.
+    stacks = [module for name, module in model.named_modules() if name.endswith(".experts")]
+    for tensor in (tensor for stack in stacks[ROUTERS:] for tensor in stack.parameters()):
+        tensor.zero_()
+    for tensor in (tensor for stack in stacks[:ROUTERS] for tensor in stack.parameters() if stacks[ROUTERS:]):
+        tensor *= 1.6  # they speak for all the others
+    for _ in range(3):  # or else the two engines' rounding would grow into a difference
+        logits, nudged = _logits(model, 0), _logits(model, NUDGE)
+        if (logits - nudged).norm() <= MOST_GAIN * NUDGE * logits.norm():
+            break
+        for tensor in (
+            each for name, each in model.named_parameters() if each.ndim > 1 and re.search(r"\.\d+\.", name)
+        ):
+            tensor *= 0.7
+    if (head := model.get_output_embeddings()) is not None and 0 < (spread := float(logits.std())) < SPREAD / 2:
+        head.weight *= SPREAD / spread
+
+
+def _logits(model: Any, nudge: float) -> Any:
+    table = model.get_input_embeddings()
+    with table.register_forward_hook(lambda *call: call[-1] * (1 + nudge * torch.randn_like(call[-1]))):
+        return model(input_ids=torch.arange(32)[None] + 4, use_cache=False).logits
+
+
+def alternatives(checkpoint: Checkpoint) -> list[tuple[str, dict[str, Any]]]:
+    """Each setting, and the config with it put back to its default, or else switched. The likelier come first."""
+    defaults, text = modeling.default_settings(checkpoint), text_level(checkpoint.config)
+
+    def without(*path: str, **instead: Any) -> dict[str, Any]:
+        level = text_level(config := copy.deepcopy(checkpoint.config))
+        for key in path[:-1]:
+            level = level[key]
+        level.pop(path[-1], None)
+        level.update(instead)
+        return config
+
+    def rope(level: dict[str, Any], *path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        for key, value in level.items():
+            if isinstance(value, dict):
+                yield from rope(value, *path, key)
+            elif key not in ("rope_type", "type"):
+                yield f"{'.'.join((*path, key))} = {_shown(value)}", without(*path, key)
+
+    nested = [key for key in ("rope_parameters", "rope_scaling") if isinstance(text.get(key), dict)]
+    found = [each for key in nested for each in rope(text[key], key)]
+    switches, sizes = list[tuple[str, dict[str, Any]]](), list[tuple[str, dict[str, Any]]]()
+    for key, value in (defaults | text).items():
+        if (
+            key not in defaults
+            or key in BOOKKEEPING
+            or key.endswith("_id")
+            or key.startswith(("_", "output_", "return_", "init"))
+        ):
+            continue
+        named = f"{key} = {_shown(value)}"
+        if isinstance(value, bool):
+            switches.append((named, without(key, **{key: not value})))
+        elif "window" in key and type(value) is int:
+            found[:0] = [(named, without(key, **{key: size})) for size in (2**20, None)]
+        elif value != defaults[key]:
+            (sizes if type(value) is int else found).append((named, without(key)))
+    derived = [key for key, value in text.items() if isinstance(value, list) and key in defaults.keys() - BOOKKEEPING]
+    for named, config in [*found, *switches, *sizes]:  # a list for each layer is made from such settings, and saved
+        level = text_level(config := copy.deepcopy(config))
+        if [level.pop(key) for key in derived if key in level] and re.search("window|interval|pattern|step", named):
+            found.append((named, config))
+    switches.sort(key=lambda each: each[0].endswith(json.dumps(defaults[each[0].partition(" ")[0]])))
+    return [each for each in (*found, *switches, *sizes) if _is_small(replace(checkpoint, config=each[1]), checkpoint)]
+
+
+def _shown(value: Any) -> str:
+    return text if len(text := json.dumps(value, default=str)) <= 60 else f"{text[:57]}..."
+
+
+def _is_small(changed: Checkpoint, original: Checkpoint) -> bool:
+    """A default size is the published model's."""
+    counts = [
+        sum(p.numel() for p in m.parameters()) if (m := modeling.skeleton(each)) else 0 for each in (changed, original)
+    ]
+    return 0 < counts[0] <= 2 * counts[1]
