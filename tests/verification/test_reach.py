@@ -8,6 +8,8 @@ import portkit
 from tests.inputs import reported
 from tests.support import edit_json, failed, setting
 
+WRONG = ["settings", "metadata"]  # to be skipped, for a file that is wrong on purpose
+
 
 def gemma2(folder, **settings):
     torch.manual_seed(0)
@@ -32,8 +34,8 @@ def test_a_window_that_the_file_lacks_fails(within_reach, convert, tmp_path, mon
     folder = reported.save(
         tmp_path / "m", reported.tiny(tf.MistralConfig, sliding_window=1024, max_position_embeddings=4096)
     )
-    report = portkit.verify(convert(folder).path, source=folder)
-    assert failed(report) == {"settings", *["range"] * within_reach}
+    report = portkit.verify(convert(folder, without=["window_context"], skip_checks=WRONG).path, source=folder)
+    assert failed(report) == {"settings", "metadata", *["range"] * within_reach}
     assert "sliding window is missing, and the config says 1024" in report["settings"].detail
     assert ("would take too long" in report["range"].detail) != within_reach
 
@@ -58,10 +60,11 @@ def test_far_positions_show_a_rope_that_short_texts_hide(convert, tmp_path):
 
 
 def test_the_first_layer_that_parts_is_named(convert, tmp_path):
-    """llama.cpp slides in every other layer, whatever the config says."""
+    """llama.cpp slides in every other layer, unless the file says otherwise."""
     kinds = ["sliding_attention", "full_attention", "full_attention", "full_attention"]
     folder = gemma2(tmp_path / "model", sliding_window=16, num_hidden_layers=4, layer_types=kinds)
-    check = portkit.verify(convert(folder).path, source=folder)["logits"]
+    wrong = convert(folder, without=["window_pattern"], skip_checks=WRONG).path
+    check = portkit.verify(wrong, source=folder)["logits"]
     errors = check.figures["layer_errors"]
     assert check.status == "failed" and "first part at layer 2" in check.detail and errors[1] < 1e-3 < 1e-2 < errors[2]
 

@@ -8,13 +8,22 @@ from portkit.checkpoint.read import WRAPPERS
 from portkit.errors import InputError
 from portkit.patching import moved as moved
 from portkit.patching import samples
-from portkit.patching.helpers import Metadata, editing_adapter, editing_hparams, editing_metadata, is_draft, renaming
+from portkit.patching.helpers import (
+    Metadata,
+    editing_adapter,
+    editing_hparams,
+    editing_metadata,
+    editing_settings,
+    is_draft,
+    renaming,
+)
 from portkit.patching.hooks import Filter, Item, Original, hooked
 from portkit.patching.patch import Backport, Ours, Patch, Pending, Submitted, always
 from portkit.patching.session import Upstream, current, stand_aside
 from portkit.patching.trials import Sample, weight
 from portkit.tokenization import sentencepiece, splitting, templates
 from portkit.tokenization.vocabulary import Vocabulary
+from portkit.upstream import quirks
 
 __all__ = [
     "OTHER_TOWERS",
@@ -38,12 +47,14 @@ __all__ = [
     "editing_adapter",
     "editing_hparams",
     "editing_metadata",
+    "editing_settings",
     "has_nvfp4",
     "hooked",
     "is_draft",
     "pairs",
     "pattern_value",
     "quantized_modules",
+    "quirks",
     "renaming",
     "samples",
     "sentencepiece",

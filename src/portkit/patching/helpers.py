@@ -17,6 +17,15 @@ class Metadata(MutableMapping[str, Any]):
         self.writer = writer
         self.changed = False
 
+    @property
+    def architecture(self) -> str:
+        return str(self.writer.arch)
+
+    @property
+    def layers(self) -> int:
+        """Without the draft layers."""
+        return int(self.get("{arch}.block_count", 0) - self.get("{arch}.nextn_predict_layers", 0))
+
     def __getitem__(self, key: str) -> Any:
         return self.writer.kv_data[0][key.format(arch=self.writer.arch)].value
 
@@ -36,6 +45,11 @@ class Metadata(MutableMapping[str, Any]):
     def __delitem__(self, key: str) -> None:
         del self.writer.kv_data[0][key.format(arch=self.writer.arch)]
         self.changed = True
+
+    def replace(self, key: str, value: Any) -> None:
+        """Set a key whose GGUF type may change."""
+        self.pop(key, None)
+        self[key] = value
 
     def shape(self, tensor: str) -> tuple[int, ...] | None:
         """Of a tensor that is about to be written, in torch's order."""
@@ -64,6 +78,20 @@ def editing_metadata(edit: Callable[[Metadata], None]) -> dict[str, Hook]:
             stand_aside()
 
     return {"TextModel.prepare_metadata": prepare_metadata}
+
+
+def editing_settings(edit: Callable[[Metadata], None]) -> dict[str, Hook]:
+    """Call `edit` once upstream has set a language model's tensors and settings, and before its vocabulary."""
+
+    def prepare_metadata(original: Original, model: Any, vocab_only: bool) -> None:
+        original(vocab_only=vocab_only)
+        metadata = Metadata(model.gguf_writer)
+        if isinstance(model, current().upstream["TextModel"]) and not vocab_only:
+            edit(metadata)
+        if not metadata.changed:
+            stand_aside()
+
+    return {"ModelBase.prepare_metadata": prepare_metadata}
 
 
 def editing_hparams(model_class: str, edit: Callable[[dict[str, Any]], None]) -> dict[str, Hook]:

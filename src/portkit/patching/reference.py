@@ -1,6 +1,16 @@
 """transformers' and peft's view of a checkpoint, for hooks. It loads torch, so import it inside the hook."""
 
 from portkit.reference.adapter_fit import expert_parameter, pattern_keys
-from portkit.reference.modeling import name_of, short, skeleton
+from portkit.reference.effective import setting, windowed_layers
+from portkit.reference.modeling import attention_window, name_of, short, skeleton
 
-__all__ = ["expert_parameter", "name_of", "pattern_keys", "short", "skeleton"]
+__all__ = [
+    "attention_window",
+    "expert_parameter",
+    "name_of",
+    "pattern_keys",
+    "setting",
+    "short",
+    "skeleton",
+    "windowed_layers",
+]

@@ -17,6 +17,48 @@ DIRECT = re.compile(
     r"|mistral.?(large)?4|plm|xing.*"
 )
 DIRECT_STILL_ADAPTED = re.compile(r"ffn_(gate|up|down)_(exps|shexp)")
+# Upstream's converter can write a window for these, and their graphs have none.
+DROPS_WINDOW = ("phi3", "phimoe", "deepseek2", "deepseek2-ocr", "deepseek32", "glm-dsa", "hy_v4", "xing4_0")
+FIXED_WINDOW = {"llama4": 8192, "smallthinker": 4096}
+# These have a window at exactly this depth. With one, their other layers don't rotate.
+WINDOW_AT_DEPTH = {"exaone4": 64}
+# Where the file has no list of sliding layers, the last of every so many is full; in FULL_FIRST, the first.
+WINDOW_PERIOD = {
+    **dict.fromkeys(("gemma2", "gpt-oss"), 2),
+    "modern-bert": 3,
+    **dict.fromkeys(("afmoe", "cohere2", "cohere2moe", "exaone-moe", "exaone4", "laguna", "limite", "llama4"), 4),
+    **dict.fromkeys(("mellum", "muse-glimmer", "olmo2", "smallthinker"), 4),
+    **dict.fromkeys(("gemma3n", "ricursive"), 5),
+    **dict.fromkeys(("gemma-embedding", "gemma-embedding2", "gemma3"), 6),
+    "plamo3": 8,
+}
+FULL_FIRST = ("cohere2moe", "laguna", "modern-bert", "smallthinker")
+OPTIONAL_WINDOW = ("afmoe", "gemma3", "laguna", "mellum", "modern-bert", "olmo2", "plamo3")  # 0 switches it off
+SLIDES_ONLY_BY_MASK = ("gemma2", "gpt-oss", "llama4")  # in the others, a layer's kind also decides its rope
+
+
+def runtime_window(architecture: str, layers: int, stated: int | None) -> int:
+    """The window or chunk that the runtime gives some layers, or 0. `stated` is the file's."""
+    if architecture in DROPS_WINDOW or layers != WINDOW_AT_DEPTH.get(architecture, layers):
+        return 0
+    if stated is None:
+        return FIXED_WINDOW["llama4"] if architecture == "llama4" else 0
+    return stated and FIXED_WINDOW.get(architecture, stated)
+
+
+def safe_context(wanted: int, used: int) -> int | None:
+    """Up to this length, two different windows give the same results. 0 is no window."""
+    return None if wanted == used else min(size for size in (wanted, used) if size)
+
+
+def sliding_layers(architecture: str, layers: int, stated: int | list[bool] | None) -> list[bool] | None:
+    """Which layers the runtime gives its window, given the file's pattern. None if it takes no such pattern."""
+    if architecture not in WINDOW_PERIOD:
+        return None
+    if isinstance(stated, list):
+        return stated
+    period = WINDOW_PERIOD[architecture] if stated is None else stated
+    return [not period or (layer + (architecture not in FULL_FIRST)) % period != 0 for layer in range(layers)]
 
 
 def attention_scalar(architecture: str, layers: int, width: int, heads: int, head_size: int) -> int | None:

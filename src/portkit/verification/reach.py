@@ -5,6 +5,7 @@ from itertools import cycle, islice
 
 from portkit.gguf_file.model import Model
 from portkit.verification.evaluation import Passages
+from portkit.verification.settings import is_capped
 from portkit.verification.standards import Outline
 
 SCORED = 64  # positions at a passage's end
@@ -24,6 +25,8 @@ class Reach:
 def reach(model: Model, outline: Outline, parameters: int, ids: list[int], bos: int | None, short: int) -> Reach:
     settings, long, beyond = outline.settings, None, ""
     limit = settings.context_length or model.header.setting("context_length") or short
+    if is_capped(model.header, settings):
+        limit = model.header.setting("context_length")
     # The file's own window counts too, since the source may have none.
     windows = [
         size

@@ -6,6 +6,7 @@ from typing import Any
 from portkit.checkpoint import Checkpoint
 from portkit.findings import FAILED, NOT_RUN, PASSED
 from portkit.gguf_file.header import Header
+from portkit.upstream import quirks
 from portkit.verification.oracle import Settings
 from portkit.verification.report import Check
 
@@ -70,6 +71,15 @@ def expect_settings(checkpoint: Checkpoint, defaults: dict[str, Any], window: in
     )
 
 
+def is_capped(header: Header, expected: Settings) -> bool:
+    """Whether the file's context ends just where the runtime's window would start to differ from the source's."""
+    layers = (header.setting("block_count") or 0) - (header.setting("nextn_predict_layers") or 0)
+    name = str(header.metadata.get("general.architecture"))
+    used = quirks.runtime_window(name, layers, header.setting("attention.sliding_window"))
+    safe = expected.window and quirks.safe_context(expected.window, used)
+    return bool(safe and header.setting("context_length") == safe < (expected.context_length or math.inf))
+
+
 def check_settings(header: Header, expected: Settings, window: int | None) -> Check:
     """`window` is the one that the runtime uses, if it tells: for some architectures it doesn't follow the file."""
     epsilon = header.setting("attention.layer_norm_rms_epsilon") or header.setting("attention.layer_norm_epsilon")
@@ -81,7 +91,9 @@ def check_settings(header: Header, expected: Settings, window: int | None) -> Ch
     }
     if window is None:
         window = header.setting("attention.sliding_window")
-    if expected.window and window is not None:
+    if is_capped(header, expected):
+        compared["context length"] = (header.setting("context_length"),) * 2
+    elif expected.window and window is not None:
         compared["sliding window"] = (window or None, expected.window)
     stated = {name: (header.setting(name), wanted) for name, wanted in expected.others.items()}
     compared |= {name: pair for name, pair in stated.items() if isinstance(pair[0], (int, float))}
