@@ -48,4 +48,10 @@ def fixed(upstream: Upstream) -> bool:
     return 2048 in (written.get(CONTEXT), written.get("{arch}.attention.sliding_window"))
 
 
-PATCH = Patch(status=Pending(), applies=is_whole_model, hooks=editing_settings(cap_context), fixed=fixed)
+PATCH = Patch(
+    status=Pending(),
+    applies=is_whole_model,
+    hooks=editing_settings(cap_context),
+    fixed=fixed,
+    after=["rope_magnitude"],  # which needs the whole context length
+)

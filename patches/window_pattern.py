@@ -58,4 +58,10 @@ def fixed(upstream: Upstream) -> bool:
     return all(follows(*family) for family in families.items())
 
 
-PATCH = Patch(status=Pending(), applies=orders_its_layers, hooks=editing_settings(write_pattern), fixed=fixed)
+PATCH = Patch(
+    status=Pending(),
+    applies=orders_its_layers,
+    hooks=editing_settings(write_pattern),
+    fixed=fixed,
+    after=["window_context"],  # which settles the context length; and the order of new keys reaches the bytes
+)

@@ -11,7 +11,7 @@ from portkit.checkpoint.static import unread
 from portkit.errors import some
 from portkit.findings import Findings
 from portkit.patching import Metadata
-from portkit.reference import modeling
+from portkit.reference import effective, modeling
 from portkit.upstream import quirks
 
 CHECKS = ("settings", "head", "metadata")
@@ -37,6 +37,7 @@ def check_plan(model: Any, writer: Any, checkpoint: Checkpoint, part: str | None
     _check_agreement(metadata, shapes, findings)
     _check_head(checkpoint, shapes, findings)
     defaults = modeling.default_settings(checkpoint)
+    _check_backbone(checkpoint, metadata, defaults, findings)
     for key, value, assumed in _ignored_settings(model, metadata, shapes, checkpoint, defaults):
         findings.refuse(
             f"config.json sets {key} to {value}, but llama.cpp's {writer.arch} would silently use {assumed}. "
@@ -90,10 +91,23 @@ def _check_head(checkpoint: Checkpoint, shapes: dict[str, Any], findings: Findin
         )
 
 
+def _check_backbone(checkpoint: Checkpoint, metadata: Metadata, defaults: dict[str, Any], findings: Findings) -> None:
+    """A decoder saved through AutoModel has lost its head. A model for embeddings needs none."""
+    embeds = "{arch}.pooling_type" in metadata or metadata.get("{arch}.attention.causal") is False
+    untied = (defaults | checkpoint.settings).get("tie_word_embeddings") is False
+    if untied and not embeds and not metadata.shape("output.weight") and effective.is_backbone(checkpoint):
+        findings.refuse(
+            f"lm_head.weight is missing: the checkpoint was saved as {checkpoint.architecture}, without its untied "
+            "head, and llama.cpp can't generate text without it. Save it through AutoModelForCausalLM. If it is only "
+            "for embeddings, override this.",
+            "head",
+        )
+
+
 def _ignored_settings(
     model: Any, metadata: Metadata, shapes: dict[str, Any], checkpoint: Checkpoint, defaults: dict[str, Any]
 ) -> list[tuple[str, Any, Any]]:
-    settings, ignored = checkpoint.settings, []
+    settings, ignored = checkpoint.settings, list[tuple[str, Any, Any]]()
     for key in (*ACTIVATION_KEYS, *UNRECORDED):
         value, assumed = settings.get(key), defaults.get(key)
         if not isinstance(value, (str, bool)) or assumed is None or _converter_reads(model, key):
@@ -106,6 +120,10 @@ def _ignored_settings(
         ignored.append(("the rope type", kind, "unscaled RoPE"))
     if str(settings.get("position_embedding_type")).startswith("relative_key"):
         ignored.append(("position_embedding_type", settings["position_embedding_type"], "absolute positions"))
+    normalises = quirks.NORMALISES_EXPERTS.get(metadata.architecture)
+    stated = (defaults | settings).get("norm_topk_prob") if "norm_topk_prob" in defaults else None
+    if None not in (normalises, stated) and bool(stated) != normalises and any("_exps" in name for name in shapes):
+        ignored.append(("norm_topk_prob", stated, normalises))
     if scalar := settings.get("query_pre_attn_scalar"):
         sizes = ("block_count", "embedding_length", "attention.head_count", "attention.key_length")
         used = quirks.attention_scalar(metadata.writer.arch, *(metadata.get(f"{{arch}}.{key}", 0) for key in sizes))

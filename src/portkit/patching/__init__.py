@@ -10,6 +10,7 @@ from portkit.patching import moved as moved
 from portkit.patching import samples
 from portkit.patching.helpers import (
     Metadata,
+    adding_tensors,
     editing_adapter,
     editing_hparams,
     editing_metadata,
@@ -42,6 +43,7 @@ __all__ = [
     "Submitted",
     "Upstream",
     "Vocabulary",
+    "adding_tensors",
     "always",
     "current",
     "editing_adapter",

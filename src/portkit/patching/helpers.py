@@ -1,7 +1,7 @@
 """Ready-made hooks for the commonest kinds of patch."""
 
 import re
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from portkit.checkpoint.stage import INDEX
@@ -51,6 +51,13 @@ class Metadata(MutableMapping[str, Any]):
         self.pop(key, None)
         self[key] = value
 
+    def add_vector(self, tensor: str, values: Sequence[float]) -> None:
+        """One more tensor, in F32."""
+        import numpy as np
+
+        self.writer.add_tensor(tensor, np.array(values, dtype=np.float32))
+        self.changed = True
+
     def shape(self, tensor: str) -> tuple[int, ...] | None:
         """Of a tensor that is about to be written, in torch's order."""
         return next((tuple(shard[tensor].shape) for shard in self.writer.tensors if tensor in shard), None)
@@ -92,6 +99,19 @@ def editing_settings(edit: Callable[[Metadata], None]) -> dict[str, Hook]:
             stand_aside()
 
     return {"ModelBase.prepare_metadata": prepare_metadata}
+
+
+def adding_tensors(make: Callable[[Any], Mapping[str, Callable[[], Any]]]) -> dict[str, Hook]:
+    """Show upstream more source tensors: those that `make` returns for its language model, as loaders by name."""
+
+    def prepare_tensors(original: Original, model: Any) -> None:
+        if isinstance(model, current().upstream["TextModel"]) and (more := make(model)):
+            model.model_tensors.update(more)
+        else:
+            stand_aside()
+        original()
+
+    return {"ModelBase.prepare_tensors": prepare_tensors}
 
 
 def editing_hparams(model_class: str, edit: Callable[[dict[str, Any]], None]) -> dict[str, Hook]:

@@ -70,6 +70,26 @@ def nemotron_h(**config: Any) -> Sample:
     return Sample({}, tensors).with_config(**SIZES | settings | config)
 
 
+def deepseek(**config: Any) -> Sample:
+    """DeepSeek V3 with a dense layer and one of experts. Each has just the weight that shows its kind."""
+    settings = {
+        "architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "num_hidden_layers": 2,
+        "first_k_dense_replace": 1, "n_routed_experts": EXPERTS, "num_experts_per_tok": 1, "n_group": 1,
+        "topk_group": 1, "moe_intermediate_size": WIDTH, "num_nextn_predict_layers": 0,
+    }  # fmt: skip
+    tensors = {
+        "model.layers.0.mlp.down_proj.weight": weight(WIDTH, WIDTH),
+        "model.layers.1.mlp.gate.weight": weight(EXPERTS, WIDTH),
+    }
+    return Sample({"config.json": SIZES | settings | config}, tensors)
+
+
+def mamba_hybrid(name: str, model_type: str, **config: Any) -> Sample:
+    """Of two layers, and without weights."""
+    mamba = {"mamba_n_heads": 2, "mamba_d_head": WIDTH, "mamba_d_state": 16, "mamba_n_groups": 1, "mamba_expand": 2}
+    return family(f"{name}ForCausalLM", model_type=model_type, num_hidden_layers=2, mamba_d_conv=4, **mamba, **config)
+
+
 def qwen3_5() -> Sample:
     """With one layer of linear attention and one draft layer, and without weights."""
     heads = {f"linear_num_{kind}_heads": 2 for kind in ("key", "value")}

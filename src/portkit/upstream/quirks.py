@@ -35,6 +35,40 @@ WINDOW_PERIOD = {
 FULL_FIRST = ("cohere2moe", "laguna", "modern-bert", "smallthinker")
 OPTIONAL_WINDOW = ("afmoe", "gemma3", "laguna", "mellum", "modern-bert", "olmo2", "plamo3")  # 0 switches it off
 SLIDES_ONLY_BY_MASK = ("gemma2", "gpt-oss", "llama4")  # in the others, a layer's kind also decides its rope
+# These don't fall back to the embeddings when the file has no output head.
+NEEDS_HEAD = re.compile(
+    r"apertus|arwkv7|baichuan|bailingmoe2?|dbrx|deepseek41?|dots1|flint|glm5-next|gpt-oss|gptneox|hy_v4|inkling2"
+    r"|internlm2|jais|kimi-(k31?|linear)|kolibri1|llada-moe|maion-coder|maple|mellum|mimo2|minimax-m[23]|mistral-large4"
+    r"|muse-(glimmer|spark)|nemotron|olmo[2e]|orion|phi2|phimoe|plamo|qwen|qwen2moe|rwkv(6|6qwen2|7)|stablelm|xverse"
+)
+# The tensors of each layer whose bias these insist on.
+NEEDS_BIASES = {"starcoder2": ("attn_output", "ffn_up", "ffn_down")}
+# From this layer on, these use an earlier layer's keys and values, and still insist on the layer's own tensors.
+SHARES_CACHE_FROM = {"gemma3n": 20}
+# These multiply each rope frequency's period by rope_freqs, or under longrope by rope_factors_long or _short.
+READS_ROPE_FREQS = re.compile(
+    r"apertus|arcee|cogvlm|deci|exaone(4|-moe)?|falcon-h1|granite(moe|hybrid|_swa)?|llada|llama4?|minicpm|mistral3"
+    r"|nanbeige|pangu-embedded|refact"
+)
+READS_LONGROPE = re.compile(r"apertus|deci|granite(moe|_swa)?|llama|minicpm3?|mistral3|pangu-embedded|phi3|refact")
+READS_YARN_BETAS = ("grok", "k2-horizon", "laguna", "mistral3")
+YARN_BETAS = (32.0, 1.0)  # what the others use. All of them round the ends of the ramp.
+# Without expert_gating_func, these take softmax or abort.
+NEEDS_GATING = ("deepseek2", "deepseek2-ocr", "dots1", "minimax-m2", "mistral4", "xing4_0")
+# Whether these normalise the weights of the chosen experts, whatever the file says.
+NORMALISES_EXPERTS = {"qwen2moe": False, "olmoe": False, "qwen3moe": True, "lfm2moe": True}
+
+
+def needs_gating(architecture: str, layers: int, tokens: int) -> bool:
+    """Whether the runtime must be told that a router is a sigmoid. It knows GLM 4.7 Flash by its sizes."""
+    return architecture in NEEDS_GATING and not (
+        architecture == "deepseek2" and layers in (47, 48) and tokens == 154880
+    )
+
+
+def needs_query_rank(architecture: str, layers: int, tokens: int) -> bool:
+    """Whether the runtime insists on q_lora_rank. It knows the models that have none by their sizes."""
+    return architecture in ("deepseek2", "mistral4") and layers not in (26, 27) and (layers, tokens) != (48, 128256)
 
 
 def runtime_window(architecture: str, layers: int, stated: int | None) -> int:
