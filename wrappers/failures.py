@@ -2,15 +2,25 @@
 
 import difflib
 import errno
+import json
+import linecache
 import re
 import traceback
 from pathlib import Path
 
+from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.adapter import MERGE
+from portkit.checkpoint.quantization import decoded_shapes
 from portkit.checkpoint.static import NO_VOCABULARY, has_vocabulary
 from portkit.errors import ConversionError, InputError, PortkitError, first_line
 from portkit.patching.session import Session
+from portkit.reference import modeling
+from portkit.reference.shapes import purpose
 from portkit.wrappers.job import Job
+
+QUOTED = re.compile(r"""["']([\w.]+)["']""")
+AT_FAULT = "transformers loads this model's config and weights, so they are not at fault."
+NEXT = "--verbose shows its log; RECIPE.md explains how to write a patch."
 
 
 def explain(error: BaseException, job: Job, session: Session, log: list[str]) -> PortkitError:
@@ -27,21 +37,64 @@ def explain(error: BaseException, job: Job, session: Session, log: list[str]) ->
     if not has_vocabulary(checkpoint) and any("vocab" in frame.name for frame in frames):
         return InputError(f"{checkpoint.source.label} {NO_VOCABULARY}")
     if text.startswith("Can not map tensor"):
-        cure = MERGE if checkpoint.adapter else "If the model doesn't need that tensor, save the weights without it."
+        cure = MERGE if checkpoint.adapter else _about_tensor(checkpoint, text.split("'")[1] if "'" in text else "")
         return InputError(f"{text}: llama.cpp's {checkpoint.architecture} has no place for it. {cure}")
     if isinstance(error, ImportError):
         return ConversionError(f"Converting this model needs another package: {text}. Install it with pip.")
     ours = [frame for frame in frames if Path(frame.filename).is_relative_to(session.upstream.root)]
     where = f" ({Path(ours[-1].filename).name}, line {ours[-1].lineno})" if ours else ""
     kind = "" if isinstance(error, SystemExit) else f"{type(error).__name__}: "
+    statement = _statement(ours[-1]) if ours else ""
     message = f"llama.cpp's converter failed with {kind}{text}{where}."
+    if isinstance(error, AssertionError) and not str(error) and statement:
+        condition = statement.removeprefix("assert ")
+        message = f"llama.cpp's converter failed with AssertionError{where}: it requires `{condition}`."
     if isinstance(error, NotImplementedError) and "uant" in text:
         return InputError(f"{message} Convert the original, unquantized checkpoint.")
     if isinstance(error, KeyError):
-        return ConversionError(f"{message} Check that config.json has that key; --verbose shows the log.")
+        return ConversionError(f"{message} {_about_key(checkpoint, text)}")
     if checkpoint.adapter:
         return ConversionError(f"{message} {MERGE}")
-    return ConversionError(f"{message} --verbose shows its log; RECIPE.md explains how to write a patch.")
+    named = [key for key in QUOTED.findall(statement) if key in checkpoint.settings]
+    if named:
+        message += f" config.json has {', '.join(f'{key} = {json.dumps(checkpoint.settings[key])}' for key in named)}."
+    return ConversionError(f"{message} {AT_FAULT + ' ' if _is_sound(checkpoint) else ''}{NEXT}")
+
+
+def _statement(frame: traceback.FrameSummary) -> str:
+    lines = range(frame.lineno or 0, (frame.end_lineno or frame.lineno or 0) + 1)
+    return " ".join(linecache.getline(frame.filename, number).strip() for number in lines)
+
+
+def _is_sound(checkpoint: Checkpoint) -> bool:
+    """Whether transformers builds the model, and finds a place for each tensor and a tensor for each place."""
+    try:
+        cls, config = modeling.model_class(checkpoint), modeling.load_config(modeling.raw_config(checkpoint))
+        report = modeling.load_weightless(cls, config, decoded_shapes(modeling.aligned(checkpoint)))[1]
+    except Exception:
+        return False
+    return not any(report[f"{fault}_keys"] for fault in ("missing", "unexpected", "mismatched"))
+
+
+def _about_tensor(checkpoint: Checkpoint, tensor: str) -> str:
+    if not (found := purpose(checkpoint, tensor)):
+        return "Whether the model needs it is not known, so don't drop it unless you know that it doesn't."
+    used, keys = found
+    if not used:
+        return "transformers ignores it too, so it is a leftover in the checkpoint: save the weights without it."
+    return f"The model needs it{f' ({keys})' if keys else ''}, so llama.cpp is at fault, and not the checkpoint."
+
+
+def _about_key(checkpoint: Checkpoint, text: str) -> str:
+    """Upstream may name several keys, of which it wants any one."""
+    keys, config = QUOTED.findall(text), json.dumps(checkpoint.config)
+    if keys and all(key in checkpoint.tensors or not key.isidentifier() for key in keys):
+        return NEXT  # a tensor or a token, and no setting
+    if present := [key for key in keys if f'"{key}":' in config]:
+        return f"config.json has {present[0]}, but the converter looks for it elsewhere: llama.cpp is at fault. {NEXT}"
+    if _is_sound(checkpoint):
+        return f"transformers loads this checkpoint without that key, so llama.cpp is at fault. {NEXT}"
+    return "config.json has no such key. Compare it with the config of the published model; --verbose shows the log."
 
 
 def _unknown_architecture(job: Job, session: Session) -> str:

@@ -59,6 +59,28 @@ def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = Fals
         _report_surplus(sorted(report["unexpected_keys"]), checkpoint, explain, findings)
 
 
+def purpose(checkpoint: Checkpoint, tensor: str) -> tuple[bool, str] | None:
+    """Whether transformers uses a stored tensor, and the settings that call for it. None if it can't tell."""
+    try:
+        cls, config = modeling.model_class(checkpoint), modeling.load_config(modeling.raw_config(checkpoint))
+        stored = decoded_shapes(modeling.aligned(checkpoint))
+        (name,) = (name for name in stored if modeling.short(name) == modeling.short(tensor))
+        # Loaded alone, it fills whatever is then not missing, however transformers renames it.
+        model, report = modeling.load_weightless(cls, config, {name: stored[name]})
+        expected = _shapes(model)
+        filled = sorted(expected.keys() - set(report["missing_keys"]) - _absent_anyway(cls, config, expected))
+    except Exception:
+        return None
+    if report["unexpected_keys"]:
+        return None if "auto_map" in checkpoint.config else (False, "")  # the checkpoint's own code may use it
+    return (True, _Explainer(checkpoint, cls, expected).keys(filled[0])) if filled else None
+
+
+def _absent_anyway(cls: Any, config: Any, expected: Shapes) -> set[str]:
+    """The tensors that transformers never reports as missing."""
+    return expected.keys() - set(modeling.load_weightless(cls, config, {"none": (1,)})[1]["missing_keys"])
+
+
 def _module(name: str) -> str:
     """The same for a checkpoint's name and the model's. A layer's experts count as one module."""
     return re.sub(r"\w+\.experts\..*", "experts", modeling.short(name))
@@ -91,12 +113,13 @@ class _Explainer:
     def _variants(self) -> Iterator[tuple[str, Shapes]]:
         deadline = time.monotonic() + SECONDS_TO_EXPLAIN
         for key, value in text_level(self.checkpoint.config).items():
-            if type(value) not in (int, bool) or key.endswith("_id") or key in LAYER_COUNTS:
+            numbers_layers = key.endswith("_layers") and isinstance(value, list) and bool(value)
+            if not (type(value) in (int, bool) or numbers_layers) or key.endswith("_id") or key in LAYER_COUNTS:
                 continue
             if time.monotonic() > deadline:
                 return
             raw = modeling.raw_config(self.checkpoint)
-            text_level(raw)[key] = (not value) if isinstance(value, bool) else 2 * value or 1
+            text_level(raw)[key] = [] if numbers_layers else (not value) if isinstance(value, bool) else 2 * value or 1
             with suppress(Exception):
                 yield key, _shapes(modeling.weightless(self.cls, modeling.load_config(raw)))
 
