@@ -124,6 +124,9 @@ def _ignored_settings(
     stated = (defaults | settings).get("norm_topk_prob") if "norm_topk_prob" in defaults else None
     if None not in (normalises, stated) and bool(stated) != normalises and any("_exps" in name for name in shapes):
         ignored.append(("norm_topk_prob", stated, normalises))
+    width = shapes.get("blk.0.ffn_up.weight", [math.inf])[0]
+    if width < quirks.LEAST_SPARSE_WIDTH.get(metadata.architecture, 0):
+        ignored.append(("intermediate_size", width, f"{width - 1} in the variance for activation_sparsity_pattern"))
     if scalar := settings.get("query_pre_attn_scalar"):
         sizes = ("block_count", "embedding_length", "attention.head_count", "attention.key_length")
         used = quirks.attention_scalar(metadata.writer.arch, *(metadata.get(f"{{arch}}.{key}", 0) for key in sizes))

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 
+import tokenizers
 import torch
 import transformers as tf
 
@@ -17,6 +18,8 @@ SIZES = dict(
     mamba_n_heads=8, mamba_d_head=16, mamba_d_state=16, mamba_chunk_size=32, query_pre_attn_scalar=16,
     vocab_size_per_layer_input=2000,
 )  # fmt: skip
+# Some families' converters look these up.
+NAMED = ["<unk>", "<s>", "</s>", "<|endoftext|>", "<|startoftext|>", "<|user|>", "<|observation|>", "[gMASK]"]
 S, F = "sliding_attention", "full_attention"
 
 
@@ -36,7 +39,16 @@ def build(folder, family, **settings):
         if tensor.is_floating_point() and (tensor.ndim < 2 or tensor.min() == tensor.max()):
             tensor += 0.15 * torch.randn_like(tensor)
     reported.save(folder, model.eval(), tokenizer)
+    if family in ("glm4_moe_lite", "param2moe", "solar_open"):
+        write_tokenizer_with(folder, NAMED)
     return model
+
+
+def write_tokenizer_with(folder, special):
+    bpe = tokenizers.ByteLevelBPETokenizer()
+    bpe.train_from_iterator(reported.prose(), SIZES["vocab_size"], special_tokens=special, show_progress=False)
+    backend = tokenizers.Tokenizer.from_str(bpe.to_str())
+    tf.TokenizersBackend(tokenizer_object=backend, bos_token="<s>", eos_token="</s>").save_pretrained(folder)
 
 
 def bos(model):

@@ -13,6 +13,7 @@ HYBRID = dict(layer_types=["mamba", "attention"], shared_intermediate_size=48)
 SHARING = dict(num_hidden_layers=30, num_kv_shared_layers=10, hidden_size_per_layer_input=256, sliding_window=16)
 LONGROPE = dict(rope_type="longrope", short_factor=[1 + i / 8 for i in range(8)], long_factor=[2.0] * 8, factor=2.0)
 KDA = dict(kda_layers=[1], full_attn_layers=[2], head_dim=16, num_heads=4, short_conv_kernel_size=4)
+PUBLISHED = dict(scoring_func="sigmoid", first_k_dense_replace=1)
 GEMMA4 = dict(layer_types=[families.S, families.F], global_head_dim=32, hidden_size_per_layer_input=16)
 
 
@@ -34,7 +35,9 @@ def case(patch, family, *, quick=False, **settings):
         case("expert_gating", "dots1", **MHA, n_shared_experts=2),
         case("expert_layers", "glm4_moe_lite", **MHA, rms_norm_eps=1e-6),
         case("falcon_multi_query", "falcon", quick=True),
-        case("final_softcap", "gemma4_text", **GEMMA4, initializer_range=0.6, tie_word_embeddings=False),
+        case(
+            "final_softcap", "gemma4_text", **GEMMA4, num_experts=None, initializer_range=0.4, tie_word_embeddings=False
+        ),
         case("glm_rotary_share", "solar_open", first_k_dense_replace=0, intermediate_size=128),
         case("granite_layer_kinds", "granitemoehybrid", **HYBRID, quick=True),
         case("granite_positions", "granitemoehybrid", **HYBRID, position_embedding_type="rope"),
@@ -46,7 +49,7 @@ def case(patch, family, *, quick=False, **settings):
         case("rope_frequencies", "granite", **rope(**LONGROPE, original_max_position_embeddings=256)),
         case("rope_magnitude", "llama", **rope(attention_factor=1.0), quick=True),
         case("rope_magnitude", "qwen2", **rope(mscale=2.0, mscale_all_dim=2.0)),
-        case("saved_names", "kimi_linear", **MHA, q_lora_rank=None, linear_attn_config=KDA, scoring_func="sigmoid"),
+        case("saved_names", "kimi_linear", **MHA, q_lora_rank=None, linear_attn_config=KDA, **PUBLISHED),
         case("saved_names", "param2moe"),
         case("architecture_case", "mpt", max_seq_len=512),
     ],
@@ -97,10 +100,12 @@ def test_a_backbone_without_its_untied_head_is_refused_by_name(convert, tmp_path
 @pytest.mark.sweep
 def test_layers_that_share_a_cache_get_stand_ins(convert, tmp_path):
     model = families.build(folder := tmp_path / "model", "gemma3n_text", **SHARING, initializer_range=0.05)
-    with torch.no_grad():  # thirty random layers of unscaled attention would amplify the runtime's rounding
+    with torch.no_grad():  # the runtime's sparsity divides by n - 1, which thirty wild, narrow layers would amplify
         for name, tensor in model.named_parameters():
             tensor *= 0.25 if name.endswith("q_norm.weight") or ("post_" in name and "norm" in name) else 1
     model.save_pretrained(folder)
     with pytest.raises((DoesNotRun, portkit.PortkitError)):
         mean_kl(convert(folder, without=["shared_cache_tensors"], skip_checks=WRONG).path, model, bos=1)
-    assert mean_kl(convert(folder).path, model, bos=1) <= 1e-4
+    with pytest.raises(portkit.InputError, match="sets intermediate_size to 128"):
+        convert(folder)
+    assert mean_kl(convert(folder, skip_checks=WRONG).path, model, bos=1) <= 1e-4

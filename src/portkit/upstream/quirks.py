@@ -45,6 +45,8 @@ NEEDS_HEAD = re.compile(
 NEEDS_BIASES = {"starcoder2": ("attn_output", "ffn_up", "ffn_down")}
 # From this layer on, these use an earlier layer's keys and values, and still insist on the layer's own tensors.
 SHARES_CACHE_FROM = {"gemma3n": 20}
+# Its sparse layers divide a variance by n - 1, where transformers has n. That shows in an MLP narrower than this.
+LEAST_SPARSE_WIDTH = {"gemma3n": 1024}
 # These multiply each rope frequency's period by rope_freqs, or under longrope by rope_factors_long or _short.
 READS_ROPE_FREQS = re.compile(
     r"apertus|arcee|cogvlm|deci|exaone(4|-moe)?|falcon-h1|granite(moe|hybrid|_swa)?|llada|llama4?|minicpm|mistral3"
