@@ -46,11 +46,14 @@ def explain(error: BaseException, job: Job, session: Session, log: list[str]) ->
     kind = "" if isinstance(error, SystemExit) else f"{type(error).__name__}: "
     statement = _statement(ours[-1]) if ours else ""
     message = f"llama.cpp's converter failed with {kind}{text}{where}."
-    if isinstance(error, AssertionError) and not str(error) and statement:
-        condition = statement.removeprefix("assert ")
+    # An assertion's own advice is untried, and some of it can't work under transformers 5.
+    if isinstance(error, AssertionError) and (not str(error) or "add_bos_token" in text) and statement:
+        condition = statement.removeprefix("assert ").removesuffix(f', "{error}"')
         message = f"llama.cpp's converter failed with AssertionError{where}: it requires `{condition}`."
     if isinstance(error, NotImplementedError) and "uant" in text:
         return InputError(f"{message} Convert the original, unquantized checkpoint.")
+    if isinstance(error, KeyError) and "tokenizer" in statement:
+        return ConversionError(f"{message} It insists on that token for this architecture, and the tokenizer lacks it.")
     if isinstance(error, KeyError):
         return ConversionError(f"{message} {_about_key(checkpoint, text)}")
     if checkpoint.adapter:
@@ -88,7 +91,7 @@ def _about_tensor(checkpoint: Checkpoint, tensor: str) -> str:
 def _about_key(checkpoint: Checkpoint, text: str) -> str:
     """Upstream may name several keys, of which it wants any one."""
     keys, config = QUOTED.findall(text), json.dumps(checkpoint.config)
-    if keys and all(key in checkpoint.tensors or not key.isidentifier() for key in keys):
+    if all(key in checkpoint.tensors or not key.isidentifier() for key in keys):
         return NEXT  # a tensor or a token, and no setting
     if present := [key for key in keys if f'"{key}":' in config]:
         return f"config.json has {present[0]}, but the converter looks for it elsewhere: llama.cpp is at fault. {NEXT}"
