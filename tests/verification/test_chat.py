@@ -50,7 +50,7 @@ def test_the_verdict(options, status, words, chatty, convert):
 
 def test_a_token_that_llama_cpp_does_not_pass_is_spelled_out(chatty, convert):
     folder = chatty(end="{{ pad_token }}")
-    report = portkit.verify(convert(folder, without=["template_tokens"]).path, source=folder)
+    report = portkit.verify(convert(folder, without=["tokenizer_templates"]).path, source=folder)
     assert failed(report) == {"chat"} and "pad_token" in report["chat"].detail
     mended = convert(folder, strict=True)
     chat = [{"role": "user", "content": "Hi"}]
@@ -60,7 +60,7 @@ def test_a_token_that_llama_cpp_does_not_pass_is_spelled_out(chatty, convert):
 
 @pytest.mark.parametrize("end", ["{{ eos_token }}", "{% set pad_token = 'x' %}{{ pad_token }}", "pad_token"])
 def test_a_template_that_needs_nothing_is_left_alone(end, chatty, convert):
-    assert "template_tokens" not in convert(chatty(end=end)).patches
+    assert "tokenizer_templates" not in convert(chatty(end=end)).patches
 
 
 @given(st.text('ab"\\\n%}{#é▁😀 '), st.sampled_from(["", "\n", "  {% if true %}\n{% endif %}"]))
