@@ -35,7 +35,7 @@ def make(tmp_path):
 @pytest.mark.parametrize(
     ("family", "settings", "words"),
     [
-        (tf.Qwen3MoeConfig, dict(EXPERTS, norm_topk_prob=False), "norm_topk_prob = false"),
+        (tf.OlmoeConfig, dict(EXPERTS, num_key_value_heads=4, clip_qkv=0.5), "clip_qkv = 0.5"),
         (tf.SmolLM3Config, dict(num_hidden_layers=4, no_rope_layer_interval=2, pad_token_id=0), "no_rope_layer"),
     ],
 )
@@ -88,7 +88,9 @@ def test_a_file_that_does_not_load_is_not_published(make, convert, tmp_path):
     with pytest.raises(portkit.InputError, match=r"can't load .* Qwen3ForCausalLM: .*wrong number of tensors"):
         convert(folder)
     assert not list(tmp_path.glob("out/*"))
-    assert convert(folder, skip_checks=["loads"]).manifest.checks["loads"].result == "failed"
+    for options in ({"skip_checks": ["loads"]}, {"without": ["rope_base"]}):
+        forced = convert(folder, **options)
+        assert forced.manifest.checks["loads"].result == "failed" and "can't load" in forced.warnings[0]
 
 
 def test_without_the_runtime_no_build_starts_and_the_command_is_named(good, tmp_path, monkeypatch):

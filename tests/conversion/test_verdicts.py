@@ -33,8 +33,8 @@ def crashing(llama):
 
 def test_the_manifest_and_the_closing_lines_name_what_did_not_run(good, convert, run, tmp_path):
     result = convert(good)
-    assert results(result, "passed").keys() == STATIC and all(results(result, "passed").values())
-    assert {"loads", "tokens", "logits"} <= results(result, "not run").keys()
+    assert results(result, "passed").keys() == STATIC | {"loads"} and all(results(result, "passed").values())
+    assert {"tokens", "logits"} <= results(result, "not run").keys()
     last = run("convert", good, "--outfile", tmp_path).out.splitlines()[-1]
     assert last.startswith("not run") and "logits" in last and "--verify" in last
 

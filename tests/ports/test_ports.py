@@ -61,7 +61,7 @@ def test_a_recipe_agrees_with_its_wrapper_and_its_lock(name):
         assert "real weights" in recipe
 
 
-@pytest.mark.parametrize("name", LOCKED)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.sweep] * ("410m" in name)) for name in LOCKED])
 def test_a_recipes_commands_give_the_locked_hash_under_both_transformers(
     name, run, tmp_path, monkeypatch, convert, transformers_4
 ):

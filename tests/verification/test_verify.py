@@ -56,7 +56,7 @@ def damage(good_gguf, spoil):
     return lambda edit: spoil(good_gguf, edit)
 
 
-@pytest.mark.parametrize(("repo", "outtype"), [(PYTHIA, "q4_k_m"), (GPT2, "bf16")])
+@pytest.mark.parametrize(("repo", "outtype"), [(PYTHIA, "q4_k_m"), pytest.param(GPT2, "bf16", marks=pytest.mark.sweep)])
 def test_right_files_of_real_models_pass(repo, outtype, convert):
     report = convert(published(repo), outtype=outtype, verify=True).report
     assert report.passed and report.complete

@@ -10,8 +10,9 @@ from portkit.conversion.miniature import Miniature
 from portkit.conversion.outtypes import CONVERTER_TYPES
 from portkit.conversion.quantize import link_finished
 from portkit.conversion.reading import Reading
+from portkit.errors import ConversionError
 from portkit.events import Reporter
-from portkit.findings import FAILED, LIMITED, Findings
+from portkit.findings import FAILED, LIMITED, Findings, Verdict
 from portkit.intake.options import PARTS, Options
 from portkit.system.workspace import workspace
 from portkit.upstream.build import PROBE, built
@@ -37,6 +38,15 @@ def runtime_for(checkpoint: Checkpoint, options: Options, reporter: Reporter) ->
     return "The runtime isn't built. `portkit upstream build` compiles it once, and then these always run."
 
 
+def _refuse(fault: str, cure: str, check: str, also: str, options: Options, findings: Findings) -> None:
+    """Whoever leaves a patch out has asked to see what upstream does without it."""
+    if options.without:
+        findings.record(check, Verdict(FAILED, fault))
+        findings.warn(f"{fault} (Going on, because of --without {options.without[0]}. Don't use this file.)")
+    else:
+        findings.refuse(f"{fault} {cure}", check, also)
+
+
 def try_miniature(checkpoint: Checkpoint, options: Options, tree: Path, findings: Findings, reporter: Reporter) -> None:
     if "miniature" in options.skip_checks:
         findings.not_run("It was left out with --skip-check.", "miniature")
@@ -44,7 +54,7 @@ def try_miniature(checkpoint: Checkpoint, options: Options, tree: Path, findings
         findings.not_run(runtime, "miniature")
     elif (verdict := Miniature(checkpoint, options, runtime, tree).verdict()).result == FAILED:
         cure = "If config.json is as the model was trained, llama.cpp can't run this model."
-        findings.refuse(f"{verdict.reason} {cure}", "miniature", also="settings")
+        _refuse(verdict.reason, cure, "miniature", "settings", options, findings)
     else:
         findings.record("miniature", verdict)
         if verdict.result == LIMITED:
@@ -58,6 +68,8 @@ def self_check(reading: Reading) -> None:
     if not options.quantizer and any(outtype not in CONVERTER_TYPES for outtype in types):
         open_runtime(options.runtime, reading.reporter)  # quantizing is about to build it anyway
     try_miniature(reading.source, options, reading.tree, reading.findings, reading.reporter)
+    if reading.request.proves and reading.findings.problems:  # as verifying would have ended, only sooner
+        raise ConversionError("\n".join(reading.findings.problems))
     reading.findings.raise_problems()
 
 
@@ -78,12 +90,9 @@ def check_loads(reading: Reading, artifact: Artifact) -> Artifact:
         # Speech codecs, draft models and the like, which are run by other programs or beside another model.
         findings.not_run(f"llama.cpp doesn't run this file by itself: {error}", "loads")
     elif error:
-        findings.refuse(
-            f"llama.cpp can't load what its converter makes of this {reading.checkpoint.architecture}: {error}. "
-            "It doesn't support this variant of the architecture.",
-            "loads",
-            also="metadata",
-        )
+        fault = f"llama.cpp can't load what its converter makes of this {reading.checkpoint.architecture}: {error}."
+        cure = "It doesn't support this variant of the architecture."
+        _refuse(fault, cure, "loads", "metadata", reading.options, findings)
         findings.raise_problems()
     else:
         findings.ran("loads")
