@@ -108,7 +108,8 @@ class Miniature:
             config, result = (shortened, result) if result and result.window == narrow.WINDOW else (config, None)
         result = result or self._try(config, outline)
         if result.result != PASSED:  # unless rounding chose other experts, or the runtime goes by their number
-            result = min(result, self._try(config, outline, seed=1), key=_Result.rank)
+            again = self._try(config, outline, seed=1)
+            result = again if again.result == PASSED else max(result, again, key=_Result.rank)
         if result.result == FAILED and narrow.with_few_experts(faithful) != faithful and not small:
             with suppress(_NoVerdict):
                 result = min(result, self._try(faithful, outline), key=_Result.rank)
