@@ -75,7 +75,7 @@ class _Observer:
         check_finite_metadata(writer, findings)
         if job.checkpoint.adapter:
             check_targets(writer, findings)
-        elif not self.plan and job.checked:
+        elif not self.plan and not job.consumer:
             check_plan(self.model, writer, job.checkpoint, job.options.asked.flag(*PARTS), findings)
         plan = tuple(
             PlannedFile(

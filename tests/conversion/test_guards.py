@@ -8,8 +8,7 @@ import transformers as tf
 
 import portkit
 from portkit.checkpoint import narrow
-from portkit.conversion import guards
-from portkit.conversion.miniature import Miniature
+from portkit.conversion import guards, miniature
 from portkit.upstream import build
 from tests.inputs import reported
 from tests.support import SMOL, edit_json, mean_kl, published
@@ -52,7 +51,7 @@ def test_a_setting_that_llama_cpp_ignores_is_named_and_nothing_is_written(family
 def test_a_verdict_is_remembered_until_the_config_changes(make, tmp_path, monkeypatch):
     folder, _ = make(tf.Qwen3MoeConfig, **EXPERTS, norm_topk_prob=True)
     first = portkit.convert(folder, outfile=tmp_path).manifest.checks["miniature"]
-    monkeypatch.setattr(Miniature, "_judge", lambda _: pytest.fail("it ran again"))
+    monkeypatch.setattr(miniature, "_judge", lambda _: pytest.fail("it ran again"))
     assert first.result == "passed" and portkit.convert(folder, outfile=tmp_path).manifest.checks["miniature"] == first
     edit_json(folder / "config.json", norm_topk_prob=False)
     with pytest.raises(pytest.fail.Exception):

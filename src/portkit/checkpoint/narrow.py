@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from portkit.checkpoint.model import text_level
+from portkit.checkpoint.model import Checkpoint, text_level
 from portkit.checkpoint.static import EXPERT_COUNTS
 
 WIDTHS = ("hidden_size", "n_embd", "d_model", "n_embed")
@@ -21,6 +21,7 @@ INNER = re.compile(r"intermediate_size|ffn_\w*(size|dim)|n_inner|ff_dim")
 DEPTHS = ("num_hidden_layers", "depth", "num_layers", "encoder_layers")
 WINDOWS = ("sliding_window", "attention_chunk_size")
 WIDTH, EXPERTS, WINDOW = 128, 8, 16
+SMALL = 2 * 10**7  # parameters, up to which nothing needs narrowing
 
 
 def _change(settings: dict[str, Any], chosen: Callable[[str], object], change: Callable[[int], int]) -> None:
@@ -32,6 +33,13 @@ def _change(settings: dict[str, Any], chosen: Callable[[str], object], change: C
         return change(value) if type(value) is int and value > 0 else value
 
     settings.update({key: changed(value) for key, value in settings.items() if chosen(key)})
+
+
+def miniatures(config: dict[str, Any], checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config to try, and the same with all its experts. A small checkpoint is its own miniature."""
+    if 0 < sum(tensor.count for tensor in checkpoint.tensors.values()) <= SMALL:
+        return config, config
+    return with_few_experts(faithful := narrowed(config)), faithful
 
 
 def narrowed(config: dict[str, Any]) -> dict[str, Any]:
@@ -83,4 +91,19 @@ def with_short_window(config: dict[str, Any], window: int) -> dict[str, Any]:
     """So that a short text reaches past it."""
     text = text_level(config := copy.deepcopy(config))
     _change(text, lambda key: key in WINDOWS and text[key] == window, lambda _: WINDOW)
+    return config
+
+
+def with_settings(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The names have dots where they are nested. `...` takes a setting out."""
+    text = text_level(config := copy.deepcopy(config))
+    for name, value in settings.items():
+        *path, key = name.split(".")
+        if path[:1] == ["rope_parameters"] and path[0] not in text:  # the older dialect
+            path = ["rope_scaling"] if key in (text.get("rope_scaling") or ()) else []
+        for level in (text, config) if key == "tie_word_embeddings" else (text,):
+            for step in path:
+                level = level.setdefault(step, {})
+            level.pop(key, None)
+            level.update({} if value is ... else {key: copy.deepcopy(value)})
     return config

@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from portkit.checkpoint import Checkpoint
+from portkit.conversion import miniature
 from portkit.conversion.artifact import Artifact
-from portkit.conversion.miniature import Miniature
 from portkit.conversion.outtypes import CONVERTER_TYPES
 from portkit.conversion.quantize import link_finished
 from portkit.conversion.reading import Reading
+from portkit.conversion.workbench import Workbench
 from portkit.errors import ConversionError
 from portkit.events import Reporter
 from portkit.findings import FAILED, LIMITED, Findings, Verdict
@@ -52,7 +53,7 @@ def try_miniature(checkpoint: Checkpoint, options: Options, tree: Path, findings
         findings.not_run("It was left out with --skip-check.", "miniature")
     elif isinstance(runtime := runtime_for(checkpoint, options, reporter), str):
         findings.not_run(runtime, "miniature")
-    elif (verdict := Miniature(checkpoint, options, runtime, tree).verdict()).result == FAILED:
+    elif (verdict := miniature.verdict(Workbench(checkpoint, options, runtime, tree))).result == FAILED:
         cure = "If config.json is as the model was trained, llama.cpp can't run this model."
         _refuse(verdict.reason, cure, "miniature", "settings", options, findings)
     else:

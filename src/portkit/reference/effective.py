@@ -1,14 +1,26 @@
 """The settings that transformers runs a checkpoint with, whether or not config.json states them. For workers only."""
 
 import inspect
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import transformers
 
 from portkit.checkpoint import Checkpoint
 from portkit.reference import modeling
+from portkit.upstream.atlas import DEPTH, HEAD_SIZE, Flat
 
 BESIDE_ROPE = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+ENDLESS = 3e38  # JSON has no infinity
+# Keys that say how a model is saved, trained or sampled.
+BOOKKEEPING = re.compile(
+    r"^(_|output_(att|hid|rou)|return_|init|id2label|label2id|problem_type|chunk_size_feed|is_encoder_decoder)"
+    r"|^(architectures|model_type|transformers_version|(torch_)?dtype|use_cache|auto_map|name_or_path)$"
+    r"|_ids?$|_token_index$|drop|initializer|loss|jitter|noise|^summary_|kernels$|logits_to_keep|pretraining_tp"
+)
 
 
 def setting(checkpoint: Checkpoint, key: str) -> Any:
@@ -49,3 +61,40 @@ def is_backbone(checkpoint: Checkpoint) -> bool:
     if not checkpoint.architecture.endswith("Model"):
         return False
     return f"{checkpoint.architecture.removesuffix('Model')}ForCausalLM" in transformers.__all__
+
+
+def flat(checkpoint: Checkpoint) -> tuple[str, Flat]:
+    """The language model's model_type and settings, in transformers 5's words. Empty if it doesn't know them."""
+    try:
+        whole = modeling.load_config(modeling.raw_config(checkpoint))
+        config = whole.get_text_config()
+        settings = config.to_dict()
+    except Exception:
+        return "", {}
+    if (tied := getattr(whole, "tie_word_embeddings", None)) is not None:
+        settings["tie_word_embeddings"] = tied
+    if "rope_theta" in settings and "rope_parameters" not in settings:  # transformers 4
+        settings["rope_parameters"] = settings.pop("rope_scaling", None) or {"rope_type": "default"}
+        settings["rope_parameters"] |= {key: settings.pop(key) for key in BESIDE_ROPE if key in settings}
+    found = dict(_leaves(settings, "")) | {DEPTH: getattr(config, DEPTH, 0)}
+    with suppress(AttributeError, TypeError, ZeroDivisionError):
+        found[HEAD_SIZE] = config.hidden_size // config.num_attention_heads
+        found["head_dim"] = found.get("head_dim") or found[HEAD_SIZE]
+    return config.model_type, found
+
+
+def _leaves(level: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    if kind := level.get("rope_type", level.get("type") if prefix.startswith("rope") else None):
+        stated = {key: value for key, value in level.items() if key != "type" and value is not None}
+        level = (YARN if kind == "yarn" else {}) | stated | {"rope_type": kind}
+    for key, value in level.items():
+        if isinstance(value, dict) and not BOOKKEEPING.search(str(key)):
+            yield from _leaves(value, f"{prefix}{key}.")
+        elif not BOOKKEEPING.search(str(key)):
+            yield prefix + str(key), _finite(value)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return list(map(_finite, value))
+    return min(value, ENDLESS) if isinstance(value, float) else value

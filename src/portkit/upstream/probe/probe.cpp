@@ -8,6 +8,7 @@
 #include "chat.h"
 #include "common.h"
 #include "json.h"
+#include "llama-ext.h"
 #include "llama.h"
 
 #include <algorithm>
@@ -177,6 +178,20 @@ static json run(llama_context * context, Watcher & watcher, const json & asked) 
     return json{{"rotated", watcher.rotated}, {"layers", watcher.seen_layers}, {"operations", watcher.operations}};
 }
 
+// The tensors that the graph for a token takes from outside, an adapter's among them. No weight is read.
+static std::set<std::string> leaves(llama_context * context) {
+    std::set<std::string> names;
+    ggml_cgraph *         graph = llama_graph_reserve(context, 1, 1, 1);
+    for (int i = 0; graph && i < ggml_graph_n_nodes(graph); i++) {
+        for (const ggml_tensor * source : ggml_graph_node(graph, i)->src) {
+            if (source && source->op == GGML_OP_NONE) {
+                names.insert(source->name);
+            }
+        }
+    }
+    return names;
+}
+
 template <typename Answer> static json each(const json & questions, Answer answer) {
     json answers = json::array();
     for (size_t i = 0; i < questions.size(); i++) {
@@ -234,6 +249,9 @@ int main(int argc, char ** argv) {
             common_set_adapter_lora(context.get(), params.lora_adapters);
             answer["loaded"] = true;
             save();  // a graph that is wrong may abort the program
+            if (request.value("leaves", false)) {
+                answer["leaves"] = leaves(context.get());
+            }
             answer["runs"] = each(request.at("runs"), [&](const json & asked) { return run(context.get(), watcher, asked); });
         }
     } catch (const std::exception & error) {
