@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Packages are installed uncompiled, so with this set every run would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo quick test sweep lowest lint bench
+.PHONY: install demo quick test sweep lowest lint bench atlas
 
 install: .venv/installed
 	@$(BIN)/portkit upstream sync >/dev/null
@@ -57,6 +57,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+atlas: install
+	$(BIN)/portkit upstream atlas --write $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -1,22 +1,29 @@
 """Without `partial_rotary_factor`, upstream rotates half a head in GLM's kin, where transformers may rotate all."""
 
-from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, current, editing_settings, samples
+from typing import Any
 
-KEY = "{arch}.rope.dimension_count"
+from portkit.patching import Checkpoint, Original, Patch, Pending, Upstream, current, samples, stand_aside
+
+KEY, SHARE = "{arch}.rope.dimension_count", "partial_rotary_factor"
 
 
 def states_no_share(checkpoint: Checkpoint) -> bool:
-    stated = "partial_rotary_factor" in checkpoint.settings or "partial_rotary_factor" in checkpoint.rope
-    return not stated and not checkpoint.adapter and "n_routed_experts" in checkpoint.settings
+    kin = checkpoint.model_type.startswith("glm") or "n_routed_experts" in checkpoint.settings
+    return kin and SHARE not in checkpoint.settings and SHARE not in checkpoint.rope
 
 
-def rotate_as_transformers(metadata: Metadata) -> None:
+def rotate_as_transformers(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     from portkit.patching import reference
 
-    if metadata.architecture == "glm4moe" and (model := reference.skeleton(current().checkpoint)):
-        sizes = {2 * len(table) for name, table in model.named_buffers() if name.endswith("rotary_emb.inv_freq")}
-        if len(sizes) == 1:
-            metadata[KEY] = sizes.pop()
+    original(*args, **kwargs)
+    checkpoint = current().checkpoint
+    assumes_half = model.model_arch.name in ("GLM4", "GLM4_MOE") and SHARE not in model.rope_parameters
+    if assumes_half and (source := reference.skeleton(checkpoint)):
+        sizes = {2 * len(table) for name, table in source.named_buffers() if name.endswith("rotary_emb.inv_freq")}
+        if reference.implied(checkpoint, "head_dim") in sizes:
+            model.rope_parameters[SHARE] = 1.0
+            return
+    stand_aside()
 
 
 def fixed(upstream: Upstream) -> bool:
@@ -26,4 +33,6 @@ def fixed(upstream: Upstream) -> bool:
     return sample.convert(upstream).metadata.get(KEY) == samples.SIZES["head_dim"]
 
 
-PATCH = Patch(status=Pending(), applies=states_no_share, hooks=editing_settings(rotate_as_transformers), fixed=fixed)
+PATCH = Patch(
+    status=Pending(), applies=states_no_share, hooks={"TextModel.__init__": rotate_as_transformers}, fixed=fixed
+)

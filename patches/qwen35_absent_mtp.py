@@ -6,7 +6,7 @@ from portkit.patching import Checkpoint, Original, Patch, Pending, Upstream
 
 
 def lacks_draft_layers(checkpoint: Checkpoint) -> bool:
-    family = checkpoint.model_type.startswith(("qwen3_5", "qwen3_next"))
+    family = checkpoint.model_type.startswith(("qwen3_5", "qwen3_next", "qwen4_exp"))
     return family and (bool(checkpoint.adapter) or not any("mtp." in name for name in checkpoint.tensors))
 
 

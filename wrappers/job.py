@@ -9,6 +9,7 @@ from typing import Any
 from portkit.checkpoint import Checkpoint
 from portkit.gguf_file.scan import Scan
 from portkit.intake.options import Options
+from portkit.patching.registry import all_patches
 
 PART = ".part"
 
@@ -48,6 +49,7 @@ class Job:
     options: Options
     then_bits: float = 0  # bits a weight of a second file that will be made from this one
     miniature: bool = False  # it has no tokenizer, and the runtime is its judge
+    by_atlas: bool = False  # no miniature of it has run
     consumer: Callable[[Iterator[memoryview]], Any] | None = None  # it gets each file's bytes, and nothing is stored
 
     @property
@@ -57,6 +59,12 @@ class Job:
     @property
     def checked(self) -> bool:
         return not self.consumer and not self.miniature
+
+    @property
+    def excuse(self) -> str | None:
+        """Why a check that doesn't ask the runtime may only warn. It can't know what a port's own patch mends."""
+        own = next((name for name in self.patches if name not in all_patches()), None)
+        return self.options.excuse or (own and f"the port's own patch {own}. Prove the file with --verify")
 
     @property
     def plan_only(self) -> bool:

@@ -17,7 +17,7 @@ from portkit.checkpoint.static import unread
 from portkit.checkpoint.values import check_zeros
 from portkit.errors import InputError, PortkitError
 from portkit.fast.belt import Belt
-from portkit.findings import Findings
+from portkit.findings import LIMITED, Findings
 from portkit.intake.options import PARTS
 from portkit.patching import Metadata, Original, hooked
 from portkit.patching.registry import all_patches
@@ -29,6 +29,7 @@ from portkit.system.machine import require_disk, yield_to_others
 from portkit.worker import inside
 from portkit.wrappers import failures, vendor
 from portkit.wrappers.job import PART, Job, Outcome, PlannedFile, PlannedTensor
+from portkit.wrappers.leftovers import Ledger, check_leftovers
 from portkit.wrappers.plan import check_finite_metadata, check_plan, check_targets
 from portkit.wrappers.sink import Outlet, Sink
 
@@ -55,6 +56,7 @@ class _Observer:
     def __init__(self, job: Job, session: Session) -> None:
         self.job, self.session = job, session
         self.model: Any = None
+        self.ledger = Ledger(session.upstream)
         self.plan: tuple[PlannedFile, ...] = ()
         self.belt, self.sinks = Belt(partial(inside.send, "wrote")), list[Outlet]()
 
@@ -89,6 +91,7 @@ class _Observer:
                 zip(writer.format_shard_names(path or writer.path), writer.tensors, strict=True)
             )
         )
+        self.ledger.take(*(info.tensor for shard in writer.tensors for info in shard.values()))
         self.plan += plan  # a few models write companion files
         findings.raise_problems()
         if job.plan_only:
@@ -132,6 +135,7 @@ def convert(job: Job) -> Outcome:
         patches = all_patches(options.wrapper)
         writer = upstream["gguf.GGUFWriter"]
         with (
+            observer.ledger.kept(),
             installed([patches[name] for name in job.patches], session, patches),
             hooked(upstream["ModelBase"], "__init__", observer.keep_model),
             hooked(writer, "format_shard_names", observer.name_as_unfinished),
@@ -147,6 +151,9 @@ def convert(job: Job) -> Outcome:
                 if not isinstance(error, SystemExit) or error.code:
                     findings.raise_problems()
                     raise failures.explain(error, job, session, log.lines) from error
+        if job.checked and observer.sinks and not checkpoint.adapter:
+            check_leftovers(observer.ledger, job, findings)
+            findings.raise_problems()
     fired = tuple(name for name in job.patches if session.calls[name] > 0)
     return Outcome(
         observer.plan,
@@ -186,6 +193,20 @@ def _check_source(job: Job, session: Session) -> None:
         check_shapes(checkpoint, findings, towers="mmproj" in job.options.asked)
         if not checkpoint.hollow:
             check_zeros(checkpoint, findings)
+        if job.by_atlas and not findings.problems:
+            _check_by_atlas(job, findings)
+
+
+def _check_by_atlas(job: Job, findings: Findings) -> None:
+    from portkit.verification import known
+
+    for verdict in known.verdicts(job.checkpoint):
+        if verdict.result == LIMITED:
+            findings.record("settings", verdict)
+            findings.warn(f"{verdict.reason} The difference is small, and llama.cpp's own.")
+        else:
+            cure = "If config.json is as the model was trained, llama.cpp can't run this model."
+            findings.refuse_unless(job.excuse, verdict.reason, cure, "settings", "miniature")
 
 
 def _run_script(job: Job) -> None:

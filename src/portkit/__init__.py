@@ -1,5 +1,6 @@
 """Convert Hugging Face checkpoints to GGUF: right, proven right, and the same every time."""
 
+from portkit.atlas.catalogue import Architecture, architectures
 from portkit.conversion.api import convert, convert_lora
 from portkit.conversion.artifact import Conversion
 from portkit.conversion.inspection import Inspection, inspect
@@ -10,6 +11,7 @@ from portkit.gguf_file.diff import Diff, diff
 from portkit.verification.report import Check, Report
 
 __all__ = [
+    "Architecture",
     "Check",
     "Conversion",
     "ConversionError",
@@ -19,6 +21,7 @@ __all__ = [
     "PortkitError",
     "Report",
     "Reporter",
+    "architectures",
     "convert",
     "convert_lora",
     "diff",

@@ -15,6 +15,7 @@ RESULTS = (PASSED, LIMITED, NOT_RUN, FAILED)  # a check in several parts ends as
 PASSING = {
     "adapter": "No unmerged adapter lies beside the weights.",
     "head": "llama.cpp drops no trained output head.",
+    "leftovers": "Every tensor that transformers uses is in the file.",
     "loads": "llama.cpp opens the file, and builds its graph.",
     "miniature": "llama.cpp and transformers agree on a miniature.",
     "metadata": "The output's metadata agrees with its tensors.",
@@ -105,6 +106,14 @@ class Findings:
         self.all_skippable &= check is not None
         if line not in self.problems:
             self.problems.append(line)
+
+    def refuse_unless(self, excuse: str | None, fault: str, cure: str, check: str, also: str) -> None:
+        """With an excuse it only warns, and the check is recorded as failed."""
+        if excuse:
+            self.record(check, Verdict(FAILED, fault))
+            self.warn(f"{fault} (Going on, because of {excuse}.)")
+        else:
+            self.refuse(f"{fault} {cure}", check, also)
 
     @contextmanager
     def collecting(self) -> Iterator[None]:

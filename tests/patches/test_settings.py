@@ -31,6 +31,7 @@ def case(patch, family, *, quick=False, **settings):
     [
         case("afmoe_route_norm", "afmoe", num_hidden_layers=4, mup_enabled=True),
         case("bamba_rotary", "bamba", attn_layer_indices=[1], quick=True),
+        case("effective_settings", "cohere2", num_hidden_layers=4, logit_scale=1.0, quick=True),
         case("expert_gating", "deepseek_v3", **MHA, quick=True),
         case("expert_gating", "dots1", **MHA, n_shared_experts=2),
         case("expert_layers", "glm4_moe_lite", **MHA, rms_norm_eps=1e-6),

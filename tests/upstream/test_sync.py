@@ -170,7 +170,7 @@ def test_the_pin_moves_with_the_gitlink_and_not_while_a_patch_is_broken(clone, m
         monkeypatch.setattr(module, "PIN_FILE", clone / "src/portkit/upstream/pin.toml")
     before = pinned()
     assert run("upstream", "pin", BEFORE_NVFP4_FIX).code == 1 and pinned() == before
-    assert run("upstream", "pin", BEFORE_NVFP4_FIX, "--force").code == 0
+    assert run("upstream", "pin", BEFORE_NVFP4_FIX, "--force", "--skip-atlas").code == 0
     assert pinned() == (BEFORE_NVFP4_FIX,) * 2 == (git(clone / tree.SUBMODULE, "rev-parse", "HEAD"),) * 2
 
 

@@ -5,7 +5,7 @@ import traceback
 
 import typer
 
-from portkit.cli import console, converting, porting, upstream, verifying
+from portkit.cli import atlas, console, converting, porting, upstream, verifying
 from portkit.errors import PortkitError, first_line
 from portkit.system.signals import exit_when_asked
 
@@ -24,9 +24,10 @@ def application() -> typer.Typer:
         app.command()(command)
     app.command("list")(porting.list_ports)
     app.command()(upstream.patches)
+    app.command()(atlas.architectures)
     for other in (porting.new, porting.lock, porting.reproduce, porting.host, porting.fetch, porting.claim):
         app.command()(other)
-    for each in (upstream.status, upstream.sync, upstream.build, upstream.pin):
+    for each in (upstream.status, upstream.sync, upstream.build, upstream.pin, atlas.atlas):
         inner.command()(each)
     app.add_typer(inner, name="upstream", help="Show, obtain, compile or move the pinned llama.cpp.")
     return app

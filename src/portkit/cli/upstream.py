@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from portkit.cli.atlas import print_changes
 from portkit.cli.console import Commit, Json, Verbose, print_json, print_rows, reporting
 from portkit.errors import ConversionError
 from portkit.patching.registry import all_patches
@@ -75,6 +76,7 @@ def pin(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only report.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Move the pin although a patch is broken.")] = False,
     skip_locks: Annotated[bool, typer.Option("--skip-locks", help="Don't convert the locked ports.")] = False,
+    skip_atlas: Annotated[bool, typer.Option("--skip-atlas", help="Don't try each architecture again.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -101,3 +103,6 @@ def pin(
         reporter.warn(
             f"The pin is now {forecast.commit}, and the change is staged. Run `portkit lock` on each locked port."
         )
+        changes = None if skip_atlas or forecast.commit == forecast.pin else bump.renew_atlas(reporter)
+    if changes is not None:
+        print_changes(changes, sys.stderr if as_json else sys.stdout)

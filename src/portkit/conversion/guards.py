@@ -11,11 +11,13 @@ from portkit.conversion.outtypes import CONVERTER_TYPES
 from portkit.conversion.quantize import link_finished
 from portkit.conversion.reading import Reading
 from portkit.conversion.workbench import Workbench
-from portkit.errors import ConversionError
+from portkit.errors import ConversionError, some
 from portkit.events import Reporter
-from portkit.findings import FAILED, LIMITED, Findings, Verdict
+from portkit.findings import FAILED, LIMITED, PASSED, Findings, Verdict
+from portkit.gguf_file.model import Model
 from portkit.intake.options import PARTS, Options
 from portkit.system.workspace import workspace
+from portkit.upstream import quirks
 from portkit.upstream.build import PROBE, built
 from portkit.upstream.runtime import Runtime, open_runtime
 from portkit.upstream.tree import full_commit, pin
@@ -39,15 +41,6 @@ def runtime_for(checkpoint: Checkpoint, options: Options, reporter: Reporter) ->
     return "The runtime isn't built. `portkit upstream build` compiles it once, and then these always run."
 
 
-def _refuse(fault: str, cure: str, check: str, also: str, options: Options, findings: Findings) -> None:
-    """Whoever leaves a patch out has asked to see what upstream does without it."""
-    if options.without:
-        findings.record(check, Verdict(FAILED, fault))
-        findings.warn(f"{fault} (Going on, because of --without {options.without[0]}. Don't use this file.)")
-    else:
-        findings.refuse(f"{fault} {cure}", check, also)
-
-
 def try_miniature(checkpoint: Checkpoint, options: Options, tree: Path, findings: Findings, reporter: Reporter) -> None:
     if "miniature" in options.skip_checks:
         findings.not_run("It was left out with --skip-check.", "miniature")
@@ -55,7 +48,7 @@ def try_miniature(checkpoint: Checkpoint, options: Options, tree: Path, findings
         findings.not_run(runtime, "miniature")
     elif (verdict := miniature.verdict(Workbench(checkpoint, options, runtime, tree))).result == FAILED:
         cure = "If config.json is as the model was trained, llama.cpp can't run this model."
-        _refuse(verdict.reason, cure, "miniature", "settings", options, findings)
+        findings.refuse_unless(options.excuse, verdict.reason, cure, "miniature", "settings")
     else:
         findings.record("miniature", verdict)
         if verdict.result == LIMITED:
@@ -83,9 +76,9 @@ def check_loads(reading: Reading, artifact: Artifact) -> Artifact:
         findings.not_run(runtime, "loads")
         return replace(artifact, checks=findings.checks)
     with workspace() as scratch:
-        answer, _ = Probe(Trial(runtime), scratch).ask(
-            link_finished(artifact.shards, scratch), ["-c", "256"], runs=[], weights=False
-        )
+        path = link_finished(artifact.shards, scratch)
+        answer, _ = Probe(Trial(runtime), scratch).ask(path, ["-c", "256"], runs=[], weights=False, leaves=True)
+        unused = _unused(Model.read(path), answer["leaves"]) if answer.get("leaves") else []
     error = re.sub(r"^(\S*/|llama_model_load: error loading model: )", "", answer.get("error", ""))
     if "unknown model architecture" in error or ("model" in answer and "loaded" not in answer):
         # Speech codecs, draft models and the like, which are run by other programs or beside another model.
@@ -93,8 +86,22 @@ def check_loads(reading: Reading, artifact: Artifact) -> Artifact:
     elif error:
         fault = f"llama.cpp can't load what its converter makes of this {reading.checkpoint.architecture}: {error}."
         cure = "It doesn't support this variant of the architecture."
-        _refuse(fault, cure, "loads", "metadata", reading.options, findings)
+        findings.refuse_unless(reading.options.excuse, fault, cure, "loads", "metadata")
         findings.raise_problems()
     else:
         findings.ran("loads")
+    if unused and findings.checks["miniature"].result not in (PASSED, LIMITED):  # or transformers does without them too
+        fault = f"llama.cpp loads {some(unused)}, and doesn't use them. `portkit verify` shows whether that matters."
+        findings.record("leftovers", Verdict(LIMITED, fault))
+        findings.warn(fault)
     return replace(artifact, checks=findings.checks)
+
+
+def _unused(model: Model, leaves: list[str]) -> list[str]:
+    """The file's tensors that are not in the graph for a token, apart from the layers that draft."""
+    layers = (model.header.setting("block_count") or 0) - (model.header.setting("nextn_predict_layers") or 0)
+    return [
+        name
+        for name in sorted(model.tensors.keys() - set(leaves))
+        if not quirks.may_be_idle(name) and not (name.startswith("blk.") and int(name.split(".")[1]) >= layers)
+    ]

@@ -11,7 +11,7 @@ from portkit.checkpoint.quantization import decoded_shapes, quantization_config,
 from portkit.checkpoint.static import unread
 from portkit.conversion.guards import try_miniature
 from portkit.conversion.offload import Offload, offload
-from portkit.conversion.write import make_job, run_upstream
+from portkit.conversion.write import make_job, needs_atlas, run_upstream
 from portkit.errors import ConversionError
 from portkit.events import SILENT, Reporter
 from portkit.findings import Findings, Verdict
@@ -84,18 +84,19 @@ def inspect(
         reporter.step(f"Reading {resolved.source.label}")
         checkpoint = read_target(resolved, options, findings, hollow=scratch)
         fired = tuple(patch.name for patch in select(patches, checkpoint)) if checkpoint.config else ()
+        if prove and checkpoint.config and findings.all_skippable:
+            open_runtime(None, reporter)
+            try_miniature(checkpoint, options, ensure(commit, reporter), findings, reporter)
         if _worth_planning(checkpoint, findings):
             tree = ensure(commit, reporter)
             reporter.step("Planning the conversion")
             try:
                 job = make_job(checkpoint, options, resolved.name, scratch, Path(scratch, "out", "planned.gguf"))
+                job = replace(job, by_atlas=needs_atlas(checkpoint, options, findings))
                 outcome = run_upstream(job, tree, findings, last=False)
                 fired, plan = outcome.fired, outcome.plan
             except ConversionError as error:
                 findings.refuse(str(error))
-        if prove and checkpoint.config and findings.all_skippable:
-            open_runtime(None, reporter)
-            try_miniature(checkpoint, options, ensure(commit, reporter), findings, reporter)
         if backend and not findings.problems and not checkpoint.tensors:
             findings.not_run(unread(checkpoint), "device")
         elif backend and not findings.problems:

@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from portkit.checkpoint import narrow
-from portkit.conversion.workbench import RIGHT, TOKENS, NoVerdict, Result, Workbench
+from portkit.conversion.workbench import NoVerdict, Workbench
 from portkit.findings import FAILED, LIMITED, NOT_RUN, PASSED, Verdict
 from portkit.system.machine import cache_dir, library_versions
 from portkit.system.workspace import write_atomically
 from portkit.upstream import quirks
+from portkit.verification.agreement import TOKENS, Agreement
 from portkit.verification.standards import Outline
 
 SECONDS_TO_EXPLAIN = 45
-CODE = ("patches/*.py", "*/miniature.py", "*/workbench.py", "*/narrow.py", "*/quirks.py")  # on which a verdict depends
+# The files on which a verdict depends.
+CODE = ("patches/*.py", "*/miniature.py", "*/attempt.py", "*/narrow.py", "*/quirks.py", "*/known.py", "*/atlas.*")
+COVERED = "The atlas has tried each of its settings on a miniature, and llama.cpp and transformers agreed."
 
 
 def verdict(bench: Workbench) -> Verdict:
@@ -25,9 +28,8 @@ def verdict(bench: Workbench) -> Verdict:
     memo = cache_dir("miniatures") / _key(bench)
     with suppress(OSError, ValueError, TypeError):
         return Verdict(**json.loads(memo.read_text()))
-    bench.runtime.reporter.step("Trying a miniature of it in llama.cpp and transformers (once)")
     try:
-        found = _judge(bench)
+        found = Verdict(PASSED, COVERED) if _is_covered(bench) else _judge(bench)
     except NoVerdict as error:
         return Verdict(NOT_RUN, str(error))
     with suppress(OSError):
@@ -42,38 +44,44 @@ def _key(bench: Workbench) -> str:
     return hashlib.sha256(b"".join([json.dumps(facts).encode(), *map(Path.read_bytes, code)])).hexdigest()
 
 
+def _is_covered(bench: Workbench) -> bool:
+    as_surveyed = not bench.options.without and not bench.options.wrapper and bench.runtime.commit is not None
+    return as_surveyed and bool(bench.job("portkit.verification.known:is_covered", bench.checkpoint.config, bench.tree))
+
+
 def _judge(bench: Workbench) -> Verdict:
-    outline = bench.outline(bench.checkpoint.config)
+    bench.runtime.reporter.step("Trying a miniature of it in llama.cpp and transformers (once)")
+    floats = narrow.as_floats(bench.checkpoint.config)
+    outline: Outline = bench.job("portkit.verification.reference:outline", floats, Path(), False)
     if outline.no_reference:
         raise NoVerdict(outline.no_reference)
-    real, conceded = quirks.without_small_difference(bench.checkpoint.config)
+    real, conceded = quirks.without_small_difference(floats)
     config, faithful = narrow.miniatures(real, bench.checkpoint)
-    result = None
+    found, fewer_experts = None, config != faithful
     if (window := outline.settings.window or 0) > TOKENS // 2:
         with suppress(NoVerdict):
-            result = bench.attempt(shortened := narrow.with_short_window(config, window), outline)
+            found = bench.attempt(shortened := narrow.with_short_window(config, window))
         # Some windows are fixed in the runtime, and one that it ignores is dealt with by the context's length.
-        config, result = (shortened, result) if result and result.window == narrow.WINDOW else (config, None)
-    result = bench.confirmed(result or bench.attempt(config, outline), config, outline)
-    if result.result == FAILED and narrow.miniatures(real, bench.checkpoint)[0] != faithful:
-        with suppress(NoVerdict):  # the runtime may go by the number of experts
-            result = min(result, bench.attempt(faithful, outline), key=Result.rank)
-    far = f", and {result.far:.1e} at far positions" if result.far > max(result.near, RIGHT) else ""
-    figure = f"On a miniature with random weights, llama.cpp is at mean KL {result.near:.1e} from transformers{far}."
-    if result.result != PASSED:
+        config, found = (shortened, found) if found and found.window == narrow.WINDOW else (config, None)
+    found = bench.confirmed(found or bench.attempt(config), config)
+    if found.result == FAILED and fewer_experts:
+        with suppress(NoVerdict):  # the runtime may go by their number
+            found = min(found, bench.attempt(faithful), key=Agreement.rank)
+    figure = f"On a miniature with random weights, llama.cpp differs from transformers by {found.figure}."
+    if found.result != PASSED:
         bench.runtime.reporter.step("Looking for the setting that llama.cpp doesn't follow")
-        return Verdict(result.result, f"{figure} {_cause(bench, config, outline)}")
+        return Verdict(found.result, f"{figure} {_cause(bench, config)}")
     if conceded:
         return Verdict(LIMITED, f"llama.cpp doesn't follow the setting {conceded}. Apart from that: {figure}")
     return Verdict(PASSED, figure)
 
 
-def _cause(bench: Workbench, config: dict[str, Any], outline: Outline) -> str:
+def _cause(bench: Workbench, config: dict[str, Any]) -> str:
     deadline = time.monotonic() + SECONDS_TO_EXPLAIN
     for setting, changed in bench.job("portkit.reference.miniature:alternatives", config):
         if time.monotonic() > deadline:
             return "No setting that there was time to try explains it."
         with suppress(NoVerdict):
-            if bench.attempt(changed, outline).result == PASSED:
+            if bench.attempt(changed).result == PASSED:
                 return f"llama.cpp doesn't follow the setting {setting}: without it they agree."
     return f"No setting explains it alone, so llama.cpp's {bench.checkpoint.architecture} may itself differ."

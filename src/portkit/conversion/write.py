@@ -14,13 +14,14 @@ from portkit.conversion.destination import as_template
 from portkit.conversion.outtypes import CONVERTER_TYPES, most_bits
 from portkit.conversion.reading import Reading
 from portkit.errors import size
-from portkit.findings import Findings
+from portkit.findings import NOT_RUN, Findings
 from portkit.intake.options import PARTS, Options
 from portkit.patching.claims import check_claim
 from portkit.patching.registry import all_patches, select
 from portkit.system.workspace import workspace
 from portkit.upstream.quirks import harmless_name
 from portkit.upstream.runtime import Runtime, open_runtime
+from portkit.upstream.tree import full_commit, pin
 from portkit.wrappers.job import PART, Job, Outcome
 
 
@@ -36,7 +37,8 @@ def write(reading: Reading, artifact: Artifact) -> Artifact:
     last = options.single_use and not reading.request.proves and not reading.request.more_types
     with workspace() as scratch:
         job = make_job(checkpoint, first, reading.request.target.name, scratch, written)
-        job = replace(job, then_bits=most_bits(outtype) if two_steps else 0)
+        by_atlas = needs_atlas(checkpoint, options, findings)
+        job = replace(job, then_bits=most_bits(outtype) if two_steps else 0, by_atlas=by_atlas)
         findings.reporter.step("Checking the checkpoint and starting llama.cpp's converter")
         outcome = run_upstream(job, reading.tree, findings, last)
     artifact = replace(artifact, patches=outcome.fired, checks=findings.checks)
@@ -50,6 +52,13 @@ def write(reading: Reading, artifact: Artifact) -> Artifact:
         check_claim(options.wrapper, outcome.fired, options.without, findings)
     shards = tuple(Shard(file.path, scan) for file, scan in zip(outcome.plan, outcome.scans, strict=True))
     return check_values(reading, replace(artifact, shards=shards))
+
+
+def needs_atlas(checkpoint: Checkpoint, options: Options, findings: Findings) -> bool:
+    """Whether the atlas has to stand in for a miniature that hasn't run."""
+    ran = "miniature" in findings.checks and findings.checks["miniature"].result != NOT_RUN
+    whole = not checkpoint.adapter and not options.asked.flag(*PARTS)
+    return whole and not ran and "miniature" not in options.skip_checks and full_commit(options.upstream) == pin()
 
 
 def quantizer_runtime(reading: Reading) -> Runtime:

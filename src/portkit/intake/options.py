@@ -45,6 +45,11 @@ class Options:
     asked: Asked = Asked()  # filled in from `upstream_args` when the conversion begins
     single_use: bool = False  # nothing will follow this conversion in the calling process
 
+    @property
+    def excuse(self) -> str | None:
+        """Whoever leaves a patch out has asked to see what upstream does without it."""
+        return f"--without {self.without[0]}. Don't use this file" if self.without else None
+
     def settled(self) -> "Options":
         """With portkit's own flags taken out of the words for upstream, which must never choose where to write."""
         parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)

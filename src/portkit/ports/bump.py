@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import tomlkit
 
 from portkit import worker
+from portkit.atlas import catalogue, making
 from portkit.errors import InputError, PortkitError
 from portkit.events import Reporter
 from portkit.intake.options import Options
@@ -13,6 +14,7 @@ from portkit.patching.state import BROKEN, NEEDED, State
 from portkit.ports.lock import read_lock
 from portkit.ports.locking import convert_locked, differences
 from portkit.system.workspace import workspace, write_atomically
+from portkit.upstream.atlas import shipped
 from portkit.upstream.sync import ensure, sync
 from portkit.upstream.tree import PIN_FILE, SUBMODULE, clone_root, git, pin
 
@@ -81,3 +83,17 @@ def move_pin(forecast: Forecast, reporter: Reporter) -> None:
         sync(forecast.pin, reporter)
         raise
     git(root).add("--", str(PIN_FILE))
+
+
+def renew_atlas(reporter: Reporter) -> dict[str, str] | None:
+    """After a move: what became of each architecture whose verdict changed. A failure leaves the pin moved."""
+    root, before = clone_root(), shipped()
+    assert root
+    worker.stop_idle()  # they have the old converter loaded
+    try:
+        after = making.make(reporter)
+    except PortkitError as error:
+        reporter.warn(f"The atlas is still the old pin's, and isn't used until `make atlas` has run. {error}")
+        return None
+    git(root).add("--", *map(str, making.store(after, root)))
+    return catalogue.changes(before, after)

@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 
 from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.reference import modeling
 from portkit.upstream.atlas import DEPTH, HEAD_SIZE, Flat
 
@@ -29,6 +30,16 @@ def setting(checkpoint: Checkpoint, key: str) -> Any:
         return getattr(modeling.load_config(modeling.raw_config(checkpoint)).get_text_config(), key)
     except Exception:
         return None
+
+
+def implied(checkpoint: Checkpoint, key: str) -> Any:
+    """A setting, or else the number by that name on which the language model's modules agree."""
+    if (value := setting(checkpoint, key)) is None:
+        model = modeling.skeleton(checkpoint)
+        modules = [each for name, each in (model.named_modules() if model else ()) if not OTHER_TOWERS.search(name)]
+        numbers = {vars(each)[key] for each in modules if type(vars(each).get(key)) in (int, float)}
+        return numbers.pop() if len(numbers) == 1 else None
+    return value
 
 
 def windowed_layers(checkpoint: Checkpoint) -> list[bool] | None:
@@ -77,7 +88,7 @@ def flat(checkpoint: Checkpoint) -> tuple[str, Flat]:
         settings["rope_parameters"] = settings.pop("rope_scaling", None) or {"rope_type": "default"}
         settings["rope_parameters"] |= {key: settings.pop(key) for key in BESIDE_ROPE if key in settings}
     found = dict(_leaves(settings, "")) | {DEPTH: getattr(config, DEPTH, 0)}
-    with suppress(AttributeError, TypeError, ZeroDivisionError):
+    with suppress(Exception):  # it may have no heads, or other ones in each layer
         found[HEAD_SIZE] = config.hidden_size // config.num_attention_heads
         found["head_dim"] = found.get("head_dim") or found[HEAD_SIZE]
     return config.model_type, found
@@ -86,7 +97,7 @@ def flat(checkpoint: Checkpoint) -> tuple[str, Flat]:
 def _leaves(level: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     if kind := level.get("rope_type", level.get("type") if prefix.startswith("rope") else None):
         stated = {key: value for key, value in level.items() if key != "type" and value is not None}
-        level = (YARN if kind == "yarn" else {}) | stated | {"rope_type": kind}
+        level = {"partial_rotary_factor": 1.0} | (YARN if kind == "yarn" else {}) | stated | {"rope_type": kind}
     for key, value in level.items():
         if isinstance(value, dict) and not BOOKKEEPING.search(str(key)):
             yield from _leaves(value, f"{prefix}{key}.")

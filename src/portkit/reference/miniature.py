@@ -12,32 +12,51 @@ import torch
 
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.model import text_level
+from portkit.checkpoint.narrow import SMALL
 from portkit.errors import first_line
 from portkit.reference import modeling
 from portkit.reference.loading import Unavailable
+from portkit.system.machine import cores
 
 MOST_PARAMETERS = 5 * 10**8
 SPREAD = 1.2  # of a matrix's outputs, and the least of the logits': flat predictions would hide a fault
 ROUTERS = 2
 NUDGE, MOST_GAIN = 1e-4, 15  # a change to the embeddings, and how many times that the logits may change
+RESCALING = re.compile(r"\.(q_norm|post_\w+norm)\.weight$")  # they undo any scaling of the matrices before them
 BOOKKEEPING = {"architectures", "model_type", "transformers_version", "dtype", "torch_dtype", "use_cache", "auto_map"}
 
 
-def build(checkpoint: Checkpoint, folder: Path, seed: int) -> None:
-    """The folder gets this very config, since transformers would save other keys than the published ones."""
+def build(checkpoint: Checkpoint, seed: int) -> Any:
     try:
         cls, config = modeling.model_class(checkpoint), modeling.load_config(modeling.raw_config(checkpoint))
         count = sum(each.numel() for each in modeling.weightless(cls, config).parameters())
         if count > MOST_PARAMETERS:
             raise ValueError(f"narrowed, it still has {count:,} parameters")
+        torch.set_num_threads(1 if count <= SMALL else cores())
         torch.manual_seed(seed)
         with torch.no_grad():
             _randomise(model := cls._from_config(config, dtype=torch.float32, attn_implementation="eager").eval())
-        model.generation_config = None
-        model.can_generate = lambda: False  # or else its sampling settings would be validated and saved
-        model.save_pretrained(folder)
     except Exception as error:
         raise Unavailable(f"transformers can't build a miniature of it: {first_line(error)}") from error
+    return model
+
+
+def twin(model: Any, checkpoint: Checkpoint) -> Any:
+    """The same weights, under another config."""
+    config = modeling.load_config(modeling.raw_config(checkpoint))
+    other = type(model)._from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+    other.load_state_dict(model.state_dict(), assign=True)
+    return other
+
+
+def save(model: Any, checkpoint: Checkpoint, folder: Path) -> None:
+    """The folder gets this very config, since transformers would save other keys than the published ones."""
+    model.generation_config = None
+    model.can_generate = lambda: False  # or else its sampling settings would be validated and saved
+    try:
+        model.save_pretrained(folder)
+    except Exception as error:
+        raise Unavailable(f"transformers can't save a miniature of it: {first_line(error)}") from error
     (folder / "config.json").write_text(json.dumps(checkpoint.config))
 
 
@@ -60,10 +79,9 @@ def _randomise(model: Any) -> None:
         logits, nudged = _logits(model, 0), _logits(model, NUDGE)
         if (logits - nudged).norm() <= MOST_GAIN * NUDGE * logits.norm():
             break
-        for tensor in (
-            each for name, each in model.named_parameters() if each.ndim > 1 and re.search(r"\.\d+\.", name)
-        ):
-            tensor *= 0.7
+        for name, tensor in model.named_parameters():
+            if re.search(r"\.\d+\.", name):
+                tensor *= 0.7 if tensor.ndim > 1 else 0.5 if RESCALING.search(name) else 1
     if (head := model.get_output_embeddings()) is not None and 0 < (spread := float(logits.std())) < SPREAD / 2:
         head.weight *= SPREAD / spread
 
@@ -91,7 +109,7 @@ def alternatives(checkpoint: Checkpoint) -> list[tuple[str, dict[str, Any]]]:
             if isinstance(value, dict):
                 yield from rope(value, *path, key)
             elif key not in ("rope_type", "type"):
-                yield f"{'.'.join((*path, key))} = {_shown(value)}", without(*path, key)
+                yield f"{'.'.join((*path, key))} = {shown(value)}", without(*path, key)
 
     nested = [key for key in ("rope_parameters", "rope_scaling") if isinstance(text.get(key), dict)]
     found = [each for key in nested for each in rope(text[key], key)]
@@ -104,7 +122,7 @@ def alternatives(checkpoint: Checkpoint) -> list[tuple[str, dict[str, Any]]]:
             or key.startswith(("_", "output_", "return_", "init"))
         ):
             continue
-        named = f"{key} = {_shown(value)}"
+        named = f"{key} = {shown(value)}"
         if isinstance(value, bool):
             switches.append((named, without(key, **{key: not value})))
         elif "window" in key and type(value) is int:
@@ -120,7 +138,7 @@ def alternatives(checkpoint: Checkpoint) -> list[tuple[str, dict[str, Any]]]:
     return [each for each in (*found, *switches, *sizes) if _is_small(replace(checkpoint, config=each[1]), checkpoint)]
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     return text if len(text := json.dumps(value, default=str)) <= 60 else f"{text[:57]}..."
 
 

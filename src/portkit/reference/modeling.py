@@ -12,6 +12,7 @@ import transformers
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.model import text_level
 
+VERSION = transformers.__version__
 LOADING = {"use_kernels": False}
 # How the model is stored and which code runs it. An attention implementation can name a kernel on the hub.
 NOT_ARITHMETIC = ("quantization_config", "auto_map", "attn_implementation", "_attn_implementation")

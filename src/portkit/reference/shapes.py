@@ -45,7 +45,7 @@ def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = Fals
         findings.not_run(reason, "shapes")
         return
     expected = _shapes(model)
-    relevant = {name for name in _used_parameters(model, checkpoint) if bool(OTHER_TOWERS.search(name)) == towers}
+    relevant = {name for name in used_parameters(model, checkpoint) if bool(OTHER_TOWERS.search(name)) == towers}
     unsized = {_module(name) for name, shape in stored.items() if shape is None}
     missing = sorted(name for name in relevant.intersection(report["missing_keys"]) if _module(name) not in unsized)
     if (own_code or towers) and missing and report["unexpected_keys"]:
@@ -95,7 +95,7 @@ def _shapes(model: Any) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
 
 
-def _used_parameters(model: Any, checkpoint: Checkpoint) -> set[str]:
+def used_parameters(model: Any, checkpoint: Checkpoint) -> set[str]:
     """Without the poolers and task heads, which llama.cpp can do without."""
     names = {name for name, _ in model.named_parameters(remove_duplicate=False) if "pooler" not in name}
     if model.base_model is model or (model.can_generate() and "modules.json" not in checkpoint.files):

@@ -56,9 +56,30 @@ READS_LONGROPE = re.compile(r"apertus|deci|granite(moe|_swa)?|llama|minicpm3?|mi
 READS_YARN_BETAS = ("grok", "k2-horizon", "laguna", "mistral3")
 YARN_BETAS = (32.0, 1.0)  # what the others use. All of them round the ends of the ramp.
 # Without expert_gating_func, these take softmax or abort.
-NEEDS_GATING = ("deepseek2", "deepseek2-ocr", "dots1", "minimax-m2", "mistral4", "xing4_0")
+NEEDS_GATING = (
+    "deepseek2",
+    "deepseek2-ocr",
+    "deepseek32",
+    "dots1",
+    "exaone-moe",
+    "kimi-linear",
+    "minimax-m2",
+    "mistral4",
+    "xing4_0",
+)
 # Whether these normalise the weights of the chosen experts, whatever the file says.
 NORMALISES_EXPERTS = {"qwen2moe": False, "olmoe": False, "qwen3moe": True, "lfm2moe": True}
+# The sizes, least and most, by which the runtime takes a file for a certain model, and what else it then assumes.
+RECOGNISED_BY = {
+    "command-r": [{"num_hidden_layers": [64, 10_000]}],
+    "deepseek2": [
+        {"num_hidden_layers": [26, 27]},
+        {"num_hidden_layers": [48, 48], "vocab_size": [128256, 128256]},
+    ],
+    "exaone4": [{"num_hidden_layers": [64, 64]}],
+    "llama4": [{"num_local_experts": [128, 128]}],
+}
+GUESSED = {"q_lora_rank", "sliding_window", "layer_types", "use_qk_norm"}
 
 
 def needs_gating(architecture: str, layers: int, tokens: int) -> bool:
@@ -108,6 +129,11 @@ def applies_adapter(architecture: str, tensor: str) -> bool:
     """`tensor` is a GGUF name without `.weight`."""
     adapted = DIRECT_STILL_ADAPTED if DIRECT.fullmatch(architecture) else ADAPTED
     return bool(adapted.fullmatch(re.sub(r"^((enc|dec)\.)?blk\.\d+\.", "", tensor)))
+
+
+def may_be_idle(tensor: str) -> bool:
+    """Whether a graph can rightly do without it: a rope's factors go by the context's size, and some layers share."""
+    return bool(re.search(r"^rope_f|\.nextn\.|^blk\.[2-9]\d\.attn_(k|v|k_norm)\.weight$|\.input_scale$", tensor))
 
 
 def harmless_name(model_type: str, strips_spaces: bool) -> str:

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -39,6 +39,11 @@ class Passages:
     bos: int | None  # it takes the place of each run's first token
     first: int
     positions: tuple[int, ...] = ()  # for the rotation, if not 0, 1, 2 and so on
+
+    def spread(self, far: int) -> "Passages":
+        """The same tokens, at even steps up to that position."""
+        count = len(self.tokens[0])
+        return replace(self, positions=tuple(i * (far - 1) // (count - 1) for i in range(count)))
 
     @property
     def inputs(self) -> list[list[int]]:

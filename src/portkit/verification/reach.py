@@ -1,6 +1,6 @@
 """Chooses the passages that reach past a model's window, and to far positions of its rope."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import cycle, islice
 
 from portkit.gguf_file.model import Model
@@ -56,4 +56,4 @@ def spread_out(model: Model, outline: Outline, near: Passages) -> tuple[Passages
         return None, 0
     switch = model.header.setting("rope.scaling.original_context_length") or far
     room = switch + 1 if "rope_factors_long.weight" in model.tensors and far > switch else 0
-    return replace(near, positions=tuple(i * (far - 1) // (count - 1) for i in range(count))), room
+    return near.spread(far), room

@@ -84,7 +84,7 @@ def _load(checkpoint: Checkpoint, adapter: Adapter | None, scratch: Path, trust_
     return loading.load_adapter(model, adapter, scratch) if adapter else model
 
 
-def _logits(model: Any, passages: Passages) -> Iterator[Any]:
+def predictions(model: Any, passages: Passages) -> Iterator[Any]:
     for ids in passages.inputs:
         given = {"input_ids": torch.tensor([ids]), "use_cache": False}
         if passages.positions:  # without a mask, a gap would be taken for the start of another text
@@ -96,10 +96,10 @@ def _logits(model: Any, passages: Passages) -> Iterator[Any]:
             given["logits_to_keep"] = len(ids) - passages.first
         try:
             with torch.no_grad():
-                logits = model(**given).logits
+                found = model(**given).logits
         except Exception as error:
             raise loading.Unavailable(f"transformers can't run the source: {first_line(error)}") from error
-        yield logits[0, passages.first - len(ids) : -1].float().numpy()
+        yield found[0, passages.first - len(ids) : -1].float().numpy()
 
 
 def compare(
@@ -109,7 +109,7 @@ def compare(
     try:
         model, distances = _load(checkpoint, adapter, scratch, trust_remote_code), []
         for passages, alike in groupby(runs, lambda scores: scores.passages):
-            references = list(_logits(model, passages))
+            references = list(predictions(model, passages))
             distances += [distance(scores, references) for scores in alike]
     except loading.Unavailable as error:
         return Verdict(NOT_RUN if isinstance(error, loading.NoReference) else FAILED, str(error))
@@ -137,7 +137,7 @@ def compare_layers(
     layers = next((each for each in stacks if isinstance(each, torch.nn.ModuleList) and len(each) > max(outputs)), ())
     for layer in outputs if layers else ():
         layers[layer].register_forward_hook(partial(measure, layer))
-    next(_logits(model, passages))
+    next(predictions(model, passages))
     return errors
 
 
@@ -149,7 +149,7 @@ def make_oracle(checkpoint: Checkpoint, corpus: str, scratch: Path, trust_remote
     ids = ids if tokens.bos is None else [tokens.bos, *ids]
     chunks = [ids[i * context : (i + 1) * context] for i in range(min(CHUNKS, len(ids) // context))]
     model = _load(checkpoint, None, scratch, trust_remote_code)
-    exact = normalised(np.concatenate(list(_logits(model, Passages(chunks, tokens.bos, context // 2)))))
+    exact = normalised(np.concatenate(list(predictions(model, Passages(chunks, tokens.bos, context // 2)))))
     following = [token for chunk in chunks for token in chunk[context // 2 + 1 :]]
     clipped = normalised(exact, CLIP)
     order = np.argsort(-clipped, axis=-1, kind="stable")[:, :TOP]

@@ -1,0 +1,69 @@
+"""Upstream stops at a key that transformers doesn't save, because it derives the value or names it otherwise."""
+
+from collections.abc import Callable, Iterable
+from itertools import takewhile
+from typing import Any
+
+from portkit.patching import Original, Patch, Pending, Upstream, always, current, samples, stand_aside
+
+Setting = Callable[[str], Any]
+
+
+def leading(kind: str, kinds: list[str] | None) -> int | None:
+    return len(list(takewhile(kind.__eq__, kinds))) if kinds else None
+
+
+# The published configs' keys, from those that transformers has instead.
+SPELLED_OTHERWISE: dict[str, Callable[[Setting], Any]] = {
+    "first_k_dense_replace": lambda setting: leading("dense", setting("mlp_layer_types")),
+    "num_hash_layers": lambda setting: leading("hash_moe", setting("mlp_layer_types")),
+    "rotary_pct": lambda setting: (rope := setting("rope_parameters")) and rope.get("partial_rotary_factor", 1.0),
+}
+
+
+class Effective(dict[str, Any]):
+    """It answers only where upstream would have failed, so a checkpoint that converted without it keeps its bytes."""
+
+    def __missing__(self, key: str) -> Any:
+        from portkit.patching import reference
+
+        checkpoint = current().checkpoint
+        value = reference.implied(checkpoint, key)
+        if value is None and key in SPELLED_OTHERWISE:
+            value = SPELLED_OTHERWISE[key](lambda name: reference.setting(checkpoint, name))
+        if value is None:
+            raise KeyError(key)
+        current().calls[PATCH.name] += 1
+        return value
+
+
+def answer_for_missing_keys(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    model.hparams = Effective(model.hparams)
+    stand_aside()
+
+
+def find_hparam(original: Original, model: Any, keys: Iterable[str], *args: Any, **kwargs: Any) -> Any:
+    stand_aside()
+    try:
+        return original(keys, *args, **kwargs)
+    except KeyError:
+        for key in keys:
+            try:
+                return model.hparams[key]
+            except KeyError:
+                continue
+        raise
+
+
+def fixed(upstream: Upstream) -> bool:
+    sample = samples.llama().with_config(architectures=["Cohere2ForCausalLM"], model_type="cohere2")
+    return "{arch}.rope.dimension_count" in sample.convert(upstream).metadata
+
+
+PATCH = Patch(
+    status=Pending(),
+    applies=always,
+    hooks={"TextModel.__init__": answer_for_missing_keys, "ModelBase.find_hparam": find_hparam},
+    fixed=fixed,
+)

@@ -1,0 +1,66 @@
+"""Makes the atlas."""
+
+import json
+import os
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from portkit.atlas import catalogue
+from portkit.atlas.survey import Survey
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.source import Source
+from portkit.conversion.workbench import Workbench
+from portkit.errors import InputError
+from portkit.events import SILENT, Reporter
+from portkit.intake.options import Options
+from portkit.system.machine import cores
+from portkit.system.workspace import workspace, write_atomically
+from portkit.upstream.atlas import ATLAS_FILE, Atlas, shipped
+from portkit.upstream.runtime import open_runtime
+from portkit.upstream.sync import ensure
+from portkit.upstream.tree import pin
+
+TOKENS = 1024
+
+
+@contextmanager
+def workbench(reporter: Reporter = SILENT) -> Iterator[Workbench]:
+    os.environ["GGML_NO_BACKTRACE"] = "1"  # many trials abort, and each would start a debugger
+    vocabulary = {str(number): number for number in range(TOKENS)}
+    text = json.dumps({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}, "added_tokens": []})
+    with workspace() as scratch:
+        (path := scratch / "tokenizer.json").write_text(text)  # some converters count its tokens
+        lender = Checkpoint(Source((), scratch), {}, files={path.name: path}, texts={path.name: text})
+        yield Workbench(lender, Options(), open_runtime(None, reporter), ensure(pin(), reporter), checked=True)
+
+
+def make(reporter: Reporter = SILENT, only: Collection[str] = ()) -> Atlas:
+    """`only` names the model types to try again. The others keep their entries."""
+    with workbench(reporter) as bench:
+        version, architectures, classes = bench.job("portkit.atlas.specimens:architectures", {})
+        if unknown := set(only) - classes.keys():
+            raise InputError(
+                f"The atlas has no model type {min(unknown)}. `portkit architectures --json` shows each one's."
+            )
+        if only and (shipped().commit, shipped().transformers) != (pin(), version):
+            raise InputError("The atlas is of another llama.cpp or transformers. Name no model type, to try them all.")
+        chosen = {family: name for family, name in classes.items() if family in only or not only}
+        families, pool = dict(shipped().families) if only else {}, ThreadPoolExecutor(min(cores(), 8))
+        try:
+            surveys = pool.map(lambda name: Survey(bench, name).entries(), chosen.values())
+            for done, (family, entries) in enumerate(zip(chosen, surveys, strict=True), 1):
+                families[family] = entries
+                reporter.progress("Trying each setting", done, len(chosen), "model types")
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return Atlas(commit=pin(), transformers=version, architectures=architectures, families=families)
+
+
+def store(atlas: Atlas, root: Path) -> list[Path]:
+    """Into the clone at `root`. Returns the files."""
+    atlas.write(data := root / "src/portkit/upstream" / ATLAS_FILE.name)
+    page = root / "docs/architectures.md"
+    write_atomically(page, catalogue.page(atlas, page.read_text(encoding="utf-8")))
+    return [data, page]

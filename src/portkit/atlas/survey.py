@@ -1,0 +1,225 @@
+"""Surveys one family: finds a config that is right, changes each setting in turn, and makes rules of the failures."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import Any
+
+from portkit.checkpoint import narrow
+from portkit.checkpoint.model import text_level
+from portkit.conversion.workbench import NotConverted, NotLoaded, NoVerdict, Workbench
+from portkit.errors import PortkitError
+from portkit.findings import PASSED
+from portkit.system.workspace import workspace
+from portkit.upstream import quirks
+from portkit.upstream.atlas import BOUNDARY, DEPTH, HEAD_SIZE, NUMBER, ORDER, Entry, Flat, Rule, is_per_layer, kind
+from portkit.verification.agreement import Agreement
+
+IDLE = 2e-3  # a change in transformers' perplexity that is too small for a fault to show
+PARTNERS = 5
+HIDES = re.compile(r"n\w*_layers?$|dense|max_position")  # these would mend a config only by leaving the fault out
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Variation:
+    setting: str
+    changes: list[Flat]  # the first that transformers takes and that has an effect counts
+    when: Flat = field(default_factory=dict)
+    deeper: list["Variation"] = field(default_factory=list)  # tried on top of it, if it is right
+    kind: str | None = None  # of its value, where the value alone doesn't say
+
+
+@dataclass(frozen=True)
+class Trial:
+    arguments: Arguments
+    settings: Flat
+    outcome: Agreement | NoVerdict
+
+    @property
+    def is_right(self) -> bool:
+        return isinstance(self.outcome, Agreement) and self.outcome.result == PASSED
+
+    @property
+    def is_silent(self) -> bool:
+        return isinstance(self.outcome, (Agreement, NotLoaded)) and not self.is_right
+
+    def moved(self, other: "Trial") -> float:
+        """How far transformers' outputs are from the other's."""
+        if not isinstance(self.outcome, Agreement) or not isinstance(other.outcome, Agreement):
+            return 1
+        return max(abs(ours / theirs - 1) for ours, theirs in zip(self.outcome.outputs, other.outcome.outputs))  # noqa: B905
+
+
+@dataclass
+class Survey:
+    bench: Workbench
+    architecture: str
+    usual: Flat = field(default_factory=dict)  # transformers' defaults
+    followed: dict[str, list[Any]] = field(default_factory=dict)
+    idle: set[str] = field(default_factory=set)
+    refused: set[str] = field(default_factory=set)
+    failures: list[tuple[Variation, Trial, Trial]] = field(default_factory=list)  # each with what it was tried on
+
+    def entries(self) -> list[Entry]:
+        try:
+            arguments = self.bench.job("portkit.atlas.specimens:specimen", {"architectures": [self.architecture]})
+            base = self._start(arguments)
+            variations = self._variations(base)
+            entry, base = self._entry(base, variations)
+        except PortkitError as error:
+            return [Entry(architecture=self.architecture, untried=_reason(error))]
+        graph = base.outcome.graph if isinstance(base.outcome, Agreement) and base.is_right else ""
+        special = quirks.RECOGNISED_BY.get(graph, [])
+        return [entry, *(Survey(self.bench, self.architecture)._at(sizes, base, entry) for sizes in special)]
+
+    def _at(self, sizes: dict[str, list[int]], usual: Trial, entry: Entry) -> Entry:
+        """At sizes that the runtime recognises, only what it then assumes is tried again."""
+        least, text = {key: size for key, (size, _) in sizes.items()}, text_level(usual.arguments)
+        lists = {key: value for key, value in text.items() if is_per_layer(value, usual.settings[DEPTH])}
+        longer = {key: list(islice(cycle(value), least.get(DEPTH, len(value)))) for key, value in lists.items()}
+        base = self._start(narrow.with_settings(usual.arguments, longer | least))
+        found = self._entry(base, [each for each in self._variations(base) if each.setting in quirks.GUESSED])[0]
+        rules = [*(rule for rule in entry.rules if rule.setting not in quirks.GUESSED), *found.rules]
+        return found.model_copy(update=dict(sizes=sizes, settings={}, followed={}, idle=[], rules=rules))
+
+    def _variations(self, base: Trial) -> list[Variation]:
+        found, self.usual = self.bench.job("portkit.atlas.variations:variations", base.arguments)
+        return list(found)
+
+    def _try(self, arguments: Arguments, changes: Flat) -> Trial:
+        """Rounding alone may choose other experts, so with them a failure gets a second seed."""
+        arguments = narrow.with_settings(arguments, changes)
+        first = self._once(arguments, 0)
+        if isinstance(first.outcome, Agreement) and not first.is_right and "expert" in str(first.settings):
+            return again if (again := self._once(arguments, 1)).is_right else first
+        return first
+
+    def _once(self, arguments: Arguments, seed: int) -> Trial:
+        with workspace() as scratch:
+            job = "portkit.atlas.specimens:trial"
+            try:
+                return Trial(arguments, *self.bench.job(job, arguments, self.bench.portable(), scratch, seed))
+            except PortkitError as error:
+                return Trial(arguments, {}, NoVerdict(str(error)))
+
+    def _start(self, arguments: Arguments) -> Trial:
+        """With a window that a short text reaches past, if the runtime follows it."""
+        plain = self._try(arguments, {})
+        short = {key: narrow.WINDOW for key in narrow.WINDOWS if (plain.settings.get(key) or 0) > narrow.WINDOW}
+        return found if short and (found := self._try(arguments, short)).is_right else plain
+
+    def _entry(self, base: Trial, variations: list[Variation]) -> tuple[Entry, Trial]:
+        if type(base.outcome) is NoVerdict:
+            return Entry(architecture=self.architecture, untried=_reason(base.outcome)), base
+        if not base.is_right:
+            ordered = sorted(variations, key=lambda each: type(base.settings.get(each.setting)) not in (bool, str))
+            trials = (self._try(base.arguments, each.changes[0]) for each in ordered if not HIDES.search(each.setting))
+            if not (mended := next((each for each in trials if each.is_right), None)):
+                return Entry(architecture=self.architecture, fault=_reason(base.outcome), silent=base.is_silent), base
+            base, tried = mended, {each.setting for each in variations}
+            variations = [each for each in self._variations(base) if each.setting in tried]
+        self._explore(base, variations)
+        rules, unexplained = self._rules()
+        entry = Entry(
+            architecture=self.architecture,
+            settings=base.settings,
+            followed=self.followed,
+            idle=sorted(self.idle),
+            rules=rules,
+            refused=sorted(self.refused),
+            unexplained=unexplained,
+        )
+        return entry, base
+
+    def _explore(self, base: Trial, variations: Iterable[Variation]) -> None:
+        for variation in variations:
+            key, found = variation.setting, None
+            for found in self._effective(base, variation):
+                if not found.is_right or found.moved(base) > IDLE:
+                    break
+            if found is None:
+                continue
+            if found.is_right:
+                if not variation.when:
+                    self._follow(key, BOUNDARY if variation.kind == BOUNDARY else kind(found.settings, key))
+                    self.idle |= {key} if found.moved(base) <= IDLE and kind(found.settings, key) == NUMBER else set()
+                self._explore(found, variation.deeper)
+            elif found.is_silent:
+                self.failures.append((variation, base, found))
+            else:
+                self.refused.add(key)
+
+    def _follow(self, key: str, value: Any) -> None:
+        if value not in self.followed.setdefault(key, []):
+            self.followed[key].append(value)
+
+    def _effective(self, base: Trial, variation: Variation) -> Iterator[Trial]:
+        """Those that transformers runs, and doesn't put back by itself."""
+        for changes in variation.changes:
+            if any(base.settings.get(key) != value for key, value in changes.items()):
+                found, key = self._try(base.arguments, changes), variation.setting
+                if type(found.outcome) is not NoVerdict and found.settings.get(key) != base.settings.get(key):
+                    yield found
+
+    def _rules(self) -> tuple[list[Rule], list[str]]:
+        rules, left = list[Rule](), list[tuple[str, Flat]]()
+        for variation, base, found in self.failures:
+            if any(rule.is_broken(found.settings, {}) for rule in rules if rule.same_as):
+                continue
+            if rule := self._rule(variation, base, found):
+                rules.append(rule)
+            else:
+                left.append((variation.setting, found.settings))
+        related = [rule for rule in rules if rule.same_as]
+        unexplained = {key for key, settings in left if not any(rule.is_broken(settings, {}) for rule in related)}
+        return rules, sorted(unexplained - {rule.setting for rule in rules if ORDER in rule.wrong})
+
+    def _rule(self, variation: Variation, base: Trial, found: Trial) -> Rule | None:
+        key, right = variation.setting, base.settings.get(variation.setting)
+        wrong = variation.kind or kind(found.settings, key)
+        facts: Flat = dict(setting=key, when=variation.when, loads=isinstance(found.outcome, Agreement))
+        facts["misread"] = not found.moved(base)
+        if wrong == ORDER and BOUNDARY in self.followed.get(key, ()):
+            return Rule(**facts, wrong=[BOUNDARY], right=right)
+        if wrong in (ORDER, BOUNDARY):  # the runtime's order is known only if it is the one that transformers derives
+            return Rule(**facts, wrong=[ORDER]) if wrong == ORDER and key not in text_level(base.arguments) else None
+        if wrong != NUMBER or kind(base.settings, key) != NUMBER:
+            return Rule(**facts, wrong=[wrong], right=right)
+        if partner := self._partner(key, base, found):
+            return Rule(**facts, wrong=[wrong], same_as=partner)
+        # One of our own sizes says nothing about a published model's.
+        published = right in (1, self.usual.get(key)) or variation.when
+        others = NUMBER in self.followed.get(key, ()) and key not in self.idle
+        return Rule(**facts, wrong=[wrong], right=right) if published and not others else None
+
+    def _partner(self, key: str, base: Trial, found: Trial) -> str | None:
+        """A setting of equal value, with which it may change."""
+        right, value = base.settings[key], found.settings[key]
+        equal = [name for name, other in base.settings.items() if name != key and repr(other) == repr(right)]
+        words = set(re.split(r"\W|_", key))
+        equal.sort(key=lambda name: (name != HEAD_SIZE, -len(words.intersection(re.split(r"\W|_", name)))))
+        for name in equal[:PARTNERS] if right != 1 else ():
+            with suppress(KeyError, TypeError):
+                width = next(each for each in (*narrow.WIDTHS, "") if not each or each in base.settings)
+                changes = {width: base.settings[width] * value // right} if name == HEAD_SIZE else {name: value}
+                both = self._try(found.arguments, changes)
+                if both.is_right and both.settings[key] == both.settings[name] == value:
+                    for each in (key, *changes):
+                        self._follow(each, NUMBER)
+                    return name
+        return None
+
+
+def _reason(outcome: Agreement | PortkitError) -> str:
+    if isinstance(outcome, Agreement):
+        return f"llama.cpp differs from transformers by {outcome.figure}."
+    text = outcome.detail if isinstance(outcome, (NotConverted, NotLoaded)) else str(outcome)
+    text = re.split(r"(?<=[.?]) (?=[A-Z-]|transformers|config)", re.sub(r"(?<![\w.])/\S*/", "", text))[0]
+    return (
+        f"llama.cpp doesn't load it: {text.rpartition('error loading model: ')[2]}."
+        if isinstance(outcome, NotLoaded)
+        else text
+    )

@@ -1,0 +1,121 @@
+"""The other values to try for each of a config's settings, from its fields and its model's code. For workers only."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from portkit.atlas.specimens import model_class, settings
+from portkit.atlas.survey import Variation
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.model import text_level
+from portkit.reference.effective import BOOKKEEPING
+from portkit.upstream.atlas import BOUNDARY, DEPTH, HEAD_SIZE, ORDER, Flat, is_per_layer
+
+ACTIVATIONS = ("silu", "gelu_pytorch_tanh", "relu")
+NEVER_ZERO = re.compile(r"per_tok|top_?k|heads?$|group|hidden_layers|n_layers?$|expand")
+ORIGINAL = {"original_max_position_embeddings": 256}
+SCALINGS: dict[str, Flat] = {
+    "default": {},
+    "linear": {"factor": 4.0},
+    "dynamic": {"factor": 4.0},
+    "yarn": {"factor": 16.0, **ORIGINAL},
+    "llama3": {"factor": 16.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+    "longrope": {"factor": 16.0, **ORIGINAL},
+}
+OF_SCALING = {"rope_type", "short_factor", "long_factor", "beta_fast", "beta_slow", "truncate", "attention_factor"}
+OF_SCALING |= {"mscale", "mscale_all_dim", *(key for keys in SCALINGS.values() for key in keys)}
+
+
+def variations(checkpoint: Checkpoint) -> tuple[list[Variation], Flat]:
+    """And the settings of transformers' default config, which is usually a published model's."""
+    cls, found = model_class(checkpoint.architecture), settings(checkpoint)
+    text = type(cls.config_class().get_text_config())
+    types = {field.name: str(field.type) for field in dataclasses.fields(text)}
+    code = inspect.getsource(inspect.getmodule(cls) or cls) + inspect.getsource(text)
+    unlisted = dict.fromkeys(re.findall(r"getattr\((?:self\.)?config, \"(\w+)\"", code))
+    given, listed = text_level(checkpoint.config), list[Variation]()
+    for key, value in ({"head_dim": None} | unlisted | found).items():
+        level, _, last = key.rpartition(".")
+        if last == "rope_type":
+            listed += _ropes(level, found)
+        elif is_per_layer(value, found[DEPTH]):
+            listed += _orders(key, found[key])
+        elif key != HEAD_SIZE and not BOOKKEEPING.search(key) and not (level and last in OF_SCALING):
+            listed += [Variation(key, [{key: one} for one in values]) for values in _values(key, value, types, code)]
+            listed += [Variation(key, [{key: ...}])] if key in given and key not in types else []
+    return listed, settings(Checkpoint(checkpoint.source, {"architectures": [checkpoint.architecture]}))
+
+
+def _values(key: str, value: Any, types: dict[str, str], code: str) -> Iterator[list[Any]]:
+    """Each list has the stand-ins for one value, in case transformers rejects it or ignores it."""
+    allowed = types.get(key, "")
+    if isinstance(value, bool):
+        yield [not value]
+    elif isinstance(value, str) or (value is None and "str" in allowed and "dict" not in allowed.lower()):
+        compared = re.findall(rf"{re.escape(key)}\"?(?:, [^)]*\))? (?:[=!]=|(?:not )?in) (.*)", code)
+        words = re.findall(r"[\"'](\w+)[\"']", " ".join(line.partition(" and ")[0] for line in [allowed, *compared]))
+        words += ACTIVATIONS if re.search(r"_act$|activation", key) else []
+        yield from ([word] for word in sorted(set(words) - {value, "str"}))
+    elif isinstance(value, list):
+        if not value or all(type(item) is float for item in value):
+            yield [[_other(item) if item else item for item in value] or [0]]
+    elif value is None:
+        yield from [[True], [False]] if "bool" in allowed else [[[0]]] if "list" in allowed else []
+        yield from [[0.5]] if "float" in allowed else [[16]] if re.search(r"\bint\b(?!\])", allowed) else []
+    elif type(value) is float or "float" in allowed or key.endswith("theta"):
+        yield [_other(value), value * 4.0, value / 4]
+    elif type(value) is int:
+        yield [16, 2 * value] if value > 256 and "vocab" not in key else [2 * value or 1, value + 1, value // 2]
+        yield from [[1]] if re.search(r"(key_value|kv)(_n)?_heads|_groups?$", key) and value > 1 else []
+        yield from [[0]] if 0 < value <= 2 and not NEVER_ZERO.search(key) else []
+    if value not in (None, [], True, False) and "None" in allowed:
+        yield [None]
+
+
+def _other(value: float) -> float:
+    """One at which an epsilon, a base, a limit or a scale shows."""
+    if value >= 1000:
+        return 0.05 if value > 1e30 else 500.0
+    return 1.5 if value > 2 else 1.0 if value == 0.5 else value / 2 if value >= 0.01 else 0.25
+
+
+def _orders(key: str, value: list[Any]) -> Iterator[Variation]:
+    runs = [item for item, _ in groupby(value)]
+    yield from (Variation(key, [{key: [item] * len(value)}]) for item in dict.fromkeys(runs) if len(runs) > 1)
+    if len(runs) > 1:
+        yield Variation(key, [{key: value[-1:] + value[:-1]}], kind=ORDER)
+    if len(runs) == 2:
+        edge, depth = 1 if value[1] == runs[0] else 2, max(len(value), 3)
+        yield Variation(key, [{key: runs[:1] * edge + runs[1:] * (depth - edge), DEPTH: depth}], kind=BOUNDARY)
+
+
+def _ropes(level: str, found: Flat) -> Iterator[Variation]:
+    def at(changes: Flat) -> Flat:
+        return {f"{level}.{key}": value for key, value in changes.items()}
+
+    def one(key: str, value: Any, when: str, **more: Any) -> Variation:
+        return Variation(f"{level}.{key}", [at({key: value})], at({"rope_type": when}), **more)
+
+    uneven = Variation(f"{level}.mscale", [at({"mscale": 2.0})], at({"rope_type": "yarn"}))
+    deeper = {
+        "yarn": [
+            *(one(*each, "yarn") for each in dict(attention_factor=0.8, beta_fast=4.0, beta_slow=4.0).items()),
+            *(one("truncate", each, "yarn") for each in (True, False)),
+            Variation(f"{level}.mscale_all_dim", [at(dict(mscale=0.7, mscale_all_dim=0.7))], uneven.when, [uneven]),
+        ],
+        "longrope": [one("attention_factor", 0.8, "longrope")],
+    }
+    size = found.get("qk_rope_head_dim") or found.get("head_dim") or 0
+    count, usual = int(size * found[f"{level}.partial_rotary_factor"]) // 2, found[f"{level}.rope_type"]
+    factors = {"short_factor": [1 + i / 8 for i in range(count)], "long_factor": [1.0 + i for i in range(count)]}
+    yield from deeper.get(usual, [])
+    for name, keys in SCALINGS.items():
+        changes = dict.fromkeys(sorted(OF_SCALING), ...) | keys | (factors if name == "longrope" else {})
+        if name != usual:
+            beside = ORIGINAL if keys.keys() & found.keys() else {}  # Phi-3 keeps it there
+            yield Variation(
+                f"{level}.rope_type", [at(changes | {"rope_type": name}) | beside], {}, deeper.get(name, [])
+            )

@@ -1,0 +1,54 @@
+"""architectures, and upstream atlas."""
+
+import sys
+from typing import Annotated, TextIO
+
+import typer
+
+from portkit.atlas import catalogue, making
+from portkit.cli.console import Json, Verbose, print_json, print_rows, reporting
+from portkit.errors import InputError
+from portkit.upstream.atlas import shipped
+from portkit.upstream.tree import clone_root
+
+LEGEND = """
+{}.
+Each was tried as tiny configs with random weights, one setting at a time. "Except" names the settings of which some
+values are refused. `portkit inspect MODEL --prove` tries a model's own config."""
+
+
+def architectures(
+    word: Annotated[str, typer.Argument(metavar="[WORD]", help="Only those with this in their name.")] = "",
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Each architecture that llama.cpp converts: proven, proven except for some settings, refused, or untried."""
+    found = [
+        each for each in catalogue.architectures() if word.lower() in f"{each.name} {each.model_type or ''}".lower()
+    ]
+    if not found:
+        raise InputError(f"llama.cpp converts no architecture with {word} in its name. Leave it out to see them all.")
+    if as_json:
+        print_json(found)
+    else:
+        print_rows([("architecture", "verdict", ""), *((each.name, each.verdict, each.detail) for each in found)])
+        print(LEGEND.format(catalogue.tally(found)), file=sys.stderr)
+
+
+def atlas(
+    model_types: Annotated[list[str] | None, typer.Argument(metavar="[MODEL_TYPE]...", help="[default: all]")] = None,
+    write: Annotated[bool, typer.Option("--write", help="Store the result in this clone.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Try each setting of each architecture in llama.cpp and transformers, and report what changed."""
+    if not (root := clone_root()) and write:
+        raise InputError("The atlas is stored only in a clone of portkit. Leave out --write.")
+    with reporting(verbose) as reporter:
+        before, after = shipped(), making.make(reporter, model_types or ())
+    if root and write:
+        making.store(after, root)
+    print_changes(catalogue.changes(before, after), sys.stdout)
+
+
+def print_changes(changes: dict[str, str], file: TextIO) -> None:
+    print("\n".join(f"{name}: {change}" for name, change in changes.items()) or "No verdict changed.", file=file)

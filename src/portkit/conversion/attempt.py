@@ -1,0 +1,79 @@
+"""One trial of a config, from random weights to the distance between the two engines. For workers only."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.read import read_settings, with_weights
+from portkit.checkpoint.small_files import is_tokenizer_file
+from portkit.checkpoint.source import open_source
+from portkit.conversion.workbench import NotConverted, NotLoaded, NoVerdict, Workbench
+from portkit.conversion.write import make_job
+from portkit.errors import PortkitError
+from portkit.findings import SKIPPABLE, Findings
+from portkit.gguf_file.model import Model
+from portkit.intake.options import Asked
+from portkit.reference import miniature
+from portkit.verification import reference
+from portkit.verification.agreement import Agreement, beyond_rounding, random_passage
+from portkit.verification.distance import distance
+from portkit.verification.evaluation import Scores, Trial
+from portkit.verification.probe import Probe
+from portkit.verification.reach import spread_out
+from portkit.verification.standards import Outline
+from portkit.wrappers.run import convert
+
+
+def attempt(checkpoint: Checkpoint, bench: Workbench, scratch: Path, seed: int) -> Agreement:
+    try:
+        source = miniature.build(checkpoint, seed)
+        miniature.save(source, checkpoint, scratch / "miniature")
+    except PortkitError as error:
+        raise NoVerdict(str(error)) from error
+    threads = torch.get_num_threads()  # converting leaves one
+    model = Model.read(_convert(bench, scratch))
+    torch.set_num_threads(threads)
+    probe = Probe(Trial(bench.runtime, runtime_args=("-t", str(threads))), scratch)
+    runs, window = _run(model, reference.outline(checkpoint, scratch, False), probe, seed)
+    try:
+        distances = [distance(scores, list(reference.predictions(source, scores.passages))) for scores in runs]
+    except PortkitError as error:
+        raise NoVerdict(str(error)) from error
+    if not all(math.isfinite(each.reference_perplexity) for each in distances):
+        raise NoVerdict("transformers gives no finite logits for a miniature of it.")
+    near, *far = (beyond_rounding(found.mean_kl, run.passages) for found, run in zip(distances, runs, strict=True))
+    graph, outputs = model.header.metadata["general.architecture"], (each.reference_perplexity for each in distances)
+    return Agreement(near, max(far, default=0), window, str(graph), tuple(outputs))
+
+
+def _convert(bench: Workbench, scratch: Path) -> Path:
+    skipped = ("tokenizer",) if bench.checked else SKIPPABLE
+    options = replace(bench.options, outtype="f32", upstream_args=(), asked=Asked(), skip_checks=skipped)
+    findings = Findings(skipped)
+    # Some converters size a tensor by the tokenizer. No vocabulary is written, which would take seconds.
+    files = {name: path for name, path in bench.checkpoint.files.items() if is_tokenizer_file(name)}
+    texts = {name: text for name, text in bench.checkpoint.texts.items() if name in files}
+    try:
+        source = with_weights(read_settings(open_source(scratch / "miniature"), findings), findings)
+        source = replace(source, files=source.files | files, texts=source.texts | texts)
+        (scratch / "out").mkdir()
+        job = make_job(source, options, None, scratch, scratch / "out/m.gguf")
+        return convert(replace(job, miniature=True)).plan[0].path
+    except PortkitError as error:
+        raise NotConverted(f"No miniature of it could be converted. {error}", str(error)) from error
+
+
+def _run(model: Model, outline: Outline, probe: Probe, seed: int) -> tuple[list[Scores], int]:
+    if not (rows := model.header.setting("vocab_size")):
+        raise NoVerdict("Its miniature has no table of token embeddings.")
+    evaluation, _ = probe.run(model.first, near := random_passage(rows, outline.settings.context_length, seed))
+    if not evaluation.scores:
+        raise NotLoaded(f"Its miniature doesn't run in llama.cpp: {evaluation.failure}", evaluation.failure)
+    runs, (far, room) = [evaluation.scores], spread_out(model, outline, near)
+    if far:
+        spread, answer = probe.run(model.first, far, room=room)
+        runs += [spread.scores] if spread.scores and answer["rotated"] else []
+    return runs, evaluation.window or 0

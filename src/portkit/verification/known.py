@@ -1,0 +1,134 @@
+"""Holds a config against the atlas, which needs no runtime. For workers only."""
+
+import inspect
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from portkit.checkpoint import Checkpoint, narrow
+from portkit.checkpoint.model import text_level
+from portkit.findings import FAILED, LIMITED, PASSED, Verdict
+from portkit.reference import effective, miniature, modeling
+from portkit.upstream import quirks
+from portkit.upstream.atlas import DEPTH, Entry, Flat, Rule, is_per_layer, shipped
+from portkit.upstream.tree import pin
+from portkit.verification import reference
+from portkit.verification.agreement import TOKENS, Agreement, random_passage
+from portkit.verification.reach import LEAST_POSITION
+
+
+@dataclass(frozen=True)
+class Config:
+    checkpoint: Checkpoint
+
+    @cached_property
+    def settings(self) -> Flat:
+        return effective.flat(self.checkpoint)[1]
+
+    @cached_property
+    def lists(self) -> list[str]:
+        """The stated ones that name each layer's kind."""
+        stated = text_level(self.checkpoint.config)
+        return [key for key, value in stated.items() if is_per_layer(value, self.settings[DEPTH])]
+
+    @cached_property
+    def derived(self) -> Flat:
+        return self.changed(dict.fromkeys(self.lists, ...)).settings if self.lists else self.settings
+
+    def changed(self, settings: Flat) -> "Config":
+        return self.of(narrow.with_settings(self.checkpoint.config, settings))
+
+    def of(self, config: dict[str, Any]) -> "Config":
+        return Config(replace(self.checkpoint, config=config))
+
+    def obeying(self, rule: Rule) -> "Config":
+        """A list that transformers derived, and then saved, is derived again."""
+        wanted = rule.wanted(self.settings, self.derived)
+        if isinstance(wanted, list) and is_per_layer(self.settings.get(rule.setting), self.settings[DEPTH]):
+            wanted = wanted[:1] * self.settings[DEPTH] if len(set(wanted)) == 1 else ...
+        following = {key: ... for key in self.lists if self.settings.get(key) == self.derived.get(key)}
+        return self.changed(following | {rule.setting: wanted})
+
+
+def _look_up(checkpoint: Checkpoint) -> tuple[Config, Entry | None, str | None]:
+    """The config as floats, its entry, and the setting that `quirks` concedes."""
+    floats, conceded = quirks.without_small_difference(narrow.as_floats(checkpoint.config))
+    config, atlas = Config(replace(checkpoint, config=floats)), shipped()
+    family, settings = effective.flat(config.checkpoint)
+    causal = {name.lower() for name, each in atlas.architectures.items() if each in atlas.families}
+    listed = atlas.commit == pin() and checkpoint.architecture.lower() in causal
+    return config, atlas.entry(family, settings) if listed else None, conceded
+
+
+def is_covered(checkpoint: Checkpoint, tree: Path) -> bool:
+    """Whether a miniature would only repeat what the atlas has tried."""
+    config, entry, conceded = _look_up(checkpoint)
+    if not entry or conceded or entry.architecture != checkpoint.architecture:
+        return False
+    if not (cls := modeling.model_class(checkpoint)) or shipped().transformers != modeling.VERSION:
+        return False
+    files = [Path(inspect.getfile(cls)), *(tree / "conversion").glob("*.py")]
+    words = {word for file in files for word in re.findall(r'(?:"|config\.)(\w+)', file.read_text(encoding="utf-8"))}
+    return entry.covers(config.settings, config.derived, lambda key: key.rpartition(".")[2] in words)
+
+
+def verdicts(checkpoint: Checkpoint) -> list[Verdict]:
+    """One for each setting that llama.cpp is known not to follow, and that matters in this config."""
+    config, entry, conceded = _look_up(checkpoint)
+    if not entry:
+        return []
+    if entry.silent:
+        return [Verdict(FAILED, f"No tiny {checkpoint.architecture} has been right in llama.cpp. {entry.fault}")]
+    found = [Verdict(LIMITED, f"llama.cpp doesn't follow the setting {conceded}.")] if conceded else []
+    for rule in entry.rules:
+        if rule.is_broken(config.settings, config.derived) and (result := _harm(config, rule)) != PASSED:
+            found.append(Verdict(result, _complaint(config, rule)))
+    return found
+
+
+def _complaint(config: Config, rule: Rule) -> str:
+    setting = f"{rule.setting} = {miniature.shown(config.settings.get(rule.setting))}"
+    fault = f"doesn't follow the setting {setting}" if rule.loads else f"can't run a file with the setting {setting}"
+    wanted = rule.wanted(config.settings, config.derived)
+    works = "" if isinstance(wanted, list) else f": it needs {rule.same_as or json.dumps(wanted)}"
+    return f"llama.cpp {fault} in a {config.checkpoint.architecture}{works}."
+
+
+def _harm(config: Config, rule: Rule) -> str:
+    """A setting may have no effect beside the others. So a miniature is run in transformers with it, and without."""
+    if rule.misread:
+        return FAILED
+    with suppress(Exception):  # what can't be cleared stays refused
+        spelled_out = modeling.load_config(modeling.raw_config(config.checkpoint)).to_dict()
+        small = narrow.miniatures(config.checkpoint.config | spelled_out, config.checkpoint)[0]
+        if (window := modeling.attention_window(config.checkpoint) or 0) > TOKENS // 2:
+            small = small if rule.setting in narrow.WINDOWS else narrow.with_short_window(small, window)
+        ours = config.of(small | {"architectures": [config.checkpoint.architecture]})
+        theirs = ours.obeying(rule)
+        if rule.is_broken(ours.settings, ours.derived) and not rule.is_broken(theirs.settings, theirs.derived):
+            result = _agreement(ours, theirs).result
+            return result if rule.loads or result == PASSED else FAILED
+    return FAILED
+
+
+def _agreement(ours: Config, theirs: Config) -> Agreement:
+    model = miniature.build(ours.checkpoint, 0)
+    twin = miniature.twin(model, theirs.checkpoint)
+    context = ours.settings.get("max_position_embeddings")
+    near = random_passage(len(model.get_input_embeddings().weight), context, 0)
+    original = max((size for key, size in ours.settings.items() if "original_max" in key and size), default=0)
+    count, far = len(near.tokens[0]), min(context or 0, max(LEAST_POSITION, 2 * original))
+    spread = [near.spread(far)] if far > count and "position_ids" in inspect.signature(model.forward).parameters else []
+    distances = []
+    for passages in (near, *spread):
+        p, q = (
+            torch.tensor(next(reference.predictions(each, passages))).double().log_softmax(-1) for each in (model, twin)
+        )
+        distances.append(float((p.exp() * (p - q)).sum(-1).mean()))
+    return Agreement(distances[0], distances[-1])
