@@ -88,10 +88,11 @@ def check_leftovers(ledger: Ledger, job: Job, findings: Findings) -> None:
 
 def _left(ledger: Ledger, checkpoint: Checkpoint) -> list[str]:
     """The head and quantized weights have checks of their own."""
+    untaken = ledger.offered - ledger.taken
     left = [
         name
         for name, info in checkpoint.tensors.items()
-        if info.key in ledger.offered and info.key not in ledger.taken and info.dtype in tensors.FLOATS
+        if (name in untaken or info.key in untaken) and info.dtype in tensors.FLOATS
         if name != checkpoint.head and not NO_WEIGHTS.search(name) and not OTHER_TOWERS.search(name)
     ]
     quantized = quantized_modules(checkpoint) if left else {}

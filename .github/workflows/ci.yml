@@ -36,14 +36,14 @@ jobs:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     continue-on-error: true
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - run: make install
-      - name: Move the pin, and report on the patches and the locks
+      - name: Move the pin, and report on the patches, the locks and the architectures
         run: |
           head=$(git ls-remote https://github.com/ggml-org/llama.cpp HEAD | cut -f1)
           .venv/bin/portkit upstream pin "$head" --force

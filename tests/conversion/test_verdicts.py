@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import portkit
 from tests.support import edit_json
 
-STATIC = {"adapter", "head", "metadata", "quantization", "settings", "shapes", "tokenizer", "values"}
+STATIC = {"adapter", "head", "leftovers", "metadata", "quantization", "settings", "shapes", "tokenizer", "values"}
 
 
 def results(conversion, result):

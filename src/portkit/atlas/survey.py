@@ -142,11 +142,17 @@ class Survey:
                     break
             if found is None:
                 continue
+            deeper = variation.deeper
+            for needed in deeper if found.is_silent else ():  # a kind of rope may be right only with one of its keys
+                if (mended := self._try(found.arguments, needed.changes[0])).is_right:
+                    self.failures.append((needed, mended, found))
+                    found, deeper = mended, [*deeper, *needed.deeper]
+                    break
             if found.is_right:
                 if not variation.when:
                     self._follow(key, BOUNDARY if variation.kind == BOUNDARY else kind(found.settings, key))
                     self.idle |= {key} if found.moved(base) <= IDLE and kind(found.settings, key) == NUMBER else set()
-                self._explore(found, variation.deeper)
+                self._explore(found, deeper)
             elif found.is_silent:
                 self.failures.append((variation, base, found))
             else:
