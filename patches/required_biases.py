@@ -1,10 +1,12 @@
-"""For StarCoder 2 the runtime insists on biases, which a model with `use_bias` off doesn't have."""
+"""For StarCoder 2, Mamba and others the runtime insists on biases, which a config can switch off."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, editing_settings, quirks, samples, weight
 
 
 def has_no_biases(checkpoint: Checkpoint) -> bool:
-    return checkpoint.settings.get("use_bias") is False and not checkpoint.adapter
+    return (
+        any("bias" in key and value is False for key, value in checkpoint.settings.items()) and not checkpoint.adapter
+    )
 
 
 def add_zeros(metadata: Metadata) -> None:

@@ -58,6 +58,8 @@ def explain(error: BaseException, job: Job, session: Session, log: list[str]) ->
         return ConversionError(f"{message} {_about_key(checkpoint, text)}")
     if checkpoint.adapter:
         return ConversionError(f"{message} {MERGE}")
+    if tensor := next((name for name in QUOTED.findall(text) if name in checkpoint.tensors), None):
+        return InputError(f"llama.cpp's converter can't place {tensor}{where}. {_about_tensor(checkpoint, tensor)}")
     named = [key for key in QUOTED.findall(statement) if key in checkpoint.settings]
     if named:
         message += f" config.json has {', '.join(f'{key} = {json.dumps(checkpoint.settings[key])}' for key in named)}."

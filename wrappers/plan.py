@@ -50,6 +50,11 @@ def check_finite_metadata(writer: Any, findings: Findings) -> None:
     for key, value in Metadata(writer).items():
         if isinstance(value, float) and not math.isfinite(value):
             findings.refuse(f"The setting {key} would be {value}. Give it a finite value in config.json.", "values")
+        elif value is None:
+            findings.refuse(
+                f"config.json leaves {key.partition('.')[2]} null, and llama.cpp's {writer.arch} insists on a value. "
+                "If the model was trained without one, llama.cpp can't run it."
+            )
 
 
 def check_targets(writer: Any, findings: Findings) -> None:
@@ -127,6 +132,7 @@ def _ignored_settings(
     width = shapes.get("blk.0.ffn_up.weight", [math.inf])[0]
     if width < quirks.LEAST_SPARSE_WIDTH.get(metadata.architecture, 0):
         ignored.append(("intermediate_size", width, f"{width - 1} in the variance for activation_sparsity_pattern"))
+    ignored += quirks.fixed_temperature(metadata.architecture, settings, metadata.get("{arch}.context_length", 0))
     if scalar := settings.get("query_pre_attn_scalar"):
         sizes = ("block_count", "embedding_length", "attention.head_count", "attention.key_length")
         used = quirks.attention_scalar(metadata.writer.arch, *(metadata.get(f"{{arch}}.{key}", 0) for key in sizes))

@@ -32,14 +32,14 @@ def build(folder, family, **settings):
     sizes, tokenizer = {key: sizes[key] for key in keys & sizes.keys()}, None
     if family.startswith("gemma"):
         sizes["vocab_size"], tokenizer = 2000, reported.sentencepiece_tokenizer(tf.GemmaTokenizer, False)[0]
-    elif family == "phi3":
+    elif family in ("ernie4_5_moe", "phi3"):
         sizes["vocab_size"], tokenizer = 2000, reported.sentencepiece_tokenizer()[0]
     model = tf.AutoModelForCausalLM.from_config(cls(**copy.deepcopy(sizes | settings)), attn_implementation="eager")
     for tensor in model.state_dict().values():  # constant norms, biases and gates would hide a lost tensor
         if tensor.is_floating_point() and (tensor.ndim < 2 or tensor.min() == tensor.max()):
             tensor += 0.15 * torch.randn_like(tensor)
     reported.save(folder, model.eval(), tokenizer)
-    if family in ("glm4_moe_lite", "param2moe", "solar_open"):
+    if family in ("glm", "glm4_moe_lite", "param2moe", "solar_open"):
         write_tokenizer_with(folder, NAMED)
     return model
 

@@ -29,7 +29,8 @@ def unbuilt(monkeypatch, tmp_path):
         ("qwen3", dict(attention_bias=True), "can't run a file with the setting attention_bias = true"),
         ("smollm3", dict(num_hidden_layers=4, no_rope_layer_interval=2), "no_rope_layer_interval = 2"),
         slow("smollm3", dict(num_hidden_layers=4, no_rope_layers=[0, 1, 1, 1]), "no_rope_layers"),
-        slow("deepseek_v3", dict(MHA, rope_interleave=False), "rope_interleave = false"),
+        slow("mamba2", dict(num_heads=8, n_groups=2, time_step_limit=[0.0, 0.005]), "time_step_limit"),
+        slow("llama4_text", dict(num_hidden_layers=4, floor_scale=8, attn_scale=1.0), "floor_scale to 8"),
         slow("deepseek_v2", dict(MHA, rope_parameters=YARN), "mscale_all_dim"),
     ],
 )

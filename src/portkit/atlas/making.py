@@ -29,7 +29,8 @@ TOKENS = 1024
 def workbench(reporter: Reporter = SILENT) -> Iterator[Workbench]:
     os.environ["GGML_NO_BACKTRACE"] = "1"  # many trials abort, and each would start a debugger
     vocabulary = {str(number): number for number in range(TOKENS)}
-    text = json.dumps({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}, "added_tokens": []})
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
+    text = json.dumps({"model": model, "added_tokens": [], "decoder": {"type": "Sequence", "decoders": []}})
     with workspace() as scratch:
         (path := scratch / "tokenizer.json").write_text(text)  # some converters count its tokens
         lender = Checkpoint(Source((), scratch), {}, files={path.name: path}, texts={path.name: text})

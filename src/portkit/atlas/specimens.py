@@ -19,6 +19,7 @@ from portkit.conversion.workbench import NoVerdict, Workbench
 from portkit.errors import first_line
 from portkit.reference import effective
 from portkit.upstream.atlas import DEPTH, Flat, is_per_layer
+from portkit.verification import known
 from portkit.verification.agreement import Agreement
 from portkit.wrappers import vendor
 
@@ -115,3 +116,11 @@ def trial(checkpoint: Checkpoint, bench: Workbench, scratch: Path, seed: int) ->
         return found, attempt(checkpoint, bench, scratch, seed)
     except NoVerdict as error:
         return found, error
+
+
+def are_alike(checkpoint: Checkpoint, arguments: dict[str, Any]) -> bool:
+    """Whether transformers computes the same from two specimens."""
+    with suppress(Exception):
+        pair = (known.Config(saved(each)) for each in (checkpoint, Checkpoint(checkpoint.source, arguments)))
+        return known.agreement(*pair).is_exact
+    return False

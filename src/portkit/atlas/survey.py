@@ -19,7 +19,7 @@ from portkit.verification.agreement import Agreement
 
 IDLE = 2e-3  # a change in transformers' perplexity that is too small for a fault to show
 PARTNERS = 5
-HIDES = re.compile(r"n\w*_layers?$|dense|max_position")  # these would mend a config only by leaving the fault out
+HIDES = re.compile(r"n\w*_layers?$|dense|max_position")  # other values of these only leave parts of a model out
 Arguments = dict[str, Any]
 
 
@@ -73,7 +73,10 @@ class Survey:
             return [Entry(architecture=self.architecture, untried=_reason(error))]
         graph = base.outcome.graph if isinstance(base.outcome, Agreement) and base.is_right else ""
         special = quirks.RECOGNISED_BY.get(graph, [])
-        return [entry, *(Survey(self.bench, self.architecture)._at(sizes, base, entry) for sizes in special)]
+        return [
+            entry,
+            *(Survey(self.bench, self.architecture, self.usual)._at(sizes, base, entry) for sizes in special),
+        ]
 
     def _at(self, sizes: dict[str, list[int]], usual: Trial, entry: Entry) -> Entry:
         """At sizes that the runtime recognises, only what it then assumes is tried again."""
@@ -81,9 +84,16 @@ class Survey:
         lists = {key: value for key, value in text.items() if is_per_layer(value, usual.settings[DEPTH])}
         longer = {key: list(islice(cycle(value), least.get(DEPTH, len(value)))) for key, value in lists.items()}
         base = self._start(narrow.with_settings(usual.arguments, longer | least))
-        found = self._entry(base, [each for each in self._variations(base) if each.setting in quirks.GUESSED])[0]
-        rules = [*(rule for rule in entry.rules if rule.setting not in quirks.GUESSED), *found.rules]
-        return found.model_copy(update=dict(sizes=sizes, settings={}, followed={}, idle=[], rules=rules))
+        if not base.is_right and (published := {key: self.usual[key] for key in quirks.GUESSED & self.usual.keys()}):
+            lists = {key: ... for key in published if isinstance(published[key], list)}
+            base = (
+                found
+                if (found := self._start(narrow.with_settings(base.arguments, published | lists))).is_right
+                else base
+            )
+        made = self._entry(base, [each for each in self._variations(base) if each.setting in quirks.GUESSED])[0]
+        rules = [*(rule for rule in entry.rules if rule.setting not in quirks.GUESSED), *made.rules]
+        return made.model_copy(update=dict(sizes=sizes, settings={}, followed={}, idle=[], rules=rules))
 
     def _variations(self, base: Trial) -> list[Variation]:
         found, self.usual = self.bench.job("portkit.atlas.variations:variations", base.arguments)
@@ -143,8 +153,8 @@ class Survey:
             if found is None:
                 continue
             deeper = variation.deeper
-            for needed in deeper if found.is_silent else ():  # a kind of rope may be right only with one of its keys
-                if (mended := self._try(found.arguments, needed.changes[0])).is_right:
+            for needed in deeper if found.is_silent else ():  # it may be right only beside another setting
+                if (mended := next(self._effective(found, needed), None)) and mended.is_right:
                     self.failures.append((needed, mended, found))
                     found, deeper = mended, [*deeper, *needed.deeper]
                     break
@@ -167,7 +177,10 @@ class Survey:
         for changes in variation.changes:
             if any(base.settings.get(key) != value for key, value in changes.items()):
                 found, key = self._try(base.arguments, changes), variation.setting
-                if type(found.outcome) is not NoVerdict and found.settings.get(key) != base.settings.get(key):
+                whole = not variation.kind or kind(found.settings | {DEPTH: len(changes[key])}, key) == kind(
+                    base.settings, key
+                )
+                if whole and type(found.outcome) is not NoVerdict and found.settings.get(key) != base.settings.get(key):
                     yield found
 
     def _rules(self) -> tuple[list[Rule], list[str]]:
@@ -176,7 +189,7 @@ class Survey:
             if any(rule.is_broken(found.settings, {}) for rule in rules if rule.same_as):
                 continue
             if rule := self._rule(variation, base, found):
-                rules.append(rule)
+                rules += [rule] * (rule not in rules)
             else:
                 left.append((variation.setting, found.settings))
         related = [rule for rule in rules if rule.same_as]
@@ -187,7 +200,7 @@ class Survey:
         key, right = variation.setting, base.settings.get(variation.setting)
         wrong = variation.kind or kind(found.settings, key)
         facts: Flat = dict(setting=key, when=variation.when, loads=isinstance(found.outcome, Agreement))
-        facts["misread"] = not found.moved(base)
+        facts["misread"] = self.bench.job("portkit.atlas.specimens:are_alike", found.arguments, base.arguments)
         if wrong == ORDER and BOUNDARY in self.followed.get(key, ()):
             return Rule(**facts, wrong=[BOUNDARY], right=right)
         if wrong in (ORDER, BOUNDARY):  # the runtime's order is known only if it is the one that transformers derives
@@ -199,14 +212,14 @@ class Survey:
         # One of our own sizes says nothing about a published model's.
         published = right in (1, self.usual.get(key)) or variation.when
         others = NUMBER in self.followed.get(key, ()) and key not in self.idle
-        return Rule(**facts, wrong=[wrong], right=right) if published and not others else None
+        return Rule(**facts, wrong=[wrong], right=right) if published and not others and not HIDES.search(key) else None
 
     def _partner(self, key: str, base: Trial, found: Trial) -> str | None:
         """A setting of equal value, with which it may change."""
         right, value = base.settings[key], found.settings[key]
         equal = [name for name, other in base.settings.items() if name != key and repr(other) == repr(right)]
-        words = set(re.split(r"\W|_", key))
-        equal.sort(key=lambda name: (name != HEAD_SIZE, -len(words.intersection(re.split(r"\W|_", name)))))
+        shared = {name: len(_words(key) & _words(name)) for name in equal}
+        equal = sorted(filter(shared.get, equal), key=lambda name: (name != HEAD_SIZE, -shared[name]))
         for name in equal[:PARTNERS] if right != 1 else ():
             with suppress(KeyError, TypeError):
                 width = next(each for each in (*narrow.WIDTHS, "") if not each or each in base.settings)
@@ -217,6 +230,10 @@ class Survey:
                         self._follow(each, NUMBER)
                     return name
         return None
+
+
+def _words(setting: str) -> set[str]:
+    return set(re.findall(r"[a-z]{3,}", setting.replace("heads", "head"))) - {"num", "size"}
 
 
 def _reason(outcome: Agreement | PortkitError) -> str:

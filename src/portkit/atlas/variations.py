@@ -11,6 +11,7 @@ from portkit.atlas.specimens import model_class, settings
 from portkit.atlas.survey import Variation
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.model import text_level
+from portkit.checkpoint.narrow import WINDOWS
 from portkit.reference.effective import BOOKKEEPING
 from portkit.upstream.atlas import BOUNDARY, DEPTH, HEAD_SIZE, ORDER, Flat, is_per_layer
 
@@ -68,7 +69,7 @@ def _values(key: str, value: Any, types: dict[str, str], code: str) -> Iterator[
     elif type(value) is float or "float" in allowed or key.endswith("theta"):
         yield [_other(value), value * 4.0, value / 4]
     elif type(value) is int:
-        yield [16, 2 * value] if value > 256 and "vocab" not in key else [2 * value or 1, value + 1, value // 2]
+        yield [16, 2, 2 * value] if value > 256 and "vocab" not in key else [2 * value or 1, value + 1, value // 2]
         yield from [[1]] if re.search(r"(key_value|kv)(_n)?_heads|_groups?$", key) and value > 1 else []
         yield from [[0]] if 0 < value <= 2 and not NEVER_ZERO.search(key) else []
     if value not in (None, [], True, False) and "None" in allowed:
@@ -84,9 +85,12 @@ def _other(value: float) -> float:
 
 def _orders(key: str, value: list[Any]) -> Iterator[Variation]:
     runs = [item for item, _ in groupby(value)]
-    yield from (Variation(key, [{key: [item] * len(value)}]) for item in dict.fromkeys(runs) if len(runs) > 1)
     if len(runs) > 1:
-        yield Variation(key, [{key: value[-1:] + value[:-1]}], kind=ORDER)
+        for item in dict.fromkeys(runs):
+            unused = [Variation(name, [{name: None}], {key: [item]}) for name in WINDOWS if "full" in str(item)]
+            yield Variation(key, [{key: [item] * len(value)}], deeper=unused)
+        longer = {key: value[-1:] + value, DEPTH: len(value) + 1}  # some insist on their last layer's kind
+        yield Variation(key, [{key: value[-1:] + value[:-1]}, longer], kind=ORDER)
     if len(runs) == 2:
         edge, depth = 1 if value[1] == runs[0] else 2, max(len(value), 3)
         yield Variation(key, [{key: runs[:1] * edge + runs[1:] * (depth - edge), DEPTH: depth}], kind=BOUNDARY)

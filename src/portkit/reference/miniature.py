@@ -69,6 +69,9 @@ def _randomise(model: Any) -> None:
             tensor += torch.randn_like(tensor) * (0.15 if tensor.ndim < 2 else scale)
         elif abs(float(tensor.flatten()[:4096].mean())) < spread:  # not a table of decay rates, or the like
             tensor *= scale / spread
+    for module in model.modules():  # at its first, short steps a state hardly counts, and no limit on them shows
+        if hasattr(module, "time_step_limit") and hasattr(module, "dt_bias"):
+            module.dt_bias += 3
     # In a deep stack of routers, rounding alone changes the choice of experts. So only the first few count.
     stacks = [module for name, module in model.named_modules() if name.endswith(".experts")]
     for tensor in (tensor for stack in stacks[ROUTERS:] for tensor in stack.parameters()):

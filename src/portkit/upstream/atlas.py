@@ -51,15 +51,16 @@ class Rule(Record):
     same_as: str | None = None  # or the setting whose value does
     when: Flat = {}
     loads: bool = True
-    misread: bool = False  # it is wrong even where transformers ignores it
+    misread: bool = False  # it was wrong although transformers ignored it
 
     def is_broken(self, settings: Flat, derived: Flat) -> bool:
         """`derived` has the lists that transformers makes for the layers where the config gives none."""
         value: Any = settings.get(self.setting)
-        if value == self.wanted(settings, derived) or any(settings.get(key) != self.when[key] for key in self.when):
+        if value == self.wanted(settings, derived) or any(_brief(settings, key) != self.when[key] for key in self.when):
             return False
         if is_per_layer(value, settings[DEPTH]) and len(runs := [item for item, _ in groupby(value)]) > 1:
-            return ORDER in self.wrong or (BOUNDARY in self.wrong and runs != [self.right[0], self.right[-1]])
+            uneven = BOUNDARY in self.wrong and runs != [self.right[0], self.right[-1]]
+            return value != derived.get(self.setting) and (ORDER in self.wrong or uneven)
         return kind(settings, self.setting) in self.wrong
 
     def wanted(self, settings: Flat, derived: Flat) -> Any:

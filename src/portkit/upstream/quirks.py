@@ -37,12 +37,19 @@ OPTIONAL_WINDOW = ("afmoe", "gemma3", "laguna", "mellum", "modern-bert", "olmo2"
 SLIDES_ONLY_BY_MASK = ("gemma2", "gpt-oss", "llama4")  # in the others, a layer's kind also decides its rope
 # These don't fall back to the embeddings when the file has no output head.
 NEEDS_HEAD = re.compile(
-    r"apertus|arwkv7|baichuan|bailingmoe2?|dbrx|deepseek41?|dots1|flint|glm5-next|gpt-oss|gptneox|hy_v4|inkling2"
+    r"apertus|arwkv7|baichuan|bailingmoe2?|dbrx|deepseek41?|dots1|exaone-moe|flint|glm5-next|gpt-oss|gptneox"
+    r"|hy_v4|inkling2"
     r"|internlm2|jais|kimi-(k31?|linear)|kolibri1|llada-moe|maion-coder|maple|mellum|mimo2|minimax-m[23]|mistral-large4"
     r"|muse-(glimmer|spark)|nemotron|olmo[2e]|orion|phi2|phimoe|plamo|qwen|qwen2moe|rwkv(6|6qwen2|7)|stablelm|xverse"
 )
 # The tensors of each layer whose bias these insist on.
-NEEDS_BIASES = {"starcoder2": ("attn_output", "ffn_up", "ffn_down")}
+NEEDS_BIASES = {
+    **dict.fromkeys(("jais2", "starcoder2"), ("attn_output", "ffn_up", "ffn_down")),
+    **dict.fromkeys(("falcon-h1", "granitehybrid", "jamba", "mamba", "mamba2"), ("ssm_conv1d",)),
+    **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), ("ssm_conv1d",)),
+    "gptneox": ("attn_qkv", "attn_output"),
+    "gpt-oss": ("attn_output",),
+}
 # From this layer on, these use an earlier layer's keys and values, and still insist on the layer's own tensors.
 SHARES_CACHE_FROM = {"gemma3n": 20}
 # Its sparse layers divide a variance by n - 1, where transformers has n. That shows in an MLP narrower than this.
@@ -123,6 +130,16 @@ def attention_scalar(architecture: str, layers: int, width: int, heads: int, hea
     if architecture not in SCALE_BY_WIDTH:
         return None
     return width // heads if layers == SCALE_BY_WIDTH[architecture] else head_size
+
+
+def fixed_temperature(architecture: str, settings: Mapping[str, Any], context: int) -> list[tuple[str, Any, Any]]:
+    """Each setting of Llama 4's attention temperature that differs from the runtime's, if a text can reach it."""
+    used = {"attn_temperature_tuning": True, "floor_scale": 8192, "attn_scale": 0.1}
+    stated = {key: settings.get(key, value) for key, value in used.items()}
+    stated["attn_temperature_tuning"] = tuned = bool(stated["attn_temperature_tuning"])
+    if architecture != "llama4" or context < min(stated["floor_scale"] if tuned else 8192, 8192):
+        return []
+    return [(key, stated[key], value) for key, value in used.items() if stated[key] != value]
 
 
 def applies_adapter(architecture: str, tensor: str) -> bool:

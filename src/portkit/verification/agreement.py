@@ -30,6 +30,10 @@ class Agreement:
         return LIMITED if self.near <= TOLERATED and self.far <= TOLERATED_FAR else FAILED
 
     @property
+    def is_exact(self) -> bool:
+        return max(self.near, self.far) < 1e-10
+
+    @property
     def figure(self) -> str:
         far = f", and {self.far:.1e} at far positions" if self.far > max(self.near, RIGHT) else ""
         return f"mean KL {self.near:.1e}{far}"

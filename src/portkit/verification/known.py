@@ -84,7 +84,8 @@ def verdicts(checkpoint: Checkpoint) -> list[Verdict]:
     if not entry:
         return []
     if entry.silent:
-        return [Verdict(FAILED, f"No tiny {checkpoint.architecture} has been right in llama.cpp. {entry.fault}")]
+        fault = f"No tiny {checkpoint.architecture} has been right: {entry.fault}"
+        return [Verdict(FAILED, f"{fault} After `portkit upstream build`, this very config is tried instead.")]
     found = [Verdict(LIMITED, f"llama.cpp doesn't follow the setting {conceded}.")] if conceded else []
     for rule in entry.rules:
         if rule.is_broken(config.settings, config.derived) and (result := _harm(config, rule)) != PASSED:
@@ -97,14 +98,24 @@ def _complaint(config: Config, rule: Rule) -> str:
     fault = f"doesn't follow the setting {setting}" if rule.loads else f"can't run a file with the setting {setting}"
     wanted = rule.wanted(config.settings, config.derived)
     works = "" if isinstance(wanted, list) else f": it needs {rule.same_as or json.dumps(wanted)}"
-    return f"llama.cpp {fault} in a {config.checkpoint.architecture}{works}."
+    return f"llama.cpp {fault} in {config.checkpoint.architecture}{works}."
 
 
 def _harm(config: Config, rule: Rule) -> str:
     """A setting may have no effect beside the others. So a miniature is run in transformers with it, and without."""
-    if rule.misread:
+    if rule.misread and rule.loads:
         return FAILED
-    with suppress(Exception):  # what can't be cleared stays refused
+    effect = _effect(config, rule)
+    if rule.misread:  # it was seen to fail only as a stray key
+        return FAILED if effect and effect.is_exact else PASSED
+    if effect is None:  # what can't be cleared stays refused
+        return FAILED
+    return effect.result if rule.loads else PASSED if effect.is_exact else FAILED
+
+
+def _effect(config: Config, rule: Rule) -> Agreement | None:
+    """None if obeying the rule makes another model, with other tensors, or none at all."""
+    with suppress(Exception):
         spelled_out = modeling.load_config(modeling.raw_config(config.checkpoint)).to_dict()
         small = narrow.miniatures(config.checkpoint.config | spelled_out, config.checkpoint)[0]
         if (window := modeling.attention_window(config.checkpoint) or 0) > TOKENS // 2:
@@ -112,12 +123,12 @@ def _harm(config: Config, rule: Rule) -> str:
         ours = config.of(small | {"architectures": [config.checkpoint.architecture]})
         theirs = ours.obeying(rule)
         if rule.is_broken(ours.settings, ours.derived) and not rule.is_broken(theirs.settings, theirs.derived):
-            result = _agreement(ours, theirs).result
-            return result if rule.loads or result == PASSED else FAILED
-    return FAILED
+            return agreement(ours, theirs)
+    return None
 
 
-def _agreement(ours: Config, theirs: Config) -> Agreement:
+def agreement(ours: Config, theirs: Config) -> Agreement:
+    """Of transformers with itself, under two configs."""
     model = miniature.build(ours.checkpoint, 0)
     twin = miniature.twin(model, theirs.checkpoint)
     context = ours.settings.get("max_position_embeddings")
