@@ -19,7 +19,7 @@ from portkit.verification.agreement import Agreement
 
 IDLE = 2e-3  # a change in transformers' perplexity that is too small for a fault to show
 PARTNERS = 5
-HIDES = re.compile(r"n\w*_layers?$|dense|max_position")  # other values of these only leave parts of a model out
+HIDES = re.compile(r"n\w*_layers?$|dense|max_position|vocab")  # these decide which parts of a specimen are tried
 Arguments = dict[str, Any]
 
 
@@ -29,6 +29,7 @@ class Variation:
     changes: list[Flat]  # the first that transformers takes and that has an effect counts
     when: Flat = field(default_factory=dict)
     deeper: list["Variation"] = field(default_factory=list)  # tried on top of it, if it is right
+    mends: list["Variation"] = field(default_factory=list)  # tried on top of it, as those are, if it is wrong
     kind: str | None = None  # of its value, where the value alone doesn't say
 
 
@@ -153,7 +154,9 @@ class Survey:
             if found is None:
                 continue
             deeper = variation.deeper
-            for needed in deeper if found.is_silent else ():  # it may be right only beside another setting
+            for needed in (
+                [*deeper, *variation.mends] if found.is_silent else ()
+            ):  # it may be right only beside another setting
                 if (mended := next(self._effective(found, needed), None)) and mended.is_right:
                     self.failures.append((needed, mended, found))
                     found, deeper = mended, [*deeper, *needed.deeper]

@@ -37,16 +37,19 @@ def variations(checkpoint: Checkpoint) -> tuple[list[Variation], Flat]:
     types = {field.name: str(field.type) for field in dataclasses.fields(text)}
     code = inspect.getsource(inspect.getmodule(cls) or cls) + inspect.getsource(text)
     unlisted = dict.fromkeys(re.findall(r"getattr\((?:self\.)?config, \"(\w+)\"", code))
-    given, listed = text_level(checkpoint.config), list[Variation]()
+    given, listed, lists = text_level(checkpoint.config), list[Variation](), list[str]()
     for key, value in ({"head_dim": None} | unlisted | found).items():
         level, _, last = key.rpartition(".")
         if last == "rope_type":
             listed += _ropes(level, found)
         elif is_per_layer(value, found[DEPTH]):
-            listed += _orders(key, found[key])
+            lists.append(key)
         elif key != HEAD_SIZE and not BOOKKEEPING.search(key) and not (level and last in OF_SCALING):
             listed += [Variation(key, [{key: one} for one in values]) for values in _values(key, value, types, code)]
             listed += [Variation(key, [{key: ...}])] if key in given and key not in types else []
+    switches = [each for each in listed if not each.when and type(each.changes[0].get(each.setting)) in (bool, str)]
+    switches = [Variation(key, [{key: None}]) for key in WINDOWS] + [e for e in switches if "." not in e.setting]
+    listed += [each for key in lists for each in _orders(key, found[key], switches)]
     return listed, settings(Checkpoint(checkpoint.source, {"architectures": [checkpoint.architecture]}))
 
 
@@ -83,12 +86,13 @@ def _other(value: float) -> float:
     return 1.5 if value > 2 else 1.0 if value == 0.5 else value / 2 if value >= 0.01 else 0.25
 
 
-def _orders(key: str, value: list[Any]) -> Iterator[Variation]:
+def _orders(key: str, value: list[Any], switches: list[Variation]) -> Iterator[Variation]:
+    """A model with one kind of layer may have to say so in another setting too."""
     runs = [item for item, _ in groupby(value)]
     if len(runs) > 1:
         for item in dict.fromkeys(runs):
-            unused = [Variation(name, [{name: None}], {key: [item]}) for name in WINDOWS if "full" in str(item)]
-            yield Variation(key, [{key: [item] * len(value)}], deeper=unused)
+            mends = [dataclasses.replace(each, when={key: [item]}) for each in switches]
+            yield Variation(key, [{key: [item] * len(value)}], mends=mends)
         longer = {key: value[-1:] + value, DEPTH: len(value) + 1}  # some insist on their last layer's kind
         yield Variation(key, [{key: value[-1:] + value[:-1]}, longer], kind=ORDER)
     if len(runs) == 2:
@@ -103,12 +107,16 @@ def _ropes(level: str, found: Flat) -> Iterator[Variation]:
     def one(key: str, value: Any, when: str, **more: Any) -> Variation:
         return Variation(f"{level}.{key}", [at({key: value})], at({"rope_type": when}), **more)
 
-    uneven = Variation(f"{level}.mscale", [at({"mscale": 2.0})], at({"rope_type": "yarn"}))
+    uneven = Variation(f"{level}.mscale", [at({"mscale": 4.0})], at({"rope_type": "yarn"}))
+    published, other = (
+        Variation(f"{level}.mscale_all_dim", [at(dict(mscale=each, mscale_all_dim=each))], uneven.when, [uneven])
+        for each in (1.0, 0.7)
+    )
     deeper = {
         "yarn": [
             *(one(*each, "yarn") for each in dict(attention_factor=0.8, beta_fast=4.0, beta_slow=4.0).items()),
             *(one("truncate", each, "yarn") for each in (True, False)),
-            Variation(f"{level}.mscale_all_dim", [at(dict(mscale=0.7, mscale_all_dim=0.7))], uneven.when, [uneven]),
+            other,
         ],
         "longrope": [one("attention_factor", 0.8, "longrope")],
     }
@@ -120,6 +128,5 @@ def _ropes(level: str, found: Flat) -> Iterator[Variation]:
         changes = dict.fromkeys(sorted(OF_SCALING), ...) | keys | (factors if name == "longrope" else {})
         if name != usual:
             beside = ORIGINAL if keys.keys() & found.keys() else {}  # Phi-3 keeps it there
-            yield Variation(
-                f"{level}.rope_type", [at(changes | {"rope_type": name}) | beside], {}, deeper.get(name, [])
-            )
+            scaled, mends = [at(changes | {"rope_type": name}) | beside], [published] * (name == "yarn")
+            yield Variation(f"{level}.rope_type", scaled, {}, deeper.get(name, []), mends)

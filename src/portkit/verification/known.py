@@ -22,6 +22,8 @@ from portkit.verification import reference
 from portkit.verification.agreement import TOKENS, Agreement, random_passage
 from portkit.verification.reach import LEAST_POSITION
 
+FEW_TOKENS = 4096  # transformers guesses nothing from their number
+
 
 @dataclass(frozen=True)
 class Config:
@@ -120,6 +122,7 @@ def _effect(config: Config, rule: Rule) -> Agreement | None:
         small = narrow.miniatures(config.checkpoint.config | spelled_out, config.checkpoint)[0]
         if (window := modeling.attention_window(config.checkpoint) or 0) > TOKENS // 2:
             small = small if rule.setting in narrow.WINDOWS else narrow.with_short_window(small, window)
+        small = narrow.with_settings(small, {"vocab_size": min(config.settings["vocab_size"], FEW_TOKENS)})
         ours = config.of(small | {"architectures": [config.checkpoint.architecture]})
         theirs = ours.obeying(rule)
         if rule.is_broken(ours.settings, ours.derived) and not rule.is_broken(theirs.settings, theirs.derived):
