@@ -210,12 +210,14 @@ class Survey:
             return Rule(**facts, wrong=[ORDER]) if wrong == ORDER and key not in text_level(base.arguments) else None
         if wrong != NUMBER or kind(base.settings, key) != NUMBER:
             return Rule(**facts, wrong=[wrong], right=right)
+        if HIDES.search(key):
+            return None
         if partner := self._partner(key, base, found):
             return Rule(**facts, wrong=[wrong], same_as=partner)
         # One of our own sizes says nothing about a published model's.
         published = right in (1, self.usual.get(key)) or variation.when
         others = NUMBER in self.followed.get(key, ()) and key not in self.idle
-        return Rule(**facts, wrong=[wrong], right=right) if published and not others and not HIDES.search(key) else None
+        return Rule(**facts, wrong=[wrong], right=right) if published and not others else None
 
     def _partner(self, key: str, base: Trial, found: Trial) -> str | None:
         """A setting of equal value, with which it may change."""
