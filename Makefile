@@ -27,6 +27,12 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --no-deps --target $@.part --requirement constraints-transformers4.txt
 	mv $@.part $@
 
+# The reference for embeddings. It stays apart, because transformers starts slower when it finds scikit-learn.
+.venv/sentence-transformers: .venv/installed constraints-sentence-transformers.txt
+	rm -rf $@ $@.part
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@.part --requirement constraints-sentence-transformers.txt
+	mv $@.part $@
+
 $(LOWEST)/installed: pyproject.toml
 	@echo "Installing into $(LOWEST): each dependency at its lower bound"
 	@$(PYTHON) -m venv $(LOWEST)
@@ -41,7 +47,7 @@ demo: install
 quick: install
 	$(BIN)/python $(QUICK) $(ARGS)
 
-test: install .venv/transformers4
+test: install .venv/transformers4 .venv/sentence-transformers
 	$(BIN)/portkit upstream build
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 

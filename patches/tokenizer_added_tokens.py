@@ -13,7 +13,7 @@ def has_added_tokens(checkpoint: Checkpoint) -> bool:
 def restore(metadata: Metadata) -> None:
     vocabulary, model = current().checkpoint.vocabulary, metadata.get("tokenizer.ggml.model")
     assert vocabulary
-    if model not in ("llama", "gpt2") or TYPES not in metadata:
+    if model not in ("llama", "gpt2", "t5") or TYPES not in metadata:
         return
     tokens, types = list(metadata[TOKENS]), list(metadata[TYPES])
     encode = str.encode if isinstance(tokens[0], bytes) else str
@@ -24,9 +24,7 @@ def restore(metadata: Metadata) -> None:
         wanted = encode(text.replace("▁", " ") if spaced else text)
         # Some converters make a special token visible on purpose; SentencePiece's path does it by accident.
         settled = (
-            (UNKNOWN, CONTROL, BYTE)
-            if token["special"] and model == "llama"
-            else (UNKNOWN, CONTROL, BYTE, USER_DEFINED)
+            (UNKNOWN, CONTROL, BYTE) if token["special"] and model != "gpt2" else (UNKNOWN, CONTROL, BYTE, USER_DEFINED)
         )
         if types[number] not in settled or tokens[number] not in (wanted, encode(text)):
             types[number] = CONTROL if token["special"] else USER_DEFINED

@@ -84,7 +84,7 @@ def identify(original: Original, model: Any, tokenizer: Any) -> str:
     vocabulary, hashed = session.checkpoint.vocabulary, by_hash(original, tokenizer)
     assert vocabulary
     if name := session.pre_tokenizer:
-        if not runtime_knows(name):
+        if not runtime_knows(name) and name != hashed and vocabulary.algorithm != "WordPiece":
             common = ", ".join(rules.names[0] for rules in splitting.TABLE)
             raise InputError(f"llama.cpp has no pre-tokenizer named {name}. The common ones: {common}.")
     elif vocabulary.kind == "byte-level":
@@ -93,7 +93,7 @@ def identify(original: Original, model: Any, tokenizer: Any) -> str:
         name = by_rules(vocabulary, hashed, partial(by_hash, original, as_saved))
     elif hashed:
         name = hashed
-    elif vocabulary.text and vocabulary.rules["model"].get("type") == "WordPiece":
+    elif vocabulary.algorithm == "WordPiece":
         name = "default"  # the runtime's WordPiece has one rule, whatever the name
     else:
         raise no_match("splitting rule", vocabulary.rules.get("pre_tokenizer", "it is missing"))

@@ -27,13 +27,23 @@ REVISIONS = {
     PYTHIA: "a39f36b100fe8a5377810d56c3f4789b9c53ac42",
     GPT2: "607a30d783dfa663caf39e06633721c8d4cfcd7e",
     SMOL: "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "HuggingFaceTB/SmolVLM-256M-Instruct": "d039ab0d4b9311b617e8ffec1d06c8464364aeb3",
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "233902d25c440f23af6f7d6e94d2946bac0bee0a",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "714eb0fa89d2f80546fda750413ed43d93601a13",
+    "google/flan-t5-small": "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab",
+    "google-bert/bert-base-cased": "cd5ef92a9fb2f889e972770a36d4ed042daf221e",
+    "google-t5/t5-small": "df1b051c49625cf57a3d0d8d3863ed4d13564fe4",
+    "intfloat/e5-small-v2": "ffb93f3bd4047442299a41ebb6fa998a38507c52",
+    "sentence-transformers/all-MiniLM-L6-v2": "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
 }
 
 
 @cache
 def published(repo):
-    patterns = ["*.json", "*.txt", "README.md", "model.safetensors"]
-    return Path(snapshot_download(repo, revision=REVISIONS[repo], allow_patterns=patterns, ignore_patterns=["*/*"]))
+    patterns = ["*.json", "*.txt", "README.md", "model.safetensors", "spiece.model"]
+    others = ["[!0-9]*/*"]  # sentence-transformers numbers its modules' folders
+    return Path(snapshot_download(repo, revision=REVISIONS[repo], allow_patterns=patterns, ignore_patterns=others))
 
 
 def tool(name):

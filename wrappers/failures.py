@@ -8,7 +8,7 @@ import re
 import traceback
 from pathlib import Path
 
-from portkit.checkpoint import Checkpoint
+from portkit.checkpoint import Checkpoint, kind
 from portkit.checkpoint.adapter import MERGE
 from portkit.checkpoint.quantization import decoded_shapes
 from portkit.checkpoint.static import NO_VOCABULARY, has_vocabulary
@@ -20,6 +20,10 @@ from portkit.wrappers.job import Job
 
 QUOTED = re.compile(r"""["']([\w.]+)["']""")
 AT_FAULT = "transformers loads this model's config and weights, so they are not at fault."
+NO_PROCESSOR = (
+    "The processor wasn't saved with this model, and the tower needs its settings. Copy preprocessor_config.json or "
+    "processor_config.json from the base model, or call the processor's save_pretrained() on this folder."
+)
 NEXT = "--verbose shows its log; RECIPE.md explains how to write a patch."
 
 
@@ -34,6 +38,10 @@ def explain(error: BaseException, job: Job, session: Session, log: list[str]) ->
         return ConversionError("The conversion ran out of memory. Free some, and run it again.")
     if re.fullmatch(r"Model \S+ is not supported|Failed to detect model architecture", text):
         return InputError(_unknown_architecture(job, session))
+    if "mmproj" in job.options.asked and isinstance(error, KeyError) and not kind.image_settings(checkpoint):
+        return InputError(NO_PROCESSOR)
+    if kind.has_task_head(checkpoint) and re.search(r"Can not map tensor '(score|classifier|v_head)", text):
+        return InputError(kind.LOST_HEAD.format(checkpoint.architecture))
     if not has_vocabulary(checkpoint) and any("vocab" in frame.name for frame in frames):
         return InputError(f"{checkpoint.source.label} {NO_VOCABULARY}")
     if text.startswith("Can not map tensor"):
@@ -43,9 +51,9 @@ def explain(error: BaseException, job: Job, session: Session, log: list[str]) ->
         return ConversionError(f"Converting this model needs another package: {text}. Install it with pip.")
     ours = [frame for frame in frames if Path(frame.filename).is_relative_to(session.upstream.root)]
     where = f" ({Path(ours[-1].filename).name}, line {ours[-1].lineno})" if ours else ""
-    kind = "" if isinstance(error, SystemExit) else f"{type(error).__name__}: "
+    sort = "" if isinstance(error, SystemExit) else f"{type(error).__name__}: "
     statement = _statement(ours[-1]) if ours else ""
-    message = f"llama.cpp's converter failed with {kind}{text}{where}."
+    message = f"llama.cpp's converter failed with {sort}{text}{where}."
     # An assertion's own advice is untried, and some of it can't work under transformers 5.
     if isinstance(error, AssertionError) and (not str(error) or "add_bos_token" in text) and statement:
         condition = statement.removeprefix("assert ").removesuffix(f', "{error}"')
@@ -104,9 +112,11 @@ def _about_key(checkpoint: Checkpoint, text: str) -> str:
 
 def _unknown_architecture(job: Job, session: Session) -> str:
     name = job.checkpoint.architecture
-    registry = {kind.name: names for kind, names in session.upstream["ModelBase"]._model_classes.items()}
+    registry = {sort.name: names for sort, names in session.upstream["ModelBase"]._model_classes.items()}
     if "mmproj" in job.options.asked:
         return f"llama.cpp has no multimodal projector for {name}. Leave out --mmproj."
+    if kind.has_task_head(job.checkpoint):
+        return f"llama.cpp doesn't support the architecture {name}. {kind.LOST_HEAD.format('It')}"
     if not name:
         near = difflib.get_close_matches(f"{job.checkpoint.model_type.title()}ForCausalLM", registry["TEXT"], 1, 0.3)
         return f'config.json has no architectures. Add the key, for example "architectures": ["{"".join(near)}"].'

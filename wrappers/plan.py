@@ -13,6 +13,7 @@ from portkit.findings import Findings
 from portkit.patching import Metadata
 from portkit.reference import effective, modeling
 from portkit.upstream import quirks
+from portkit.wrappers.heads import check_task
 
 CHECKS = ("settings", "head", "metadata")
 ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function", "mlp_hidden_act", "mamba_hidden_act")
@@ -27,13 +28,15 @@ PLAIN_ROPE = ("default", "dynamic", "mrope")
 
 def check_plan(model: Any, writer: Any, checkpoint: Checkpoint, part: str | None, findings: Findings) -> None:
     """`part` is the flag with which upstream writes only a part of the model."""
+    shapes = {name: info.shape for shard in writer.tensors for name, info in shard.items()}
+    if checkpoint.tensors and not part:
+        check_task(checkpoint, shapes, findings)
     if part or not checkpoint.tensors or not modeling.is_known(checkpoint):
         reason = modeling.unknown(checkpoint) if checkpoint.tensors else unread(checkpoint)
         findings.not_run(f"With {part} only a part of a model is written." if part else reason, *CHECKS)
         return
     findings.ran(*CHECKS)
     metadata = Metadata(writer)
-    shapes = {name: info.shape for shard in writer.tensors for name, info in shard.items()}
     _check_agreement(metadata, shapes, findings)
     _check_head(checkpoint, shapes, findings)
     defaults = modeling.default_settings(checkpoint)

@@ -110,6 +110,8 @@ class _Observer:
 def _numbered_tokens(model: Any) -> None:
     metadata = Metadata(model.gguf_writer)
     metadata["tokenizer.ggml.model"] = "none"
+    if metadata.shape("token_types.weight") or "bert" in metadata.architecture:
+        metadata["tokenizer.ggml.token_type_count"] = model.hparams.get("type_vocab_size", 1)
     metadata["{arch}.vocab_size"] = int((metadata.shape("token_embd.weight") or [0])[0])
 
 

@@ -19,6 +19,7 @@ PASSING = {
     "loads": "llama.cpp opens the file, and builds its graph.",
     "miniature": "llama.cpp and transformers agree on a miniature.",
     "metadata": "The output's metadata agrees with its tensors.",
+    "modules": "llama.cpp runs each module of modules.json.",
     "quantization": "No quantized weight is incomplete.",
     "settings": "The config has none of the settings that llama.cpp is known to ignore.",
     "shapes": "The tensors have the shapes that the config calls for.",

@@ -35,7 +35,8 @@ def test_the_manifest_and_the_closing_lines_name_what_did_not_run(good, convert,
     result = convert(good)
     assert results(result, "passed").keys() == STATIC | {"loads"} and all(results(result, "passed").values())
     assert {"tokens", "logits"} <= results(result, "not run").keys()
-    last = run("convert", good, "--outfile", tmp_path).out.splitlines()[-1]
+    *_, last, _, command = run("convert", good, "--outfile", tmp_path).out.splitlines()
+    assert command.split()[:3] == ["run", "llama-cli", "-m"]
     assert last.startswith("not run") and "logits" in last and "--verify" in last
 
 

@@ -48,15 +48,6 @@ def test_a_decoder_converts_and_matches_transformers(family, tmp_path, convert):
     assert mean_kl(result.path, model, bos=1 if tokenizer else None) <= 1e-4
 
 
-@pytest.mark.parametrize("cls", [tf.BertModel, tf.BertForMaskedLM])
-def test_an_encoder_converts_and_its_logits_are_shown_as_not_run(cls, tmp_path, convert):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh", "##a", "##b", "the"]
-    tokenizer = tf.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
-    folder = reported.save(tmp_path / "model", cls(tf.BertConfig(**reported.TINY, vocab_size=len(words))), tokenizer)
-    report = portkit.verify(convert(folder).path, source=folder)
-    assert (report["loads"].status, report["logits"].status, report.complete) == ("passed", "not run", False)
-
-
 def test_gemma3_with_a_vision_tower(tmp_path, convert):
     text = dict(COMMON, **GROUPED, head_dim=16, vocab_size=2000, query_pre_attn_scalar=16)
     vision = dict(

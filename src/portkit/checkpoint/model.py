@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from portkit.checkpoint.sentence import Sentence, read_sentence
 from portkit.checkpoint.source import Source
 from portkit.tokenization.vocabulary import Vocabulary
 
@@ -65,6 +66,11 @@ class Checkpoint:
     def settings(self) -> dict[str, Any]:
         """The language model's settings, wherever the config nests them."""
         return self.config | text_level(self.config)
+
+    @cached_property
+    def sentence(self) -> Sentence:
+        """It raises InputError if modules.json, or a file that it names, is damaged."""
+        return Sentence() if self.adapter else read_sentence(self.texts, self.files)
 
     @property
     def model_type(self) -> str:

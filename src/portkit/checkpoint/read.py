@@ -102,7 +102,10 @@ def _wanted(checkpoint: Checkpoint, name: str, weights: list[str], headers_only:
     if name in weights or name in checkpoint.files:
         return False
     if checkpoint.source.repo:  # other parts of the model lie in subfolders
-        return not headers_only and "/" in name and name.endswith(".safetensors") and not LEFTOVERS.fullmatch(name)
+        if headers_only or "/" not in name or LEFTOVERS.fullmatch(name):
+            return False
+        alone = name.replace("pytorch_model.bin", "model.safetensors") not in checkpoint.source.names
+        return name.endswith(".safetensors") or (name.endswith("Dense/pytorch_model.bin") and alone)
     return is_extra(name) or (bool(checkpoint.unrecognised) and name.endswith((*WEIGHT_SUFFIXES, ".index.json")))
 
 

@@ -36,6 +36,8 @@ def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter 
             f'config.json: architectures must be a list of names, such as ["LlamaForCausalLM"], not {stated!r}.'
         )
     check_limits(checkpoint, findings)
+    with findings.collecting():
+        _check_modules(checkpoint, findings)
     findings.ran("adapter")
     if "tokenizer_config.json" in source.names and not has_vocabulary(checkpoint):
         findings.refuse(f"{source.label} {NO_VOCABULARY}", "tokenizer")
@@ -50,6 +52,33 @@ def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter 
         )
     elif adapter and not merging:
         findings.warn(f"{adapter} has no adapter_config.json, so it can't be applied. It is left out.")
+
+
+def _check_modules(checkpoint: Checkpoint, findings: Findings) -> None:
+    if "modules.json" not in checkpoint.files:
+        return
+    findings.ran("modules")
+    sentence, faults = checkpoint.sentence, []
+    if sentence.pooling and sentence.pooling_type is None:
+        faults.append(f"the pooling {' + '.join(sentence.pooling)}, and llama.cpp has only mean, cls and lasttoken")
+    last = sentence.after[:-1] if sentence.normalises else sentence.after
+    for module in (*sentence.before, *(each for each in last if each.kind != "Dense")):
+        faults += [f"a {module.kind} module ({module.path}), which llama.cpp can't run there"] * (
+            module.kind != "Dropout"
+        )
+    for module in sentence.of("Dense"):
+        if not module.weights(checkpoint.source.names):
+            findings.refuse(f"The Dense module {module.path} has no weights. Download them.")
+        elif module.activation != "Identity":
+            faults.append(
+                f"a Dense module ({module.path}) with {module.activation}, and llama.cpp's have no activation"
+            )
+    for fault in faults:
+        findings.refuse(f"modules.json has {fault}, so the embeddings would be wrong.", "modules")
+    if not sentence.pools_prompt:
+        findings.warn(
+            "This model leaves its prompt out of the pooling. llama.cpp doesn't, so prompted texts will differ."
+        )
 
 
 def check_limits(checkpoint: Checkpoint, findings: Findings) -> None:

@@ -71,6 +71,7 @@ def convert(
     imatrix: Annotated[
         Path | None, typer.Option(metavar="FILE", help="An importance matrix for llama-quantize.")
     ] = None,
+    no_mmproj: Annotated[bool, typer.Option("--no-mmproj", help="Leave a vision or audio tower out.")] = False,
     verify: Annotated[bool, typer.Option("--verify", help="Publish the file only if `portkit verify` passes.")] = False,
     strict: Strict = False,
     max_kl: MaxKl = None,
@@ -100,6 +101,7 @@ def convert(
         imatrix=imatrix,
         runtime=runtime,
         max_kl=max_kl,
+        mmproj=not no_mmproj,
         wrapper=wrapper,
         upstream_args=tuple(words or ()),
         single_use=True,
@@ -171,17 +173,18 @@ def _print_conversion(result: Conversion, as_json: bool) -> None:
         print_report(result.report)
         print()
     rows = [("patches", ", ".join(result.patches) or "none"), *(("dry run", line) for line in result.printed)]
-    for path, output in zip(result.files, result.manifest.outputs if result.manifest else (), strict=True):
-        rows += [
-            ("wrote", str(path)),
-            ("size", f"{size(output.size)} ({output.size:,} bytes)"),
-            ("sha256", output.sha256),
-        ]
+    for part in (result, *filter(None, [result.projector])):
+        for path, output in zip(part.files, part.manifest.outputs if part.manifest else (), strict=True):
+            rows += [
+                ("wrote", str(path)),
+                ("size", f"{size(output.size)} ({output.size:,} bytes)"),
+                ("sha256", output.sha256),
+            ]
+        rows += [("manifest", str(part.manifest_path))] * bool(part.manifest)
     if result.manifest:
-        rows += [("manifest", str(result.manifest_path))]
         rows += [("overridden", name) for name, each in result.manifest.checks.items() if each.result == FAILED]
         rows += [("not run", line) for line in unproven(result.manifest.checks)]
-    print_rows(rows)
+    print_rows([*rows, *(result.usage.notes if result.usage else ())])
 
 
 def _offload_lines(found: Offload) -> list[str]:
@@ -233,6 +236,7 @@ def inspect(
         sections = {
             "source": [found.source + (f" at {found.revision}" if found.revision else "")],
             "architecture": [found.architecture or "unknown"],
+            "kind": [found.kind] * bool(found.kind),
             "parameters": [f"{found.parameters:,}"] if found.parameters else [],
             "stored as": [", ".join(f"{kind} ({count:,})" for kind, count in found.dtypes.items())]
             if found.dtypes

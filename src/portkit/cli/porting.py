@@ -82,7 +82,7 @@ def lock(
     if as_json:
         print_json(locked)
         return
-    rows = [(each.outtype, f"mean KL {each.mean_kl:.1e} (threshold {each.max_kl:g})") for each in locked.measured]
+    rows = [(each.outtype, each.figure or f"{each.summary} (threshold {each.max_kl:g})") for each in locked.measured]
     rows += [("output", f"{locked.output.file}, {size(locked.output.size)}"), ("sha256", locked.output.sha256)]
     print_rows([*rows, ("wrote", str(opened.lock_path)), ("", str(opened.oracle_path))])
 

@@ -40,6 +40,7 @@ def verify(
     adapter: Annotated[
         str | None, typer.Option(metavar="DIR", help="The PEFT adapter that it, or a merged file, came from.")
     ] = None,
+    mmproj: Annotated[Path | None, typer.Option(metavar="FILE", help="The model's projector, to prove too.")] = None,
     strict: Strict = False,
     max_kl: MaxKl = None,
     corpus: Annotated[Path | None, typer.Option(metavar="FILE", help="Another text to compare logits on.")] = None,
@@ -58,6 +59,7 @@ def verify(
             revision=revision,
             lora=lora,
             adapter=adapter,
+            mmproj=mmproj,
             strict=strict,
             max_kl=max_kl,
             corpus=corpus,

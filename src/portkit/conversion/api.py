@@ -32,6 +32,7 @@ def convert(
     imatrix: PathLike | None = None,
     pre_tokenizer: str | None = None,
     trust_remote_code: bool = False,
+    mmproj: bool = True,
     verify: bool = False,
     strict: bool = False,
     max_kl: float | None = None,
@@ -52,6 +53,7 @@ def convert(
         imatrix=Path(imatrix) if imatrix else None,
         runtime=runtime,
         max_kl=max_kl,
+        mmproj=mmproj,
         upstream_args=tuple(upstream_args),
     )
     resolved, merge = resolve(target, source, revision), open_source(merge_lora) if merge_lora else None

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from portkit.conversion.manifest import Manifest, Quantizer
+from portkit.conversion.usage import Usage
 from portkit.findings import Verdict
 from portkit.gguf_file.scan import Scan
 from portkit.verification.report import Report
@@ -28,6 +29,7 @@ class Artifact:
     destination: Path  # its name may still hold upstream's template for the type
     folder: Path  # the workspace beside the destination, which holds the shards until they are published
     shards: tuple[Shard, ...] = ()  # none after a dry run
+    tensors: tuple[str, ...] = ()
     patches: tuple[str, ...] = ()
     printed: tuple[str, ...] = ()
     quantizer: Quantizer | None = None
@@ -35,6 +37,7 @@ class Artifact:
     checks: dict[str, Verdict] = field(default_factory=dict)
     report: Report | None = None
     manifest: Manifest | None = None
+    projector: "Artifact | None" = None  # in the same workspace
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Conversion:
     warnings: tuple[str, ...]
     report: Report | None = None
     printed: tuple[str, ...] = ()
+    projector: "Conversion | None" = None
+    usage: Usage | None = None
 
     @property
     def path(self) -> Path:

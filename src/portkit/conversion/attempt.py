@@ -37,7 +37,7 @@ def attempt(checkpoint: Checkpoint, bench: Workbench, scratch: Path, seed: int) 
     model = Model.read(_convert(bench, scratch))
     torch.set_num_threads(threads)
     probe = Probe(Trial(bench.runtime, runtime_args=("-t", str(threads))), scratch)
-    runs, window = _run(model, reference.outline(checkpoint, scratch, False), probe, seed)
+    runs, window = _run(model, reference.outline(checkpoint, scratch, False), probe, seed, source.can_generate())
     try:
         distances = [distance(scores, list(reference.predictions(source, scores.passages))) for scores in runs]
     except PortkitError as error:
@@ -66,14 +66,17 @@ def _convert(bench: Workbench, scratch: Path) -> Path:
         raise NotConverted(f"No miniature of it could be converted. {error}", str(error)) from error
 
 
-def _run(model: Model, outline: Outline, probe: Probe, seed: int) -> tuple[list[Scores], int]:
+def _run(model: Model, outline: Outline, probe: Probe, seed: int, logits: bool) -> tuple[list[Scores], int]:
+    """Without logits, each token's last hidden state is taken for them."""
     if not (rows := model.header.setting("vocab_size")):
         raise NoVerdict("Its miniature has no table of token embeddings.")
-    evaluation, _ = probe.run(model.first, near := random_passage(rows, outline.settings.context_length, seed))
+    evaluation, _ = probe.run(
+        model.first, near := random_passage(rows, outline.settings.context_length, seed), states=not logits
+    )
     if not evaluation.scores:
         raise NotLoaded(f"Its miniature doesn't run in llama.cpp: {evaluation.failure}", evaluation.failure)
     runs, (far, room) = [evaluation.scores], spread_out(model, outline, near)
     if far:
-        spread, answer = probe.run(model.first, far, room=room)
+        spread, answer = probe.run(model.first, far, room=room, states=not logits)
         runs += [spread.scores] if spread.scores and answer["rotated"] else []
     return runs, evaluation.window or 0

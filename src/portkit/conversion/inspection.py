@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from portkit.checkpoint import Checkpoint
+from portkit.checkpoint import Checkpoint, kind
 from portkit.checkpoint.quantization import decoded_shapes, quantization_config, quantized_modules
 from portkit.checkpoint.static import unread
+from portkit.conversion import projector
 from portkit.conversion.guards import try_miniature
 from portkit.conversion.offload import Offload, offload
 from portkit.conversion.write import make_job, needs_atlas, run_upstream
@@ -53,6 +54,7 @@ class Inspection:
     headers_only: bool
     checks: dict[str, Verdict] = field(default_factory=dict)
     device: Offload | None = None  # with `device`, if it converts
+    kind: str = ""  # of model, with its towers
 
     @property
     def convertible(self) -> bool:
@@ -80,6 +82,7 @@ def inspect(
     backend, offloaded = Backend(ensure(pin(), reporter), device) if device else None, None
     findings, patches = Findings(options.skip_checks), all_patches(options.wrapper)
     checkpoint, fired, plan = Checkpoint(resolved.source, {}), tuple[str, ...](), tuple[PlannedFile, ...]()
+    sort = ""
     with workspace() as scratch, findings.collecting():
         reporter.step(f"Reading {resolved.source.label}")
         checkpoint = read_target(resolved, options, findings, hollow=scratch)
@@ -97,6 +100,11 @@ def inspect(
                 fired, plan = outcome.fired, outcome.plan
             except ConversionError as error:
                 findings.refuse(str(error))
+        if checkpoint.config and not checkpoint.unrecognised:
+            written = [tensor.name for file in plan for tensor in file.tensors]
+            sort = kind.described(kind.kind_of(checkpoint, written), kind.towers(checkpoint))
+        if plan and kind.towers(checkpoint) and (warning := projector.obstacle(checkpoint, options, tree)):
+            findings.warn(warning)
         if backend and not findings.problems and not checkpoint.tensors:
             findings.not_run(unread(checkpoint), "device")
         elif backend and not findings.problems:
@@ -116,7 +124,7 @@ def inspect(
         (*checkpoint.weights, *sorted(checkpoint.files)),
         checkpoint.ignored,
         {name: patches[name].defect for name in fired},
-        {kind: sum(file.size(bits) for file in plan) for kind, bits in BITS.items()}
+        {name: sum(file.size(bits) for file in plan) for name, bits in BITS.items()}
         if plan and checkpoint.tensors
         else {},
         tuple(findings.problems),
@@ -124,6 +132,7 @@ def inspect(
         checkpoint.hollow,
         dict(sorted(findings.checks.items())),
         offloaded,
+        sort,
     )
 
 

@@ -2,10 +2,13 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.conversion.merge import merged
+from portkit.conversion.projector import as_projector
 from portkit.conversion.write import make_job, run_upstream
 from portkit.events import Reporter
 from portkit.findings import SKIPPABLE, Findings
@@ -13,7 +16,15 @@ from portkit.intake.options import Options
 from portkit.system.workspace import workspace
 from portkit.upstream.sync import ensure
 from portkit.upstream.tree import full_commit
-from portkit.verification.tensors import Consumer
+from portkit.verification.tensors import Consumer, Lossless
+
+
+def lossless(
+    checkpoint: Checkpoint, adapter: Adapter | None, options: Options, reporter: Reporter, tree: Path
+) -> Lossless:
+    """`adapter` is merged first."""
+    model, tower = (partial(stream, checkpoint, adapter, each, reporter) for each in (options, as_projector(options)))
+    return Lossless(model, tree, projector=tower)
 
 
 def stream(

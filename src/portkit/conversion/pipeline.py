@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
-from portkit.conversion import destination, guards, prove, publish, quantize, write
+from portkit.conversion import destination, guards, projector, prove, publish, quantize, write
 from portkit.conversion.artifact import Artifact, Conversion
 from portkit.conversion.hashing import hashing
 from portkit.conversion.merge import merged
@@ -25,9 +25,14 @@ def run(request: Request, reporter: Reporter = SILENT) -> list[Conversion]:
                 reading.source, adapter, reading.options, reading.findings, reading.tree, places[0][1].parent
             )
             reading = replace(reading, checkpoint=stack.enter_context(merge))
-        artifacts = []
+        artifacts, has_projector = [], projector.is_wanted(reading.checkpoint, reading.options)
+        if has_projector and (warning := projector.obstacle(reading.checkpoint, reading.options, reading.tree)):
+            reading.findings.warn(warning)
+            has_projector = False
         for outtype, place in places:
             artifact = Artifact(outtype, place, stack.enter_context(workspace(place.parent)))
+            if has_projector:
+                artifact = replace(artifact, projector=projector.write_projector(reading, artifact))
             artifact = write.write(reading, artifact)
             if artifact.shards:
                 artifact = quantize.quantize(reading, artifact)

@@ -7,7 +7,9 @@ from portkit.conversion.artifact import Artifact, Conversion
 from portkit.conversion.destination import guard
 from portkit.conversion.manifest import SUFFIX, Manifest, Origin, OutputFile
 from portkit.conversion.reading import Reading
+from portkit.conversion.usage import usage
 from portkit.gguf_file.header import SHARD
+from portkit.intake.options import PARTS
 from portkit.system import workspace
 from portkit.system.machine import library_versions
 
@@ -33,19 +35,35 @@ def describe(reading: Reading, artifact: Artifact, origins: list[Origin]) -> Art
     )
     for path in (*_files(artifact), _manifest_path(artifact)):  # only now are all the names known
         guard(path, reading)
-    return replace(artifact, manifest=manifest)
+    projector = artifact.projector and describe(reading, artifact.projector, origins)
+    return replace(artifact, manifest=manifest, projector=projector)
 
 
 def publish(reading: Reading, artifact: Artifact) -> Conversion:
     warnings = tuple(reading.findings.warnings)
     if not artifact.manifest:
         return Conversion((), None, None, artifact.patches, warnings, None, artifact.printed)
-    files, manifest = _files(artifact), _manifest_path(artifact)
-    (artifact.folder / "manifest").write_text(artifact.manifest.text())
+    parts, names = [artifact, *filter(None, [artifact.projector])], dict[str, str]()
+    for number, part in enumerate(parts):
+        assert part.manifest
+        (part.folder / f"manifest-{number}").write_text(part.manifest.text())
+        names |= {shard.path.name: shard.name for shard in part.shards} | {
+            f"manifest-{number}": _manifest_path(part).name
+        }
     reading.reporter.step("Flushing to disk")
-    names = {shard.path.name: shard.name for shard in artifact.shards} | {"manifest": manifest.name}
-    workspace.publish(artifact.folder, names, entry=None if manifest.name == files[0].name + SUFFIX else files[0].name)
-    return Conversion(files, artifact.manifest, manifest, artifact.patches, warnings, artifact.report)
+    workspace.publish(artifact.folder, names, entry=artifact.shards[0].name if len(names) > 2 else None)
+    model, *others = (
+        Conversion(_files(part), part.manifest, _manifest_path(part), part.patches, warnings, part.report)
+        for part in parts
+    )
+    if reading.options.asked.flag(*PARTS):
+        return model
+    projector = others[0] if others else None
+    return replace(
+        model,
+        projector=projector,
+        usage=usage(reading.checkpoint, artifact.tensors, model.path, projector.path if projector else None),
+    )
 
 
 def _files(artifact: Artifact) -> tuple[Path, ...]:

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from portkit.checkpoint.read import read_adapter
 from portkit.checkpoint.source import open_source
-from portkit.conversion.lossless import stream
+from portkit.conversion.lossless import lossless
 from portkit.errors import InputError
 from portkit.events import SILENT, Reporter
 from portkit.findings import Findings
@@ -23,7 +22,6 @@ from portkit.verification.evaluation import Trial
 from portkit.verification.examine import examine
 from portkit.verification.oracle import Oracle
 from portkit.verification.report import Report
-from portkit.verification.tensors import Lossless
 
 
 def verify(
@@ -34,6 +32,7 @@ def verify(
     revision: str | None = None,
     lora: PathLike | None = None,
     adapter: PathLike | None = None,
+    mmproj: PathLike | None = None,
     strict: bool = False,
     max_kl: float | None = None,
     corpus: PathLike | None = None,
@@ -44,7 +43,7 @@ def verify(
     reporter: Reporter = SILENT,
 ) -> Report:
     """Compare a GGUF with its source model, or with a port's oracle. The arguments are those of `portkit verify`."""
-    for path in (gguf, lora, corpus):
+    for path in (gguf, lora, mmproj, corpus):
         if path is not None and not Path(path).is_file():
             raise InputError(f"There is no file {path}. Check the path.")
     if source is None and port is None:
@@ -66,6 +65,7 @@ def verify(
             device,
             lora_path,
             tuple(runtime_args),
+            None if mmproj is None else Path(mmproj),
         )
 
     def judged(report: Report) -> Report:
@@ -85,10 +85,8 @@ def verify(
     findings.raise_problems()
     chosen, prepared = chosen or target.port, trial()
     options = replace(options, wrapper=chosen.wrapper if chosen else None)
-    lossless = Lossless(
-        partial(stream, checkpoint, None if lora else trained, options, reporter), ensure(pin(), reporter)
-    )
-    standard = standards.from_source(checkpoint, trained, prepared, lossless)
+    exact = lossless(checkpoint, None if lora else trained, options, reporter, ensure(pin(), reporter))
+    standard = standards.from_source(checkpoint, trained, prepared, exact)
     return judged(examine(Path(gguf), prepared, standard, chosen.settings.published if chosen else None))
 
 

@@ -41,7 +41,8 @@ def write(reading: Reading, artifact: Artifact) -> Artifact:
         job = replace(job, then_bits=most_bits(outtype) if two_steps else 0, by_atlas=by_atlas)
         findings.reporter.step("Checking the checkpoint and starting llama.cpp's converter")
         outcome = run_upstream(job, reading.tree, findings, last)
-    artifact = replace(artifact, patches=outcome.fired, checks=findings.checks)
+    tensors = tuple(tensor.name for file in outcome.plan for tensor in file.tensors)
+    artifact = replace(artifact, tensors=tensors, patches=outcome.fired, checks=findings.checks)
     if not outcome.scans:
         planned = [
             f"{file.path.name.removesuffix(PART)}: {len(file.tensors)} tensors, about {size(file.size())}"

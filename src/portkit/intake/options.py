@@ -40,6 +40,7 @@ class Options:
     runtime: PathLike | None = None
     quantizer: str | None = None  # the llama.cpp commit whose build quantizes, if not the pin or `runtime`
     max_kl: float | None = None
+    mmproj: bool = True  # write a tower's projector too
     wrapper: Path | None = None
     upstream_args: tuple[str, ...] = ()
     asked: Asked = Asked()  # filled in from `upstream_args` when the conversion begins

@@ -1,6 +1,6 @@
 """Everything that a patch file needs. What takes torch is in `reference` and `streaming`."""
 
-from portkit.checkpoint import Checkpoint
+from portkit.checkpoint import Checkpoint, kind
 from portkit.checkpoint.adapter import pairs, pattern_value
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.quantization import has_nvfp4, quantized_modules
@@ -22,7 +22,7 @@ from portkit.patching.hooks import Filter, Item, Original, hooked
 from portkit.patching.patch import Backport, Ours, Patch, Pending, Submitted, always
 from portkit.patching.session import Upstream, current, stand_aside
 from portkit.patching.trials import Sample, weight
-from portkit.tokenization import sentencepiece, splitting, templates
+from portkit.tokenization import sentencepiece, splitting, templates, wordpiece
 from portkit.tokenization.vocabulary import Vocabulary
 from portkit.upstream import quirks
 
@@ -53,6 +53,7 @@ __all__ = [
     "has_nvfp4",
     "hooked",
     "is_draft",
+    "kind",
     "pairs",
     "pattern_value",
     "quantized_modules",
@@ -64,4 +65,5 @@ __all__ = [
     "stand_aside",
     "templates",
     "weight",
+    "wordpiece",
 ]

@@ -3,9 +3,11 @@
 from portkit.reference.adapter_fit import expert_parameter, pattern_keys
 from portkit.reference.effective import implied, rope, router_source, setting, windowed_layers
 from portkit.reference.modeling import attention_window, name_of, short, skeleton
+from portkit.reference.sentences import dense_weights
 
 __all__ = [
     "attention_window",
+    "dense_weights",
     "expert_parameter",
     "implied",
     "name_of",

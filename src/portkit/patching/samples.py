@@ -98,6 +98,36 @@ def qwen3_5() -> Sample:
     return family("Qwen3_5ForCausalLM", **heads, **sizes, **layers)
 
 
+def t5() -> Sample:
+    sizes = {"d_ff": WIDTH, "d_kv": WIDTH // 2, "num_heads": 2, "relative_attention_num_buckets": 8}
+    return family("T5ForConditionalGeneration", model_type="t5", num_layers=1, decoder_start_token_id=0, **sizes)
+
+
+def gemma3_tower() -> Sample:
+    """Upstream converts its projector. An image has 16 patches, and 4 tokens."""
+    tower = SIZES | {"model_type": "siglip_vision_model", "image_size": 56, "patch_size": 14}
+    config = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "trial", "mm_tokens_per_image": 4}
+    files = {
+        "config.json": config | {"text_config": SIZES, "vision_config": tower},
+        "preprocessor_config.json": {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+    }
+    return Sample(files, {"vision_tower.vision_model.post_layernorm.weight": weight(WIDTH)}, flags=("--mmproj",))
+
+
+def unigram(sample: Sample) -> Sample:
+    """With such a tokenizer, in tokenizer.json alone."""
+    table = [[text, -1.0] for text in (*SPECIAL, "▁", "a", "b")]
+    step = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+    return _with_tokenizer(sample, [], {"type": "Unigram", "unk_id": 0, "vocab": table}, pre_tokenizer=step)
+
+
+def wordpiece(sample: Sample) -> Sample:
+    """With such a tokenizer, which has no normalizer."""
+    model = {"type": "WordPiece", "unk_token": SPECIAL[0], "continuing_subword_prefix": "##"}
+    sample = _with_tokenizer(sample, ["a", "##a"], model | {"max_input_chars_per_word": 100})
+    return sample.with_hooks({"TextModel.get_vocab_base_pre": lambda *_: "default"})
+
+
 def packed(sample: Sample, *modules: str, columns: int = WIDTH) -> Sample:
     """With these modules in ModelOpt's NVFP4."""
     import torch

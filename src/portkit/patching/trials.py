@@ -62,6 +62,7 @@ class Sample:
     tensors: Mapping[str, Any] = field(default_factory=dict)
     pairs: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)  # an adapter's A and B, by module
     hooks: Mapping[str, Hook] = field(default_factory=dict)  # to watch upstream, or to keep another defect out
+    flags: tuple[str, ...] = ()  # for upstream's script
 
     def with_files(self, files: Mapping[str, Any]) -> Self:
         """None removes one."""
@@ -107,7 +108,7 @@ class Sample:
             try:
                 for target, hook in (*hooks.items(), *self.hooks.items()):
                     stack.enter_context(upstream.hook(target, hook))
-                run_script(upstream, folder, [f"--outtype={outtype}", f"--outfile={output}"])
+                run_script(upstream, folder, [f"--outtype={outtype}", f"--outfile={output}", *self.flags])
                 return _read(upstream, output)
             except (Exception, SystemExit) as error:
                 return Result(failure=f"{type(error).__name__}: {first_line(error)}")

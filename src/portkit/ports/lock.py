@@ -13,12 +13,19 @@ RECIPE_BLOCK = re.compile(r"(?<=<!-- lock -->\n).*?(?=<!-- /lock -->)", re.DOTAL
 
 
 class Measured(Record):
+    """A model without logits has only `figure`, and `max_kl`, from which its threshold follows."""
+
     outtype: str
-    mean_kl: float
+    mean_kl: float | None = None
     max_kl: float
-    top1_agreement: float
-    perplexity: float | None
-    source_perplexity: float
+    top1_agreement: float | None = None
+    perplexity: float | None = None
+    source_perplexity: float | None = None
+    figure: str | None = None
+
+    @property
+    def summary(self) -> str:
+        return self.figure or f"mean KL {self.mean_kl:.1e}"
 
 
 class Lock(Stored):
@@ -32,6 +39,7 @@ class Lock(Stored):
     libraries: dict[str, str]
     outtype: str
     output: OutputFile
+    projector: OutputFile | None = None
     oracle_sha256: Sha256
     measured: list[Measured]
     metadata: dict[str, Sha256]
@@ -67,13 +75,15 @@ def evidence(port: Port) -> str:
         return "stale: port.toml changed since it was locked"
     where = "real weights" if lock.source.repo else "local files"
     commit = "" if lock.upstream_commit == pin() else f", at llama.cpp {lock.upstream_commit[:9]} and not the pin"
-    return f"locked on {where}: mean KL {lock.measured[0].mean_kl:.1e} at {lock.measured[0].outtype}{commit}"
+    return f"locked on {where}: {lock.measured[0].summary} at {lock.measured[0].outtype}{commit}"
 
 
 def recipe_block(lock: Lock) -> str:
     """The part of RECIPE.md that `portkit lock` keeps equal to the lock."""
     rows = [["Type", "Mean KL", "Threshold", "Top-1 agreement", "Perplexity", "Source's perplexity"], ["---"] * 6]
-    for m in lock.measured:
+    if lock.measured[0].figure:
+        rows = [["Type", "Agreement"], ["---"] * 2, *([m.outtype, m.summary] for m in lock.measured)]
+    for m in (each for each in lock.measured if not each.figure):
         figures = (f"{m.mean_kl:.1e}", f"{m.max_kl:g}", f"{m.top1_agreement:.1%}", m.perplexity, m.source_perplexity)
         rows.append([m.outtype, *map(str, figures)])
     return (

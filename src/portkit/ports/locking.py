@@ -3,11 +3,14 @@
 import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from portkit import worker
+from portkit.checkpoint import Checkpoint, kind
 from portkit.checkpoint.source import open_source
 from portkit.conversion import pipeline
 from portkit.conversion.artifact import Conversion
+from portkit.conversion.lossless import lossless
+from portkit.conversion.manifest import OutputFile
 from portkit.conversion.request import Request
 from portkit.errors import ConversionError, InputError, some
 from portkit.events import Reporter
@@ -22,12 +25,14 @@ from portkit.system.machine import file_sha256
 from portkit.system.text import read_text
 from portkit.system.workspace import publish, workspace
 from portkit.upstream.runtime import open_runtime
-from portkit.upstream.tree import full_commit
+from portkit.upstream.sync import ensure
+from portkit.upstream.tree import full_commit, pin
 from portkit.verification.evaluation import Trial
 from portkit.verification.examine import examine
 from portkit.verification.oracle import Oracle
 from portkit.verification.report import Report, VerificationFailed
-from portkit.verification.standards import from_oracle, shipped_corpus
+from portkit.verification.standards import from_oracle, from_source
+from portkit.verification.tasks import vectors, vision
 
 
 @dataclass(frozen=True)
@@ -57,17 +62,11 @@ def lock_port(port: Port, source: PathLike | None, options: Options, reporter: R
             measured.append(_measured(outtype, result))
         assert result.manifest and result.report
         reporter.step("Making the oracle")
-        checkpoint = read_target(target, options, Findings())
-        oracle: Oracle = worker.run(
-            "portkit.verification.reference:make_oracle",
-            checkpoint,
-            shipped_corpus(),
-            scratch,
-            options.trust_remote_code,
-            trust=options.trust_remote_code,
-        )
+        trial = Trial(open_runtime(options.runtime, reporter), options.trust_remote_code)
+        trial = replace(trial, projector=result.projector.path if result.projector else None)
+        oracle = _make_oracle(read_target(target, options, Findings()), result.path, trial, options, scratch)
         oracle = oracle.model_copy(update={"max_kl": oracle.max_kl | {result.report.file_type: measured[-1].max_kl}})
-        report = examine(result.path, Trial(open_runtime(options.runtime, reporter)), from_oracle(oracle, port.name))
+        report = examine(result.path, trial, from_oracle(oracle, port.name))
         if not report.passed:
             raise VerificationFailed(report)
         model = Model.read(result.path)
@@ -80,6 +79,7 @@ def lock_port(port: Port, source: PathLike | None, options: Options, reporter: R
         libraries=result.manifest.libraries,
         outtype=outtype,
         output=result.manifest.outputs[0],
+        projector=_projector(result),
         oracle_sha256=hashlib.sha256(oracle.text().encode()).hexdigest(),
         measured=measured,
         metadata=metadata,
@@ -95,12 +95,38 @@ def lock_port(port: Port, source: PathLike | None, options: Options, reporter: R
     return lock
 
 
+def _projector(result: Conversion) -> OutputFile | None:
+    return result.projector.manifest.outputs[0] if result.projector and result.projector.manifest else None
+
+
+def _make_oracle(checkpoint: Checkpoint, gguf: Path, trial: Trial, options: Options, scratch: Path) -> Oracle:
+    """The file only tells which kind of model it is, and how libmtmd prepares the image."""
+    reporter, more = trial.runtime.reporter, dict[str, Any]()
+    standard = from_source(
+        checkpoint, None, trial, lossless(checkpoint, None, options, reporter, ensure(pin(), reporter))
+    )
+    assert standard.original
+    if asked := vectors.questions(Model.read(gguf), standard):
+        outputs = standard.vectors(asked, trial)
+        assert isinstance(outputs, list)  # they have just been compared
+        more["vectors"] = asked.model_copy(update={"outputs": [[float(f"{x:.5g}") for x in row] for row in outputs]})
+    if trial.projector and kind.VISION in kind.towers(checkpoint):
+        sight = vision.look(trial.runtime, gguf, trial.projector, scratch)
+        seen = vision.expect(sight, standard, trial.runtime)
+        assert isinstance(seen, tuple)
+        more["image"] = vision.as_oracle(seen[0])
+    oracle: Oracle = standard.original.run("make_oracle", standard.corpus, more)
+    return oracle
+
+
 def _measured(outtype: str, result: Conversion) -> Measured:
     assert result.report
     # The others can't run in every runtime, and the conversion has warned of them.
-    if any(check.status == NOT_RUN and check.name not in ("range", "chat") for check in result.report.checks):
+    if any(check.status == NOT_RUN and check.name not in ("range", "chat", "audio") for check in result.report.checks):
         raise ConversionError(f"A port can't be locked unless every check runs.\n{result.report.summary(NOT_RUN)}")
     figures = result.report["logits"].figures
+    if "mean_kl" not in figures:
+        return Measured(outtype=outtype, max_kl=figures["max_kl"], figure=result.report["logits"].figure)
     return Measured(
         outtype=outtype,
         mean_kl=float(f"{figures['mean_kl']:.2e}"),
@@ -128,6 +154,7 @@ def convert_locked(
         options,
         outtype=lock.outtype,
         outfile=str(folder),
+        mmproj=lock.projector is not None,
         upstream=options.upstream or lock.upstream_commit,
         quantizer=full_commit(options.upstream or quantizer),
     )
@@ -140,6 +167,7 @@ def reproduce_port(port: Port, source: PathLike | None, options: Options, report
     with workspace() as scratch:
         result = convert_locked(port, lock, source, options, scratch, reporter)
         found = [*staleness(port, lock), *differences(lock, result)]
+        trial = replace(trial, projector=result.projector.path if result.projector and oracle.image else None)
         report = examine(result.path, trial, from_oracle(oracle, port.name))
     # Line ends don't count: git may have changed them.
     if hashlib.sha256(read_text(port.oracle_path).encode()).hexdigest() != lock.oracle_sha256:
@@ -153,7 +181,8 @@ def differences(lock: Lock, result: Conversion) -> list[str]:
     manifest = result.manifest
     assert manifest
     if result.sha256 == lock.output.sha256:
-        return []
+        ours, theirs = (each and each.sha256 for each in (_projector(result), lock.projector))
+        return [f"the projector's sha256 is {ours}, and the lock's is {theirs}"] * (ours != theirs)
     model = Model.read(result.path)
     found = [f"the output's sha256 is {result.sha256}, and the lock's is {lock.output.sha256}"]
     for label, locked, now in (

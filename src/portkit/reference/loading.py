@@ -9,14 +9,16 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint import Adapter, Checkpoint, kind
 from portkit.checkpoint.model import EMBEDDINGS, OTHER_TOWERS
 from portkit.checkpoint.quantization import decoded_shapes, quantization_config, quantized_modules
 from portkit.checkpoint.stage import INDEX, stage, stage_adapter
 from portkit.errors import InputError, first_line, some
 from portkit.reference import decoding, modeling
+from portkit.reference.shapes import used_parameters
 
 SHARD_BYTES = 2**30
+AUTO_CLASSES = {kind.EMBEDDING: "AutoModel"} | dict.fromkeys(kind.SCORING, "AutoModelForSequenceClassification")
 
 
 class Unavailable(InputError):
@@ -59,13 +61,15 @@ def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, *
             # The other attention kernels skip logit soft-capping.
             model, report = cls.from_pretrained(folder, config=config, attn_implementation="eager", **options)
         else:
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
+            auto = getattr(transformers, AUTO_CLASSES.get(kind.kind_of(checkpoint), "AutoModelForCausalLM"))
+            model, report = auto.from_pretrained(folder, trust_remote_code=True, **options)
     except Exception as error:
         raise Unavailable(f"transformers can't load the source: {first_line(error)}") from error
-    if missing := sorted(name for name in report["missing_keys"] if not OTHER_TOWERS.search(name)):
+    needed = used_parameters(model, checkpoint) | {name for name, _ in model.named_buffers()}
+    if missing := sorted(name for name in needed.intersection(report["missing_keys"]) if not OTHER_TOWERS.search(name)):
         # A checkpoint with code of its own may share no more than a name with transformers' class.
-        kind = NoReference if cls and "auto_map" in checkpoint.config and report["unexpected_keys"] else Unavailable
-        raise kind(f"transformers finds no weights for {some(missing)} in the source.")
+        fault = NoReference if cls and "auto_map" in checkpoint.config and report["unexpected_keys"] else Unavailable
+        raise fault(f"transformers finds no weights for {some(missing)} in the source.")
     return model.eval()
 
 

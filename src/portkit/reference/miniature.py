@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,7 @@ def save(model: Any, checkpoint: Checkpoint, folder: Path) -> None:
     model.can_generate = lambda: False  # or else its sampling settings would be validated and saved
     try:
         model.save_pretrained(folder)
+        del model.can_generate
     except Exception as error:
         raise Unavailable(f"transformers can't save a miniature of it: {first_line(error)}") from error
     (folder / "config.json").write_text(json.dumps(checkpoint.config))
@@ -85,14 +87,23 @@ def _randomise(model: Any) -> None:
         for name, tensor in model.named_parameters():
             if re.search(r"\.\d+\.", name):
                 tensor *= 0.7 if tensor.ndim > 1 else 0.5 if RESCALING.search(name) else 1
-    if (head := model.get_output_embeddings()) is not None and 0 < (spread := float(logits.std())) < SPREAD / 2:
+    if (
+        model.can_generate()
+        and (head := model.get_output_embeddings()) is not None
+        and 0 < (spread := float(logits.std())) < SPREAD / 2
+    ):
         head.weight *= SPREAD / spread
 
 
 def _logits(model: Any, nudge: float) -> Any:
-    table = model.get_input_embeddings()
-    with table.register_forward_hook(lambda *call: call[-1] * (1 + nudge * torch.randn_like(call[-1]))):
-        return model(input_ids=torch.arange(32)[None] + 4, use_cache=False).logits
+    table = model.get_input_embeddings().weight
+    with ExitStack() as stack:
+        for module in (each for each in model.modules() if getattr(each, "weight", None) is table):
+            if isinstance(module, torch.nn.Embedding):  # an encoder and its decoder each have one
+                stack.enter_context(
+                    module.register_forward_hook(lambda *call: call[-1] * (1 + nudge * torch.randn_like(call[-1])))
+                )
+        return modeling.outputs(model, input_ids=torch.arange(32)[None] + 4)
 
 
 def alternatives(checkpoint: Checkpoint) -> list[tuple[str, dict[str, Any]]]:

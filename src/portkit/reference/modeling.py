@@ -93,6 +93,19 @@ def load_weightless(cls: Any, config: Any, shapes: Mapping[str, tuple[int, ...] 
     return model, report
 
 
+def outputs(model: Any, **given: Any) -> Any:
+    """A row for each token: the logits; or where there are none, the last hidden state.
+
+    An encoder before a decoder gets the same tokens but for the first.
+    """
+    body = model.get_base_model() if hasattr(model, "peft_config") else model
+    if not body.can_generate():
+        return body.base_model(**given).last_hidden_state
+    if body.config.is_encoder_decoder:
+        given |= {"decoder_input_ids": given["input_ids"], "input_ids": given["input_ids"][:, 1:]}
+    return model(**given, use_cache=False).logits
+
+
 def short(name: str) -> str:
     """A name without the wrappers that differ between libraries and their versions."""
     return ".".join(part for part in name.split(".") if part not in WRAPPER_PARTS)
@@ -129,6 +142,8 @@ def attention_window(checkpoint: Checkpoint) -> int | None:
         config = load_config(raw_config(checkpoint)).get_text_config()
     except Exception:
         return None
+    if getattr(config, "use_bidirectional_attention", None) is True:  # transformers keeps the reach to either side
+        return checkpoint.settings.get("sliding_window")
     kinds, known = getattr(config, "layer_types", None), default_settings(checkpoint)
     for key, kind in (("sliding_window", "sliding"), ("attention_chunk_size", "chunked")):
         size = getattr(config, key, None) if key in known else None

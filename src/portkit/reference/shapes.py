@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from portkit.checkpoint import Checkpoint
+from portkit.checkpoint import Checkpoint, kind
 from portkit.checkpoint.model import OTHER_TOWERS, text_level
 from portkit.checkpoint.quantization import decoded_shapes
 from portkit.checkpoint.static import LAYER_COUNTS, unread
@@ -87,8 +87,8 @@ def _module(name: str) -> str:
 
 
 def _rope_hint(checkpoint: Checkpoint, error: Exception) -> str:
-    kind = checkpoint.rope["rope_type"]
-    return f": {kind} is not a known rope type" if isinstance(error, KeyError) and error.args[:1] == (kind,) else ""
+    name = checkpoint.rope["rope_type"]
+    return f": {name} is not a known rope type" if isinstance(error, KeyError) and error.args[:1] == (name,) else ""
 
 
 def _shapes(model: Any) -> Shapes:
@@ -96,7 +96,9 @@ def _shapes(model: Any) -> Shapes:
 
 
 def used_parameters(model: Any, checkpoint: Checkpoint) -> set[str]:
-    """Without the poolers and task heads, which llama.cpp can do without."""
+    """Unless it gives scores, without the pooler and a task's head, which llama.cpp can do without."""
+    if kind.kind_of(checkpoint) in kind.SCORING:
+        return {name for name, _ in model.named_parameters(remove_duplicate=False)}
     names = {name for name, _ in model.named_parameters(remove_duplicate=False) if "pooler" not in name}
     if model.base_model is model or (model.can_generate() and "modules.json" not in checkpoint.files):
         return names

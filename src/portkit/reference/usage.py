@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from portkit.checkpoint import Checkpoint, narrow
+from portkit.checkpoint import Checkpoint, kind, narrow
 from portkit.checkpoint.quantization import decoded_shapes
 from portkit.errors import first_line
 from portkit.reference import miniature, modeling
@@ -29,8 +30,13 @@ def used(checkpoint: Checkpoint, names: Collection[str]) -> list[str]:
         parameters = dict(model.named_parameters(remove_duplicate=False))
         asked = {name: parameters[name].requires_grad_() for name in sorted(missing)}
         with torch.enable_grad():
-            if (total := model(input_ids=torch.arange(32)[None] + 4, use_cache=False).logits.sum()).requires_grad:
+            if (total := _results(model, checkpoint).sum()).requires_grad:
                 total.backward()
     except Exception as error:
         raise Unavailable(f"transformers can't tell whether it uses them: {first_line(error)}") from error
     return [name for name, parameter in asked.items() if parameter.grad is not None]
+
+
+def _results(model: Any, checkpoint: Checkpoint) -> Any:
+    ids = torch.arange(32)[None] + 4
+    return model(ids).logits if kind.kind_of(checkpoint) in kind.SCORING else modeling.outputs(model, input_ids=ids)

@@ -1,9 +1,10 @@
 """Rebuilds a SentencePiece model from tokenizer.json."""
 
+import base64
 import re
 from typing import Any
 
-from portkit.tokenization.vocabulary import Vocabulary, steps
+from portkit.tokenization.vocabulary import Vocabulary, bare_tokenizer, steps
 
 BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -54,6 +55,40 @@ def rebuild(vocabulary: Vocabulary) -> bytes:
     return bytes(proto.SerializeToString())
 
 
+def merges_spaces(vocabulary: Vocabulary) -> bool:
+    """Whether several spaces count as one."""
+    rules = bare_tokenizer(**{part: vocabulary.rules.get(part) for part in ("normalizer", "pre_tokenizer")})
+    text = rules.normalizer.normalize_str("a   a") if rules.normalizer else "a   a"
+    pieces = [piece for piece, _ in rules.pre_tokenizer.pre_tokenize_str(text)] if rules.pre_tokenizer else [text]
+    return len("".join(pieces).lstrip("▁ ")) <= len("a a")
+
+
+def unapplied(vocabulary: Vocabulary) -> list[str]:
+    """The steps of a Unigram tokenizer that change ordinary text, and that llama.cpp has no place for."""
+    changing = ("Lowercase", "StripAccents", "BertNormalizer", "ByteLevel", "BertPreTokenizer", "Digits", "Punctuation")
+    found = steps(vocabulary.rules.get("normalizer")) + steps(vocabulary.rules.get("pre_tokenizer"))
+    return [step["type"] for step in found if step["type"] in changing]
+
+
+def rebuild_unigram(vocabulary: Vocabulary, rows: int) -> bytes:
+    """A tokenizer.model with tokenizer.json's pieces, ids and scores, for a model with so many rows."""
+    from sentencepiece import sentencepiece_model_pb2 as schema
+
+    document, proto, kinds = vocabulary.document(), schema.ModelProto(), schema.ModelProto.SentencePiece
+    proto.trainer_spec.model_type = schema.TrainerSpec.UNIGRAM
+    proto.normalizer_spec.add_dummy_prefix = adds_space(document)
+    proto.normalizer_spec.remove_extra_whitespaces = merges_spaces(vocabulary)
+    for step in steps(document.get("normalizer")):
+        if step.get("precompiled_charsmap"):
+            proto.normalizer_spec.precompiled_charsmap = base64.b64decode(step["precompiled_charsmap"])
+    special = {token["id"] for token in vocabulary.added if token["special"]}
+    unknown = document["model"].get("unk_id") or 0
+    for number, (text, score) in enumerate(document["model"]["vocab"][:rows]):
+        kind = kinds.UNKNOWN if number == unknown else kinds.CONTROL if number in special else kinds.NORMAL
+        proto.pieces.add(piece=text, score=score, type=kind)
+    return bytes(proto.SerializeToString())
+
+
 def agrees(vocabulary: Vocabulary, model: bytes) -> bool:
     """Whether a tokenizer.model gives tokenizer.json's ordinary tokens the same ids."""
     from sentencepiece import sentencepiece_model_pb2 as schema
@@ -63,5 +98,7 @@ def agrees(vocabulary: Vocabulary, model: bytes) -> bool:
     except Exception:
         return False
     added = {token["id"] for token in vocabulary.added}
-    ordinary = ((text, i) for text, i in vocabulary.document()["model"]["vocab"].items() if i not in added)
+    table = vocabulary.document()["model"]["vocab"]
+    numbered = table.items() if isinstance(table, dict) else ((entry[0], i) for i, entry in enumerate(table))
+    ordinary = ((text, i) for text, i in numbered if i not in added)
     return all(i < len(pieces) and pieces[i] == text for text, i in ordinary)

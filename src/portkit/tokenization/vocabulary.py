@@ -1,20 +1,32 @@
 """The tokenizer as it was saved, gathered from every file that holds a part of it."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
 from portkit.errors import InputError, first_line
+from portkit.tokenization import wordpiece
 
 FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
 
 
 @dataclass(frozen=True)
+class Pairing:
+    """The ids around and between two texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    second_type: int
+
+
+@dataclass(frozen=True)
 class Vocabulary:
     kind: str  # "byte-level", "sentencepiece" or "other"
-    text: str | None  # tokenizer.json
+    text: str | None  # tokenizer.json, or what stands for it
     rules: dict[str, Any]  # tokenizer.json without its tokens and merges, which take seconds to load
     added: tuple[dict[str, Any], ...]  # in tokenizer.json's form, by id
     base_size: int  # of the vocabulary without added tokens
@@ -25,6 +37,13 @@ class Vocabulary:
     @property
     def size(self) -> int:
         return max([self.base_size, *(token["id"] + 1 for token in self.added)])
+
+    @property
+    def algorithm(self) -> str | None:
+        """Older files leave it to be told from their keys."""
+        model = self.rules.get("model", {})
+        told = "Unigram" if "unk_id" in model else "WordPiece" if "max_input_chars_per_word" in model else "BPE"
+        return str(model.get("type") or told) if self.text else None
 
     def document(self) -> dict[str, Any]:
         """A fresh copy of tokenizer.json with every added token, and nothing that would cut or pad a text."""
@@ -41,6 +60,17 @@ class Vocabulary:
         encoding = bare_tokenizer(post_processor=self.rules.get("post_processor")).encode("a")
         own = [i for i, added in enumerate(encoding.special_tokens_mask) if not added]
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+    def pairing(self) -> Pairing:
+        encoding = bare_tokenizer(post_processor=self.rules.get("post_processor")).encode("a", "a")
+        own, ids = [i for i, added in enumerate(encoding.special_tokens_mask) if not added], encoding.ids
+        if len(own) != 2:
+            return Pairing(ids, [], [], 0)
+        return Pairing(ids[: own[0]], ids[own[0] + 1 : own[1]], ids[own[1] + 1 :], encoding.type_ids[own[1]])
+
+    def folding(self) -> tuple[bool, bool]:
+        """Whether it lowers case, and whether it strips accents."""
+        return wordpiece.folding(bare_tokenizer(normalizer=self.rules.get("normalizer")).normalizer)
 
 
 def build_tokenizer(document: dict[str, Any]) -> Any:
@@ -72,6 +102,14 @@ def steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 def read_vocabulary(documents: dict[str, Any], texts: dict[str, str], settings: dict[str, Any]) -> Vocabulary:
     config, tokenizer = documents.get("tokenizer_config.json", {}), documents.get("tokenizer.json")
+    text = texts.get("tokenizer.json")
+    if "tokenizer.json" not in documents and "vocab.txt" in texts:
+        with suppress(KeyError, TypeError, AttributeError):  # the config is at fault, which is said below
+            text = wordpiece.from_word_list(texts["vocab.txt"], config, _named(documents, config))
+        tokenizer = json.loads(text) if text else None
+    if tokenizer and _lowers_case_first(documents):
+        normalizers = [{"type": "Lowercase"}, *steps(tokenizer.get("normalizer"))]
+        text = json.dumps(tokenizer := tokenizer | {"normalizer": {"type": "Sequence", "normalizers": normalizers}})
     try:
         kind, ids = _kind(tokenizer) if tokenizer is not None else ("other", {})
         listed = (tokenizer or {}).get("added_tokens") or []
@@ -93,7 +131,13 @@ def read_vocabulary(documents: dict[str, Any], texts: dict[str, str], settings: 
     flat = [i for entry in stated for i in (entry if isinstance(entry, list) else [entry])]
     stops = tuple(dict.fromkeys(i for i in flat if type(i) is int and i >= 0))
     tokens = tuple(added[i] for i in sorted(added))
-    return Vocabulary(kind, texts.get("tokenizer.json"), _rules(tokenizer), tokens, base_size, stops, templates, named)
+    return Vocabulary(kind, text, _rules(tokenizer), tokens, base_size, stops, templates, named)
+
+
+def _lowers_case_first(documents: dict[str, Any]) -> bool:
+    """sentence-transformers has a switch of its own for it."""
+    config = documents.get("sentence_bert_config.json")
+    return "modules.json" in documents and isinstance(config, dict) and config.get("do_lower_case") is True
 
 
 def _rules(tokenizer: dict[str, Any] | None) -> dict[str, Any]:

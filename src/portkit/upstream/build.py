@@ -18,6 +18,8 @@ from portkit.upstream.tree import pin
 TOOLS = ("llama-perplexity", "llama-quantize", "llama-tokenize")
 PROBE_SOURCE = Path(__file__).with_name("probe")
 PROBE = f"portkit-probe-{file_sha256(PROBE_SOURCE / 'probe.cpp')[:8]}"  # each version of portkit has its own
+VISION_SOURCE = PROBE_SOURCE / "vision"
+VISION_PROBE = f"portkit-vision-probe-{file_sha256(VISION_SOURCE / 'probe.cpp')[:8]}"
 FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DGGML_RPC=ON",
@@ -77,12 +79,12 @@ def _build_tools(commit: str, folder: Path, reporter: Reporter) -> None:
     shutil.rmtree(work)
 
 
-def _build_probe(commit: str, folder: Path, reporter: Reporter) -> None:
+def _build_probe(commit: str, source: Path, program: Path, label: str, reporter: Reporter) -> None:
     _require_tools()
-    with workspace(folder.parent) as work:
-        settings = [f"-DTREE={ensure(commit, reporter)}", f"-DRUNTIME={folder}"]
-        _cmake(PROBE_SOURCE, work, settings, ["probe"], "Compiling portkit's probe (once)", reporter)
-        (work / "probe").rename(folder / PROBE)
+    with workspace(program.parents[1]) as work:
+        settings = [f"-DTREE={ensure(commit, reporter)}", f"-DRUNTIME={program.parent}"]
+        _cmake(source, work, settings, ["probe"], f"Compiling {label} (once)", reporter)
+        (work / "probe").rename(program)
 
 
 def build(commit: str, reporter: Reporter = SILENT) -> Path:
@@ -92,5 +94,13 @@ def build(commit: str, reporter: Reporter = SILENT) -> Path:
         if not built(commit):
             _build_tools(commit, folder, reporter)
         if commit == pin() and not (folder / PROBE).exists():  # it is written for the pin's headers
-            _build_probe(commit, folder, reporter)
+            _build_probe(commit, PROBE_SOURCE, folder / PROBE, "portkit's probe", reporter)
     return folder
+
+
+def build_vision(reporter: Reporter = SILENT) -> None:
+    """Add libmtmd to the pin's runtime. Only proving a projector needs it."""
+    program = build(pin(), reporter) / VISION_PROBE
+    with FileLock(cache_dir("locks") / f"build-vision-{pin()}"):
+        if not program.exists():
+            _build_probe(pin(), VISION_SOURCE, program, "llama.cpp's libmtmd", reporter)

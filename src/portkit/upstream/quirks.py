@@ -142,6 +142,13 @@ def fixed_temperature(architecture: str, settings: Mapping[str, Any], context: i
     return [(key, stated[key], value) for key, value in used.items() if stated[key] != value]
 
 
+def runs_dense(architecture: str, layers: list[tuple[int, int, bool]]) -> bool:
+    """Whether the graph has a place for these linear layers after the pooling, each as (outputs, inputs, biased)."""
+    if architecture == "gemma-embedding":
+        return len(layers) <= 2 and layers[-1][0] == layers[0][1] and not any(biased for *_, biased in layers)
+    return architecture == "qwen3" and len(layers) == 1
+
+
 def applies_adapter(architecture: str, tensor: str) -> bool:
     """`tensor` is a GGUF name without `.weight`."""
     adapted = DIRECT_STILL_ADAPTED if DIRECT.fullmatch(architecture) else ADAPTED

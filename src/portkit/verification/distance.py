@@ -29,7 +29,9 @@ def is_finite(scores: Scores) -> bool:
 def _perplexity(passages: Passages, logits: Iterable[Any]) -> float:
     following = np.array(passages.tokens)[:, passages.first + 1 :, None]
     with np.errstate(all="ignore"):
-        losses = [-np.take_along_axis(normalised(rows), ids, -1) for rows, ids in zip(logits, following, strict=True)]
+        # Hidden states, which may stand for logits, have fewer columns than there are tokens.
+        pairs = zip(logits, following, strict=True)
+        losses = [-np.take_along_axis(normalised(rows), ids % rows.shape[-1], -1) for rows, ids in pairs]
         return float(np.exp(np.mean(losses)))
 
 

@@ -20,9 +20,18 @@ def first_parting(
     folder = Path(tempfile.mkdtemp(dir=probe.scratch))
     # Every token is an output, or the last layer would leave out the others.
     whole = Passages(passages.tokens[:1], passages.bos, 0, passages.positions)
-    _, answer = probe.run(gguf, whole, room=room, logits="", layers=f"{folder}/")
-    paths = {layer: folder / str(layer) for layer in answer.get("layers", ())}
-    errors = original.run("compare_layers", probe.trial, passages, paths) if paths else {}
+    probe.run(gguf, whole, room=room, logits="", encoder_layers=f"{folder}/encoder-", layers=f"{folder}/decoder-")
+    for stack in ("encoder", "decoder"):
+        paths = {int(path.name.partition("-")[2]): path for path in folder.glob(f"{stack}-*")}
+        errors = original.run("compare_layers", passages, dict(sorted(paths.items())), stack) if paths else {}
+        text, figures = parting(errors, "the last norm, the head or the pooling, or a scale or cap on the logits")
+        if "first_layer" in figures and stack == "encoder":
+            return f"In the encoder: {text}", figures
+    return text, figures
+
+
+def parting(errors: dict[int, float], later: str) -> tuple[str, dict[str, Any]]:
+    """From each layer's relative error. `later` is what follows the layers."""
     if not errors:
         return "This architecture's layers can't be matched with transformers', so where they part is unknown.", {}
     steps = list(zip(errors, [0.0, *errors.values()], errors.values(), strict=False))
@@ -30,7 +39,7 @@ def first_parting(
     if not above:
         return (
             f"No layer parts (the last has a relative error of {steps[-1][2]:.1e}), so the cause lies after them: "
-            "in the last norm, the head, or a scale or cap on the logits.",
+            f"in {later}.",
             figures,
         )
     layer, before, after = next((step for step in above if not step[2] <= JUMP * step[1]), above[0])

@@ -29,6 +29,7 @@ class Trial:
     device: str | None = None
     lora: Path | None = None
     runtime_args: tuple[str, ...] = ()
+    projector: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class Evaluation:
     scores: Scores | None = None
     perplexity: float | None = None
     window: int | None = None  # the sliding window that the runtime uses, or 0; None if it doesn't tell
+    vectors: list[list[float]] | None = None  # in place of scores: one for each text
+    around: list[list[int]] | None = None  # and the ids that the runtime puts around a text, or around a pair
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class Specials:
     bos: int | None  # if it adds one
     eos: int | None
     stops: frozenset[int]
+    decoder_start: int | None = None  # of an encoder-decoder
 
 
 @dataclass(frozen=True)

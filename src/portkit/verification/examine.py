@@ -1,5 +1,6 @@
 """Puts one GGUF through every check."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -24,6 +25,7 @@ from portkit.verification.settings import check_settings
 from portkit.verification.standards import NO_ORACLE, Standard
 from portkit.verification.tasks import task_of
 from portkit.verification.tasks.task import Runnable, Subject, Task
+from portkit.verification.tasks.vision import check_projector
 from portkit.verification.tokens import check_tokens
 from portkit.verification.widened import widened
 
@@ -58,6 +60,10 @@ def examine(gguf: Path, trial: Trial, standard: Standard, published: Published |
         for name in wanted + ["adapter"] * bool(trial.lora) + ["device"] * bool(trial.device):
             checks.setdefault(name, Check(name, NOT_RUN, detail="The file did not run."))
         results = [checks[name] for name in ORDER if name in checks]
+        if trial.projector and checks["loads"].status != FAILED:
+            results += check_projector(
+                shards(gguf)[0], trial.projector, trial.runtime, standard, scratch, examination.hashes
+            )
         if published and trial.corpus and checks["loads"].status != FAILED:
             results.append(_check_published(shards(gguf)[0], examination.engine, published))
     file_type, version = examination.file_type, trial.runtime.version()
@@ -84,11 +90,9 @@ class _Examination:
         except PortkitError as error:
             yield Check("loads", FAILED, "damaged", "loads, all finite", str(error))
             return
-        task = task_of(model)
+        task = task_of(model, standard, engine)
         step("Running it in llama.cpp")
-        evaluation = (
-            engine.evaluate(model.first, standard.corpus, standard.context) if task.runs else engine.load(model.first)
-        )
+        evaluation = task.run(engine, model.first, model, standard) if task.run else engine.load(model.first)
         if standard.settings:
             yield check_settings(model.header, standard.settings, evaluation.window)
         else:
@@ -133,7 +137,7 @@ class _Examination:
             return
         specials, split = self.engine.tokenize(model.first, [probe.text for probe in expected.probes])
         yield check_tokens(model.header, specials, split, expected, vocabulary)
-        if original and vocabulary and task.runs:
+        if original and vocabulary and task.chats:
             yield check_chat(self.engine, model, specials, vocabulary, original.outline.chats)
 
     def _check_against_lossless(self, model: Model, task: Task) -> Iterator[Check]:
@@ -142,7 +146,7 @@ class _Examination:
             return
         self.engine.trial.runtime.reporter.step("Converting the source losslessly")
         copy, coarse = None, any(tensor.type != "F32" for _, tensor in model.tensors.values())
-        if coarse and task.runs and not original.outline.no_reference:
+        if coarse and task.run and not original.outline.no_reference:
             try:
                 copy = self.stack.enter_context(widened(model, self.engine.scratch))
             except ConversionError as error:
@@ -174,11 +178,12 @@ def _check_loads(evaluation: Evaluation, not_finite: list[str], task: Task) -> C
         return result(FAILED, "doesn't load", evaluation.failure)
     if not_finite:
         return result(FAILED, "not finite", f"NaN or Inf in {some(not_finite)}.")
-    if not task.runs:
+    if not task.run:
         return result(PASSED, "loads, weights finite", "An encoder's outputs were not computed.")
-    if not evaluation.scores:
+    if not evaluation.scores and not evaluation.vectors:
         return result(FAILED, "doesn't run", evaluation.failure)
-    if not is_finite(evaluation.scores):
+    values = (value for vector in evaluation.vectors or () for value in vector)
+    if not (is_finite(evaluation.scores) if evaluation.scores else all(map(math.isfinite, values))):
         return result(FAILED, "not finite", "NaN or Inf in the output.")
     return result(PASSED, "loads, all finite")
 

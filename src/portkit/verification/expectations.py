@@ -6,9 +6,9 @@ from itertools import groupby
 from typing import Any
 
 from portkit.checkpoint import Checkpoint
-from portkit.tokenization import splitting
+from portkit.tokenization import splitting, wordpiece
 from portkit.tokenization.probes import EDGES, PROBES
-from portkit.tokenization.sentencepiece import adds_space
+from portkit.tokenization.sentencepiece import adds_space, merges_spaces
 from portkit.tokenization.vocabulary import Vocabulary, build_tokenizer, steps
 from portkit.verification.oracle import Concession, Probe, Tokens, digest
 
@@ -78,6 +78,13 @@ def _runtime_views(vocabulary: Vocabulary) -> Iterator[tuple[str, dict[str, Any]
     if vocabulary.kind == "byte-level" and [step["type"] for step in steps(view.get("normalizer"))] == ["NFC"]:
         view["normalizer"] = None
         reasons.append("it doesn't compose accents (NFC), so decomposed text splits otherwise")
+    if vocabulary.algorithm == "WordPiece":
+        view = wordpiece.as_the_runtime(view, *vocabulary.folding())
+        reasons.append("its WordPiece drops more marks than accents, as in Korean and Hindi")
+    if vocabulary.algorithm == "Unigram" and merges_spaces(vocabulary):
+        strip = {"type": "Strip", "strip_left": False, "strip_right": True}
+        view["normalizer"] = {"type": "Sequence", "normalizers": [*steps(view.get("normalizer")), strip]}
+        reasons.append("its Unigram drops a space at the end of a text, or before an added token")
     if reasons:
         yield ", and ".join(reasons), view
     flags = ("lstrip", "rstrip", "single_word")

@@ -58,6 +58,28 @@ class Logits(Record):
     perplexity: float
 
 
+class Sample(Record):
+    ids: list[int]
+    second_from: int | None = None  # where token type 1 starts
+
+
+class Vectors(Record):
+    """Of a model that gives one for each text: an embedding, or scores."""
+
+    kind: str
+    pooling: int | None  # llama.cpp's number for the one that the source states
+    normalised: bool
+    around: list[list[int]]  # the ids before and after a text; or before, between and after a pair
+    words: list[int]  # those among which a language model chooses
+    samples: list[Sample]
+    outputs: list[list[float]] = []
+
+
+class Image(Record):
+    shape: list[int]  # of its embeddings
+    values: list[float]  # at even steps through them
+
+
 class Oracle(Stored):
     FORMAT: ClassVar[int] = 2
     INDENT: ClassVar[int | None] = None
@@ -68,4 +90,6 @@ class Oracle(Stored):
     max_kl: dict[str, float]  # by file type
     tokens: Tokens
     settings: Settings
-    logits: Logits
+    logits: Logits | None = None  # it has these or vectors
+    vectors: Vectors | None = None
+    image: Image | None = None

@@ -54,12 +54,14 @@ class Probe(Engine):
         answer = self.vocabulary(gguf, texts=asked)
         (wrapped, bare, *ids), model = answer["texts"], answer["model"]
         bos = wrapped[0] if wrapped[: len(bare)] != bare else None
-        return Specials(bos, model["eos"] if model["eos"] >= 0 else None, frozenset(model["stops"])), ids
+        eos, start = (model[key] if model[key] >= 0 else None for key in ("eos", "decoder_start"))
+        return Specials(bos, eos, frozenset(model["stops"]), start), ids
 
     def split(self, gguf: Path, text: str) -> tuple[int | None, list[int]]:
         """The BOS, and the text's ids as llama-perplexity has them."""
         specials, (ids,) = self.tokenize(gguf, [text], special=False)
-        return specials.bos, ids if specials.bos is None else [specials.bos, *ids]
+        bos = specials.bos if specials.decoder_start is None else specials.decoder_start
+        return bos, ids if bos is None else [bos, *ids]
 
     def load(self, gguf: Path) -> Evaluation:
         answer, log = self.ask(gguf, ["-c", "128"], runs=[])
@@ -81,23 +83,28 @@ class Probe(Engine):
         return replace(evaluation, perplexity=perplexity(evaluation.scores) if evaluation.scores else None)
 
     def run(
-        self, gguf: Path, passages: Passages, *, room: int = 0, exact: bool = True, **wanted: Any
+        self, gguf: Path, passages: Passages, *, room: int = 0, exact: bool = True, states: bool = False, **wanted: Any
     ) -> tuple[Evaluation, dict[str, Any]]:
         """The scores, and the first run's answer. `wanted` asks for more, or for other things than `logits`.
 
-        `room` is the least size of the context, by which the runtime chooses among a rope's sets of factors.
+        `room` is the least size of the context, by which the runtime chooses among a rope's sets of factors. With
+        `states`, the last hidden states stand for the scores.
         """
         path = Path(tempfile.mkdtemp(dir=self.scratch), "logits")
-        common = {"positions": passages.positions, "first": passages.first, "logits": str(path), **wanted}
+        common = {
+            "positions": passages.positions,
+            "first": passages.first,
+            "embeddings" if states else "logits": str(path),
+        }
         length = len(passages.tokens[0])
         sizes = [
             "-c",
             str(max(length, room)),
             *(word for flag in ("-b", "-ub") for word in (flag, str(min(length, BATCH)))),
         ]
-        runs = [common | {"tokens": ids} for ids in passages.inputs]
+        runs = [common | wanted | {"tokens": ids} for ids in passages.inputs]
         answer, log = self.ask(gguf, [*sizes, *(EXACT if exact else ())], runs=runs)
         if "error" in answer:
             return Evaluation(log, "loaded" in answer, answer["error"]), {}
-        scores = Scores(passages, path, answer["model"]["vocabulary"])
+        scores = Scores(passages, path, answer["model"]["width" if states else "vocabulary"])
         return Evaluation(log, True, "", scores, window=answer["model"]["window"]), answer["runs"][0]

@@ -13,20 +13,20 @@ import numpy as np
 import torch
 import transformers
 
-from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint import Adapter, Checkpoint, kind
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.quantization import quantized_modules
 from portkit.checkpoint.stage import stage
 from portkit.errors import first_line
 from portkit.findings import FAILED, NOT_RUN, Verdict
-from portkit.reference import loading, modeling
+from portkit.reference import images, loading, modeling, sentences
 from portkit.system.machine import usable_memory
 from portkit.tokenization.vocabulary import bare_tokenizer
 from portkit.verification.chat import VARIABLES, Chat, conversations
 from portkit.verification.distance import Distance, distance, normalised
 from portkit.verification.evaluation import CHUNKS, CONTEXT, Passages, Scores
 from portkit.verification.expectations import expect_tokens
-from portkit.verification.oracle import CLIP, MAX_BYTES, Logits, Oracle, Settings
+from portkit.verification.oracle import CLIP, MAX_BYTES, Logits, Oracle, Sample, Settings, Vectors
 from portkit.verification.settings import expect_settings
 from portkit.verification.standards import Outline
 from portkit.verification.thresholds import MAX_KL
@@ -42,8 +42,8 @@ def _settings(checkpoint: Checkpoint) -> Settings:
 def outline(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> Outline:
     cls, reason = modeling.model_class(checkpoint), loading.no_reference(checkpoint, trust_remote_code)
     takes = inspect.signature(cls.forward).parameters if cls else {}
-    if cls and not (cls.can_generate() and "input_ids" in takes):
-        reason = NOT_CAUSAL.format(checkpoint.architecture)
+    if cls and "input_ids" not in takes:
+        reason = f"{checkpoint.architecture} takes no text."
     chats = list(_render_chats(checkpoint, scratch, trust_remote_code))
     return Outline(_settings(checkpoint), chats, reason, "position_ids" in takes)
 
@@ -79,14 +79,12 @@ def _load(checkpoint: Checkpoint, adapter: Adapter | None, scratch: Path, trust_
             "offload_folder": scratch / "offload",
         }
     model = loading.load_model(checkpoint, scratch, trust_remote_code, **placement)
-    if not model.can_generate() or model.config.is_encoder_decoder:
-        raise loading.NoReference(NOT_CAUSAL.format(checkpoint.architecture))
     return loading.load_adapter(model, adapter, scratch) if adapter else model
 
 
 def predictions(model: Any, passages: Passages) -> Iterator[Any]:
     for ids in passages.inputs:
-        given = {"input_ids": torch.tensor([ids]), "use_cache": False}
+        given = {"input_ids": torch.tensor([ids])}
         if passages.positions:  # without a mask, a gap would be taken for the start of another text
             given |= {
                 "position_ids": torch.tensor([passages.positions]),
@@ -96,7 +94,7 @@ def predictions(model: Any, passages: Passages) -> Iterator[Any]:
             given["logits_to_keep"] = len(ids) - passages.first
         try:
             with torch.no_grad():
-                found = model(**given).logits
+                found = modeling.outputs(model, **given)
         except Exception as error:
             raise loading.Unavailable(f"transformers can't run the source: {first_line(error)}") from error
         yield found[0, passages.first - len(ids) : -1].float().numpy()
@@ -108,6 +106,8 @@ def compare(
     """The distance of each run from the source on the same tokens, or why there is none."""
     try:
         model, distances = _load(checkpoint, adapter, scratch, trust_remote_code), []
+        if not model.can_generate():
+            raise loading.NoReference(NOT_CAUSAL.format(checkpoint.architecture))
         for passages, alike in groupby(runs, lambda scores: scores.passages):
             references = list(predictions(model, passages))
             distances += [distance(scores, references) for scores in alike]
@@ -123,33 +123,96 @@ def compare_layers(
     trust_remote_code: bool,
     passages: Passages,
     outputs: dict[int, Path],
+    stack: str,
 ) -> dict[int, float]:
     """The relative error of each layer's output in the first passage, where it is scored."""
-    model, errors, count = _load(checkpoint, adapter, scratch, trust_remote_code), {}, len(passages.tokens[0])
-
-    def measure(layer: int, module: Any, inputs: Any, output: Any) -> None:
-        ours = (output[0] if isinstance(output, tuple) else output).float().numpy()
-        if (theirs := np.fromfile(outputs[layer], np.float32)).size == ours.size and ours.shape[:2] == (1, count):
-            wanted, found = (each.reshape(count, -1)[passages.first :] for each in (ours, theirs))
-            errors[layer] = float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
-
-    stacks = (module for name, module in model.named_modules() if not OTHER_TOWERS.search(name))
-    layers = next((each for each in stacks if isinstance(each, torch.nn.ModuleList) and len(each) > max(outputs)), ())
-    for layer in outputs if layers else ():
-        layers[layer].register_forward_hook(partial(measure, layer))
+    model = _load(checkpoint, adapter, scratch, trust_remote_code)
+    other = {"encoder": "decoder", "decoder": "encoder"}[stack] if model.config.is_encoder_decoder else "none"
+    found = (each for name, each in model.named_modules() if not OTHER_TOWERS.search(name) and other not in name)
+    layers = next((each for each in found if isinstance(each, torch.nn.ModuleList) and len(each) > max(outputs)), ())
+    errors = _measured(layers, outputs, passages.first)
     next(predictions(model, passages))
     return errors
 
 
-def make_oracle(checkpoint: Checkpoint, corpus: str, scratch: Path, trust_remote_code: bool) -> Oracle:
+def _measured(layers: Any, outputs: dict[int, Path], first: int) -> dict[int, float]:
+    """It fills when the model is run."""
+    errors = {}
+
+    def measure(layer: int, module: Any, inputs: Any, output: Any) -> None:
+        ours = (output[0] if isinstance(output, tuple) else output).float().numpy()
+        if (theirs := np.fromfile(outputs[layer], np.float32)).size == ours.size and ours.ndim <= 3:
+            wanted, found = (each.reshape(-1, ours.shape[-1])[first:] for each in (ours, theirs))
+            errors[layer] = float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
+
+    for layer in outputs if layers else ():
+        layers[layer].register_forward_hook(partial(measure, layer))
+    return errors
+
+
+def vectors(
+    checkpoint: Checkpoint, adapter: Adapter | None, scratch: Path, trust_remote_code: bool, asked: Vectors
+) -> list[list[float]] | Verdict:
+    def answer(sample: Sample) -> Any:
+        if asked.kind == kind.EMBEDDING:
+            return sentences.embedding(checkpoint, model, sample.ids)
+        types = [int(i >= (sample.second_from or len(sample.ids))) for i in range(len(sample.ids))]
+        return sentences.scores(model, sample.ids, types, asked.words)
+
+    try:
+        model = _load(checkpoint, adapter, scratch, trust_remote_code)
+        with torch.no_grad():
+            return [answer(sample).tolist() for sample in asked.samples]
+    except loading.Unavailable as error:
+        return Verdict(NOT_RUN if isinstance(error, loading.NoReference) else FAILED, str(error))
+    except Exception as error:
+        return Verdict(FAILED, f"transformers can't run the source: {first_line(error)}")
+
+
+def see(
+    checkpoint: Checkpoint,
+    adapter: Adapter | None,
+    scratch: Path,
+    trust_remote_code: bool,
+    folder: Path,
+    tile: tuple[int, int],
+) -> tuple[Any, dict[int, float]] | Verdict:
+    """The embeddings for the pixels that libmtmd left in the folder, and the relative error of each of its layers."""
+    paths = dict(sorted((int(path.name.partition("-")[2]), path) for path in folder.glob("layer_out-*")))
+    try:
+        model = _load(checkpoint, adapter, scratch, trust_remote_code)
+        pixels = torch.from_numpy(np.fromfile(folder / "pixels", np.float32)).reshape(-1, *tile[::-1])
+        errors = _measured(images.layers(model, len(paths)), paths, 0)
+        with torch.no_grad():
+            return images.embeddings(checkpoint, model, pixels).numpy(), errors
+    except Exception as error:
+        return Verdict(NOT_RUN, f"portkit can't hand an image to this tower in transformers: {first_line(error)}")
+
+
+def make_oracle(
+    checkpoint: Checkpoint, adapter: None, scratch: Path, trust_remote_code: bool, corpus: str, more: dict[str, Any]
+) -> Oracle:
+    """`more` are the fields that the tasks have made. With vectors among them, it needs no logits."""
     assert checkpoint.vocabulary
     tokens, expected = expect_tokens(checkpoint, most_added=MOST_ADDED), _settings(checkpoint)
+    made = partial(
+        Oracle,
+        made_with=f"transformers {transformers.__version__}, float32",
+        quantized_source=bool(quantized_modules(checkpoint)),
+        max_kl=MAX_KL,
+        tokens=tokens,
+        settings=expected,
+        **more,
+    )
+    if "vectors" in more:
+        return made()
     context = min(CONTEXT, expected.context_length or CONTEXT)
+    bos = checkpoint.settings["decoder_start_token_id"] if checkpoint.settings.get("is_encoder_decoder") else tokens.bos
     ids = checkpoint.vocabulary.tokenizer.encode(corpus, add_special_tokens=False).ids
-    ids = ids if tokens.bos is None else [tokens.bos, *ids]
+    ids = ids if bos is None else [bos, *ids]
     chunks = [ids[i * context : (i + 1) * context] for i in range(min(CHUNKS, len(ids) // context))]
     model = _load(checkpoint, None, scratch, trust_remote_code)
-    exact = normalised(np.concatenate(list(predictions(model, Passages(chunks, tokens.bos, context // 2)))))
+    exact = normalised(np.concatenate(list(predictions(model, Passages(chunks, bos, context // 2)))))
     following = [token for chunk in chunks for token in chunk[context // 2 + 1 :]]
     clipped = normalised(exact, CLIP)
     order = np.argsort(-clipped, axis=-1, kind="stable")[:, :TOP]
@@ -162,14 +225,7 @@ def make_oracle(checkpoint: Checkpoint, corpus: str, scratch: Path, trust_remote
             top_log_probabilities=np.take_along_axis(clipped, order[:, :top], -1).round(4).tolist(),
             perplexity=round(float(np.exp(-exact[np.arange(len(exact)), following].mean(dtype=np.float64))), 4),
         )
-        oracle = Oracle(
-            made_with=f"transformers {transformers.__version__}, float32",
-            quantized_source=bool(quantized_modules(checkpoint)),
-            max_kl=MAX_KL,
-            tokens=tokens,
-            settings=expected,
-            logits=logits,
-        )
+        oracle = made(logits=logits)
         if len(oracle.text()) < MAX_BYTES:
             break
     return oracle

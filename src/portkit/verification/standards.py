@@ -17,7 +17,7 @@ from portkit.tokenization.vocabulary import Vocabulary
 from portkit.verification.chat import Chat
 from portkit.verification.evaluation import CONTEXT, Scores, Trial
 from portkit.verification.expectations import expect_tokens
-from portkit.verification.oracle import Oracle, Settings, Tokens
+from portkit.verification.oracle import Oracle, Settings, Tokens, Vectors
 from portkit.verification.tensors import Lossless
 from portkit.verification.thresholds import MAX_KL
 
@@ -47,11 +47,12 @@ class Original:
     adapter: Adapter | None
     outline: Outline
     lossless: Lossless
+    trust_remote_code: bool
 
-    def run(self, job: str, trial: Trial, *arguments: Any) -> Any:
+    def run(self, job: str, *arguments: Any) -> Any:
         """One of the jobs in verification/reference.py that load the model."""
         with workspace() as scratch:
-            source, trust = (self.checkpoint, self.adapter, scratch), trial.trust_remote_code
+            source, trust = (self.checkpoint, self.adapter, scratch), self.trust_remote_code
             return worker.run(f"portkit.verification.reference:{job}", *source, trust, *arguments, trust=trust)
 
 
@@ -74,22 +75,32 @@ class Standard:
         """Or why there are none."""
         from portkit.verification.distance import distance_from_oracle
 
-        if self.oracle:
+        if self.oracle and self.oracle.logits:
             return [distance_from_oracle(scores, self.oracle.logits) for scores in runs]
         if not self.original:
             return Verdict(NOT_RUN, NO_ORACLE)
         if reason := self.original.outline.no_reference:
             return Verdict(NOT_RUN, reason)
         trial.runtime.reporter.step("Running the source in transformers")
-        result: list[Distance] | Verdict = self.original.run("compare", trial, runs)
+        result: list[Distance] | Verdict = self.original.run("compare", runs)
+        return result
+
+    def vectors(self, asked: Vectors, trial: Trial) -> list[list[float]] | Verdict:
+        """Or why there are none."""
+        if not self.original:
+            return asked.outputs
+        if reason := self.original.outline.no_reference:
+            return Verdict(NOT_RUN, reason)
+        trial.runtime.reporter.step("Running the source in transformers")
+        result: list[list[float]] | Verdict = self.original.run("vectors", asked)
         return result
 
 
 def from_oracle(oracle: Oracle, port: str) -> Standard:
     return Standard(
         f"the oracle of {port} ({oracle.made_with})",
-        oracle.logits.corpus,
-        oracle.logits.context,
+        oracle.logits.corpus if oracle.logits else shipped_corpus(),
+        oracle.logits.context if oracle.logits else CONTEXT,
         oracle.tokens,
         oracle.settings,
         quantized=oracle.quantized_source,
@@ -117,5 +128,5 @@ def from_source(checkpoint: Checkpoint, adapter: Adapter | None, trial: Trial, l
         outline.settings,
         tokenized.vocabulary,
         bool(quantized_modules(checkpoint)),
-        original=Original(checkpoint, adapter, outline, lossless),
+        original=Original(checkpoint, adapter, outline, lossless, trust),
     )

@@ -42,6 +42,7 @@ class Lossless:
     stream: Callable[[str, str | None, Consumer], list[Any]]
     tree: Path  # of the converter
     rounded: bool = False  # it is a merge that was made in 16 bits
+    projector: Callable[[str, str | None, Consumer], list[Any]] | None = None  # as `stream`, for the towers
 
 
 @dataclass

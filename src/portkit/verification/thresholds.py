@@ -19,6 +19,8 @@ MAX_KL = {
 }
 # A float32 angle is less exact the further the position, and llama.cpp and transformers round it differently.
 KL_AT_FAR_POSITIONS = 1e-4 / 4096**2  # for each position squared
+SCORE_PER_KL = 20  # a head's scores may differ by so many times MAX_KL; 1 - cosine, by MAX_KL itself
+SCORE_SHARE = 5e-3  # of the largest score; within it, a difference is the runtime's own
 LEAST_CHANGE = 1e-7  # that an adapter must make; the dump's own resolution is about 1e-8
 EXACT = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 SOURCE_FORMATS = ("NVFP4", "F8_E4M3")  # they hold a quantized source's own values, and expand to F32 without loss
@@ -44,3 +46,8 @@ def file_type(tensors: Iterable[GgufTensor], quantized_source: bool) -> str:
 
 def shows_only_gross_faults(grade: str) -> bool:
     return MAX_KL[grade] > MAX_KL["bf16"]
+
+
+def image_error(grade: str) -> float:
+    """Of a projector's embeddings. libmtmd rounds pixels and activations to 16 bits, whatever the file's type."""
+    return {"f32": 0.01, "f16": 0.01, "bf16": 0.05}.get(grade, 0.2)

@@ -16,6 +16,7 @@
 #include <fstream>
 #include <set>
 #include <sstream>
+#include <utility>
 
 using json = common_json;
 
@@ -42,6 +43,17 @@ static void append(const std::string & path, const float * values, size_t count)
     if (!values || !file.write(reinterpret_cast<const char *>(values), count * sizeof(float)).flush()) {
         throw std::runtime_error(values ? "failed to write " + path : "the model gives no such output");
     }
+}
+
+// The layer whose output a node is, or -1. One that ends in a norm has no name, and is known by the bias that it adds.
+static int layer_of(const ggml_tensor * node) {
+    int  layer = 0, length = 0;
+    auto named = [&](const ggml_tensor * tensor, const char * format) {
+        length = 0;
+        return tensor && sscanf(tensor->name, format, &layer, &length) == 1 && length && !tensor->name[length];
+    };
+    const bool found = named(node, "l_out-%d%n") || (node->op == GGML_OP_ADD && named(node->src[1], "blk.%d.layer_output_norm.bias%n"));
+    return found && node->type == GGML_TYPE_F32 && ggml_is_contiguous(node) ? layer : -1;
 }
 
 // Sees each node of the graph, before it is computed and, if it asks to, after.
@@ -80,9 +92,7 @@ struct Watcher {
 
     static bool watch(ggml_tensor * node, bool ask, void * data) {
         Watcher & self  = *static_cast<Watcher *>(data);
-        int       layer = 0, length = 0;
-        const bool wanted = !self.layers.empty() && node->type == GGML_TYPE_F32 && ggml_is_contiguous(node) &&
-                            sscanf(node->name, "l_out-%d%n", &layer, &length) == 1 && !node->name[length];
+        const int layer = self.layers.empty() ? -1 : layer_of(node);
         if (ask) {
             if (node->op == GGML_OP_ROPE && !self.positions.empty()) {
                 self.rotate(node->src[1]);
@@ -90,7 +100,7 @@ struct Watcher {
             if (self.listing) {
                 self.list(node);
             }
-            return wanted;
+            return layer >= 0;
         }
         std::vector<float> values(ggml_nelements(node));
         ggml_backend_tensor_get(node, values.data(), 0, ggml_nbytes(node));
@@ -99,6 +109,12 @@ struct Watcher {
         return true;
     }
 };
+
+// -1 unless it has an encoder before its decoder. The key is read as text, since a vocabulary alone loads no settings.
+static int decoder_start(const llama_model * model) {
+    char text[32];
+    return llama_model_meta_val_str(model, "t5.decoder_start_token_id", text, sizeof(text)) > 0 ? atoi(text) : -1;
+}
 
 static json describe(const llama_model * model) {
     const llama_vocab * vocab = llama_model_get_vocab(model);
@@ -109,7 +125,23 @@ static json describe(const llama_model * model) {
         }
     }
     return json{{"eos", llama_vocab_eos(vocab)}, {"stops", stops}, {"vocabulary", llama_vocab_n_tokens(vocab)},
-                {"window", llama_model_n_swa(model)}};
+                {"window", llama_model_n_swa(model)}, {"width", llama_model_n_embd_out(model)}, {"decoder_start", decoder_start(model)}};
+}
+
+// What llama-server puts before, between and after a query and a document.
+static json pair_layout(const llama_vocab * vocab) {
+    std::vector<int> before, after;
+    if (llama_vocab_get_add_bos(vocab)) {
+        before.push_back(llama_vocab_bos(vocab));
+    }
+    if (llama_vocab_get_add_eos(vocab)) {
+        after.push_back(llama_vocab_eos(vocab) == LLAMA_TOKEN_NULL ? llama_vocab_sep(vocab) : llama_vocab_eos(vocab));
+    }
+    std::vector<int> between = after;
+    if (llama_vocab_get_add_sep(vocab)) {
+        between.push_back(llama_vocab_sep(vocab));
+    }
+    return json{{"before", before}, {"between", between}, {"after", after}};
 }
 
 static json tokenize(const llama_model * model, const json & asked) {
@@ -135,6 +167,20 @@ static json render(const llama_model * model, const json & asked) {
     }
 }
 
+// Tokens from `start` to `end` as one batch. Those from `first` on are outputs.
+static int process(llama_context * context, llama_process_type type, const std::vector<int> & tokens, int start, int end, int first, bool embeddings) {
+    std::unique_ptr<llama_batch_ext, decltype(&llama_batch_ext_free)> batch(llama_batch_ext_init(context), llama_batch_ext_free);
+    for (llama_pos i = start; i < end; i++) {
+        const llama_pos at[] = {i, i, i, 0};
+        const int       row  = llama_batch_ext_add_token(batch.get(), 0, tokens[i]);
+        if (row < 0 || !llama_batch_ext_set_pos(batch.get(), row, at)) {
+            throw std::runtime_error("failed to add the token " + std::to_string(tokens[i]));
+        }
+        (embeddings ? llama_batch_ext_set_output_embd : llama_batch_ext_set_output_logits)(batch.get(), row, i >= first);
+    }
+    return llama_process(context, type, batch.get());
+}
+
 static json run(llama_context * context, Watcher & watcher, const json & asked) {
     const llama_model * model  = llama_get_model(context);
     const auto          tokens = integers(asked.at("tokens")), positions = integers(asked.at("positions"));
@@ -149,31 +195,36 @@ static json run(llama_context * context, Watcher & watcher, const json & asked) 
     if (memory) {
         llama_memory_clear(memory, true);
     }
+    if (llama_model_has_encoder(model) && llama_model_has_decoder(model)) {  // the encoder gets all but the first token
+        const std::string layers = std::exchange(watcher.layers, asked.value("encoder_layers", ""));
+        const std::vector<int> source(tokens.begin() + 1, tokens.end());
+        if (process(context, LLAMA_PROCESS_TYPE_ENCODE, source, 0, source.size(), 0, true) && !watcher.listing) {
+            throw std::runtime_error("failed to compute the encoder's graph");
+        }
+        watcher.layers = layers;
+    }
+    const auto pooling = llama_pooling_type(context);
     for (int start = 0; start < count; start += step) {
         const int end = std::min(count, start + step);
-        std::unique_ptr<llama_batch_ext, decltype(&llama_batch_ext_free)> batch(llama_batch_ext_init(context), llama_batch_ext_free);
-        for (llama_pos i = start; i < end; i++) {
-            const llama_pos at[] = {i, i, i, 0};
-            const int       row  = llama_batch_ext_add_token(batch.get(), 0, tokens[i]);
-            if (row < 0 || !llama_batch_ext_set_pos(batch.get(), row, at)) {
-                throw std::runtime_error("failed to add the token " + std::to_string(tokens[i]));
-            }
-            (embeddings.empty() ? llama_batch_ext_set_output_logits : llama_batch_ext_set_output_embd)(batch.get(), row, i >= first);
-        }
         if (!positions.empty()) {
             watcher.positions.assign(positions.begin() + start, positions.begin() + end);
         }
-        if (llama_process(context, memory ? LLAMA_PROCESS_TYPE_DECODE : LLAMA_PROCESS_TYPE_ENCODE, batch.get()) && !watcher.listing) {
+        const auto type = memory ? LLAMA_PROCESS_TYPE_DECODE : LLAMA_PROCESS_TYPE_ENCODE;
+        if (process(context, type, tokens, start, end, first, !embeddings.empty()) && !watcher.listing) {
             throw std::runtime_error("failed to compute the graph");
         }
         for (int i = std::max(start, first); i < end; i++) {
             if (!logits.empty()) {
                 append(logits, llama_get_logits_ith(context, i - start), llama_vocab_n_tokens(llama_model_get_vocab(model)));
             }
-            if (!embeddings.empty()) {
+            if (!embeddings.empty() && pooling == LLAMA_POOLING_TYPE_NONE) {
                 append(embeddings, llama_get_embeddings_ith(context, i - start), llama_model_n_embd_out(model));
             }
         }
+    }
+    if (!embeddings.empty() && pooling != LLAMA_POOLING_TYPE_NONE) {
+        const bool rank = pooling == LLAMA_POOLING_TYPE_RANK;
+        append(embeddings, llama_get_embeddings_seq(context, 0), rank ? llama_model_n_cls_out(model) : llama_model_n_embd_out(model));
     }
     return json{{"rotated", watcher.rotated}, {"layers", watcher.seen_layers}, {"operations", watcher.operations}};
 }
@@ -231,11 +282,13 @@ int main(int argc, char ** argv) {
             throw std::runtime_error("failed to load the model");
         }
         answer["model"] = describe(model.get());
+        answer["pair"]  = pair_layout(llama_model_get_vocab(model.get()));
         answer["texts"] = each(request.at("texts"), [&](const json & asked) { return tokenize(model.get(), asked); });
         answer["chats"] = each(request.at("chats"), [&](const json & asked) { return render(model.get(), asked); });
         if (!settings.vocab_only) {
             llama_context_params shape = common_context_params_to_llama(params);
-            shape.pooling_type         = LLAMA_POOLING_TYPE_NONE;
+            shape.pooling_type         = static_cast<enum llama_pooling_type>(request.value("pooling", (int) LLAMA_POOLING_TYPE_NONE));
+            shape.embeddings           = request.contains("pooling");
             const llama_context_ptr context(llama_init_from_model(model.get(), shape));
             if (!context) {
                 throw std::runtime_error("failed to create a context");

@@ -1,17 +1,20 @@
-"""Causal language models: their next-token distributions are compared."""
+"""Causal language models, and encoders with a decoder: their next-token distributions are compared."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from portkit.findings import FAILED, NOT_RUN, PASSED, Verdict
+from portkit.gguf_file.model import Model
 from portkit.verification import thresholds
 from portkit.verification.divergence import first_parting
 from portkit.verification.evaluation import Engine, Evaluation
 from portkit.verification.probe import ABSENT, Probe
 from portkit.verification.reach import reach
 from portkit.verification.report import Check
+from portkit.verification.standards import Standard
 from portkit.verification.tasks.task import Runnable, Subject, Task
 from portkit.verification.widened import widened
 
@@ -45,7 +48,7 @@ def compare(subject: Subject) -> Iterator[Check]:
             yield Check(name.partition(":")[0], FAILED, "doesn't run", detail=run.evaluation.failure)
             return
     scores = [run.evaluation.scores for run in runs.values() if run.evaluation.scores]
-    if standard.oracle and scores[0].passages.tokens != standard.oracle.logits.tokens:
+    if standard.oracle and standard.oracle.logits and scores[0].passages.tokens != standard.oracle.logits.tokens:
         yield Check("logits", FAILED, "other tokens", detail="The runtime splits the oracle's text differently.")
         return
     if isinstance(distances := standard.distances(scores, trial), Verdict):
@@ -193,4 +196,8 @@ def _check_adapter(subject: Subject) -> Check:
     return Check("adapter", PASSED if changed else FAILED, figure, limit, detail, {"mean_kl_from_base": change})
 
 
-TASK = Task(fits=lambda _: True, runs=True, compare=compare)
+def evaluate(engine: Engine, gguf: Path, model: Model, standard: Standard) -> Evaluation:
+    return engine.evaluate(gguf, standard.corpus, standard.context)
+
+
+TASK = Task(fits=lambda *_: True, run=evaluate, compare=compare, chats=True)

@@ -32,6 +32,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class Task:
-    fits: Callable[[Model], bool]
-    runs: bool  # whether its outputs can be computed, or it can only be loaded
+    fits: Callable[[Model, Standard, Engine], bool]
+    run: Callable[[Engine, Path, Model, Standard], Evaluation] | None  # None if it can only be loaded
     compare: Callable[[Subject], Iterable[Check]]
+    chats: bool = False

@@ -1,0 +1,94 @@
+"""Which kind of model a checkpoint is, and which towers it has beside its language model."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+from portkit.checkpoint.model import OTHER_TOWERS, Checkpoint
+
+GENERATION, ENCODER_DECODER = "text generation", "encoder-decoder"
+EMBEDDING, RERANKER, CLASSIFIER = "embedding", "reranker", "classifier"
+VISION, AUDIO = "vision", "audio"
+SCORING = (RERANKER, CLASSIFIER)
+
+LOST_HEAD = (
+    "{} has a head that gives scores, as a reward model or a classifier does, and llama.cpp has no place for it. "
+    "The file would give no scores; run this model in transformers."
+)
+TASK_HEAD = re.compile(r"For(Sequence|Token)Classification|Reward|ForQuestionAnswering|ForMultipleChoice")
+PAIR_LABELS = re.compile(r"entail|paraphrase|duplicate|equivalent|relevant|similar|match|^label_\d+$", re.IGNORECASE)
+TOWERS = {
+    VISION: re.compile(r"vis(ual|ion)|^(model\.)?(vit|vpm|siglip2?)\."),
+    AUDIO: re.compile(r"audio|whisper|conformer|sound_|speech_"),
+}
+
+
+def kind_of(checkpoint: Checkpoint, written: Collection[str] = ()) -> str:
+    """Of its language model. `written` are the names of its GGUF's tensors, if they are known."""
+    if checkpoint.sentence.pooling:
+        return EMBEDDING
+    if has_task_head(checkpoint):
+        return RERANKER if len(labels(checkpoint)) == 1 else CLASSIFIER
+    if "cls.output.weight" in written or ("cls.weight" in written and "classifier.weight" in checkpoint.tensors):
+        return RERANKER  # the converter has made a head of two words, or found one that the architecture doesn't name
+    if checkpoint.sentence.of("Dense") or _is_encoder(checkpoint):
+        return EMBEDDING
+    return ENCODER_DECODER if any(name.startswith("dec.") for name in written) else GENERATION
+
+
+def has_task_head(checkpoint: Checkpoint) -> bool:
+    return bool(TASK_HEAD.search(checkpoint.architecture))
+
+
+def _is_encoder(checkpoint: Checkpoint) -> bool:
+    name, settings, vocabulary = checkpoint.architecture, checkpoint.settings, checkpoint.vocabulary
+    if name.endswith(("ForMaskedLM", "EncoderModel")):
+        return True
+    if not name.endswith("Model") or name.endswith("LMHeadModel") or settings.get("is_encoder_decoder"):
+        return False
+    wraps = bool(vocabulary and vocabulary.text and all(vocabulary.wrapping()))
+    return wraps or "type_vocab_size" in settings or bool(settings.get("use_bidirectional_attention"))
+
+
+def labels(checkpoint: Checkpoint) -> list[str]:
+    """transformers leaves its default of two out of a config."""
+    if isinstance(stated := checkpoint.config.get("id2label"), dict) and stated:
+        return [str(stated[key]) for key in sorted(stated, key=lambda key: (len(key), key))]
+    count = checkpoint.config.get("num_labels")
+    return [f"LABEL_{number}" for number in range(count if type(count) is int and 0 < count < 10**6 else 2)]
+
+
+def scores_pairs(checkpoint: Checkpoint) -> bool:
+    """Whether a head takes two texts. Labels that say nothing are taken to mean so."""
+    marked = any(key.startswith(("sbert_ce_", "sentence_transformers")) for key in checkpoint.config)
+    names = labels(checkpoint)
+    return marked or "modules.json" in checkpoint.files or len(names) == 1 or any(map(PAIR_LABELS.search, names))
+
+
+def second_type(checkpoint: Checkpoint) -> int:
+    """The token type that the second text of a pair gets."""
+    vocabulary, count = checkpoint.vocabulary, checkpoint.settings.get("type_vocab_size")
+    if type(count) is not int or count < 2:
+        return 0
+    inputs = json.loads(checkpoint.texts.get("tokenizer_config.json", "{}")).get("model_input_names")
+    if isinstance(inputs, list) and "token_type_ids" not in inputs:
+        return 0
+    return min(vocabulary.pairing().second_type, count - 1) if vocabulary and vocabulary.text else 1
+
+
+def towers(checkpoint: Checkpoint) -> list[str]:
+    """Those that it has weights for."""
+    nested = any(isinstance(value, dict) and OTHER_TOWERS.search(key) for key, value in checkpoint.config.items())
+    names = checkpoint.tensors if nested or any(map(OTHER_TOWERS.search, checkpoint.tensors)) else ()
+    return [kind for kind, pattern in TOWERS.items() if any(map(pattern.search, names))]
+
+
+def described(sort: str, found: list[str]) -> str:
+    return f"{sort}, with {' and '.join(found)}" if found else sort
+
+
+def image_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """transformers 4 saves them in a file of their own. Version 5 nests them in the processor's, and prefers those."""
+    own, processor = (json.loads(checkpoint.texts.get(f"{n}_config.json", "{}")) for n in ("preprocessor", "processor"))
+    return dict(nested if isinstance(nested := processor.get("image_processor"), dict) else own)

@@ -1,0 +1,99 @@
+"""What sentence-transformers does after the model itself, as modules.json and the files beside it say."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from portkit.errors import InputError
+
+# The keys of older pooling configs, after "pooling_mode_", in the order in which their results are joined.
+MODES = {
+    "cls_token": "cls",
+    "max_tokens": "max",
+    "mean_tokens": "mean",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean_tokens": "weightedmean",
+    "lasttoken": "lasttoken",
+}
+POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}  # llama.cpp's numbers for those that it has
+RANK = 4
+PREFIX = re.compile(r"""["'`]((?:search_)?(?:query|passage|document): )""")
+
+
+@dataclass(frozen=True)
+class Module:
+    kind: str  # its class
+    path: str
+    config: dict[str, Any]
+
+    @property
+    def activation(self) -> str:
+        return str(self.config.get("activation_function", "Tanh")).rpartition(".")[2]
+
+    def weights(self, names: Collection[str]) -> str | None:
+        candidates = (f"{self.path}/{file}" for file in ("model.safetensors", "pytorch_model.bin"))
+        return next((name for name in candidates if name in names), None)
+
+
+@dataclass(frozen=True)
+class Sentence:
+    pooling: tuple[str, ...] = ()  # several are joined
+    pools_prompt: bool = True
+    before: tuple[Module, ...] = ()  # between the model and the pooling
+    after: tuple[Module, ...] = ()  # or all of them, if there is no pooling
+    max_length: int | None = None
+
+    @property
+    def pooling_type(self) -> int | None:
+        return POOLING_TYPES.get(self.pooling[0]) if len(self.pooling) == 1 else None
+
+    @property
+    def normalises(self) -> bool:
+        return bool(self.after) and self.after[-1].kind == "Normalize"
+
+    def of(self, kind: str) -> list[Module]:
+        return [module for module in self.after if module.kind == kind]
+
+
+def read_sentence(texts: Mapping[str, str], names: Collection[str]) -> Sentence:
+    """`texts` has the files among `names` that could be read."""
+
+    def document(name: str, kind: type, needed: bool = False) -> Any:
+        if name not in names and not needed:
+            return kind()
+        if name not in texts or not isinstance(found := json.loads(texts[name]), kind):
+            fault = "is damaged" if name in names else "is missing, and modules.json needs it"
+            raise InputError(f"{name} {fault}. Download it again, or save the model with sentence-transformers.")
+        return found
+
+    modules: list[Module] = []
+    for entry in document("modules.json", list):
+        if not isinstance(entry, dict) or not all(isinstance(entry.get(key), str) for key in ("type", "path")):
+            raise InputError("modules.json: each entry needs a type and a path. Download it again.")
+        kind, path = entry["type"].rpartition(".")[2], entry["path"].removeprefix("./").rstrip("/")
+        if path not in ("", ".") and not (kind == "Transformer" and not modules):
+            modules.append(Module(kind, path, document(f"{path}/config.json", dict, kind in ("Pooling", "Dense"))))
+    if "modules.json" not in names:
+        return Sentence()
+    stated = document("sentence_bert_config.json", dict).get("max_seq_length")
+    stated = stated or document("tokenizer_config.json", dict).get("model_max_length")
+    length = stated if type(stated) is int and 0 < stated < 2**31 else None
+    at = next((i for i, module in enumerate(modules) if module.kind == "Pooling"), None)
+    if at is None:
+        return Sentence(after=tuple(modules), max_length=length)
+    config = modules[at].config
+    modes = config.get("pooling_mode") or [mode for key, mode in MODES.items() if config.get(f"pooling_mode_{key}")]
+    pooling = tuple(map(str, modes)) if isinstance(modes, list) else (str(modes),)
+    pools_prompt = config.get("include_prompt") is not False
+    return Sentence(pooling or ("mean",), pools_prompt, tuple(modules[:at]), tuple(modules[at + 1 :]), length)
+
+
+def read_prompts(texts: Mapping[str, str]) -> dict[str, str]:
+    """What goes before a text, by its use. Older models name them only in their card."""
+    config = json.loads(texts.get("config_sentence_transformers.json", "{}"))
+    stated = config.get("prompts") if isinstance(config, dict) else None
+    if isinstance(stated, dict) and (prompts := {use: str(text) for use, text in stated.items() if text}):
+        return prompts
+    return {text.removesuffix(": "): text for text in PREFIX.findall(texts.get("README.md", ""))}

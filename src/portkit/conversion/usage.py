@@ -1,0 +1,53 @@
+"""How llama.cpp runs each kind of file."""
+
+import json
+import shlex
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from portkit.checkpoint import Checkpoint, kind
+from portkit.checkpoint.sentence import read_prompts
+
+ADAPTER = "adapter"
+
+
+@dataclass(frozen=True)
+class Usage:
+    kind: str
+    command: str  # for a shell; words in capitals are the user's to fill in
+    prompts: dict[str, str] = field(default_factory=dict)  # what goes before a text, by its use
+    max_tokens: int | None = None  # after which sentence-transformers cuts a text. llama.cpp doesn't.
+
+    @property
+    def notes(self) -> list[tuple[str, str]]:
+        limit = (
+            f"{self.max_tokens} tokens. Cut longer texts yourself: sentence-transformers does, and llama.cpp doesn't."
+        )
+        prompts = [
+            ("prompt", f"{json.dumps(text, ensure_ascii=False)} before a {use}") for use, text in self.prompts.items()
+        ]
+        return [("kind", self.kind), *prompts, *[("length", limit)] * bool(self.max_tokens), ("run", self.command)]
+
+
+def usage(checkpoint: Checkpoint, tensors: Collection[str], file: Path, projector: Path | None) -> Usage:
+    if checkpoint.adapter:
+        return Usage(ADAPTER, shlex.join(["llama-cli", "-m", "BASE.gguf", "--lora", str(file)]))
+    sort, sentence = kind.kind_of(checkpoint, tensors), checkpoint.sentence
+    length = [word for flag in ("-c", "-ub") for word in (flag, str(sentence.max_length)) if sentence.max_length]
+    pooling = [] if sentence.pooling else ["--pooling", "none" if sentence.of("Dense") else "mean"]
+    norm = "2" if sentence.normalises else "-1"
+    program, *flags = {
+        kind.GENERATION: ["llama-cli"],
+        kind.ENCODER_DECODER: ["llama-completion", "-p", "TEXT"],
+        kind.EMBEDDING: ["llama-embedding", *pooling, *length, "--embd-normalize", norm, "-p", "TEXT"],
+        kind.RERANKER: ["llama-server", "--rerank"],
+        kind.CLASSIFIER: ["llama-embedding", "--pooling", "rank", "--embd-normalize", "-1", "-p", "TEXT"],
+    }[sort]
+    if projector and program in ("llama-cli", "llama-server"):
+        program, flags = program.replace("-cli", "-mtmd-cli"), ["--mmproj", str(projector), *flags]
+    command, embeds = shlex.join([program, "-m", str(file), *flags]), sort == kind.EMBEDDING
+    label = kind.described(sort, kind.towers(checkpoint) if projector else [])
+    return Usage(
+        label, command, read_prompts(checkpoint.texts) if embeds else {}, sentence.max_length if embeds else None
+    )

@@ -1,0 +1,53 @@
+"""What an embedding model, a reranker or a classifier gives for a text. For workers only."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from portkit.checkpoint import Checkpoint, tensors
+from portkit.checkpoint.headers import read_tensors
+from portkit.checkpoint.sentence import Module
+from portkit.errors import InputError
+
+
+def dense_weights(checkpoint: Checkpoint, module: Module) -> dict[str, Any]:
+    """Its weight, and its bias if it has one. A hub model that is only inspected gets zeros."""
+    if not (name := module.weights(checkpoint.files)):
+        shape = (module.config["out_features"], module.config["in_features"])
+        return {"weight": torch.zeros(shape)} | (
+            {"bias": torch.zeros(shape[0])} if module.config.get("bias", True) else {}
+        )
+    found = {
+        info.key.removeprefix("linear."): tensors.load(info) for info in read_tensors(checkpoint.files[name], name)
+    }
+    if found.keys() - {"bias"} != {"weight"}:
+        raise InputError(f"{name} is not a plain Dense module: it holds {', '.join(found)}. llama.cpp can't run it.")
+    return dict(sorted(found.items(), reverse=True))
+
+
+def embedding(checkpoint: Checkpoint, model: Any, ids: list[int]) -> Any:
+    """As sentence-transformers computes it. Without its files, the mean over the tokens."""
+    body = model.get_base_model() if hasattr(model, "peft_config") else model
+    hidden = body.base_model(input_ids=torch.tensor([ids])).last_hidden_state[0]
+    (mode,) = checkpoint.sentence.pooling or ("mean",)
+    vector = {"mean": hidden.mean(0), "cls": hidden[0], "lasttoken": hidden[-1]}[mode]
+    for module in checkpoint.sentence.after:
+        if module.kind == "Dense":
+            weights = (tensor.float() for tensor in dense_weights(checkpoint, module).values())
+            vector = getattr(torch.nn, module.activation)()(torch.nn.functional.linear(vector, *weights))
+        elif module.kind == "Normalize":
+            vector = torch.nn.functional.normalize(vector, dim=0)
+        elif module.kind != "Dropout":
+            raise NotImplementedError(f"portkit has no reference for the module {module.kind}")
+    return vector
+
+
+def scores(model: Any, ids: list[int], types: list[int], words: list[int]) -> Any:
+    """A head's logits; or, from a language model, the probabilities of these words among themselves."""
+    given = {"input_ids": torch.tensor([ids])}
+    if words:
+        return model(**given).logits[0, -1, words].softmax(-1)
+    if any(types) and "token_type_ids" in inspect.signature(model.base_model.forward).parameters:
+        given["token_type_ids"] = torch.tensor([types])
+    return model(**given).logits[0]

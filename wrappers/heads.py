@@ -1,0 +1,31 @@
+"""Checks that what follows the model's layers, a task's head or sentence-transformers' modules, reaches the file."""
+
+from typing import Any
+
+from portkit.checkpoint import Checkpoint, kind, tensors
+from portkit.findings import Findings
+
+
+def check_task(checkpoint: Checkpoint, shapes: dict[str, Any], findings: Findings) -> None:
+    if (dense := checkpoint.sentence.of("Dense")) and not any(name.startswith("dense_") for name in shapes):
+        findings.refuse(
+            f"modules.json has a Dense module ({dense[0].path}), and llama.cpp's {checkpoint.model_type} has no place "
+            "for one of its shape, so the embeddings would be wrong. Override this only if you apply it yourself.",
+            "modules",
+        )
+    if kind.kind_of(checkpoint) not in kind.SCORING:
+        return
+    if not any(name.startswith("cls.") for name in shapes):
+        findings.refuse(kind.LOST_HEAD.format(checkpoint.architecture), "head")
+    elif kind.scores_pairs(checkpoint) and kind.second_type(checkpoint) and _types_differ(checkpoint):
+        findings.refuse(
+            "This model tells the two texts of a pair apart by their token type, and llama.cpp gives every token "
+            "type 0, so its scores would be wrong. Use a model with type_vocab_size 1, such as an XLM-RoBERTa. If it "
+            "only ever scores single texts, override this.",
+            "head",
+        )
+
+
+def _types_differ(checkpoint: Checkpoint) -> bool:
+    tables = [info for name, info in checkpoint.tensors.items() if name.endswith("token_type_embeddings.weight")]
+    return checkpoint.hollow or any(not (rows := tensors.load(table))[0].equal(rows[1]) for table in tables)
