@@ -1,10 +1,12 @@
-"""For GLM-4 and MPT upstream writes a constant where the config has a norm epsilon, a rope base or a context length."""
+"""For GLM-4, MPT, ModernBERT and Phi upstream doesn't read a norm epsilon, rope base or size that the config has."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, current, editing_settings, samples
 
 EPSILON = "{arch}.attention.layer_norm_rms_epsilon"
 KEYS = {
     "glm": {EPSILON: "rms_norm_eps", "{arch}.context_length": "max_position_embeddings"},
+    "modernbert": {"{arch}.attention.layer_norm_epsilon": "norm_eps"},
+    "phi": {"{arch}.attention.head_count_kv": "num_key_value_heads"},
     "mpt": {"{arch}.attention.layer_norm_epsilon": "layer_norm_epsilon"},
 }
 
@@ -16,9 +18,8 @@ def is_one_of_them(checkpoint: Checkpoint) -> bool:
 def follow_the_config(metadata: Metadata) -> None:
     checkpoint = current().checkpoint
     stated = {key: checkpoint.settings.get(name) for key, name in KEYS[checkpoint.model_type].items()}
-    for key, value in (stated | {"{arch}.rope.freq_base": checkpoint.rope["rope_theta"]}).items():
-        if value and key in metadata:
-            metadata[key] = value
+    base = {"{arch}.rope.freq_base": checkpoint.rope["rope_theta"]} if checkpoint.model_type == "glm" else {}
+    metadata.update({key: value for key, value in (stated | base).items() if value})
 
 
 def fixed(upstream: Upstream) -> bool:

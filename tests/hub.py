@@ -26,7 +26,8 @@ class Hub:
         return sha
 
     def add_folder(self, repo, folder, **more):
-        return self.commit(repo, {path.name: path.read_bytes() for path in folder.iterdir()} | more)
+        files = (path for path in folder.rglob("*") if path.is_file())
+        return self.commit(repo, {path.relative_to(folder).as_posix(): path.read_bytes() for path in files} | more)
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -8,9 +8,9 @@ import transformers as tf
 
 import portkit
 from portkit.checkpoint import narrow
-from portkit.conversion import guards, miniature
+from portkit.conversion import guards, miniature, write
 from portkit.upstream import build
-from tests.inputs import reported
+from tests.inputs import families, kinds, reported
 from tests.support import SMOL, edit_json, mean_kl, published
 
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
@@ -90,6 +90,23 @@ def test_a_file_that_does_not_load_is_not_published(make, convert, tmp_path):
     for options in ({"skip_checks": ["loads"]}, {"without": ["rope_base"]}):
         forced = convert(folder, **options)
         assert forced.manifest.checks["loads"].result == "failed" and "can't load" in forced.warnings[0]
+
+
+def test_a_tensor_that_the_converter_drops_is_missed(convert, tmp_path, monkeypatch):
+    kinds.bert(folder := tmp_path / "model", tf.BertForSequenceClassification, type_vocab_size=1, num_labels=1)
+    select = write.select
+    monkeypatch.setattr(write, "select", lambda known, checkpoint, _: select(known, checkpoint, ["classifier_head"]))
+    with pytest.raises(portkit.InputError, match=r"leaves out bert\.pooler\.dense\.bias.*--skip-check leftovers"):
+        convert(folder)
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_a_tensor_that_the_runtime_loads_and_ignores_is_named(convert, tmp_path):
+    settings = dict(attention_bias=True, mamba_d_ssm=128)
+    model = families.build(folder := tmp_path / "model", "falcon_h1", **settings)
+    result = convert(folder)
+    assert result.manifest.checks["leftovers"].result == "limited" and ".bias" in result.warnings[0]
+    assert mean_kl(result.path, model) > 1e-4
 
 
 def test_without_the_runtime_no_build_starts_and_the_command_is_named(good, tmp_path, monkeypatch):

@@ -46,7 +46,7 @@ def test_dense_modules_are_written_where_the_runtime_has_them(convert, tmp_path)
 @sweep
 def test_a_decoder_with_a_dense_module_and_a_short_window(convert, tmp_path):
     folder = reported.save(tmp_path / "qwen", reported.tiny(tf.Qwen3Config).model)
-    edit_json(folder / "tokenizer_config.json", pad_token="</s>")
+    edit_json(folder / "tokenizer_config.json", pad_token=tf.AutoTokenizer.from_pretrained(folder).eos_token)
     result = convert(kinds.with_modules(folder, "lasttoken", (48, True, "linear.Identity")), strict=True)
     assert cosine_with_the_library(result.path, folder) > 0.9999
     edit_json((gemma := kinds.embedding_gemma(tmp_path / "gemma")) / "config.json", sliding_window=16)
@@ -64,7 +64,7 @@ def test_a_decoder_with_a_dense_module_and_a_short_window(convert, tmp_path):
 def test_a_module_that_llama_cpp_lacks_is_refused_by_name(pooling, dense, words, bert, convert):
     with pytest.raises(portkit.InputError, match=words):
         convert(kinds.with_modules(bert, pooling, *dense))
-    if dense:
+    if words == "Dense module":
         assert failed(portkit.verify(convert(bert, skip_checks=["modules"]).path, source=bert)) == {"logits"}
 
 
@@ -81,12 +81,12 @@ def test_a_wrong_pooling_or_layer_is_named(bert, convert, tmp_path):
     assert "blk.1.ffn_up" in verified(lambda file: tensor(file, "blk.1.ffn_up.weight")[3].fill(1))["tensors"].detail
 
 
-def test_a_quantized_port_is_locked_and_its_oracle_catches_a_fault(bert, run, convert, tmp_path):
+def test_a_quantized_port_is_locked_and_its_oracle_catches_a_fault(bert, hub, run, convert, tmp_path):
     kinds.write_json(bert / "config_sentence_transformers.json", {"prompts": {"query": "Find: "}})
-    source, port = kinds.with_modules(bert, "mean_tokens"), tmp_path / "port"
-    assert run("new", port, "--source", source).code == 0
-    assert (done := run("lock", port, "--source", source)).code == 0 and "cosine" in done.out, done.err
-    assert run("reproduce", port, "--source", source).code == 0
+    hub.add_folder(source := "org/bert", kinds.with_modules(bert, "mean_tokens"))
+    assert run("new", port := tmp_path / "port", "--source", source).code == 0
+    assert (done := run("lock", port)).code == 0 and "cosine" in done.out, done.err
+    assert run("reproduce", port).code == 0
     kinds.bert(other := tmp_path / "other", cased=True, initializer_range=0.3)
     assert failed(portkit.verify(convert(kinds.with_modules(other, "mean_tokens")).path, port=port)) == {"logits"}
     assert "embedding" in run("inspect", source).out

@@ -29,7 +29,7 @@ def test_a_t5_is_proven_through_both_halves(convert, tmp_path):
 
 
 @pytest.mark.sweep
-def test_a_t5_port_is_locked(run, tmp_path):
-    source, port = kinds.t5(tmp_path / "model"), tmp_path / "port"
-    for words in (("new", port), ("lock", port), ("reproduce", port)):
-        assert (done := run(*words, "--source", source)).code == 0, done.err
+def test_a_t5_port_is_locked(hub, run, tmp_path):
+    hub.add_folder("org/t5", kinds.t5(tmp_path / "model"))
+    for words in (("new", port := tmp_path / "port", "--source", "org/t5"), ("lock", port), ("reproduce", port)):
+        assert (done := run(*words)).code == 0, done.err

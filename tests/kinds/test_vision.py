@@ -61,7 +61,8 @@ def test_the_published_smolvlm_is_proven_with_its_projector(convert):
 def test_swapped_heads_and_a_wrong_setting_fail(gemma, convert, tmp_path):
     result = convert(gemma, strict=True)
     reader = read_gguf(spoilt := shutil.copy(result.projector.path, tmp_path / "mmproj.gguf"), "r+")
-    (rows := tensor(reader, "v.blk.1.attn_q.weight"))[:] = rows.reshape(2, 16, 32)[::-1].reshape(32, 32).copy()
+    rows = tensor(reader, "v.blk.1.attn_q.weight")
+    rows[:] = rows.reshape(2, 16, 32)[::-1].reshape(32, 32).copy()
     reader.data.flush()
     report = portkit.verify(result.path, source=gemma, mmproj=spoilt)
     assert failed(report) == {"projector", "image"} and report["image"].figures["first_layer"] == 1
@@ -90,9 +91,10 @@ def test_a_tower_that_takes_patches(convert, tmp_path):
 
 
 @sweep
-def test_a_port_locks_its_projector(gemma, run, tmp_path):
-    for words in (("new", port := tmp_path / "port"), ("lock", port), ("reproduce", port)):
-        assert (done := run(*words, "--source", gemma)).code == 0, done.err
+def test_a_port_locks_its_projector(gemma, hub, run, tmp_path):
+    hub.add_folder("org/gemma", gemma)
+    for words in (("new", port := tmp_path / "port", "--source", "org/gemma"), ("lock", port), ("reproduce", port)):
+        assert (done := run(*words)).code == 0, done.err
     assert "image" in done.out
     edit_weights(gemma / "model.safetensors", lambda all: [v.neg_() for k, v in all.items() if "fc2.weight" in k])
     assert (done := run("reproduce", port, "--source", gemma)).code and "projector's sha256" in done.out + done.err

@@ -33,6 +33,7 @@ def case(patch, family, *, quick=False, **settings):
         case("bamba_rotary", "bamba", attn_layer_indices=[1], quick=True),
         case("bigcode_multi_head", "gpt_bigcode", multi_query=False, num_key_value_heads=4),
         case("constant_settings", "glm", rms_norm_eps=0.25),
+        case("constant_settings", "phi"),
         case("constant_settings", "mpt", layer_norm_epsilon=0.25, max_seq_len=512),
         case("latent_rotary_halves", "deepseek_v3", **MHA, rope_interleave=False, quick=True),
         case("latent_rotary_halves", "deepseek_v3", **MHA, rope_interleave=False, q_lora_rank=None),

@@ -26,7 +26,7 @@ from portkit.wrappers import vendor
 SIZES = tomllib.loads(Path(__file__).with_name("tiny.toml").read_text())
 DEPTHS = (2, 3, 4, 6, 8)
 UNKNOWN = "transformers doesn't have it."
-NOT_CAUSAL = "It is not a causal language model."
+NOT_CAUSAL = "It is not a causal language model, and the survey tries only those."
 
 
 def architectures(_: Checkpoint) -> tuple[str, dict[str, str], dict[str, str]]:

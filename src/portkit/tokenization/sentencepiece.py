@@ -4,6 +4,7 @@ import base64
 import re
 from typing import Any
 
+from portkit.system.workspace import workspace
 from portkit.tokenization.vocabulary import Vocabulary, bare_tokenizer, steps
 
 BYTE = re.compile(r"<0x[0-9A-F]{2}>")
@@ -70,6 +71,26 @@ def unapplied(vocabulary: Vocabulary) -> list[str]:
     return [step["type"] for step in found if step["type"] in changing]
 
 
+def _character_map(document: dict[str, Any]) -> bytes:
+    """The only way in which llama.cpp's Unigram changes a text. It takes no other white space for a space."""
+    import sentencepiece
+    from sentencepiece import sentencepiece_model_pb2 as schema
+
+    found = {step["type"]: step for step in steps(document.get("normalizer")) + steps(document.get("pre_tokenizer"))}
+    if stated := found.get("Precompiled", {}).get("precompiled_charsmap"):
+        return base64.b64decode(stated)
+    splits = "WhitespaceSplit" in found
+    if not splits and "NFKC" not in found:
+        return b""
+    with workspace() as scratch:
+        spaces = (code for code in range(0x3001) if chr(code).isspace() and code not in range(0x1C, 0x21))
+        (table := scratch / "spaces.tsv").write_text("".join(f"{code:X}\t20\n" for code in spaces))
+        rule = {"rule_name": "nmt_nfkc" if splits else "nfkc"} if "NFKC" in found else {"rule_tsv": str(table)}
+        sentencepiece.set_min_log_level(2)
+        built = sentencepiece.SentencePieceNormalizer(**rule).serialized_model_proto()
+    return bytes(schema.ModelProto.FromString(built).normalizer_spec.precompiled_charsmap)
+
+
 def rebuild_unigram(vocabulary: Vocabulary, rows: int) -> bytes:
     """A tokenizer.model with tokenizer.json's pieces, ids and scores, for a model with so many rows."""
     from sentencepiece import sentencepiece_model_pb2 as schema
@@ -78,9 +99,7 @@ def rebuild_unigram(vocabulary: Vocabulary, rows: int) -> bytes:
     proto.trainer_spec.model_type = schema.TrainerSpec.UNIGRAM
     proto.normalizer_spec.add_dummy_prefix = adds_space(document)
     proto.normalizer_spec.remove_extra_whitespaces = merges_spaces(vocabulary)
-    for step in steps(document.get("normalizer")):
-        if step.get("precompiled_charsmap"):
-            proto.normalizer_spec.precompiled_charsmap = base64.b64decode(step["precompiled_charsmap"])
+    proto.normalizer_spec.precompiled_charsmap = _character_map(document)
     special = {token["id"] for token in vocabulary.added if token["special"]}
     unknown = document["model"].get("unk_id") or 0
     for number, (text, score) in enumerate(document["model"]["vocab"][:rows]):
