@@ -17,7 +17,7 @@ def leading(kind: str, kinds: list[str] | None) -> int | None:
 SPELLED_OTHERWISE: dict[str, Callable[[Setting], Any]] = {
     "first_k_dense_replace": lambda setting: leading("dense", setting("mlp_layer_types")),
     "num_hash_layers": lambda setting: leading("hash_moe", setting("mlp_layer_types")),
-    "rotary_pct": lambda setting: (rope := setting("rope_parameters")) and rope.get("partial_rotary_factor", 1.0),
+    "rotary_pct": lambda setting: 1.0 if setting("model_type") == "cohere2" else None,  # it rotates the whole head
 }
 
 

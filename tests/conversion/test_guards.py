@@ -92,12 +92,12 @@ def test_a_file_that_does_not_load_is_not_published(make, convert, tmp_path):
         assert forced.manifest.checks["loads"].result == "failed" and "can't load" in forced.warnings[0]
 
 
-def test_a_tensor_that_the_converter_drops_is_missed(convert, tmp_path, monkeypatch):
+def test_a_tensor_that_the_converter_drops_is_missed(tmp_path, monkeypatch):
     kinds.bert(folder := tmp_path / "model", tf.BertForSequenceClassification, type_vocab_size=1, num_labels=1)
     select = write.select
     monkeypatch.setattr(write, "select", lambda known, checkpoint, _: select(known, checkpoint, ["classifier_head"]))
     with pytest.raises(portkit.InputError, match=r"leaves out bert\.pooler\.dense\.bias.*--skip-check leftovers"):
-        convert(folder)
+        portkit.convert(folder, outfile=tmp_path / "out/m.gguf")
     assert not list(tmp_path.glob("out/*"))
 
 

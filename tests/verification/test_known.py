@@ -69,5 +69,7 @@ def test_the_miniature_is_spared_only_where_the_atlas_has_tried_each_setting(lla
     monkeypatch.setattr(miniature, "_judge", lambda _: pytest.fail("it ran"))
     assert portkit.convert(llama, outfile=tmp_path).manifest.checks["miniature"].reason == miniature.COVERED
     edit_json(llama / "config.json", attention_bias=True, mlp_bias=True)  # each alone was tried
-    with pytest.raises(pytest.fail.Exception):
-        portkit.convert(llama, outfile=tmp_path)
+    families.build(lite := tmp_path / "lite", "deepseek_v2", **MHA, q_lora_rank=None, num_hidden_layers=27)
+    for folder in (llama, lite):  # the runtime knows the second by its depth
+        with pytest.raises(pytest.fail.Exception):
+            portkit.convert(folder, outfile=tmp_path)

@@ -26,7 +26,8 @@ from portkit.wrappers import vendor
 SIZES = tomllib.loads(Path(__file__).with_name("tiny.toml").read_text())
 DEPTHS = (2, 3, 4, 6, 8)
 UNKNOWN = "transformers doesn't have it."
-NOT_CAUSAL = "It is not a causal language model, and the survey tries only those."
+NOT_CAUSAL = "The survey tries only causal language models. With the runtime, converting tries a miniature of it."
+PROJECTOR = "This name is a projector's. Its language model has the verdict of its own architecture."
 
 
 def architectures(_: Checkpoint) -> tuple[str, dict[str, str], dict[str, str]]:
@@ -46,7 +47,7 @@ def architectures(_: Checkpoint) -> tuple[str, dict[str, str], dict[str, str]]:
                 continue
             rank = ("Assistant" in name, config.model_type != family, name != cls.__name__, len(name), name)
             candidates.setdefault(family, []).append(rank)
-    projectors = {line.split()[1]: "Only its projector converts." for line in vendor.supported_models()}
+    projectors = {line.split()[1]: PROJECTOR for line in vendor.supported_models()}
     found = dict(sorted((projectors | found).items()))
     return transformers.__version__, found, {family: min(ranks)[-1] for family, ranks in sorted(candidates.items())}
 

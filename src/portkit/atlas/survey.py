@@ -245,6 +245,7 @@ def _reason(outcome: Agreement | PortkitError) -> str:
     if isinstance(outcome, Agreement):
         return f"llama.cpp differs from transformers by {outcome.figure}."
     text = outcome.detail if isinstance(outcome, (NotConverted, NotLoaded)) else str(outcome)
+    text = text.replace("Unexpected failure:", "transformers rejects a tiny config of it:")
     text = re.split(r"(?<=[.?]) (?=[A-Z-]|transformers|config)", re.sub(r"(?<![\w.])/\S*/", "", text))[0]
     return (
         f"llama.cpp doesn't load it: {text.rpartition('error loading model: ')[2]}."

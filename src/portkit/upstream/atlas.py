@@ -90,11 +90,11 @@ class Entry(Record):
 
     def covers(self, settings: Flat, derived: Flat, is_read: Callable[[str], bool]) -> bool:
         """Whether each difference was tried. Two switches may meet in a way that wasn't, so only one may differ."""
+        if not self.followed or any(rule.is_broken(settings, derived) for rule in self.rules):
+            return False
         known = self.settings.keys() | self.followed.keys() | self.exceptions
         keys = (known | set(filter(is_read, settings.keys() - known))) - {HEAD_SIZE}
         differing = {key for key in keys if _brief(settings, key) != _brief(self.settings, key)}
-        if not self.followed or any(rule.is_broken(settings, derived) for rule in self.rules):
-            return False
         switches = {key for key in differing if kind(settings, key) != kind(self.settings, key)}
         return (
             all(kind(settings, key) in self.followed.get(key, ()) for key in differing)
