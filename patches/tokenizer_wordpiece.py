@@ -1,4 +1,4 @@
-"""Upstream loses whether a WordPiece tokenizer folds case and accents, and puts a space before its added tokens."""
+"""Upstream may lose a WordPiece tokenizer's special ids and its folding of case, and mangles its added tokens."""
 
 from portkit.patching import (
     Checkpoint,
@@ -14,6 +14,7 @@ from portkit.patching import (
 
 LOWERS, STRIPS = "tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.strip_accents"
 TOKENS, TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
+ASSUMED = {"unknown": 100, "bos": 101, "seperator": 102}  # by the runtime; the spelling is GGUF's
 NORMAL, CONTROL, USER_DEFINED = 1, 3, 4
 
 
@@ -31,6 +32,15 @@ def follow_the_file(metadata: Metadata) -> None:
         metadata[LOWERS] = lowers
     if metadata.get(STRIPS, lowers) != strips:
         metadata[STRIPS] = strips
+    (before, after), unknown = vocabulary.wrapping(), vocabulary.rules["model"]["unk_token"]
+    wanted = {
+        "bos": before,
+        "seperator": after,
+        "unknown": vocabulary.tokenizer.encode(unknown, add_special_tokens=False).ids,
+    }
+    for role, ids in wanted.items():
+        if len(ids) == 1 and metadata.get(key := f"tokenizer.ggml.{role}_token_id", ASSUMED[role]) != ids[0]:
+            metadata[key] = ids[0]
     tokens, types = list(metadata[TOKENS]), list(metadata[TYPES])
     for token in (token for token in vocabulary.added if token["id"] < len(tokens)):
         if wordpiece.is_word(token):

@@ -3,13 +3,15 @@
 from typing import Any
 
 from portkit.checkpoint import Checkpoint, kind, tensors
+from portkit.errors import some
 from portkit.findings import Findings
 
 
 def check_task(checkpoint: Checkpoint, shapes: dict[str, Any], findings: Findings) -> None:
     if (dense := checkpoint.sentence.of("Dense")) and not any(name.startswith("dense_") for name in shapes):
+        paths = some(each.path for each in dense)
         findings.refuse(
-            f"modules.json has a Dense module ({dense[0].path}), and llama.cpp's {checkpoint.model_type} has no place "
+            f"modules.json has a Dense module ({paths}), and llama.cpp's {checkpoint.model_type} has no place "
             "for one of its shape, so the embeddings would be wrong. Override this only if you apply it yourself.",
             "modules",
         )

@@ -96,7 +96,7 @@ def test_a_tensor_that_the_converter_drops_is_missed(tmp_path, monkeypatch):
     kinds.bert(folder := tmp_path / "model", tf.BertForSequenceClassification, type_vocab_size=1, num_labels=1)
     select = write.select
     monkeypatch.setattr(write, "select", lambda known, checkpoint, _: select(known, checkpoint, ["classifier_head"]))
-    with pytest.raises(portkit.InputError, match=r"leaves out bert\.pooler\.dense\.bias.*--skip-check leftovers"):
+    with pytest.raises(portkit.InputError, match=r"leaves out bert\.pooler\.dense\.weight.*--skip-check leftovers"):
         portkit.convert(folder, outfile=tmp_path / "out/m.gguf")
     assert not list(tmp_path.glob("out/*"))
 

@@ -105,3 +105,36 @@ def test_an_encoder_without_modules_is_proven_by_its_mean(cls, convert, tmp_path
         )
         kinds.with_modules(reported.save(folder := tmp_path / "modern", cls(config)), "mean_tokens")
     assert convert(folder, strict=True).report["logits"].figures["cosine"] > 0.9999
+
+
+def test_a_residual_is_refused_and_the_reference_follows_it(convert, tmp_path):
+    folder = kinds.with_modules(
+        kinds.embedding_gemma(tmp_path / "model"), "mean_tokens", (64, False, "linear.Identity")
+    )
+    edit_json(folder / "2_Dense/config.json", use_residual=True)
+    with pytest.raises(portkit.InputError, match=r"Dense module .* with use_residual"):
+        convert(folder)
+    with pytest.raises(portkit.ConversionError, match="logits: cosine"):
+        convert(folder, skip_checks=["modules"], verify=True)
+
+
+@sweep
+@pytest.mark.parametrize("config", [dict(do_lower_case=False), dict(do_lower_case=True, strip_accents=False)])
+def test_a_bare_word_list_and_a_cut_vector(config, bert, convert):
+    ids = tf.AutoTokenizer.from_pretrained(bert).get_vocab()
+    (bert / "tokenizer.json").unlink()
+    (bert / "vocab.txt").write_text("".join(f"{word}\n" for word in sorted(ids, key=ids.get)), encoding="utf-8")
+    kinds.write_json(bert / "tokenizer_config.json", config)
+    result = convert(kinds.with_modules(bert, "mean_tokens"), strict=True)
+    assert cosine_with_the_library(result.path, bert) > 0.9999
+    kinds.write_json(bert / "config_sentence_transformers.json", {"truncate_dim": 32})
+    assert convert(bert).usage.dimensions == 32
+
+
+@sweep
+def test_the_encoder_of_a_t5_looks_both_ways(convert, tmp_path):
+    encoder = tf.T5EncoderModel.from_pretrained(whole := kinds.t5(tmp_path / "whole"))
+    folder = reported.save(tmp_path / "model", encoder, tf.AutoTokenizer.from_pretrained(whole))
+    assert (
+        cosine_with_the_library(convert(kinds.with_modules(folder, "mean_tokens"), strict=True).path, folder) > 0.9999
+    )

@@ -32,6 +32,13 @@ class Module:
     def activation(self) -> str:
         return str(self.config.get("activation_function", "Tanh")).rpartition(".")[2]
 
+    def beyond_linear(self, pooled: bool) -> str | None:
+        """What a Dense module does besides multiplying the text's vector, and adding a bias."""
+        plain = ("in_features", "out_features", "bias", "activation_function")
+        usual = (None, False, "sentence_embedding" if pooled else "token_embeddings")
+        others = (key for key, value in self.config.items() if key not in plain and value not in usual)
+        return self.activation if self.activation != "Identity" else next(others, None)
+
     def weights(self, names: Collection[str]) -> str | None:
         candidates = (f"{self.path}/{file}" for file in ("model.safetensors", "pytorch_model.bin"))
         return next((name for name in candidates if name in names), None)
@@ -92,8 +99,18 @@ def read_sentence(texts: Mapping[str, str], names: Collection[str]) -> Sentence:
 
 def read_prompts(texts: Mapping[str, str]) -> dict[str, str]:
     """What goes before a text, by its use. Older models name them only in their card."""
-    config = json.loads(texts.get("config_sentence_transformers.json", "{}"))
-    stated = config.get("prompts") if isinstance(config, dict) else None
+    stated = _settings(texts).get("prompts")
     if isinstance(stated, dict) and (prompts := {use: str(text) for use, text in stated.items() if text}):
         return prompts
     return {text.removesuffix(": "): text for text in PREFIX.findall(texts.get("README.md", ""))}
+
+
+def read_dimensions(texts: Mapping[str, str]) -> int | None:
+    """How many of a vector's first values sentence-transformers keeps, if not all."""
+    stated = _settings(texts).get("truncate_dim")
+    return stated if type(stated) is int else None
+
+
+def _settings(texts: Mapping[str, str]) -> dict[str, Any]:
+    config = json.loads(texts.get("config_sentence_transformers.json", "{}"))
+    return config if isinstance(config, dict) else {}

@@ -60,7 +60,10 @@ def _check_modules(checkpoint: Checkpoint, findings: Findings) -> None:
     findings.ran("modules")
     sentence, faults = checkpoint.sentence, []
     if sentence.pooling and sentence.pooling_type is None:
-        faults.append(f"the pooling {' + '.join(sentence.pooling)}, and llama.cpp has only mean, cls and lasttoken")
+        findings.refuse(
+            f"modules.json has the pooling {' + '.join(sentence.pooling)}, and llama.cpp has only mean, cls and "
+            "lasttoken. To pool the tokens' vectors yourself, convert it without modules.json."
+        )
     last = sentence.after[:-1] if sentence.normalises else sentence.after
     for module in (*sentence.before, *(each for each in last if each.kind != "Dense")):
         faults += [f"a {module.kind} module ({module.path}), which llama.cpp can't run there"] * (
@@ -69,10 +72,8 @@ def _check_modules(checkpoint: Checkpoint, findings: Findings) -> None:
     for module in sentence.of("Dense"):
         if not module.weights(checkpoint.source.names):
             findings.refuse(f"The Dense module {module.path} has no weights. Download them.")
-        elif module.activation != "Identity":
-            faults.append(
-                f"a Dense module ({module.path}) with {module.activation}, and llama.cpp's have no activation"
-            )
+        elif extra := module.beyond_linear(bool(sentence.pooling)):
+            faults.append(f"a Dense module ({module.path}) with {extra}, and llama.cpp's are only linear")
     for fault in faults:
         findings.refuse(f"modules.json has {fault}, so the embeddings would be wrong.", "modules")
     if not sentence.pools_prompt:

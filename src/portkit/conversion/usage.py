@@ -3,11 +3,11 @@
 import json
 import shlex
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from portkit.checkpoint import Checkpoint, kind
-from portkit.checkpoint.sentence import read_prompts
+from portkit.checkpoint.sentence import read_dimensions, read_prompts
 
 ADAPTER = "adapter"
 
@@ -18,6 +18,7 @@ class Usage:
     command: str  # for a shell; words in capitals are the user's to fill in
     prompts: dict[str, str] = field(default_factory=dict)  # what goes before a text, by its use
     max_tokens: int | None = None  # after which sentence-transformers cuts a text. llama.cpp doesn't.
+    dimensions: int | None = None  # to which it cuts a vector
 
     @property
     def notes(self) -> list[tuple[str, str]]:
@@ -27,7 +28,9 @@ class Usage:
         prompts = [
             ("prompt", f"{json.dumps(text, ensure_ascii=False)} before a {use}") for use, text in self.prompts.items()
         ]
-        return [("kind", self.kind), *prompts, *[("length", limit)] * bool(self.max_tokens), ("run", self.command)]
+        width = f"Keep a vector's first {self.dimensions} values, as sentence-transformers does (truncate_dim)."
+        cuts = [*[("length", limit)] * bool(self.max_tokens), *[("width", width)] * bool(self.dimensions)]
+        return [("kind", self.kind), *prompts, *cuts, ("run", self.command)]
 
 
 def usage(checkpoint: Checkpoint, tensors: Collection[str], file: Path, projector: Path | None) -> Usage:
@@ -46,8 +49,13 @@ def usage(checkpoint: Checkpoint, tensors: Collection[str], file: Path, projecto
     }[sort]
     if projector and program in ("llama-cli", "llama-server"):
         program, flags = program.replace("-cli", "-mtmd-cli"), ["--mmproj", str(projector), *flags]
-    command, embeds = shlex.join([program, "-m", str(file), *flags]), sort == kind.EMBEDDING
-    label = kind.described(sort, kind.towers(checkpoint) if projector else [])
-    return Usage(
-        label, command, read_prompts(checkpoint.texts) if embeds else {}, sentence.max_length if embeds else None
+    found = Usage(
+        kind.described(sort, kind.towers(checkpoint) if projector else []),
+        shlex.join([program, "-m", str(file), *flags]),
+    )
+    if sort != kind.EMBEDDING:
+        return found
+    texts = checkpoint.texts
+    return replace(
+        found, prompts=read_prompts(texts), max_tokens=sentence.max_length, dimensions=read_dimensions(texts)
     )

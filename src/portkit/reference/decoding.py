@@ -53,10 +53,13 @@ def _fp8(module: Quantized, config: dict[str, Any]) -> Any:
     if scale.ndim == 2 * weight.ndim:
         scale = scale.reshape(scale.shape[::2])
     scale = scale.reshape(*scale.shape, *[1] * (weight.ndim - scale.ndim))
-    blocks = config.get("weight_block_size") or ()
+    schemes = (group.get("weights") or {} for group in (config.get("config_groups") or {}).values())
+    stated = next(filter(None, (scheme.get("block_structure") for scheme in schemes)), None)
+    blocks = config.get("weight_block_size") or stated or ()
     for axis in range(-weight.ndim, 0):
         if (count := scale.shape[axis]) not in (1, length := weight.shape[axis]):
-            block = blocks[axis] if len(blocks) >= -axis else -(-length // count)
+            fits = len(blocks) >= -axis and -(-length // blocks[axis]) == count  # another group's may differ
+            block = blocks[axis] if fits else -(-length // count)
             scale = scale.index_select(axis, torch.arange(length) // block)
     return weight * scale
 
@@ -68,10 +71,8 @@ def _gptq(module: Quantized, config: dict[str, Any]) -> Any:
         digits = np.unpackbits(words.contiguous().numpy().view(np.uint8), axis=1, bitorder="little")
         return torch.from_numpy(digits.reshape(len(words), -1, bits) @ (1 << np.arange(bits)))
 
-    levels, zeros, group = (
-        unpack(_part(module, "qweight").T),
-        unpack(_part(module, "qzeros")),
-        _part(module, "g_idx").long(),
-    )
-    zeros = zeros + (config.get("checkpoint_format", "gptq") == "gptq")
+    words = _part(module, "qzeros").contiguous()
+    if config.get("checkpoint_format", "gptq") == "gptq":  # v1 holds each word less a 1 in every field
+        words = words + (2 ** (8 * words.element_size()) - 1) // (2**bits - 1)
+    levels, zeros, group = unpack(_part(module, "qweight").T), unpack(words), _part(module, "g_idx").long()
     return (levels - zeros[group].T) * _part(module, "scales").float()[group].T

@@ -35,7 +35,8 @@ def embedding(checkpoint: Checkpoint, model: Any, ids: list[int]) -> Any:
     for module in checkpoint.sentence.after:
         if module.kind == "Dense":
             weights = (tensor.float() for tensor in dense_weights(checkpoint, module).values())
-            vector = getattr(torch.nn, module.activation)()(torch.nn.functional.linear(vector, *weights))
+            output = getattr(torch.nn, module.activation)()(torch.nn.functional.linear(vector, *weights))
+            vector = output + vector if module.config.get("use_residual") else output
         elif module.kind == "Normalize":
             vector = torch.nn.functional.normalize(vector, dim=0)
         elif module.kind != "Dropout":

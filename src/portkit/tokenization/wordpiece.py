@@ -46,7 +46,8 @@ def as_the_runtime(document: dict[str, Any], lowers: bool, strips: bool) -> dict
     """llama.cpp keeps only the first part of a decomposed letter, takes every mark for an accent, and has no limit."""
     marks = {"type": "Replace", "pattern": {"Regex": "[\\p{M}\u1160-\u11ff]"}, "content": ""}
     rest = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, "strip_accents": False}
-    steps = [{"type": "NFD"}, marks] * strips + [rest | {"lowercase": lowers}]
+    dotted = {"type": "Replace", "pattern": {"String": "İ"}, "content": "i"}  # it lowers one letter to one
+    steps = [{"type": "NFD"}, marks] * strips + [dotted] * lowers + [rest | {"lowercase": lowers}]
     words = {token["content"]: token["id"] for token in document["added_tokens"] if is_word(token)}
     return document | {
         "normalizer": {"type": "Sequence", "normalizers": steps},

@@ -80,7 +80,8 @@ def _runtime_views(vocabulary: Vocabulary) -> Iterator[tuple[str, dict[str, Any]
         reasons.append("it doesn't compose accents (NFC), so decomposed text splits otherwise")
     if vocabulary.algorithm == "WordPiece":
         view = wordpiece.as_the_runtime(view, *vocabulary.folding())
-        reasons.append("its WordPiece drops more marks than accents, as in Korean and Hindi")
+        reasons.append("its WordPiece folds some letters otherwise, as in Korean and Hindi")
+        reasons += ["it finds an added word only where it stands alone"] * any(map(wordpiece.is_word, vocabulary.added))
     if vocabulary.algorithm == "Unigram" and merges_spaces(vocabulary):
         strip = {"type": "Strip", "strip_left": False, "strip_right": True}
         view["normalizer"] = {"type": "Sequence", "normalizers": [*steps(view.get("normalizer")), strip]}

@@ -15,8 +15,7 @@ def fits(model: Model, standard: Standard, engine: Engine) -> bool:
     stacks = {name.partition(".")[0] for name in model.tensors}
     if "dec" in stacks:
         return not isinstance(engine, Probe)
-    bidirectional = model.header.setting("attention.causal") is False or "enc" in stacks
-    return bidirectional or bool(model.header.setting("pooling_type"))
+    return model.header.setting("attention.causal") is False or "enc" in stacks
 
 
 def compare(subject: Subject) -> Iterator[Check]:
