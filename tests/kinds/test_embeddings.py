@@ -127,8 +127,10 @@ def test_a_bare_word_list_and_a_cut_vector(config, bert, convert):
     kinds.write_json(bert / "tokenizer_config.json", config)
     result = convert(kinds.with_modules(bert, "mean_tokens"), strict=True)
     assert cosine_with_the_library(result.path, bert) > 0.9999
-    kinds.write_json(bert / "config_sentence_transformers.json", {"truncate_dim": 32})
+    kinds.write_json(bert / "config_sentence_transformers.json", {"truncate_dim": 32.0})
     assert convert(bert).usage.dimensions == 32
+    (bert / "config_sentence_transformers.json").write_text("{,}")
+    assert "prompts" in convert(bert).warnings[0]
 
 
 @sweep

@@ -19,6 +19,7 @@ MODES = {
 }
 POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}  # llama.cpp's numbers for those that it has
 RANK = 4
+SETTINGS = "config_sentence_transformers.json"
 PREFIX = re.compile(r"""["'`]((?:search_)?(?:query|passage|document): )""")
 
 
@@ -86,7 +87,7 @@ def read_sentence(texts: Mapping[str, str], names: Collection[str]) -> Sentence:
         return Sentence()
     stated = document("sentence_bert_config.json", dict).get("max_seq_length")
     stated = stated or document("tokenizer_config.json", dict).get("model_max_length")
-    length = stated if type(stated) is int and 0 < stated < 2**31 else None
+    length = _count(stated)
     at = next((i for i, module in enumerate(modules) if module.kind == "Pooling"), None)
     if at is None:
         return Sentence(after=tuple(modules), max_length=length)
@@ -107,10 +108,14 @@ def read_prompts(texts: Mapping[str, str]) -> dict[str, str]:
 
 def read_dimensions(texts: Mapping[str, str]) -> int | None:
     """How many of a vector's first values sentence-transformers keeps, if not all."""
-    stated = _settings(texts).get("truncate_dim")
-    return stated if type(stated) is int else None
+    return _count(_settings(texts).get("truncate_dim"))
+
+
+def _count(value: Any) -> int | None:
+    """However it was typed. A huge one stands for no limit."""
+    return int(float(value)) if re.fullmatch(r"[1-9]\d{0,8}(\.0)?", str(value)) else None
 
 
 def _settings(texts: Mapping[str, str]) -> dict[str, Any]:
-    config = json.loads(texts.get("config_sentence_transformers.json", "{}"))
+    config = json.loads(texts.get(SETTINGS, "{}"))
     return config if isinstance(config, dict) else {}

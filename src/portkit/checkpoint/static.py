@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.quantization import SCALES, Quantized, quantization_config, quantized_modules
+from portkit.checkpoint.sentence import SETTINGS
 from portkit.checkpoint.weights import ADAPTER_WEIGHTS
 from portkit.errors import some
 from portkit.findings import Findings
@@ -76,6 +77,8 @@ def _check_modules(checkpoint: Checkpoint, findings: Findings) -> None:
             faults.append(f"a Dense module ({module.path}) with {extra}, and llama.cpp's are only linear")
     for fault in faults:
         findings.refuse(f"modules.json has {fault}, so the embeddings would be wrong.", "modules")
+    if SETTINGS in checkpoint.files and SETTINGS not in checkpoint.texts:
+        findings.warn(f"{SETTINGS} is damaged, so any prompts that this model needs are unknown. Download it again.")
     if not sentence.pools_prompt:
         findings.warn(
             "This model leaves its prompt out of the pooling. llama.cpp doesn't, so prompted texts will differ."

@@ -75,9 +75,13 @@ def check_loads(reading: Reading, artifact: Artifact) -> Artifact:
     if isinstance(runtime := runtime_for(reading.checkpoint, reading.options, reading.reporter), str):
         findings.not_run(runtime, "loads")
         return replace(artifact, checks=findings.checks)
+    cleared = findings.checks["miniature"].result in (
+        PASSED,
+        LIMITED,
+    )  # then transformers does without the same tensors
     with workspace() as scratch:
         path = link_finished(artifact.shards, scratch)
-        answer, _ = Probe(Trial(runtime), scratch).ask(path, ["-c", "256"], runs=[], weights=False, leaves=True)
+        answer, _ = Probe(Trial(runtime), scratch).ask(path, ["-c", "256"], runs=[], weights=False, leaves=not cleared)
         unused = _unused(Model.read(path), answer["leaves"]) if answer.get("leaves") else []
     error = re.sub(r"^(\S*/|llama_model_load: error loading model: )", "", answer.get("error", ""))
     if "unknown model architecture" in error or ("model" in answer and "loaded" not in answer):
@@ -90,7 +94,7 @@ def check_loads(reading: Reading, artifact: Artifact) -> Artifact:
         findings.raise_problems()
     else:
         findings.ran("loads")
-    if unused and findings.checks["miniature"].result not in (PASSED, LIMITED):  # or transformers does without them too
+    if unused:
         fault = f"llama.cpp loads {some(unused)}, and doesn't use them. `portkit verify` shows whether that matters."
         findings.record("leftovers", Verdict(LIMITED, fault))
         findings.warn(fault)
