@@ -18,6 +18,7 @@ def make_gpt2(tmp_path):
 
 
 @pytest.mark.parametrize("repo", [PYTHIA, GPT2, SMOL])
+@pytest.mark.sweep
 def test_published_models_match_transformers(repo, convert):
     result = convert(repo, revision=REVISIONS[repo])
     assert result.manifest.source.revision == REVISIONS[repo]

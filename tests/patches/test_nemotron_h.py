@@ -17,6 +17,7 @@ def test_every_dialect_matches_transformers(kind, make_nemotron, convert):
 
 @pytest.mark.parametrize("commit", [BEFORE_LORA_RENAME, BEFORE_NVFP4_FIX])
 @pytest.mark.parametrize("kind", ["dense-v5", "moe-v5"])
+@pytest.mark.sweep
 def test_older_commits_match_too(kind, commit, make_nemotron, convert):
     folder = make_nemotron(kind)
     assert mean_kl(convert(folder, upstream=commit).path, reference(folder)) <= 1e-4

@@ -62,6 +62,7 @@ def test_matches_the_float_twin_at_the_pin(options, make_qwen, distance):
     ],
     ids=describe,
 )
+@pytest.mark.sweep
 def test_matches_the_float_twin_at_the_old_commit(options, make_qwen, distance):
     assert distance(*make_qwen(**options), **OLD) <= 3e-4
 

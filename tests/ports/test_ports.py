@@ -62,6 +62,7 @@ def test_a_recipe_agrees_with_its_wrapper_and_its_lock(name):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.sweep] * ("410m" in name)) for name in LOCKED])
+@pytest.mark.sweep
 def test_a_recipes_commands_give_the_locked_hash_under_both_transformers(
     name, run, tmp_path, monkeypatch, convert, transformers_4
 ):
@@ -81,6 +82,7 @@ def test_the_locked_hash_under_transformers_5(name, convert):
     assert (result.sha256, list(result.patches), result.warnings) == (lock.output.sha256, lock.patches, ())
 
 
+@pytest.mark.sweep
 def test_the_root_recipe_works_unedited(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for _, *arguments in commands(ROOT / "RECIPE.md"):

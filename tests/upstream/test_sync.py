@@ -139,6 +139,7 @@ def test_the_recorded_states_are_the_real_ones(version, transformers_4):
     assert {name: each.state for name, each in states.items() if each.state != "needed"} == tree.recorded_states()
 
 
+@pytest.mark.sweep
 def test_a_forecast_tells_needed_from_fixed_and_names_changed_functions():
     forecast = bump.forecast(BEFORE_LORA_RENAME, Reporter(), try_locks=False)
     states = {name: each.state for name, each in forecast.patches.items()}

@@ -68,6 +68,7 @@ def test_a_multimodal_model_converts_to_both_files(make_qwen, convert):
     assert metadata(projector)["general.type"] == "mmproj" and "v.patch_embd.weight" in tensor_bytes(projector)
 
 
+@pytest.mark.sweep
 def test_an_encoder_decoder_keeps_its_own_head(convert, tmp_path):
     model = tf.T5ForConditionalGeneration(
         tf.T5Config(d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4, vocab_size=32128)
