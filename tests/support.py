@@ -10,6 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
@@ -44,6 +45,10 @@ def published(repo):
     patterns = ["*.json", "*.txt", "README.md", "model.safetensors", "spiece.model"]
     others = ["[!0-9]*/*"]  # sentence-transformers numbers its modules' folders
     return Path(snapshot_download(repo, revision=REVISIONS[repo], allow_patterns=patterns, ignore_patterns=others))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 def tool(name):

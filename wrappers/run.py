@@ -201,14 +201,14 @@ def _check_source(job: Job, session: Session) -> None:
 
 def _check_by_atlas(job: Job, findings: Findings) -> None:
     from portkit.verification import known
+    from portkit.verification.agreement import CANNOT_RUN, SLIGHT
 
     for verdict in known.verdicts(job.checkpoint):
         if verdict.result == LIMITED:
             findings.record("settings", verdict)
-            findings.warn(f"{verdict.reason} The difference is small, and llama.cpp's own.")
+            findings.warn(f"{verdict.reason} {SLIGHT}")
         else:
-            cure = "If config.json is as the model was trained, llama.cpp can't run this model."
-            findings.refuse_unless(job.excuse, verdict.reason, cure, "settings", "miniature")
+            findings.refuse_unless(job.excuse, verdict.reason, CANNOT_RUN, "settings", "miniature")
 
 
 def _run_script(job: Job) -> None:

@@ -5,7 +5,7 @@ import torch
 
 import portkit
 from tests.inputs import reported
-from tests.support import edit_json, edit_weights, failed, mean_kl
+from tests.support import edit_json, edit_weights, failed, mean_kl, slow
 
 
 def quantized(folder, model, encode, config):
@@ -21,10 +21,6 @@ def quantized(folder, model, encode, config):
     edit_weights(folder / "model.safetensors", change)
     edit_json(folder / "config.json", quantization_config=config)
     return folder
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 @pytest.mark.parametrize(("bits", "form"), [(4, "gptq"), slow(2, "gptq"), slow(8, "gptq"), slow(4, "gptq_v2")])

@@ -5,14 +5,10 @@ import pytest
 import portkit
 from portkit.conversion import guards, miniature
 from tests.inputs import families
-from tests.support import DoesNotRun, edit_json, mean_kl
+from tests.support import DoesNotRun, edit_json, mean_kl, slow
 
 MHA = dict(num_key_value_heads=4)
 YARN = dict(rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=128)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 @pytest.fixture

@@ -104,8 +104,8 @@ def _ropes(level: str, found: Flat) -> Iterator[Variation]:
     def at(changes: Flat) -> Flat:
         return {f"{level}.{key}": value for key, value in changes.items()}
 
-    def one(key: str, value: Any, when: str, **more: Any) -> Variation:
-        return Variation(f"{level}.{key}", [at({key: value})], at({"rope_type": when}), **more)
+    def one(key: str, value: Any, when: str) -> Variation:
+        return Variation(f"{level}.{key}", [at({key: value})], at({"rope_type": when}))
 
     uneven = Variation(f"{level}.mscale", [at({"mscale": 4.0})], at({"rope_type": "yarn"}))
     published, other = (

@@ -67,9 +67,8 @@ def _check_modules(checkpoint: Checkpoint, findings: Findings) -> None:
         )
     last = sentence.after[:-1] if sentence.normalises else sentence.after
     for module in (*sentence.before, *(each for each in last if each.kind != "Dense")):
-        faults += [f"a {module.kind} module ({module.path}), which llama.cpp can't run there"] * (
-            module.kind != "Dropout"
-        )
+        if module.kind != "Dropout":
+            faults.append(f"a {module.kind} module ({module.path}), which llama.cpp can't run there")
     for module in sentence.of("Dense"):
         if not module.weights(checkpoint.source.names):
             findings.refuse(f"The Dense module {module.path} has no weights. Download them.")

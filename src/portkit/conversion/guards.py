@@ -21,6 +21,7 @@ from portkit.upstream import quirks
 from portkit.upstream.build import PROBE, built
 from portkit.upstream.runtime import Runtime, open_runtime
 from portkit.upstream.tree import full_commit, pin
+from portkit.verification.agreement import CANNOT_RUN, SLIGHT
 from portkit.verification.evaluation import Trial
 from portkit.verification.probe import ABSENT, Probe
 
@@ -47,12 +48,11 @@ def try_miniature(checkpoint: Checkpoint, options: Options, tree: Path, findings
     elif isinstance(runtime := runtime_for(checkpoint, options, reporter), str):
         findings.not_run(runtime, "miniature")
     elif (verdict := miniature.verdict(Workbench(checkpoint, options, runtime, tree))).result == FAILED:
-        cure = "If config.json is as the model was trained, llama.cpp can't run this model."
-        findings.refuse_unless(options.excuse, verdict.reason, cure, "miniature", "settings")
+        findings.refuse_unless(options.excuse, verdict.reason, CANNOT_RUN, "miniature", "settings")
     else:
         findings.record("miniature", verdict)
         if verdict.result == LIMITED:
-            findings.warn(f"{verdict.reason} The difference is small, and llama.cpp's own.")
+            findings.warn(f"{verdict.reason} {SLIGHT}")
 
 
 def self_check(reading: Reading) -> None:
@@ -75,10 +75,8 @@ def check_loads(reading: Reading, artifact: Artifact) -> Artifact:
     if isinstance(runtime := runtime_for(reading.checkpoint, reading.options, reading.reporter), str):
         findings.not_run(runtime, "loads")
         return replace(artifact, checks=findings.checks)
-    cleared = findings.checks["miniature"].result in (
-        PASSED,
-        LIMITED,
-    )  # then transformers does without the same tensors
+    # After a miniature has agreed, a tensor that llama.cpp does without is one that transformers does without.
+    cleared = findings.checks["miniature"].result in (PASSED, LIMITED)
     with workspace() as scratch:
         path = link_finished(artifact.shards, scratch)
         answer, _ = Probe(Trial(runtime), scratch).ask(path, ["-c", "256"], runs=[], weights=False, leaves=not cleared)
@@ -103,7 +101,7 @@ def check_loads(reading: Reading, artifact: Artifact) -> Artifact:
 
 def _unused(model: Model, leaves: list[str]) -> list[str]:
     """The file's tensors that are not in the graph for a token, apart from the layers that draft."""
-    layers = (model.header.setting("block_count") or 0) - (model.header.setting("nextn_predict_layers") or 0)
+    layers = model.header.layers
     return [
         name
         for name in sorted(model.tensors.keys() - set(leaves))

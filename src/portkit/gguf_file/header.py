@@ -43,6 +43,11 @@ class Header:
     def end(self) -> int:
         return max((tensor.offset + tensor.nbytes for tensor in self.tensors), default=self.length)
 
+    @property
+    def layers(self) -> int:
+        """Without the draft layers."""
+        return int((self.setting("block_count") or 0) - (self.setting("nextn_predict_layers") or 0))
+
     def setting(self, key: str) -> Any:
         return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from portkit.checkpoint import Checkpoint
+from portkit.reference import modeling
 
 
 def embeddings(checkpoint: Checkpoint, model: Any, pixels: Any) -> Any:
     """One row for each of the image's tokens. `pixels` are normalised, as channels, rows and columns."""
-    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    model = modeling.unwrapped(model)
     takes = inspect.signature(model.get_image_features).parameters
     given = {"pixel_values": pixels[None]}
     if "image_grid_thw" in takes:

@@ -93,14 +93,23 @@ def load_weightless(cls: Any, config: Any, shapes: Mapping[str, tuple[int, ...] 
     return model, report
 
 
+def unwrapped(model: Any) -> Any:
+    """transformers' own model, with an adapter's layers still in it."""
+    return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
+def states(model: Any, **given: Any) -> Any:
+    """Each token's last hidden state."""
+    return unwrapped(model).base_model(**given).last_hidden_state
+
+
 def outputs(model: Any, **given: Any) -> Any:
     """A row for each token: the logits; or where there are none, the last hidden state.
 
     An encoder before a decoder gets the same tokens but for the first.
     """
-    body = model.get_base_model() if hasattr(model, "peft_config") else model
-    if not body.can_generate():
-        return body.base_model(**given).last_hidden_state
+    if not (body := unwrapped(model)).can_generate():
+        return states(model, **given)
     if body.config.is_encoder_decoder:
         given |= {"decoder_input_ids": given["input_ids"], "input_ids": given["input_ids"][:, 1:]}
     return model(**given, use_cache=False).logits

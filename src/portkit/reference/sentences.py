@@ -9,6 +9,7 @@ from portkit.checkpoint import Checkpoint, tensors
 from portkit.checkpoint.headers import read_tensors
 from portkit.checkpoint.sentence import Module
 from portkit.errors import InputError
+from portkit.reference import modeling
 
 
 def dense_weights(checkpoint: Checkpoint, module: Module) -> dict[str, Any]:
@@ -28,8 +29,7 @@ def dense_weights(checkpoint: Checkpoint, module: Module) -> dict[str, Any]:
 
 def embedding(checkpoint: Checkpoint, model: Any, ids: list[int]) -> Any:
     """As sentence-transformers computes it. Without its files, the mean over the tokens."""
-    body = model.get_base_model() if hasattr(model, "peft_config") else model
-    hidden = body.base_model(input_ids=torch.tensor([ids])).last_hidden_state[0]
+    hidden = modeling.states(model, input_ids=torch.tensor([ids]))[0]
     (mode,) = checkpoint.sentence.pooling or ("mean",)
     vector = {"mean": hidden.mean(0), "cls": hidden[0], "lasttoken": hidden[-1]}[mode]
     for module in checkpoint.sentence.after:

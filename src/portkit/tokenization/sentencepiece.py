@@ -119,7 +119,5 @@ def agrees(vocabulary: Vocabulary, model: bytes) -> bool:
     except Exception:
         return False
     added = {token["id"] for token in vocabulary.added}
-    table = vocabulary.document()["model"]["vocab"]
-    numbered = table.items() if isinstance(table, dict) else ((entry[0], i) for i, entry in enumerate(table))
-    ordinary = ((text, i) for text, i in numbered if i not in added)
+    ordinary = ((text, i) for text, i in vocabulary.document()["model"]["vocab"].items() if i not in added)
     return all(i < len(pieces) and pieces[i] == text for text, i in ordinary)

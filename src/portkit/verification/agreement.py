@@ -10,6 +10,9 @@ from portkit.verification.thresholds import KL_AT_FAR_POSITIONS
 TOKENS = 96  # of which the last third is scored
 RIGHT, TOLERATED = 1e-4, 1e-3  # mean KL
 TOLERATED_FAR = 5e-2  # a slightly different frequency is a large angle at a far position
+# What follows the reason, in a refusal and in a warning.
+CANNOT_RUN = "If config.json is as the model was trained, llama.cpp can't run this model."
+SLIGHT = "The difference is small, and llama.cpp's own."
 
 
 @dataclass(frozen=True)

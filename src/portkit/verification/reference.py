@@ -82,6 +82,10 @@ def _load(checkpoint: Checkpoint, adapter: Adapter | None, scratch: Path, trust_
     return loading.load_adapter(model, adapter, scratch) if adapter else model
 
 
+def _unavailable(error: loading.Unavailable) -> Verdict:
+    return Verdict(NOT_RUN if isinstance(error, loading.NoReference) else FAILED, str(error))
+
+
 def predictions(model: Any, passages: Passages) -> Iterator[Any]:
     for ids in passages.inputs:
         given = {"input_ids": torch.tensor([ids])}
@@ -112,7 +116,7 @@ def compare(
             references = list(predictions(model, passages))
             distances += [distance(scores, references) for scores in alike]
     except loading.Unavailable as error:
-        return Verdict(NOT_RUN if isinstance(error, loading.NoReference) else FAILED, str(error))
+        return _unavailable(error)
     return distances
 
 
@@ -164,7 +168,7 @@ def vectors(
         with torch.no_grad():
             return [answer(sample).tolist() for sample in asked.samples]
     except loading.Unavailable as error:
-        return Verdict(NOT_RUN if isinstance(error, loading.NoReference) else FAILED, str(error))
+        return _unavailable(error)
     except Exception as error:
         return Verdict(FAILED, f"transformers can't run the source: {first_line(error)}")
 

@@ -73,9 +73,8 @@ def expect_settings(checkpoint: Checkpoint, defaults: dict[str, Any], window: in
 
 def is_capped(header: Header, expected: Settings) -> bool:
     """Whether the file's context ends just where the runtime's window would start to differ from the source's."""
-    layers = (header.setting("block_count") or 0) - (header.setting("nextn_predict_layers") or 0)
     name = str(header.metadata.get("general.architecture"))
-    used = quirks.runtime_window(name, layers, header.setting("attention.sliding_window"))
+    used = quirks.runtime_window(name, header.layers, header.setting("attention.sliding_window"))
     safe = expected.window and quirks.safe_context(expected.window, used)
     return bool(safe and header.setting("context_length") == safe < (expected.context_length or math.inf))
 

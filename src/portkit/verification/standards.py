@@ -10,6 +10,7 @@ from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.model import EMBEDDINGS
 from portkit.checkpoint.quantization import quantized_modules
 from portkit.checkpoint.read import with_adapters_tokenizer
+from portkit.events import Reporter
 from portkit.findings import NOT_RUN, Verdict
 from portkit.system.text import read_text
 from portkit.system.workspace import workspace
@@ -55,6 +56,13 @@ class Original:
             source, trust = (self.checkpoint, self.adapter, scratch), self.trust_remote_code
             return worker.run(f"portkit.verification.reference:{job}", *source, trust, *arguments, trust=trust)
 
+    def answer(self, job: str, what: str, reporter: Reporter, *arguments: Any) -> Any:
+        """Such a job's result, or the verdict that there is no reference."""
+        if reason := self.outline.no_reference:
+            return Verdict(NOT_RUN, reason)
+        reporter.step(f"Running {what} in transformers")
+        return self.run(job, *arguments)
+
 
 @dataclass(frozen=True)
 class Standard:
@@ -79,20 +87,16 @@ class Standard:
             return [distance_from_oracle(scores, self.oracle.logits) for scores in runs]
         if not self.original:
             return Verdict(NOT_RUN, NO_ORACLE)
-        if reason := self.original.outline.no_reference:
-            return Verdict(NOT_RUN, reason)
-        trial.runtime.reporter.step("Running the source in transformers")
-        result: list[Distance] | Verdict = self.original.run("compare", runs)
+        result: list[Distance] | Verdict = self.original.answer("compare", "the source", trial.runtime.reporter, runs)
         return result
 
     def vectors(self, asked: Vectors, trial: Trial) -> list[list[float]] | Verdict:
         """Or why there are none."""
         if not self.original:
             return asked.outputs
-        if reason := self.original.outline.no_reference:
-            return Verdict(NOT_RUN, reason)
-        trial.runtime.reporter.step("Running the source in transformers")
-        result: list[list[float]] | Verdict = self.original.run("vectors", asked)
+        result: list[list[float]] | Verdict = self.original.answer(
+            "vectors", "the source", trial.runtime.reporter, asked
+        )
         return result
 
 

@@ -128,10 +128,9 @@ def expect(sight: Sight, standard: Standard, runtime: Runtime) -> tuple[Any, dic
     """transformers' embeddings for the same pixels, and each layer's relative error."""
     if not standard.original:
         return Verdict(NOT_RUN, "This port's oracle has no image.")
-    if reason := standard.original.outline.no_reference:
-        return Verdict(NOT_RUN, reason)
-    runtime.reporter.step("Running the image in transformers")
-    result: tuple[Any, dict[int, float]] | Verdict = standard.original.run("see", sight.folder, sight.tile)
+    result: tuple[Any, dict[int, float]] | Verdict = standard.original.answer(
+        "see", "the image", runtime.reporter, sight.folder, sight.tile
+    )
     return result
 
 
