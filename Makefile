@@ -33,6 +33,12 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --no-deps --target $@.part --requirement constraints-sentence-transformers.txt
 	mv $@.part $@
 
+# The quantizers' own libraries, which write the tests' checkpoints. transformers would use them if it found them.
+.venv/formats: .venv/installed constraints-formats.txt
+	rm -rf $@ $@.part
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@.part --requirement constraints-formats.txt
+	mv $@.part $@
+
 $(LOWEST)/installed: pyproject.toml
 	@echo "Installing into $(LOWEST): each dependency at its lower bound"
 	@$(PYTHON) -m venv $(LOWEST)
@@ -47,7 +53,7 @@ demo: install
 quick: install
 	$(BIN)/python $(QUICK) $(ARGS)
 
-test: install .venv/transformers4 .venv/sentence-transformers
+test: install .venv/transformers4 .venv/sentence-transformers .venv/formats
 	$(BIN)/portkit upstream build
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
@@ -70,4 +76,5 @@ atlas: install
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.merge
 	$(BIN)/python -m benchmarks.verify

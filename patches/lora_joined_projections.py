@@ -5,7 +5,7 @@ Two pairs become one: their As stacked, their Bs on a diagonal.
 
 from typing import Any
 
-from portkit.patching import Checkpoint, Original, Patch, Pending, Upstream, current, samples, weight
+from portkit.patching import Checkpoint, Original, Patch, Pending, Upstream, current, hooked, samples, weight
 
 
 def adapts_linear_attention(checkpoint: Checkpoint) -> bool:
@@ -14,11 +14,20 @@ def adapts_linear_attention(checkpoint: Checkpoint) -> bool:
     return bool(adapter and not adapter.base_is_quantized and any(".in_proj_" in name for name in adapter.tensors))
 
 
+def add_as(writer: Any, name: str, values: Any, kind: Any) -> None:
+    """As upstream does it, with F16 for rows that don't fill the type's blocks."""
+    import gguf
+
+    kind = gguf.GGMLQuantizationType.F16 if values.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
+    writer.add_tensor(name, gguf.quants.quantize(values, kind), raw_dtype=kind)
+
+
 def join(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     import gguf
     import numpy as np
 
     writer, sizes, held = model.gguf_writer, model.hparams, {}
+    asked = gguf.GGMLQuantizationType[model.ftype.name.partition("_")[2]]
     merges = {
         gguf.TENSOR_NAMES[joined]: [gguf.TENSOR_NAMES[part] for part in parts]
         for joined, parts, _ in getattr(model, "_SHARED_INPUT_MERGES", ())
@@ -26,13 +35,16 @@ def join(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     layers = [i for i, kind in enumerate(sizes["layer_types"]) if kind == "linear_attention"] if merges else []
     wanted = {f"{part.format(bid=i)}.weight" for parts in merges.values() for part in parts for i in layers}
 
+    def keep_exact(force: Original, _: Any, name: str, new_name: str, *rest: Any) -> Any:  # to be rounded only once
+        return gguf.GGMLQuantizationType.F32 if new_name.rpartition(".")[0] in wanted else force(name, new_name, *rest)
+
     def hold_back(add_tensor: Original, _: Any, name: str, data: Any, **options: Any) -> None:
         if name.rpartition(".")[0] in wanted:
-            held[name] = gguf.quants.dequantize(gguf.LazyNumpyTensor.to_eager(data), options["raw_dtype"])
+            held[name] = gguf.LazyNumpyTensor.to_eager(data)
         else:
             add_tensor(name, data, **options)
 
-    with current().hook("gguf.GGUFWriter.add_tensor", hold_back):
+    with current().hook("gguf.GGUFWriter.add_tensor", hold_back), hooked(type(model), "tensor_force_quant", keep_exact):
         original(*args, **kwargs)
     heads = sizes.get("linear_num_value_heads", 0)
     values = heads * sizes.get("linear_value_head_dim", 0)
@@ -50,8 +62,8 @@ def join(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
                     # The runtime divides by the rank, which is now the sum of both.
                     blocks[-1][:, column : column + b.shape[1]] = b * (len(a) / b.shape[1])
                     column += b.shape[1]
-            writer.add_tensor(f"{joined.format(bid=layer)}.weight.lora_a", a)
-            writer.add_tensor(f"{joined.format(bid=layer)}.weight.lora_b", np.concatenate(blocks))
+            for half, values in (("a", a), ("b", np.concatenate(blocks))):
+                add_as(writer, f"{joined.format(bid=layer)}.weight.lora_{half}", values, asked)
 
 
 def fixed(upstream: Upstream) -> bool:

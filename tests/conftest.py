@@ -58,7 +58,7 @@ def convert(tmp_path):
 def convert_lora(tmp_path):
     numbers = itertools.count()
     return lambda adapter, **options: portkit.convert_lora(
-        adapter, outfile=tmp_path / f"lora/{next(numbers)}.gguf", **options
+        adapter, outfile=tmp_path / f"lora/{next(numbers)}.gguf", **{"skip_checks": ["miniature"]} | options
     )
 
 

@@ -47,6 +47,8 @@ def explain(error: BaseException, job: Job, session: Session, log: list[str]) ->
     if text.startswith("Can not map tensor"):
         cure = MERGE if checkpoint.adapter else _about_tensor(checkpoint, text.split("'")[1] if "'" in text else "")
         return InputError(f"{text}: llama.cpp's {checkpoint.architecture} has no place for it. {cure}")
+    if isinstance(error, ImportError) and "mistral-common" in text:
+        return ConversionError("Converting this model needs Mistral's library. Run `pip install mistral-common`.")
     if isinstance(error, ImportError):
         return ConversionError(f"Converting this model needs another package: {text}. Install it with pip.")
     ours = [frame for frame in frames if Path(frame.filename).is_relative_to(session.upstream.root)]

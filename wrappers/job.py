@@ -1,8 +1,8 @@
 """What passes between the caller and the worker that runs upstream."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,7 @@ class Job:
     miniature: bool = False  # it has no tokenizer, and the runtime is its judge
     by_atlas: bool = False  # no miniature of it has run
     consumer: Callable[[Iterator[memoryview]], Any] | None = None  # it gets each file's bytes, and nothing is stored
+    adapted: Mapping[str, bool] = field(default_factory=dict)  # whether the runtime adapts each kind of matrix
 
     @property
     def final(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from portkit.checkpoint import Checkpoint, tensors
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.quantization import quantized_modules
+from portkit.checkpoint.schemes import FLOATS
 from portkit.errors import PortkitError, some
 from portkit.findings import Findings
 from portkit.intake.options import PARTS
@@ -92,7 +93,7 @@ def _left(ledger: Ledger, checkpoint: Checkpoint) -> list[str]:
     left = [
         name
         for name, info in checkpoint.tensors.items()
-        if (name in untaken or info.key in untaken) and info.dtype in tensors.FLOATS
+        if (name in untaken or info.key in untaken) and info.dtype in FLOATS
         if name != checkpoint.head and not NO_WEIGHTS.search(name) and not OTHER_TOWERS.search(name)
     ]
     quantized = quantized_modules(checkpoint) if left else {}

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -60,11 +61,15 @@ def check_finite_metadata(writer: Any, findings: Findings) -> None:
             )
 
 
-def check_targets(writer: Any, findings: Findings) -> None:
+def check_targets(writer: Any, adapted: Mapping[str, bool], findings: Findings) -> None:
+    """`adapted` is the runtime's own answer, for the kinds of matrix about which it could be asked."""
     findings.ran("targets")
     pairs = (name for shard in writer.tensors for name in shard if name.endswith(".lora_a"))
     names = [name.removesuffix(".weight.lora_a") for name in pairs]
-    if ignored := [name for name in names if not quirks.applies_adapter(writer.arch, name)]:
+    kinds = {name: quirks.matrix_kind(name) for name in names}
+    if ignored := [
+        name for name, kind in kinds.items() if not adapted.get(kind, quirks.applies_adapter(writer.arch, kind))
+    ]:
         findings.refuse(f"llama.cpp's {writer.arch} would ignore the adapter on {some(ignored)}. {MERGE}", "targets")
 
 

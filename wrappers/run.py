@@ -31,6 +31,7 @@ from portkit.wrappers import failures, vendor
 from portkit.wrappers.job import PART, Job, Outcome, PlannedFile, PlannedTensor
 from portkit.wrappers.leftovers import Ledger, check_leftovers
 from portkit.wrappers.plan import check_finite_metadata, check_plan, check_targets
+from portkit.wrappers.serving import served
 from portkit.wrappers.sink import Outlet, Sink
 
 
@@ -76,7 +77,7 @@ class _Observer:
         job, findings = self.job, self.session.findings
         check_finite_metadata(writer, findings)
         if job.checkpoint.adapter:
-            check_targets(writer, findings)
+            check_targets(writer, job.adapted, findings)
         elif not self.plan and not job.consumer:
             check_plan(self.model, writer, job.checkpoint, job.options.asked.flag(*PARTS), findings)
         plan = tuple(
@@ -137,6 +138,7 @@ def convert(job: Job) -> Outcome:
         patches = all_patches(options.wrapper)
         writer = upstream["gguf.GGUFWriter"]
         with (
+            served(checkpoint, job.folder, upstream),
             observer.ledger.kept(),
             installed([patches[name] for name in job.patches], session, patches),
             hooked(upstream["ModelBase"], "__init__", observer.keep_model),

@@ -47,7 +47,9 @@ def test_a_cards_licence_arrives_however_it_was_saved(name, llama, convert):
     assert metadata(convert(llama).path)["general.license"] == "mit"
 
 
-@pytest.mark.parametrize("name", ["stale_shards", "stale_index", "consolidated_beside", "compiled_prefix", "gptq_int4"])
+@pytest.mark.parametrize(
+    "name", ["stale_shards", "stale_index", "consolidated_beside", "compiled_prefix", "gptq_int4", "bnb_int8"]
+)
 def test_reported_folders_convert_to_the_right_model(name, case, convert):
     folder = case(name)
     healthy = folder / "reference" if (folder / "reference").exists() else folder / "model"
@@ -61,7 +63,6 @@ def test_reported_folders_convert_to_the_right_model(name, case, convert):
         ("peft_unmerged", "merge_and_unload"),
         ("untied_head_missing", "lm_head.weight is missing"),
         ("gemma2_untied_head", "trained output head"),
-        ("bnb_int8", "bitsandbytes"),
         ("f16_overflow", r"layers\.0\.mlp\.down_proj.*bf16"),
         ("adapter_beside_weights", "--merge-lora"),
     ],

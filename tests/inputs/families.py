@@ -39,7 +39,7 @@ def build(folder, family, **settings):
         if tensor.is_floating_point() and (tensor.ndim < 2 or tensor.min() == tensor.max()):
             tensor += 0.15 * torch.randn_like(tensor)
     reported.save(folder, model.eval(), tokenizer)
-    if family in ("glm", "glm4_moe_lite", "param2moe", "solar_open"):
+    if family in ("glm", "glm4_moe", "glm4_moe_lite", "param2moe", "solar_open"):
         write_tokenizer_with(folder, NAMED)
     return model
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -6,7 +7,19 @@ import transformers as tf
 
 import portkit
 from tests.inputs import nemotron, reported
-from tests.support import BEFORE_LORA_RENAME, DoesNotRun, edit_json, edit_weights, mean_kl, metadata, reference
+from tests.support import (
+    BEFORE_LORA_RENAME,
+    DoesNotRun,
+    edit_json,
+    edit_weights,
+    failed,
+    mean_kl,
+    metadata,
+    reference,
+    runtime_stops,
+    slow,
+    tensor_bytes,
+)
 
 DIRECT = ["lora_ok", "lora_rslora", "lora_rank_pattern", "lora_embedding", "lora_fused_qkv"]
 MERGED = {"lora_pissa": "PiSSA", "lora_dora": "DoRA", "lora_saved_head": "modules_to_save", "lora_tied_head": "tied"}
@@ -242,3 +255,41 @@ def test_a_merge_takes_the_fine_tunes_added_tokens(good, convert, tmp_path):
 def test_an_adapter_beside_the_base_is_not_ignored_when_another_is_merged(case, convert):
     with pytest.raises(portkit.InputError, match="unmerged adapter"):
         convert(case("adapter_beside_weights") / "model", merge_lora=case("lora_ok") / "adapter")
+
+
+@pytest.mark.parametrize("start", ["nora", slow("mica")])
+def test_initialisations_that_leave_the_base_alone(start, adapt, distance):
+    assert distance(*adapt(init_lora_weights=start)) <= 1e-4
+
+
+@pytest.mark.parametrize("outtype", ["f16", slow("bf16"), slow("q8_0")])
+def test_joined_pairs_have_the_type_that_was_asked_for(outtype, make_qwen, convert, convert_lora, tmp_path):
+    base, _ = make_qwen(quant="none", prefix="none", mtp="undeclared")
+    adapted = reported.trained_lora(reference(base), target_modules=["in_proj_qkv", "in_proj_z"])
+    adapted.save_pretrained(tmp_path / "adapter")
+    lora = convert_lora(tmp_path / "adapter", base=base, outtype=outtype).path
+    assert {kind for kind, *_ in tensor_bytes(lora).values()} == {outtype.upper()}
+    assert mean_kl(convert(base).path, adapted.eval(), lora=lora) <= (1e-4 if outtype == "f16" else 0.02)
+
+
+def test_a_new_template_or_stop_token_gets_a_warning(adapt, convert, convert_lora):
+    base, adapter = adapt()
+    reported.write_small_tokenizer(adapter)
+    assert not convert_lora(adapter, base=base).warnings
+    (adapter / "generation_config.json").write_text('{"eos_token_id": [2, 0]}')
+    assert re.search(r"has a stop token \(<\|endoftext.*--merge-lora", convert_lora(adapter, base=base).warnings[0])
+    (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    assert "chat template and a stop token" in convert_lora(adapter, base=base).warnings[0]
+    merged = convert(base, merge_lora=adapter).path
+    assert metadata(merged)["tokenizer.chat_template"].endswith("!") and 0 in runtime_stops(merged)
+
+
+def test_an_alora_is_proven_as_switched_on_and_is_never_merged(adapt, convert, convert_lora):
+    base, adapter = adapt(alora_invocation_tokens=[7, 8])
+    plain, lora = convert(base).path, convert_lora(adapter, base=base).path
+    assert metadata(lora)["adapter.alora.invocation_tokens"] == [7, 8]
+    assert portkit.verify(plain, source=base, lora=lora, adapter=adapter, strict=True).passed
+    with pytest.raises(portkit.InputError, match=r"aLoRA.*convert-lora"):
+        convert(base, merge_lora=adapter)
+    edit_json(adapter / "adapter_config.json", alora_invocation_tokens=[7, 9])
+    assert failed(portkit.verify(plain, source=base, lora=lora, adapter=adapter)) == {"adapter"}

@@ -1,10 +1,12 @@
 """Quantized checkpoints that are made from known weights, so that the right values come from no decoder."""
 
+import copy
+
 import pytest
 import torch
 
 import portkit
-from tests.inputs import reported
+from tests.inputs import families, reported
 from tests.support import edit_json, edit_weights, failed, mean_kl, slow
 
 
@@ -47,11 +49,8 @@ def test_a_gptq_zero_point_of_0(bits, form, convert, tmp_path):
 
 def test_fp8_blocks_that_do_not_divide_the_width(convert, tmp_path):
     def encode(weight):
-        scale = torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
-        scale *= 1 + torch.rand_like(scale)
-        spread = torch.kron(scale, torch.ones(128, 128))[: len(weight), : weight.shape[1]]
-        levels = (weight / spread).to(torch.float8_e4m3fn)
-        return dict(weight=levels, weight_scale=scale), levels.float() * spread
+        levels, scale, plain = fp8(weight, 128, 128)
+        return dict(weight=levels, weight_scale=scale), plain
 
     torch.manual_seed(0)
     weights = dict(num_bits=8, type="float", strategy="block", block_structure=[128, 128], symmetric=True)
@@ -62,3 +61,54 @@ def test_fp8_blocks_that_do_not_divide_the_width(convert, tmp_path):
     assert mean_kl(convert(folder, verify=True).path, model) <= 1e-4
     (adapted := reported.trained_lora(model)).save_pretrained(tmp_path / "adapter")
     assert mean_kl(convert(folder, merge_lora=tmp_path / "adapter").path, adapted.eval()) <= 1e-4
+
+
+def fp8(weight, *block):
+    """Its levels, a scale for each block of the last two axes, and the values that they stand for."""
+    scale = torch.nn.functional.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0] / 448
+    scale *= 1 + torch.rand_like(scale)
+    spread = scale.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+    spread = spread[..., : weight.shape[-2], : weight.shape[-1]]
+    levels = (weight / spread).to(torch.float8_e4m3fn)
+    return levels, scale, levels.float() * spread
+
+
+@pytest.mark.parametrize(
+    ("method", "block", "part", "extra"),
+    [
+        ("fp8", (999, 999), "weight_scale", "input_scale"),
+        slow("fp8", (999, 999), "weight_scale_inv", "activation_scale"),
+        slow("fp8", (48, 48), "weight_scale_inv", None),
+        slow("fbgemm_fp8", (1, 999), "weight_scale", "input_scale_ub"),
+        slow("quark", (999, 999), "weight_scale", "input_scale"),
+        slow("modelopt", (1, 999), "weight_scale", "input_scale"),
+    ],
+)
+def test_fp8_under_each_spelling(method, block, part, extra, convert, tmp_path):
+    def encode(weight):
+        levels, scale, plain = fp8(weight, *block)
+        return {"weight": levels, part: scale.squeeze() if scale.numel() == 1 else scale} | more, plain
+
+    torch.manual_seed(0)
+    more = {extra: torch.tensor(0.1)} if extra else {}
+    config = dict(quant_method=method, weight_block_size=list(block) if block[0] == 48 else None)
+    folder = quantized(tmp_path / "model", model := reported.tiny().eval(), lambda w: copy.deepcopy(encode(w)), config)
+    result = convert(folder, verify=True)
+    assert result.report.complete and mean_kl(result.path, model) <= 1e-4
+    assert convert(folder, outtype="auto", verify=True).report.complete
+
+
+def test_fused_fp8_experts_are_proven(convert, tmp_path):
+    model = families.build(folder := tmp_path / "model", "qwen3_moe", norm_topk_prob=True)
+    tensors = dict(model.state_dict())
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name], tensors[f"{name}_scale_inv"], model.get_parameter(name).data = fp8(tensors[name], 32, 32)
+    reported.write_weights(folder, tensors)
+    edit_json(folder / "config.json", quantization_config=dict(quant_method="fp8", weight_block_size=[32, 32]))
+    result = convert(folder, verify=True)
+    assert result.report.complete and mean_kl(result.path, model) <= 1e-4
+    edit_weights(
+        folder / "model.safetensors", lambda ts: {n: t for n, t in ts.items() if "0.mlp.experts.down_proj_" not in n}
+    )
+    with pytest.raises(portkit.InputError, match=r"experts\.down_proj is an FP8 weight without its scale"):
+        convert(folder)

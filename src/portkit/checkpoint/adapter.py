@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from portkit.checkpoint import Adapter
+from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint.model import EMBEDDINGS, OTHER_TOWERS
 from portkit.errors import some
 from portkit.findings import Findings
 
@@ -26,8 +27,15 @@ FEATURES = {
     "layer_replication": "replicated layers (layer_replication)",
 }
 # The other initialisations (PiSSA and its kin) take something out of the base's weights.
-PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
-INITIALISATIONS = {"pissa": "PiSSA", "olora": "OLoRA", "corda": "CorDA", "loftq": "LoftQ"}
+PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
+INITIALISATIONS = {
+    "pissa": "PiSSA",
+    "olora": "OLoRA",
+    "corda": "CorDA",
+    "loftq": "LoftQ",
+    "astra": "Astra",
+    "lora": "LoRA-GA",
+}
 
 
 def pairs(adapter: Adapter) -> dict[str, dict[str, str]]:
@@ -41,6 +49,31 @@ def pairs(adapter: Adapter) -> dict[str, dict[str, str]]:
 def pattern_value(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
     """A module's entry in rank_pattern or alpha_pattern: as in peft, the first whose expression ends its name."""
     return next((value for key, value in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", module)), default)
+
+
+def is_activated(adapter: Adapter) -> bool:
+    """An aLoRA applies only from its invocation on."""
+    return bool(adapter.config.get("alora_invocation_tokens") or adapter.config.get("invocation_string"))
+
+
+def is_plain(adapter: Adapter) -> bool:
+    """Whether it is nothing but pairs that add to the base's weights."""
+    check_adapter(adapter, findings := Findings())
+    return not findings.problems
+
+
+def vocabulary_rows(tuned: Checkpoint, adapter: Adapter) -> int | None:
+    """How many tokens the fine-tune has, if the adapter shows it. `tuned` is the base with the adapter's tokenizer."""
+    for name, info in adapter.tensors.items():
+        plain = re.sub(r"\.(base_layer|modules_to_save|token_adapter)", "", name)
+        if EMBEDDINGS.search(plain) and not OTHER_TOWERS.search(plain) and len(info.shape) == 2:
+            return info.shape[0]
+    stated = adapter.config.get("trainable_token_indices") or adapter.config.get("token_indices") or []
+    lists = (each for each in (stated.values() if isinstance(stated, dict) else [stated]) if isinstance(each, list))
+    trained = [index for each in lists for index in each if type(index) is int]
+    if not trained or max(trained) < tuned.settings.get("vocab_size", 0):
+        return None
+    return 1 + max(trained + [token["id"] for token in (tuned.vocabulary.added if tuned.vocabulary else ())])
 
 
 def check_adapter(adapter: Adapter, findings: Findings) -> None:
@@ -59,6 +92,11 @@ def check_adapter(adapter: Adapter, findings: Findings) -> None:
                 re.compile(expression), float(value)
         except (re.error, AttributeError, TypeError, ValueError):
             findings.refuse(f"adapter_config.json: {key} must map regular expressions to numbers. Mend it.")
+    if config.get("invocation_string") and not config.get("alora_invocation_tokens"):
+        findings.refuse(
+            "This aLoRA has only an invocation_string, which peft doesn't read. Add its token ids to "
+            "adapter_config.json, as alora_invocation_tokens."
+        )
     if (start := config.get("init_lora_weights", True)) not in (*PLAIN_INITIALISATIONS, None):
         name = INITIALISATIONS.get(str(start).split("_")[0].lower(), start)
         features.append(f"{name} (init_lora_weights = {start}), which belongs on a changed base")

@@ -1,8 +1,10 @@
 """Reads the names and shapes in a weight file, and notices broken downloads."""
 
 import math
+import re
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ BITS = {
     "I8": 8, "U8": 8, "BOOL": 8, "F8_E4M3": 8, "F8_E5M2": 8, "F8_E8M0": 8, "F4": 4,
 }  # fmt: skip
 ONES = {"F32": b"\x00\x00\x80\x3f", "BF16": b"\x80\x3f", "F16": b"\x00\x3c"}
+NOTES, MAX_NOTE = re.compile(r"\.(quant_state\.\w+|weight_shape|weight_format)$"), 1024
 AGAIN = "Download it again."
 
 
@@ -28,7 +31,7 @@ def read_tensors(path: Path, name: str) -> list[TensorInfo]:
     if length == 0:
         raise InputError(f"{name} is empty. {AGAIN}")
     if name.endswith(".safetensors"):
-        return _read_safetensors(path, name, length)
+        return [_with_note(info) if has_note(info) else info for info in _read_safetensors(path, name, length)]
     with path.open("rb") as file:
         start = file.read(2)
     if start == b"PK" and not zipfile.is_zipfile(path):
@@ -37,6 +40,16 @@ def read_tensors(path: Path, name: str) -> list[TensorInfo]:
         raise InputError(f"{name} is not a PyTorch weight file. {AGAIN}")
     tensors: list[TensorInfo] = worker.run("portkit.checkpoint.tensors:list_pickled", path, name)
     return tensors
+
+
+def has_note(info: TensorInfo) -> bool:
+    return info.dtype[0] in "IU" and info.count <= MAX_NOTE and bool(NOTES.search(info.key))
+
+
+def _with_note(info: TensorInfo) -> TensorInfo:
+    with info.file.open("rb") as file:
+        file.seek(info.offset or 0)
+        return replace(info, note=file.read(info.count * BITS[info.dtype] // 8))
 
 
 def _read_safetensors(path: Path, name: str, length: int) -> list[TensorInfo]:
@@ -58,7 +71,7 @@ def _read_safetensors(path: Path, name: str, length: int) -> list[TensorInfo]:
         header = parse_object(raw.decode(), f"The header of {name}")
     except UnicodeDecodeError as error:
         raise InputError(f"The header of {name} is not text. {AGAIN}") from error
-    header.pop("__metadata__", None)
+    by_mlx = isinstance(about := header.pop("__metadata__", None), dict) and about.get("format") == "mlx"
     start, end, tensors = 8 + header_length, 0, []
     shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # shared, since a mixture has tens of thousands of tensors
     spans = {key: _span(key, entry, name) for key, entry in header.items()}
@@ -66,11 +79,8 @@ def _read_safetensors(path: Path, name: str, length: int) -> list[TensorInfo]:
         if spans[key][0] < end:
             raise InputError(f"{name} is damaged: {key} overlaps another tensor. {AGAIN}")
         shape = tuple(header[key]["shape"])
-        tensors.append(
-            TensorInfo(
-                key, path, sys.intern(header[key]["dtype"]), shapes.setdefault(shape, shape), start + spans[key][0]
-            )
-        )
+        dtype, shape = sys.intern(header[key]["dtype"]), shapes.setdefault(shape, shape)
+        tensors.append(TensorInfo(key, path, dtype, shape, start + spans[key][0], by_mlx=by_mlx))
         end = spans[key][1]
     if length < start + end:
         raise InputError(
@@ -96,19 +106,30 @@ def _span(key: str, entry: Any, name: str) -> tuple[int, int]:
 
 
 def hollow_copy(source: Source, name: str, folder: Path) -> Path:
-    """A sparse stand-in for a file on the hub: its real header, zeros for weights, and ones for scales."""
+    """A sparse stand-in for a file on the hub: its real header and notes, zeros for weights, and ones for scales."""
     assert source.repo and source.revision
-    start, length = hub.read_start(source.repo, source.revision, name, 2**16)
+    start, length = hub.read_range(source.repo, source.revision, name, 0, 2**16)
     needed = 8 + int.from_bytes(start[:8], "little")
     if len(start) < needed <= min(length, MAX_HEADER_BYTES):
-        start, _ = hub.read_start(source.repo, source.revision, name, needed)
+        start, _ = hub.read_range(source.repo, source.revision, name, 0, needed)
     path = folder / name.replace("/", "--")
     with path.open("wb") as file:
         file.write(start[:needed])
         file.truncate(length)
         file.flush()
-        for tensor in read_tensors(path, name):
+        tensors, notes = {tensor.key: tensor for tensor in read_tensors(path, name)}, dict[object, bytes]()
+        for key, tensor in tensors.items():
             if tensor.count == 1 and tensor.dtype in ONES and tensor.offset:
                 file.seek(tensor.offset)
                 file.write(ONES[tensor.dtype])
+            elif tensor.note and tensor.offset:  # one request serves every layer's weight of that name and size
+                weight = tensors.get(stem := NOTES.sub("", key)) or tensors.get(f"{stem}.weight_packed")
+                if (alike := (re.sub(r"\.\d+\.", ".", key), weight and weight.shape)) not in notes or len(
+                    notes[alike]
+                ) > len(tensor.note):
+                    notes[alike] = hub.read_range(source.repo, source.revision, name, tensor.offset, len(tensor.note))[
+                        0
+                    ]
+                file.seek(tensor.offset)
+                file.write(notes[alike].ljust(len(tensor.note)))
     return path

@@ -101,14 +101,14 @@ def cached(repo: str, commit: str, name: str) -> Path | None:
     return Path(found) if isinstance(found, str) else None
 
 
-def read_start(repo: str, commit: str, name: str, count: int) -> tuple[bytes, int]:
-    """The first bytes of a file, and its whole size."""
+def read_range(repo: str, commit: str, name: str, start: int, count: int) -> tuple[bytes, int]:
+    """Some bytes of a file, and its whole size."""
     from huggingface_hub import hf_hub_url, utils
 
     with explained(repo, commit):
-        headers = utils.build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}  # type: ignore[attr-defined]
+        headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}  # type: ignore[attr-defined]
         session = utils.get_session()  # type: ignore[attr-defined]
         response = session.get(hf_hub_url(repo, name, revision=commit), headers=headers, timeout=60)
         utils.hf_raise_for_status(response)  # type: ignore[attr-defined]
         total = response.headers.get("Content-Range", "").rpartition("/")[2]
-        return response.content[:count], int(total or len(response.content))
+        return response.content[0 if total else start :][:count], int(total or len(response.content))

@@ -1,11 +1,12 @@
 """What is known about a checkpoint from its small files and its tensor headers."""
 
+import json
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from portkit.checkpoint.sentence import Sentence, read_sentence
 from portkit.checkpoint.source import Source
@@ -22,13 +23,26 @@ def text_level(config: dict[str, Any]) -> dict[str, Any]:
     return next((config[key] for key in TEXT_CONFIGS if isinstance(config.get(key), dict)), config)
 
 
+class Read(Protocol):
+    def __call__(self, info: "TensorInfo", rows: slice = ..., columns: slice = ...) -> Any:
+        """A numpy matrix, with floats as float32. The rows run over all axes but the last; a vector is one column."""
+
+
+class Recipe(Protocol):
+    def rows(self, read: Read, start: int, stop: int) -> Any:
+        """These rows of a tensor that no file holds, as `read` would give them."""
+
+
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
     key: str  # its name in the file
     file: Path
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
-    offset: int | None = None  # None in a .bin file
+    offset: int | None = None  # None in a .bin file, and with a recipe
+    recipe: Recipe | None = None
+    note: bytes = b""  # the content of a tiny tensor that describes another
+    by_mlx: bool = False
 
     @property
     def count(self) -> int:
@@ -61,6 +75,10 @@ class Checkpoint:
     unrecognised: str | None = None  # why this is no transformers checkpoint; upstream may still know its layout
     adapter: Adapter | None = None  # set when an adapter for this base is being converted
     vocabulary: Vocabulary | None = None
+    derived: bool = False  # `tensors` are a view of the files' own: decoded, merged or rearranged
+
+    def with_config(self, config: dict[str, Any]) -> "Checkpoint":
+        return replace(self, config=config, texts=self.texts | {"config.json": json.dumps(config)})
 
     @cached_property
     def settings(self) -> dict[str, Any]:

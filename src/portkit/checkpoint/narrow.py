@@ -35,10 +35,6 @@ def _change(settings: dict[str, Any], chosen: Callable[[str], object], change: C
     settings.update({key: changed(value) for key, value in settings.items() if chosen(key)})
 
 
-def as_floats(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key not in ("quantization_config", "quantization")}
-
-
 def miniatures(config: dict[str, Any], checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Any]]:
     """The config to try, and the same with all its experts. A small checkpoint is its own miniature."""
     if 0 < sum(tensor.count for tensor in checkpoint.tensors.values()) <= SMALL:

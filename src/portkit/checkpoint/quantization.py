@@ -1,63 +1,55 @@
-"""Recognises quantized weights by their tensors, whatever the config says."""
+"""Finds a checkpoint's quantized weights by their tensors, and gives a view of it in which they are floats."""
 
 import json
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
-from portkit.checkpoint.model import Checkpoint, TensorInfo
+from portkit.checkpoint.model import TEXT_CONFIGS, Checkpoint, TensorInfo
+from portkit.checkpoint.schemes import FLOATS, RUN_TIME, Quantized, table
 
-SCALES = (
-    "weight_scale", "weight_scale_2", "weight_global_scale", "weight_scale_inv", "input_scale", "input_global_scale",
-    "activation_scale", "k_scale", "v_scale",
-)  # fmt: skip
-OTHER_PARTS = ("qweight", "qzeros", "scales", "g_idx", "weight_packed", "weight_shape", "weight_zero_point")
-
-
-@dataclass(frozen=True)
-class Quantized:
-    """One quantized linear layer."""
-
-    scheme: str  # NVFP4, FP8, GPTQ or other
-    weight: TensorInfo
-    parts: dict[str, TensorInfo]  # every tensor of the module, by the last part of its name
-
-    @property
-    def shape(self) -> tuple[int, ...] | None:
-        """The shape that it decodes to, where the headers tell."""
-        if self.scheme == "NVFP4":
-            return self.weight.shape[0], 2 * self.weight.shape[1]
-        if self.scheme == "GPTQ" and "g_idx" in self.parts:
-            return self.weight.shape[-1], self.parts["g_idx"].count
-        return self.weight.shape if self.scheme == "FP8" else None
+SCALES = ("weight_scale", "weight_scale_2", "weight_global_scale", "weight_scale_inv")
+SIDECAR = "hf_quant_config.json"
+CONFIG_KEYS = ("quantization_config", "quantization")  # the second is MLX's
+# A stack of experts is a parameter and no module, so its parts' names begin with its own.
+STACK = re.compile(r"(.*\.experts\.\w*?proj)(\.[a-z].*|_scale(?:_inv)?|_activation_scale|)")
+UNKNOWN_METHODS = ("aqlm", "eetq", "exl2", "exl3", "higgs", "hqq", "quanto", "spqr", "torchao", "vptq")
+AS_IF_FLOAT = (None, "bitsandbytes", "awq", *UNKNOWN_METHODS)  # upstream only ever sees these as floats
 
 
 def quantization_config(checkpoint: Checkpoint) -> dict[str, Any]:
     inline = checkpoint.settings.get("quantization_config") or {}
-    sidecar = json.loads(checkpoint.texts.get("hf_quant_config.json", "{}")).get("quantization")
-    return {"quant_method": "modelopt", **sidecar, **inline} if isinstance(sidecar, dict) else dict(inline)
+    sidecar = json.loads(checkpoint.texts.get(SIDECAR, "{}")).get("quantization")
+    if isinstance(sidecar, dict):
+        return {"quant_method": "modelopt", **sidecar, **inline}
+    own = checkpoint.config.get("quantization")
+    return dict(own if isinstance(own, dict) and "bits" in own else inline)
+
+
+def _place(name: str) -> tuple[str, str]:
+    """The name of the weight that a tensor may be a part of, and which part."""
+    if ".experts." in name and (match := STACK.fullmatch(name)) and not match[2].startswith((".weight", ".bias")):
+        return match[1], f"weight{match[2]}"
+    module, weight, rest = name.partition(".weight.")
+    module, _, part = (module, "", weight[1:] + rest) if weight else name.rpartition(".")
+    return f"{module}.weight", part
 
 
 def quantized_modules(checkpoint: Checkpoint) -> dict[str, Quantized]:
-    modules: dict[str, dict[str, TensorInfo]] = {}
-    for name, tensor in checkpoint.tensors.items():
-        module, _, part = name.rpartition(".")
-        modules.setdefault(module, {})[part] = tensor
-    config = quantization_config(checkpoint)
-    declared = "nvfp4" in json.dumps(config).lower()
-    found = {}
-    for module, parts in modules.items():
-        weight = parts.get("weight") or parts.get("weight_packed") or parts.get("qweight")
-        if weight is None or len(weight.shape) < 2 or weight.dtype in ("F64", "F32", "F16", "BF16"):
-            continue
-        block_scale = parts["weight_scale"].dtype if "weight_scale" in parts else None
-        nvfp4 = block_scale == "F8_E4M3" or declared or {"weight_scale_2", "weight_global_scale"} & set(parts)
-        if weight.dtype == "U8" and len(weight.shape) == 2 and nvfp4:
-            scheme = "NVFP4"
-        elif weight.dtype.startswith("F8"):
-            scheme = "FP8"
-        else:
-            scheme = "GPTQ" if "qweight" in parts and config.get("quant_method") == "gptq" else "other"
-        found[module] = Quantized(scheme, weight, parts)
+    if all(info.dtype in FLOATS for info in checkpoint.tensors.values()):
+        return {}
+    weights: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+    for name, info in checkpoint.tensors.items():
+        weight, part = _place(name)
+        weights[weight][part] = info
+    config, found = quantization_config(checkpoint), {}
+    for name, parts in weights.items():
+        stored = parts.get("weight_packed") or parts.get("qweight") or parts.get("weight")
+        if stored and len(stored.shape) >= 2 and (stored.dtype not in FLOATS or "weight.absmax" in parts):
+            readings = (scheme(name, parts, config) for scheme in table())
+            unknown = Quantized(name, parts, config)
+            found[name.removesuffix(".weight")] = next((each for each in readings if each.is_claimed()), unknown)
     return found
 
 
@@ -65,17 +57,71 @@ def has_nvfp4(checkpoint: Checkpoint) -> bool:
     return any(module.scheme == "NVFP4" for module in quantized_modules(checkpoint).values())
 
 
+def _others(checkpoint: Checkpoint, modules: dict[str, Quantized]) -> dict[str, TensorInfo]:
+    """The tensors that quantizing has nothing to do with."""
+    taken = {info.key for module in modules.values() for part, info in module.parts.items() if part != "bias"}
+    return {
+        name: info
+        for name, info in checkpoint.tensors.items()
+        if info.key not in taken and (part := name.rpartition(".")[2]) not in SCALES and part not in RUN_TIME
+    }
+
+
 def decoded_shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...] | None]:
     """The tensors that the checkpoint would have as floats. None stands for a shape that the headers don't tell."""
     modules = quantized_modules(checkpoint)
-    shapes: dict[str, tuple[int, ...] | None] = {f"{name}.weight": module.shape for name, module in modules.items()}
-    for name, tensor in checkpoint.tensors.items():
-        module, _, part = name.rpartition(".")
-        if (stem := name.removesuffix("_blocks").removesuffix("_scales")) + "_blocks" in checkpoint.tensors:  # MXFP4
-            shapes[stem] = None
-        elif part == "bias" if module in modules else part not in SCALES:
-            shapes[name] = tensor.shape
+    shapes = {module.name: module.shape for module in modules.values()}
+    for name, info in _others(checkpoint, modules).items():
+        stem = name.removesuffix("_blocks").removesuffix("_scales")
+        shapes |= {stem: None} if f"{stem}_blocks" in checkpoint.tensors else {name: info.shape}  # MXFP4
     return shapes
+
+
+def can_decode(checkpoint: Checkpoint) -> bool:
+    return None not in decoded_shapes(checkpoint).values()
+
+
+def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: without_quantization(value) if key in TEXT_CONFIGS and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in CONFIG_KEYS
+    }
+
+
+def decoded(checkpoint: Checkpoint) -> Checkpoint:
+    """The same model in floats, which are computed when they are read. A weight that can't be decoded stays."""
+    modules = {name: module for name, module in quantized_modules(checkpoint).items() if module.shape}
+    if not modules:
+        return checkpoint
+    floats = {
+        each.name: TensorInfo(each.name, each.weight.file, each.dtype, each.shape or (), recipe=each)
+        for each in modules.values()
+    }
+    files = {name: path for name, path in checkpoint.files.items() if name != SIDECAR}
+    texts = {name: text for name, text in checkpoint.texts.items() if name != SIDECAR}
+    plain = replace(checkpoint, tensors=_others(checkpoint, modules) | floats, files=files, texts=texts, derived=True)
+    return plain.with_config(without_quantization(checkpoint.config))
+
+
+def stays_quantized(checkpoint: Checkpoint) -> bool:
+    """Whether upstream takes it for quantized, and so keeps some projections apart. It goes by the config alone."""
+    return quantization_config(checkpoint).get("quant_method") not in AS_IF_FLOAT
+
+
+def for_upstream(checkpoint: Checkpoint, keeps_fp8: bool) -> Checkpoint:
+    """As it is where upstream reads every weight, and else decoded."""
+    if all(module.upstream_reads(keeps_fp8) for module in quantized_modules(checkpoint).values()):
+        return checkpoint
+    plain, mark = decoded(checkpoint), {"quantization_config": {"quant_method": None}}
+    return plain.with_config(plain.config | mark) if plain.derived and stays_quantized(checkpoint) else plain
+
+
+def schemes_of(checkpoint: Checkpoint) -> set[str]:
+    """Also of the weights that a view decodes."""
+    recipes = (getattr(info.recipe, "whole", info).recipe for info in checkpoint.tensors.values() if info.recipe)
+    modules = (*quantized_modules(checkpoint).values(), *(each for each in recipes if isinstance(each, Quantized)))
+    return {module.scheme for module in modules}
 
 
 def lossless_type(checkpoint: Checkpoint) -> str:

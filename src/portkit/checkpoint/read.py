@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from portkit.checkpoint import hub
+from portkit.checkpoint import hub, mlx
 from portkit.checkpoint.headers import MAX_TENSORS, hollow_copy, read_tensors
 from portkit.checkpoint.model import Adapter, Checkpoint, TensorInfo
-from portkit.checkpoint.small_files import is_extra, is_small, is_tokenizer_file, read_small_files
+from portkit.checkpoint.small_files import GENERATION, is_extra, is_small, is_tokenizer_file, read_small_files
 from portkit.checkpoint.source import Source
 from portkit.checkpoint.weights import ADAPTER_WEIGHTS, LEFTOVERS, WEIGHT_SUFFIXES, NoWeights, choose_weights
 from portkit.errors import InputError, some
 from portkit.findings import Findings
 from portkit.tokenization.vocabulary import read_vocabulary
 
-# What torch.compile, distributed training, activation checkpointing and PEFT put into names.
+# What torch.compile, distributed training, activation checkpointing, PEFT and TRL put into names.
 WRAPPERS = re.compile(
-    r"^(_orig_mod\.|module\.|_forward_module\.|base_model\.model\.)+"
+    r"^(_orig_mod\.|module\.|_forward_module\.|base_model\.model\.|pretrained_model\.)+"
     r"|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
 
@@ -29,12 +29,12 @@ def read_settings(source: Source, findings: Findings, *, code: bool = False, con
     files, texts, documents = read_small_files(source, names, findings)
     checkpoint = Checkpoint(source, documents.get(config, {}), files=files, texts=texts)
     if config not in source.names:
-        if any(name in source.names for name in ADAPTER_WEIGHTS):
+        if any(name in source.names for name in (*ADAPTER_WEIGHTS, mlx.ADAPTER)):
             choose_weights(source)  # says what to do with an adapter
         inner = [name.removesuffix(f"/{config}") for name in source.names if name.endswith(f"/{config}")]
         cure = f"Did you mean its subfolder {some(inner)}?" if inner else "Download it, or give the folder that has it."
         if config == "config.json" and "params.json" in source.names:
-            cure = "It is in Mistral's own layout: add `-- --mistral-format`."
+            cure = "Its params.json is of Mistral's own layout, which also needs consolidated.safetensors."
         elif "port.toml" in source.names:
             cure = "A folder with weights in it is a port only when you also give --source."
         return replace(checkpoint, unrecognised=f"{source.label} has no {config}. {cure}")
@@ -109,9 +109,18 @@ def _wanted(checkpoint: Checkpoint, name: str, weights: list[str], headers_only:
     return is_extra(name) or (bool(checkpoint.unrecognised) and name.endswith((*WEIGHT_SUFFIXES, ".index.json")))
 
 
+def _require_gathered(found: list[TensorInfo], file: str) -> None:
+    empty = [info.key for info in found if info.shape == (0,) and re.search(r"weight$|_proj$|lora_embedding", info.key)]
+    if empty or not found:
+        raise InputError(
+            (f"In {file}, {some(empty, 2)} are empty" if empty else f"{file} is empty: it holds no tensors")
+            + ", as after a DeepSpeed ZeRO-3 or FSDP save that didn't gather the weights. Run the zero_to_fp32.py in "
+            "the trainer's checkpoint folder, or save again with stage3_gather_16bit_weights_on_model_save = true."
+        )
+
+
 def _add(tensors: dict[str, TensorInfo], found: list[TensorInfo], file: str, index: dict[str, str]) -> None:
-    if not found:
-        raise InputError(f"{file} holds no tensors. Save the model again, after gathering its weights.")
+    _require_gathered(found, file)
     for tensor in found:
         name = WRAPPERS.sub("", tensor.key)
         if name in tensors and index.get(tensor.key) != file:
@@ -123,28 +132,30 @@ def _add(tensors: dict[str, TensorInfo], found: list[TensorInfo], file: str, ind
 
 def read_adapter(source: Source, findings: Findings) -> Adapter:
     config = "adapter_config.json"
-    weights = next((name for name in ADAPTER_WEIGHTS if name in source.names), None)
+    weights = next((name for name in (*ADAPTER_WEIGHTS, mlx.ADAPTER) if name in source.names), None)
     if config not in source.names:
         if "config.json" in source.names and not weights:
             raise InputError(f"{source.label} holds a model, not an adapter. Convert it with `portkit convert`.")
         raise InputError(f"{source.label} has no {config}. Give the folder that PEFT's save_pretrained() wrote.")
     if not weights:
         raise InputError(f"{source.label} has no {' or '.join(ADAPTER_WEIGHTS)}. Download the adapter's weights.")
-    names = [name for name in source.names if name in (config, "README.md") or is_tokenizer_file(name)]
+    names = [name for name in source.names if name in (config, "README.md", GENERATION) or is_tokenizer_file(name)]
     files, texts, documents = read_small_files(source, names, findings)
     path = source.path(weights)
     tensors: dict[str, Any] = {}
     with findings.collecting():
         tensors = {tensor.key: tensor for tensor in read_tensors(path, weights)}
-        if not tensors:
-            raise InputError(f"{weights} holds no tensors. Save the adapter again, after gathering its weights.")
+        _require_gathered(list(tensors.values()), weights)
     findings.raise_problems()
+    if weights == mlx.ADAPTER:
+        documents[config], tensors = mlx.as_peft(documents[config], tensors)
+        texts[config] = json.dumps(documents[config])
     return Adapter(source, documents[config], tensors, path, files | {weights: path}, texts)
 
 
 def with_adapters_tokenizer(base: Checkpoint, adapter: Adapter) -> Checkpoint:
-    """A tokenizer saved with an adapter is the fine-tune's own, with its added tokens and its chat template."""
-    theirs = {name: path for name, path in adapter.files.items() if is_tokenizer_file(name)}
+    """A tokenizer saved with an adapter is the fine-tune's own, with its added tokens, stops and chat template."""
+    theirs = {name: path for name, path in adapter.files.items() if is_tokenizer_file(name) or name == GENERATION}
     if not theirs:
         return base
     whole = any(name in theirs for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))

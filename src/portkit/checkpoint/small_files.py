@@ -21,6 +21,7 @@ SETTINGS_FILES = (
     "config.json", "generation_config.json", "hf_quant_config.json", "preprocessor_config.json",
     "processor_config.json", "params.json", "adapter_config.json",
 )  # fmt: skip
+GENERATION = "generation_config.json"
 SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".yaml", "README.md", "tokenizer.jsonl")
 
 

@@ -7,10 +7,14 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from portkit import worker
 from portkit.checkpoint.model import Adapter, Checkpoint
+from portkit.checkpoint.small_files import GENERATION
+from portkit.checkpoint.weights import ADAPTER_WEIGHTS
 from portkit.system.files import link
 
 INDEX = "model.safetensors.index.json"
+STAND_IN = "model.safetensors"
 MAY_NAME_CODE = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
 
@@ -27,14 +31,22 @@ def stage(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool = False)
                 del document["_name_or_path"]
             texts[name] = json.dumps(document)
     staged = {path: _findable(name) for name, path in checkpoint.weights.items()}
-    if any(name.endswith(".safetensors") for name in staged.values()):  # a few converters insist on an index
+    if checkpoint.derived:
+        staged = {}
+        texts[INDEX] = json.dumps({"metadata": {}, "weight_map": dict.fromkeys(checkpoint.tensors, STAND_IN)})
+        texts[STAND_IN] = "\2" + "\0" * 7 + "{}"  # a header with no tensors
+    elif any(name.endswith(".safetensors") for name in staged.values()):  # a few converters insist on an index
         weight_map = {tensor.key: staged[tensor.file] for tensor in checkpoint.tensors.values()}
         texts[INDEX] = json.dumps({"metadata": {}, "weight_map": weight_map})
     return _fill(folder, checkpoint.files | {name: path for path, name in staged.items()}, texts)
 
 
 def stage_adapter(adapter: Adapter, folder: Path) -> Path:
-    return _fill(folder, adapter.files, adapter.texts)
+    _fill(folder, adapter.files, adapter.texts)
+    (folder / GENERATION).unlink(missing_ok=True)  # upstream would copy its sampling settings into the adapter
+    if any(info.recipe for info in adapter.tensors.values()):
+        worker.run("portkit.checkpoint.tensors:save", adapter.tensors, folder / ADAPTER_WEIGHTS[0])
+    return folder
 
 
 def _without_code(auto_map: object) -> dict[str, object]:

@@ -1,12 +1,12 @@
 """What the small files and the tensor headers alone show to be wrong. Nothing here loads torch."""
 
-import math
 import re
 import shlex
 from collections import defaultdict
 
 from portkit.checkpoint import Adapter, Checkpoint
-from portkit.checkpoint.quantization import SCALES, Quantized, quantization_config, quantized_modules
+from portkit.checkpoint.quantization import decoded
+from portkit.checkpoint.quantization_faults import check_quantization
 from portkit.checkpoint.sentence import SETTINGS
 from portkit.checkpoint.weights import ADAPTER_WEIGHTS
 from portkit.errors import some
@@ -14,7 +14,6 @@ from portkit.findings import Findings
 
 VOCABULARY_FILES = re.compile(r"tokenizer\.json|.*vocab.*|tekken\.json|.*\.(model|tiktoken|jsonl)")
 NO_VOCABULARY = "has no tokenizer.json or other vocabulary file. Download it, or save the tokenizer into that folder."
-NOT_CONVERTIBLE = ("aqlm", "awq", "bitsandbytes", "eetq", "exl2", "exl3", "hqq", "quanto", "torchao")
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.+)")
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 LAYER_COUNTS = (
@@ -117,70 +116,9 @@ def check_tensors(checkpoint: Checkpoint, findings: Findings) -> None:
     if not checkpoint.tensors:
         findings.not_run(unread(checkpoint), "quantization", "tokenizer")
         return
-    findings.ran("quantization")
-    _check_quantization(checkpoint, findings)
-    _check_experts(checkpoint, findings)
-    _check_vocabulary(checkpoint, findings)
-
-
-def _check_quantization(checkpoint: Checkpoint, findings: Findings) -> None:
-    modules, config = quantized_modules(checkpoint), quantization_config(checkpoint)
-    method = config.get("quant_method") or ("bitsandbytes" if config.get("load_in_8bit") else None)
-    if method in NOT_CONVERTIBLE:
-        example = f" ({next(iter(modules))})" if modules else ""
-        findings.refuse(
-            f"The weights{example} are quantized with {method}, which llama.cpp can't convert. "
-            "Convert the original checkpoint, or dequantize this one in transformers and save it."
-        )
-        return
-    scales = [name for name in checkpoint.tensors if name.endswith(tuple(f".{part}" for part in SCALES[:4]))]
-    if scales and not config and "params.json" not in checkpoint.files:
-        findings.refuse(
-            f"{scales[0]} is a quantization scale, but config.json has no quantization_config and there is no "
-            "hf_quant_config.json. Restore them from the quantizer's output.",
-            "quantization",
-        )
-        return
-    faults = defaultdict(list)
-    for name, module in modules.items():
-        if fault := _fault(module, config):
-            faults[fault].append(name)
-    for name in scales:
-        module_name = name.rpartition(".")[0]
-        if not any(f"{module_name}.{part}" in checkpoint.tensors for part in ("weight", "weight_packed")):
-            faults["has scales but no weight"].append(module_name)
-    for fault, names in faults.items():
-        more = f" (as do {len(names) - 1} more)" if len(names) > 1 else ""
-        findings.refuse(
-            f"{names[0]} {fault.format(names[0])}{more}. Download or quantize the checkpoint again, "
-            "or convert the original one.",
-            "quantization",
-        )
-
-
-def _fault(module: Quantized, config: dict[str, object]) -> str | None:
-    parts, method = module.parts, config.get("quant_method")
-    if module.scheme == "FP8" and config and not any("scale" in part and part not in SCALES[4:] for part in parts):
-        return "is an FP8 weight without its scale, {}.weight_scale"
-    if method not in ("modelopt", "modelopt_mixed", "compressed-tensors"):
-        return None
-    if "pre_quant_scale" in parts:
-        return "has {}.pre_quant_scale (AWQ or SmoothQuant), a scheme that llama.cpp can't convert"
-    if module.scheme == "other" and method != "compressed-tensors" and module.weight.dtype == "U8":
-        return f"is packed as {config.get('quant_algo')}, a scheme that llama.cpp can't convert"
-    if module.scheme == "other" and "weight_scale" not in parts and module.weight.key.endswith("_packed"):
-        return "is a packed weight without its scale, {}.weight_scale"
-    if module.scheme != "NVFP4":
-        return None
-    overall = "weight_global_scale" if "weight_packed" in parts else "weight_scale_2"
-    for part in ("weight_scale", overall):
-        if part not in parts:
-            return f"is an NVFP4 weight without its scale, {{}}.{part}"
-    rows, pairs = module.weight.shape
-    scale = parts["weight_scale"]
-    if scale.dtype != "F8_E4M3" or scale.shape != (rows, pairs / 8) or math.prod(parts[overall].shape) != 1:
-        return "is not NVFP4 as llama.cpp knows it: {}.weight_scale must hold one E4M3 scale for every 16 values"
-    return None
+    check_quantization(checkpoint, findings)
+    _check_experts(floats := decoded(checkpoint), findings)
+    _check_vocabulary(floats, findings)
 
 
 def _check_experts(checkpoint: Checkpoint, findings: Findings) -> None:

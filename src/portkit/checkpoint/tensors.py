@@ -2,23 +2,24 @@
 
 import pickle
 import zipfile
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 
-from portkit.checkpoint.headers import BITS
+from portkit.checkpoint.headers import BITS, has_note
 from portkit.checkpoint.model import TensorInfo
 from portkit.errors import InputError, first_line
 
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64,
-    "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
-    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.uint8,
+    "I32": torch.int32, "I16": torch.int16, "U32": torch.uint32, "I8": torch.int8, "U8": torch.uint8,
+    "BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.uint8,
 }  # fmt: skip
-FLOATS = ("F64", "F32", "F16", "BF16")
 PIECE = 2**22
 
 
@@ -40,21 +41,54 @@ def list_pickled(path: Path, name: str) -> list[TensorInfo]:
     names = {dtype: spelling for spelling, dtype in reversed(DTYPES.items())}
     if not isinstance(content, dict) or not all(getattr(value, "dtype", None) in names for value in content.values()):
         raise InputError(f"{name} is not a state dict of tensors. Save the model with save_pretrained().")
-    return [TensorInfo(key, path, names[value.dtype], tuple(value.shape)) for key, value in content.items()]
+    found = [TensorInfo(key, path, names[value.dtype], tuple(value.shape)) for key, value in content.items()]
+    return [replace(info, note=load(info).numpy().tobytes()) if has_note(info) else info for info in found]
+
+
+def read(info: TensorInfo, rows: slice = slice(None), columns: slice = slice(None)) -> Any:
+    """This is the `Read` that recipes get."""
+    width = _width(info)
+    start, stop, _ = rows.indices(info.count // width)
+    if info.offset is None or columns == slice(None):
+        part = load(info, start * width, stop * width).reshape(-1, width)[:, columns]
+    else:  # so that only those columns are copied
+        raw = np.memmap(info.file, mode="c", offset=info.offset, shape=info.count * BITS[info.dtype] // 8)
+        part = torch.from_numpy(raw).view(DTYPES[info.dtype]).reshape(-1, width)[rows, columns]
+    return (part.float() if part.is_floating_point() else part).contiguous().numpy()
+
+
+def _width(info: TensorInfo) -> int:
+    return info.shape[-1] if len(info.shape) > 1 else 1
+
+
+def _compute(info: TensorInfo, start: int, count: int) -> Any:
+    assert info.recipe
+    width = _width(info)
+    first, last, step = start // width, -(-(start + count) // width), max(1, PIECE // width)
+    rows = torch.empty(last - first, width, dtype=DTYPES[info.dtype])
+    for row in range(first, last, step):
+        rows[row - first :][:step] = torch.from_numpy(info.recipe.rows(read, row, min(row + step, last)))
+    return rows.reshape(-1)[start - first * width :][:count]
 
 
 def load(info: TensorInfo, start: int = 0, stop: int | None = None) -> Any:
     """The tensor in its stored type, or a flat part of it."""
     count = min(info.count, stop or info.count) - start
-    if info.offset is None:
-        flat = _unpickle(info.file)[info.key].detach().reshape(-1)[start : start + count]
-    elif count == 0:
+    if count == 0:
         flat = torch.empty(0, dtype=DTYPES[info.dtype])
+    elif info.recipe:
+        flat = _compute(info, start, count)
+    elif info.offset is None:
+        flat = _unpickle(info.file)[info.key].detach().reshape(-1).view(DTYPES[info.dtype])[start : start + count]
     else:
         width = BITS[info.dtype] // 8
         raw = np.fromfile(info.file, np.uint8, count * width, offset=info.offset + start * width)
         flat = torch.from_numpy(raw).view(DTYPES[info.dtype])
     return flat.reshape(info.shape) if stop is None else flat
+
+
+def save(tensors: dict[str, TensorInfo], path: Path) -> None:
+    save_file({name: load(info).clone() for name, info in tensors.items()}, path, {"format": "pt"})
 
 
 def pieces(info: TensorInfo) -> Any:

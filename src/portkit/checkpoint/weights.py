@@ -32,7 +32,7 @@ def choose_weights(source: Source, stated: object = None) -> tuple[list[str], di
             return _complete(source, sorted(set(weight_map.values())), f"{index} lists it"), weight_map
     if shards := _unindexed_shards(source):
         return shards, {}
-    if adapter := next((name for name in ADAPTER_WEIGHTS if name in source.names), None):
+    if adapter := next((name for name in (*ADAPTER_WEIGHTS, "adapters.safetensors") if name in source.names), None):
         raise InputError(
             f"{source.label} holds a LoRA adapter ({adapter}), not a model. Use `portkit convert-lora`, "
             "or merge it with `portkit convert BASE --merge-lora ADAPTER`."

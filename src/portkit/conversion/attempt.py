@@ -17,6 +17,7 @@ from portkit.findings import SKIPPABLE, Findings
 from portkit.gguf_file.model import Model
 from portkit.intake.options import Asked
 from portkit.reference import miniature
+from portkit.upstream import quirks
 from portkit.verification import reference
 from portkit.verification.agreement import Agreement, beyond_rounding, random_passage
 from portkit.verification.distance import distance
@@ -47,6 +48,40 @@ def attempt(checkpoint: Checkpoint, bench: Workbench, scratch: Path, seed: int) 
     near, *far = (beyond_rounding(found.mean_kl, run.passages) for found, run in zip(distances, runs, strict=True))
     graph, outputs = model.header.metadata["general.architecture"], (each.reference_perplexity for each in distances)
     return Agreement(near, max(far, default=0), window, str(graph), tuple(outputs))
+
+
+def adapted(checkpoint: Checkpoint, bench: Workbench, scratch: Path) -> dict[str, bool]:
+    """Every matrix gets a pair. The runtime adapts those whose pairs are in its graph, wherever it uses them."""
+    import gguf
+
+    try:
+        miniature.save(miniature.build(checkpoint, 0), checkpoint, scratch / "miniature")
+    except PortkitError as error:
+        raise NoVerdict(str(error)) from error
+    model = Model.read(_convert(bench, scratch))
+    writer = gguf.GGUFWriter(lora := scratch / "lora.gguf", model.header.metadata["general.architecture"])
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    shapes = {name: each.shape for name, (_, each) in model.tensors.items() if name.endswith(".weight")}
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) > 1}
+    if "output.weight" not in shapes:  # the graph would take the embeddings' pair for the head's too, and abort
+        matrices.pop("token_embd.weight", None)
+    for name, (*stack, rows, columns) in matrices.items():
+        a, b = ((rows, 1), (columns, 1)) if name.endswith("token_embd.weight") else ((1, columns), (rows, 1))
+        for half, shape in (("a", a), ("b", b)):
+            writer.add_tensor(f"{name}.lora_{half}", torch.zeros(*stack, *shape).numpy())
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    answer, _ = Probe(Trial(bench.runtime, lora=lora), scratch).ask(model.first, ["-c", "256"], runs=[], leaves=True)
+    if not (leaves := set(answer.get("leaves", ()))):
+        raise NotLoaded(f"Its miniature doesn't take an adapter in llama.cpp: {answer.get('error')}")
+    used = [(quirks.matrix_kind(name), f"{name}.lora_a" in leaves) for name in matrices if name in leaves]
+    return dict(sorted(used, reverse=True))  # so that one layer that ignores it counts
 
 
 def _convert(bench: Workbench, scratch: Path) -> Path:

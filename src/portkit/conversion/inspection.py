@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from portkit.checkpoint import Checkpoint, kind
-from portkit.checkpoint.quantization import decoded_shapes, quantization_config, quantized_modules
+from portkit.checkpoint.quantization import decoded_shapes, quantization_config, schemes_of
 from portkit.checkpoint.static import unread
 from portkit.conversion import projector
 from portkit.conversion.guards import try_miniature
@@ -16,7 +16,7 @@ from portkit.conversion.write import make_job, needs_atlas, run_upstream
 from portkit.errors import ConversionError
 from portkit.events import SILENT, Reporter
 from portkit.findings import Findings, Verdict
-from portkit.intake.options import Asked, Options, PathLike
+from portkit.intake.options import Options, PathLike
 from portkit.intake.targets import read_target, resolve
 from portkit.patching.registry import all_patches, select
 from portkit.system.workspace import workspace
@@ -77,8 +77,7 @@ def inspect(
     """Say what a checkpoint is, what is wrong with it and which patches it gets. No weights are downloaded."""
     resolved, commit = resolve(target, source, revision), full_commit(upstream)
     options = Options(skip_checks=tuple(skip_checks), pre_tokenizer=pre_tokenizer, trust_remote_code=trust_remote_code)
-    options = replace(resolved.with_defaults(options), outtype="q8_0", upstream_args=("--dry-run",))
-    options = replace(options, asked=Asked(frozenset(["dry_run"])))
+    options = replace(resolved.with_defaults(options), outtype="q8_0").asking("dry_run")
     backend, offloaded = Backend(ensure(pin(), reporter), device) if device else None, None
     findings, patches = Findings(options.skip_checks), all_patches(options.wrapper)
     checkpoint, fired, plan = Checkpoint(resolved.source, {}), tuple[str, ...](), tuple[PlannedFile, ...]()
@@ -112,7 +111,7 @@ def inspect(
     dtypes: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
         dtypes[tensor.dtype] += tensor.count
-    schemes = sorted({module.scheme for module in quantized_modules(checkpoint).values()} - {"other"})
+    schemes = sorted(schemes_of(checkpoint) - {"other"})
     method = quantization_config(checkpoint).get("quant_method")
     return Inspection(
         resolved.source.label,

@@ -1,4 +1,4 @@
-"""The stage for `--merge-lora`: a temporary checkpoint that holds base plus adapter."""
+"""The stage for `--merge-lora`. Plain pairs are added as the weights are read; peft does the rest."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,10 +7,14 @@ from pathlib import Path
 
 from portkit import worker
 from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint.adapter import is_activated, is_plain
+from portkit.checkpoint.merging import with_pairs
+from portkit.checkpoint.quantization import can_decode, decoded
 from portkit.checkpoint.read import read_settings, with_adapters_tokenizer, with_weights
 from portkit.checkpoint.source import open_source
 from portkit.checkpoint.stage import stage
 from portkit.checkpoint.static import check_tensors
+from portkit.errors import InputError
 from portkit.findings import Findings
 from portkit.intake.options import Options
 from portkit.system.machine import require_disk
@@ -23,13 +27,26 @@ REWRITTEN = ("config.json", "hf_quant_config.json")
 def merged(
     base: Checkpoint, adapter: Adapter, options: Options, findings: Findings, tree: Path, parent: Path
 ) -> Iterator[Checkpoint]:
-    """`parent` is the folder for it. The system's temporary one is often small."""
-    require_disk(parent, 4 * sum(tensor.count for tensor in base.tensors.values()))
+    """`parent` is the folder for what peft saves. The system's temporary one is often small."""
+    if is_activated(adapter):
+        raise InputError(
+            "This aLoRA applies only after its invocation, and a merge would apply it everywhere. "
+            "Convert it with `portkit convert-lora`; llama-server then switches it on at the right token."
+        )
     base, exact, trust = with_adapters_tokenizer(base, adapter), options.outtype == "f32", options.trust_remote_code
+    floats = decoded(base)
+    if is_plain(adapter) and (not floats.derived or can_decode(base)):
+        findings.reporter.step("Matching the adapter's pairs with the base's weights")
+        if pairs := worker.run("portkit.reference.pairing:plan", floats, adapter, tree=tree):
+            check_tensors(checkpoint := with_pairs(floats, pairs), findings)
+            findings.raise_problems()
+            yield checkpoint
+            return
+    require_disk(parent, 4 * sum(tensor.count for tensor in floats.tensors.values()))
     with workspace(parent) as scratch:
         kept = {name: path for name, path in base.files.items() if name not in REWRITTEN}
         texts = {name: base.texts[name] for name in kept if name in base.texts}
-        folder = stage(replace(base, weights={}, files=kept, texts=texts), scratch / "merged", trust)
+        folder = stage(replace(base, weights={}, files=kept, texts=texts, derived=False), scratch / "merged", trust)
         findings.reporter.step("Merging the adapter with peft")
         job = ("portkit.reference.merging:merge", base, adapter, folder, trust, exact)
         worker.run(*job, tree=tree, trust=trust, listen=lambda _, text: findings.warn(text))

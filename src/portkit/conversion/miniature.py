@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from portkit.checkpoint import narrow
+from portkit.checkpoint.quantization import without_quantization
 from portkit.conversion.workbench import NoVerdict, Workbench
 from portkit.findings import FAILED, LIMITED, NOT_RUN, PASSED, Verdict
 from portkit.system.machine import cache_dir, library_versions
@@ -25,7 +26,7 @@ COVERED = "The atlas has tried each of its settings on a miniature, and llama.cp
 
 def verdict(bench: Workbench) -> Verdict:
     """It is remembered for as long as the config, the patches and the libraries stay the same."""
-    memo = cache_dir("miniatures") / _key(bench)
+    memo = cache_dir("miniatures") / key(bench)
     with suppress(OSError, ValueError, TypeError):
         return Verdict(**json.loads(memo.read_text()))
     try:
@@ -37,7 +38,7 @@ def verdict(bench: Workbench) -> Verdict:
     return found
 
 
-def _key(bench: Workbench) -> str:
+def key(bench: Workbench) -> str:
     options, package = bench.options, Path(__file__).parents[1]
     code = [path for pattern in CODE for path in sorted(package.glob(pattern))] + [*filter(None, [options.wrapper])]
     facts = (bench.checkpoint.config, sorted(options.without), str(bench.runtime.folder), library_versions())
@@ -51,7 +52,7 @@ def _is_covered(bench: Workbench) -> bool:
 
 def _judge(bench: Workbench) -> Verdict:
     bench.runtime.reporter.step("Trying a miniature of it in llama.cpp and transformers (once)")
-    floats = narrow.as_floats(bench.checkpoint.config)
+    floats = without_quantization(bench.checkpoint.config)
     outline: Outline = bench.job("portkit.verification.reference:outline", floats, Path(), False)
     if outline.no_reference:
         raise NoVerdict(outline.no_reference)

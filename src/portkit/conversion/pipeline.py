@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
-from portkit.conversion import destination, guards, projector, prove, publish, quantize, write
+from portkit.conversion import destination, guards, projector, prove, publish, quantize, targets, write
 from portkit.conversion.artifact import Artifact, Conversion
 from portkit.conversion.hashing import hashing
 from portkit.conversion.merge import merged
@@ -20,6 +20,8 @@ def run(request: Request, reporter: Reporter = SILENT) -> list[Conversion]:
         places = list(destination.places(reading))
         hashes = [stack.enter_context(hashing(each)) for each in reading.inputs]
         guards.self_check(reading)
+        if request.base:
+            reading = replace(reading, adapted=targets.adapted(reading))
         if adapter := reading.merging:
             merge = merged(
                 reading.source, adapter, reading.options, reading.findings, reading.tree, places[0][1].parent

@@ -1,6 +1,6 @@
 """The first stage: settles a request's choices, reads its source, and refuses what is wrong with either."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from portkit import worker
@@ -34,6 +34,9 @@ class Reading:
     merging: Adapter | None
     checkpoint: Checkpoint  # what upstream gets: the source, or the result of the merge
     inputs: tuple[Input, ...]  # the source's files, and then the adapter's
+    adapted: dict[str, bool] = field(
+        default_factory=dict
+    )  # whether the runtime adapts each kind of the base's matrices
 
     @property
     def options(self) -> Options:

@@ -7,13 +7,13 @@ from typing import Any
 
 from portkit import worker
 from portkit.checkpoint import Checkpoint
-from portkit.checkpoint.quantization import lossless_type, quantized_modules
+from portkit.checkpoint.quantization import for_upstream, lossless_type, schemes_of
 from portkit.checkpoint.stage import stage, stage_adapter
 from portkit.conversion.artifact import Artifact, Shard
 from portkit.conversion.destination import as_template
 from portkit.conversion.outtypes import CONVERTER_TYPES, most_bits
 from portkit.conversion.reading import Reading
-from portkit.errors import size
+from portkit.errors import InputError, size
 from portkit.findings import NOT_RUN, Findings
 from portkit.intake.options import PARTS, Options
 from portkit.patching.claims import check_claim
@@ -38,7 +38,7 @@ def write(reading: Reading, artifact: Artifact) -> Artifact:
     with workspace() as scratch:
         job = make_job(checkpoint, first, reading.request.target.name, scratch, written)
         by_atlas = needs_atlas(checkpoint, options, findings)
-        job = replace(job, then_bits=most_bits(outtype) if two_steps else 0, by_atlas=by_atlas)
+        job = replace(job, then_bits=most_bits(outtype) if two_steps else 0, by_atlas=by_atlas, adapted=reading.adapted)
         findings.reporter.step("Checking the checkpoint and starting llama.cpp's converter")
         outcome = run_upstream(job, reading.tree, findings, last)
     tensors = tuple(tensor.name for file in outcome.plan for tensor in file.tensors)
@@ -70,6 +70,10 @@ def make_job(checkpoint: Checkpoint, options: Options, name: str | None, scratch
     """Stage the checkpoint and select its patches."""
     # Upstream makes the model's name out of the folder's, so the folder gets one that doesn't depend on any path.
     name = re.sub(r"[^\w.-]|^\.", "-", name or _plain_name(checkpoint), flags=re.ASCII)[:200]
+    if "remote" not in options.asked:
+        checkpoint = for_upstream(checkpoint, options.outtype == "auto" and "fp8_as_q8" not in options.asked)
+    elif checkpoint.derived:
+        raise InputError("Upstream's --remote would read the weights as they are stored, and not merged. Leave it out.")
     folder = stage(checkpoint, scratch / "model" / name, options.trust_remote_code)
     if checkpoint.adapter:
         arguments = [str(stage_adapter(checkpoint.adapter, scratch / "adapter" / name)), f"--base={folder}"]
@@ -123,7 +127,7 @@ def check_values(reading: Reading, artifact: Artifact) -> Artifact:
 def _warn_if_quantized_again(checkpoint: Checkpoint, outtype: str, findings: Findings) -> None:
     if outtype in ("auto", "f32", "f16", "bf16"):
         return
-    schemes = {module.scheme for module in quantized_modules(checkpoint).values()}
+    schemes = schemes_of(checkpoint)
     if outtype in CONVERTER_TYPES:
         schemes.discard("NVFP4")  # the converter keeps those weights as they are
     if schemes:

@@ -31,6 +31,8 @@ def operation(node: Any) -> str:
     function = node._func
     if node._args and hasattr(node._args[0], "data_range"):
         return "stored"
+    if node._args and hasattr(node._args[0], "piece"):
+        return "computed"
     if "numpy.<locals>" in getattr(function, "__qualname__", ""):
         return "numpy"
     if (code := getattr(function, "__code__", None)) and code.co_freevars == ("name",):  # a method, called by name
@@ -105,10 +107,11 @@ class Pieces:
             return
         name = operation(node)
         first: Any = next(iter(node._args), None)
-        if name == "stored" and node.dtype in NAMES:
+        if name in ("stored", "computed") and node.dtype in NAMES:
             count = math.prod(node.shape)
+            read = first.piece if name == "computed" else partial(_read, first.data_range, node.dtype)
             for start in range(0, count, PIECE):
-                yield partial(_read, first.data_range, node.dtype, start, min(PIECE, count - start))
+                yield partial(read, start, min(PIECE, count - start))
         elif name == "numpy" or _widens(node) or (name in KEEP_ORDER and first.dtype == node.dtype):
             yield from self.of(first)
         elif name in JOINS and self._joins_whole_blocks(node):

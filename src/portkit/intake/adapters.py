@@ -1,21 +1,22 @@
 """Reads an adapter together with as much of its base as converting it takes."""
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.adapter import check_adapter
 from portkit.checkpoint.card import card_text, front_matter
-from portkit.checkpoint.model import TEXT_CONFIGS
-from portkit.checkpoint.quantization import quantization_config
-from portkit.checkpoint.read import read_adapter, read_settings, with_weights
+from portkit.checkpoint.mlx import in_transformers_layout
+from portkit.checkpoint.quantization import decoded, stays_quantized, without_quantization
+from portkit.checkpoint.read import read_adapter, read_settings, with_adapters_tokenizer, with_weights
+from portkit.checkpoint.small_files import GENERATION, is_tokenizer_file
 from portkit.checkpoint.source import Source, open_source
-from portkit.checkpoint.static import NOT_CONVERTIBLE, check_limits
+from portkit.checkpoint.static import check_limits
 from portkit.checkpoint.weights import LEFTOVERS, WEIGHT_SUFFIXES
-from portkit.errors import InputError
+from portkit.errors import InputError, some
 from portkit.findings import Findings
 from portkit.intake.options import Options, PathLike
+from portkit.intake.trainers import unwrapped
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,33 @@ def read_with_base(source: Source, base: Base, options: Options, findings: Findi
         fields, body = front_matter(adapter.texts.get("README.md", ""))
         card = card_text(fields | {"name": options.model_name}, body)
         adapter = replace(adapter, texts=adapter.texts | {"README.md": card})
-    return _read_base(_base_source(adapter, base), adapter, findings)
+    checkpoint = _read_base(_base_source(adapter, base), adapter, findings)
+    _warn_of_new_turns(checkpoint, adapter, findings)
+    return checkpoint if options.upstream else unwrapped(checkpoint, findings)
+
+
+def _warn_of_new_turns(base: Checkpoint, adapter: Adapter, findings: Findings) -> None:
+    """The base's GGUF has the template and the stop tokens, and an adapter's can't replace them."""
+    if not any(is_tokenizer_file(name) or name == GENERATION for name in adapter.files):
+        return
+    names = tuple(name for name in base.source.names if is_tokenizer_file(name) or name in ("config.json", GENERATION))
+    plain = read_settings(replace(base.source, names=names), Findings())
+    try:
+        ours, theirs = plain.vocabulary, with_adapters_tokenizer(plain, adapter).vocabulary
+    except InputError:  # converting an adapter doesn't need these files
+        return
+    if not ours or not theirs:
+        return
+    spelled = {token["id"]: token["content"] for token in theirs.added}
+    stops = [spelled.get(stop, f"id {stop}") for stop in theirs.stops if stop not in ours.stops]
+    new = ["chat template"] * any(text != ours.templates.get(name) for name, text in theirs.templates.items())
+    new += [f"stop token ({some(stops)})"] * bool(stops)
+    if new:
+        origin = "that the base doesn't have" if ours.text or ours.templates else "that the base's folder doesn't show"
+        findings.warn(
+            f"The adapter's folder has a {' and a '.join(new)} {origin}. A GGUF adapter can't carry that, so "
+            "llama.cpp will use the base's. To keep it: `portkit convert BASE --merge-lora ADAPTER`."
+        )
 
 
 def _base_source(adapter: Adapter, base: Base) -> Source:
@@ -58,16 +85,14 @@ def _read_base(source: Source, adapter: Adapter, findings: Findings) -> Checkpoi
         findings.refuse(f"The base {base.unrecognised}")
     check_limits(base, findings)
     findings.raise_problems()
-    config = json.loads(base.texts["config.json"])
-    # A base in a scheme that can't be converted will have been replaced by its float original.
-    method = quantization_config(base).get("quant_method")
-    adapter = replace(adapter, base_is_quantized=method not in (None, *NOT_CONVERTIBLE))
-    for level in (config, *(config[key] for key in TEXT_CONFIGS if isinstance(config.get(key), dict))):
-        level.pop("quantization_config", None)  # how the base was stored is nothing to the adapter
-    base = replace(base, source=source, config=config, texts={"config.json": json.dumps(config)}, vocabulary=None)
+    adapter = replace(adapter, base_is_quantized=stays_quantized(base))
+    config = without_quantization(base.config)  # how the base was stored is nothing to the adapter
+    stored, base = base, replace(base, source=source, vocabulary=None).with_config(config)
     if source.folder and any(name.endswith(WEIGHT_SUFFIXES) and not LEFTOVERS.fullmatch(name) for name in source.names):
         # The config is enough, so broken weights are no reason to refuse. But a part of them would mislead.
-        weighed = with_weights(base, about_weights := Findings())
+        weighed = with_weights(replace(stored, source=source), about_weights := Findings())
+        with about_weights.collecting():
+            weighed = in_transformers_layout(decoded(weighed))
         for problem in about_weights.problems:
             findings.warn(f"The base's weights are left out, so only its config is checked. {problem}")
         base = base if about_weights.problems else replace(base, tensors=weighed.tensors)

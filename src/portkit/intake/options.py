@@ -51,6 +51,11 @@ class Options:
         """Whoever leaves a patch out has asked to see what upstream does without it."""
         return f"--without {self.without[0]}. Don't use this file" if self.without else None
 
+    def asking(self, name: str) -> "Options":
+        """With one more of upstream's flags, by its name in upstream's parser."""
+        words = (*self.upstream_args, f"--{name.replace('_', '-')}")
+        return replace(self, upstream_args=words, asked=Asked(self.asked.names | {name}))
+
     def settled(self) -> "Options":
         """With portkit's own flags taken out of the words for upstream, which must never choose where to write."""
         parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint.mlx import in_transformers_layout
 from portkit.checkpoint.read import read_settings, with_weights
 from portkit.checkpoint.source import Source, open_source
 from portkit.checkpoint.static import check_settings, check_tensors
@@ -12,6 +13,7 @@ from portkit.errors import InputError
 from portkit.findings import Findings
 from portkit.intake.options import Options, PathLike
 from portkit.intake.port import Port, builtin_ports, find_port, open_port
+from portkit.intake.trainers import has_only_mistrals_layout, unwrapped, with_context_length
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Target:
         return self.name or (self.source.folder.resolve().name if self.source.folder else "model")
 
     def with_defaults(self, options: Options) -> Options:
+        if has_only_mistrals_layout(self.source):
+            options = options.asking("mistral_format")
         if not self.port:
             return options
         settings = self.port.settings
@@ -77,6 +81,10 @@ def read_target(
     config = "params.json" if mistral else "config.json"
     checkpoint = read_settings(target.source, findings, code=options.trust_remote_code, config=config)
     check_settings(checkpoint, findings, adapter)
+    if mistral and "vocab_only" not in options.asked:
+        checkpoint = with_context_length(checkpoint, findings)
+    elif not (mistral or options.wrapper or options.upstream or findings.problems):  # they may know other classes
+        checkpoint = unwrapped(checkpoint, findings)
     if target.port and checkpoint.config and not checkpoint.model_type.startswith(target.port.settings.family):
         findings.refuse(
             f"The port {target.port.name} is for {target.port.settings.family} models, and {target.source.label} is "
@@ -89,4 +97,7 @@ def read_target(
     checkpoint = with_weights(checkpoint, findings, hollow=hollow, mistral=mistral)
     if len(findings.problems) == before:
         check_tensors(checkpoint, findings)
+    if len(findings.problems) == before:
+        with findings.collecting():
+            checkpoint = in_transformers_layout(checkpoint)
     return checkpoint

@@ -4,6 +4,7 @@ from portkit.reference.adapter_fit import expert_parameter, pattern_keys
 from portkit.reference.effective import implied, rope, router_source, setting, windowed_layers
 from portkit.reference.modeling import attention_window, name_of, short, skeleton
 from portkit.reference.sentences import dense_weights
+from portkit.reference.shapes import purpose
 
 __all__ = [
     "attention_window",
@@ -12,6 +13,7 @@ __all__ = [
     "implied",
     "name_of",
     "pattern_keys",
+    "purpose",
     "rope",
     "router_source",
     "setting",

@@ -1,23 +1,26 @@
 """Loads the source model in transformers, with its adapter in peft. For workers only."""
 
 import json
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import save_file
 
-from portkit.checkpoint import Adapter, Checkpoint, kind
-from portkit.checkpoint.model import EMBEDDINGS, OTHER_TOWERS
-from portkit.checkpoint.quantization import decoded_shapes, quantization_config, quantized_modules
+from portkit.checkpoint import Adapter, Checkpoint, kind, tensors
+from portkit.checkpoint.adapter import vocabulary_rows
+from portkit.checkpoint.model import OTHER_TOWERS, TensorInfo
+from portkit.checkpoint.quantization import can_decode, decoded, decoded_shapes, quantization_config
+from portkit.checkpoint.read import with_adapters_tokenizer
 from portkit.checkpoint.stage import INDEX, stage, stage_adapter
+from portkit.checkpoint.static import LIMITS
 from portkit.errors import InputError, first_line, some
-from portkit.reference import decoding, modeling
+from portkit.reference import modeling
 from portkit.reference.shapes import used_parameters
 
-SHARD_BYTES = 2**30
+SHARD = 2**28  # values
 AUTO_CLASSES = {kind.EMBEDDING: "AutoModel"} | dict.fromkeys(kind.SCORING, "AutoModelForSequenceClassification")
 
 
@@ -38,7 +41,7 @@ def no_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> str | None:
     own_code = "auto_map" in checkpoint.config
     if not modeling.model_class(checkpoint) and not (trust_remote_code and own_code):
         return modeling.unknown(checkpoint) + " Its own code runs with --trust-remote-code." * own_code
-    if not decoding.can_decode(checkpoint):
+    if not can_decode(checkpoint):
         method = quantization_config(checkpoint).get("quant_method")
         return f"portkit has no reference decoder for {method or 'these quantized'} weights."
     return None
@@ -47,11 +50,12 @@ def no_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> str | None:
 def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, **placement: Any) -> Any:
     if reason := no_reference(checkpoint, trust_remote_code):
         raise NoReference(reason)
+    checkpoint = decoded(checkpoint)
     with suppress(Exception):  # if the config is at fault, loading will say so below
         checkpoint = modeling.aligned(checkpoint)
     folder = stage(checkpoint, scratch / "source", trust_remote_code)
     renamed = any(name != info.key for name, info in checkpoint.tensors.items())
-    if renamed or quantized_modules(checkpoint) or not (folder / INDEX).exists():
+    if renamed or checkpoint.derived or not (folder / INDEX).exists():
         _write_floats(checkpoint, folder)
     (folder / "generation_config.json").unlink(missing_ok=True)  # it is validated on loading, and logits ignore it
     options = {"dtype": torch.float32, "output_loading_info": True, **modeling.LOADING, **placement}
@@ -77,35 +81,36 @@ def _write_floats(checkpoint: Checkpoint, folder: Path) -> None:
     """Replace the staged links with plain safetensors shards."""
     for link in [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]:
         link.unlink()
-    weight_map: dict[str, str] = {}
-    shard: dict[str, Any] = {}
-
-    def close_shard() -> None:
-        name = f"model-{len(weight_map)}.safetensors"
-        save_file(shard, folder / name, {"format": "pt"})
-        weight_map.update(dict.fromkeys(shard, name))
-        shard.clear()
-
+    shards: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
     held = 0
-    for name, tensor in decoding.float_tensors(checkpoint):
-        if held > SHARD_BYTES:
-            close_shard()
-            held = 0
-        shard[name] = tensor.clone().contiguous()
-        held += tensor.nbytes
-    close_shard()
+    for name, info in checkpoint.tensors.items():
+        shards[f"model-{held // SHARD}.safetensors"][name] = info
+        held += info.count
+    for file, shard in shards.items():
+        tensors.save(shard, folder / file)
+    weight_map = {name: file for file, shard in shards.items() for name in shard}
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
-def load_adapter(model: Any, adapter: Adapter, scratch: Path) -> Any:
+def _resize(model: Any, rows: int) -> None:
+    """New rows get the mean of the old, around which transformers draws them. The adapter's own then replace them."""
+    before = len(model.get_input_embeddings().weight)
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        for table in layer.parameters():
+            table.data[before:] = table.data[:before].mean(0, dtype=torch.float64)
+
+
+def load_adapter(model: Any, base: Checkpoint, adapter: Adapter, scratch: Path) -> Any:
     import peft
 
-    for name, info in adapter.tensors.items():  # a fine-tune that added tokens saves its larger embeddings
-        plain = name.replace(".base_layer", "").replace(".modules_to_save", "")
-        if EMBEDDINGS.search(plain) and not OTHER_TOWERS.search(plain):
-            rows, width = model.get_input_embeddings().weight.shape
-            if info.shape[1:] == (width,) and info.shape[0] != rows:
-                model.resize_token_embeddings(info.shape[0], mean_resizing=False)
+    rows = vocabulary_rows(with_adapters_tokenizer(base, adapter), adapter)
+    if rows and rows != len(model.get_input_embeddings().weight):
+        if rows > LIMITS["vocab_size"]:
+            raise InputError(
+                f"The adapter has {rows:,} tokens, past the limit of {LIMITS['vocab_size']:,}. Check its config."
+            )
+        _resize(model, rows)
     torch.manual_seed(0)  # some initialisations are replayed on loading, with random numbers
     try:
         folder = stage_adapter(adapter, scratch / "adapter")

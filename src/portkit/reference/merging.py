@@ -25,17 +25,19 @@ def merge(base: Checkpoint, adapter: Adapter, folder: Path, trust_remote_code: b
         Relay().warn(f"Merging in the base's own 16-bit type, since float32 would take {size(needed)}.")
     with workspace(folder.parent) as scratch, torch.no_grad():
         wrapped = loading.load_adapter(
-            loading.load_model(base, scratch, trust_remote_code, dtype=dtype), adapter, scratch
+            loading.load_model(base, scratch, trust_remote_code, dtype=dtype), base, adapter, scratch
         )
         before = _log_probabilities(wrapped)
         head = _plain(wrapped.get_base_model().get_output_embeddings())
         if head is not None:  # or else merging into one of a tied pair would change the other
             head.weight = torch.nn.Parameter(head.weight.clone())
+        tied = head is not None and getattr(wrapped.config, "tie_word_embeddings", False)  # peft will switch it off
         try:
             model = wrapped.merge_and_unload(safe_merge=True)
         except Exception as error:
             raise InputError(f"peft can't merge this adapter: {first_line(error)}") from error
-        _retie_if_equal(model)
+        if tied:
+            _retie_if_equal(model)
         after = _log_probabilities(model)
         if before.shape != after.shape or not (before.exp() * (before - after)).sum(-1).mean() <= MAX_KL[dtype]:
             raise InputError("Merged by peft, this adapter no longer computes the same, so it can't be made a GGUF.")
@@ -55,12 +57,9 @@ def _plain(module: Any) -> Any:
 
 def _retie_if_equal(model: Any) -> None:
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    if head is None or not getattr(model.config, "tie_word_embeddings", False):
-        return
-    if torch.equal(head.weight, embeddings.weight):
+    if equal := torch.equal(head.weight, embeddings.weight):
         head.weight = embeddings.weight
-    else:
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = equal
 
 
 def _log_probabilities(model: Any) -> Any:

@@ -17,6 +17,7 @@ LOADING = {"use_kernels": False}
 # How the model is stored and which code runs it. An attention implementation can name a kernel on the hub.
 NOT_ARITHMETIC = ("quantization_config", "auto_map", "attn_implementation", "_attn_implementation")
 WRAPPER_PARTS = ("base_model", "model", "language_model", "backbone", "transformer", "base_layer")
+GENERIC_WRAPPER = re.compile(r"(Auto|Peft|Lora|FSDP|Policy)\w*Model")
 FIELD_ERROR = re.compile(r"Validation error for field '(\w+)'")
 
 
@@ -26,6 +27,31 @@ def _class_name(checkpoint: Checkpoint) -> str | None:
         return None
     alike = [name for name in transformers.__all__ if name.lower() == checkpoint.architecture.lower()]
     return checkpoint.architecture if checkpoint.architecture in alike else next(iter(alike), None)
+
+
+def wrapped_class(name: str, model_type: Any) -> str | None:
+    """The class of this model_type that `name` wraps. None if it looks like an architecture's own name."""
+    from transformers.models.auto import modeling_auto as auto
+
+    if name.lower() in map(str.lower, transformers.__all__) or not isinstance(model_type, str):
+        return None
+    tasks = (
+        "FOR_IMAGE_TEXT_TO_TEXT_",
+        "FOR_SEQ_TO_SEQ_CAUSAL_LM_",
+        "FOR_CAUSAL_LM_",
+        "FOR_SEQUENCE_CLASSIFICATION_",
+        "",
+    )
+    tables = [getattr(auto, f"MODEL_{task}MAPPING_NAMES") for task in tasks]
+    classes: list[str | None] = [
+        table[model_type] if isinstance(table.get(model_type), str) else None for table in tables
+    ]
+    if inside := [each for each in classes if each and each in name]:
+        return max(inside, key=len)
+    if name.endswith("ForSequenceClassification") and GENERIC_WRAPPER.match(name):
+        return classes[3]
+    anonymous = not re.search(r"For[A-Z]|Reward|Model$", name) or GENERIC_WRAPPER.match(name)
+    return next(filter(None, classes[:3]), None) if anonymous else None
 
 
 def is_known(checkpoint: Checkpoint) -> bool:

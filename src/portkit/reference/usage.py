@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from portkit.checkpoint import Checkpoint, kind, narrow
-from portkit.checkpoint.quantization import decoded_shapes
+from portkit.checkpoint.quantization import decoded_shapes, without_quantization
 from portkit.errors import first_line
 from portkit.reference import miniature, modeling
 from portkit.reference.loading import Unavailable
@@ -24,7 +24,7 @@ def used(checkpoint: Checkpoint, names: Collection[str]) -> list[str]:
         missing = set(modeling.load_weightless(cls, config, kept)[1]["missing_keys"]) - set(whole["missing_keys"])
         if not (missing := missing & used_parameters(model, checkpoint)):
             return []
-        small = narrow.miniatures(narrow.as_floats(checkpoint.config), checkpoint)[0]
+        small = narrow.miniatures(without_quantization(checkpoint.config), checkpoint)[0]
         model = miniature.build(replace(checkpoint, config=small), 0)
         model.requires_grad_(False)
         parameters = dict(model.named_parameters(remove_duplicate=False))

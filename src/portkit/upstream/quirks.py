@@ -1,4 +1,4 @@
-"""What llama.cpp's runtime does for one family or backend and not for the others, read from its source at the pin."""
+"""What llama.cpp's runtime, or MLX, does for one family or backend and not for the others, read from its source."""
 
 import re
 from collections.abc import Mapping
@@ -6,17 +6,23 @@ from typing import Any
 
 # These scale attention by the head size, but at exactly this depth by the width per head.
 SCALE_BY_WIDTH = {"gemma2": 46, "gemma3": 62}
-# The tensors that the runtime multiplies through its LoRA-aware path.
+# The matrices that graphs multiply through the LoRA-aware path. `make sweep` holds these two against the runtime.
 ADAPTED = re.compile(
     r"token_embd|output|attn_(q|k|v|qkv|gate|qkv_gate|output)|ffn_(gate|up|down|gate_up)(_exps|_shexp)?"
     r"|ffn_gate_inp(_shexp)?|ssm_(in|out|x|dt|alpha|beta|ba|beta_alpha\w*)|shortconv\.(in|out)_proj"
+    r"|inp_gate|proj|laurel_[lr]|altup_(predict|correct)_coef|attn_([kv]_conv_proj|rel|sink_proj)"
+    r"|time_mix_(key|value|receptance|gate|output)|channel_mix_(key|value|receptance)"
+    r"|(hc_attn|hc_ffn|output_hc)_(up|down(_inject)?)|ffn_router_(fc[12]|out)"
 )
-# Architectures whose graphs multiply some of those directly.
-DIRECT = re.compile(
-    r"bailingmoe3|clef|deepseek[2-9].*|dots3note|glm-dsa|glm5.*|granite.?switch|hy.v4|kimi.*|metis.*"
-    r"|mistral.?(large)?4|plm|xing.*"
-)
-DIRECT_STILL_ADAPTED = re.compile(r"ffn_(gate|up|down)_(exps|shexp)")
+# The graphs that multiply some of those directly.
+DIRECT = {
+    r"bailingmoe3|deepseek[2-9].*|dots3note|glm-dsa|glm5.*|hy.v4|kimi.*|mistral.?(large)?4|plm|xing.*": (
+        r"output|attn_(q|k|v|qkv|gate)|ssm_.*"
+    ),
+    r"bailingmoe3|deepseek4.*|glm5.*|kimi.*": r"attn_output",
+    r"kimi-k31?": r"ffn_(gate|up|down)(_shexp)?|ffn_gate_inp",
+    r"clef|granite.?switch|metis.*": r"(?!ffn_(gate|up|down)_(exps|shexp)$).*",
+}
 # Upstream's converter can write a window for these, and their graphs have none.
 DROPS_WINDOW = ("phi3", "phimoe", "deepseek2", "deepseek2-ocr", "deepseek32", "glm-dsa", "hy_v4", "xing4_0")
 FIXED_WINDOW = {"llama4": 8192, "smallthinker": 4096}
@@ -88,6 +94,17 @@ RECOGNISED_BY = {
 }
 GUESSED = {"q_lora_rank", "sliding_window", "layer_types", "use_qk_norm"}
 
+# The families whose tensors mlx-lm rearranges, and that were held against it: with what it calls the experts' parts.
+MLX_LAYOUTS: dict[str, dict[str, str]] = {
+    **{family: {} for family in ("glm4_moe", "lfm2", "mamba2", "olmoe", "qwen2_moe", "qwen3_moe")},
+    **{family: {} for family in ("qwen3_5", "qwen3_5_moe", "qwen3_next")},
+    "mixtral": {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"},
+    "nemotron_h": {"fc1": "up_proj", "fc2": "down_proj"},
+}
+# It stores these families' norms with the 1 that transformers adds to them as it runs.
+MLX_ADDS_ONE = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
+MLX_NORMS = re.compile(r"(\.input_layernorm|\.post_attention_layernorm|model\.norm|\.[qk]_norm)\.weight$")
+
 
 def needs_gating(architecture: str, layers: int, tokens: int) -> bool:
     """Whether the runtime must be told that a router is a sigmoid. It knows GLM 4.7 Flash by its sizes."""
@@ -149,10 +166,14 @@ def runs_dense(architecture: str, layers: list[tuple[int, int, bool]]) -> bool:
     return architecture == "qwen3" and len(layers) == 1
 
 
-def applies_adapter(architecture: str, tensor: str) -> bool:
-    """`tensor` is a GGUF name without `.weight`."""
-    adapted = DIRECT_STILL_ADAPTED if DIRECT.fullmatch(architecture) else ADAPTED
-    return bool(adapted.fullmatch(re.sub(r"^((enc|dec)\.)?blk\.\d+\.", "", tensor)))
+def matrix_kind(tensor: str) -> str:
+    return re.sub(r"^((enc|dec)\.)?blk\.\d+\.|\.weight(\.lora_[ab])?$", "", tensor)
+
+
+def applies_adapter(architecture: str, kind: str) -> bool:
+    """For where the runtime can't be asked."""
+    direct = (kinds for graphs, kinds in DIRECT.items() if re.fullmatch(graphs, architecture))
+    return bool(ADAPTED.fullmatch(kind)) and not any(re.fullmatch(kinds, kind) for kinds in direct)
 
 
 def may_be_idle(tensor: str) -> bool:

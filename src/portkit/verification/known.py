@@ -13,6 +13,7 @@ import torch
 
 from portkit.checkpoint import Checkpoint, narrow
 from portkit.checkpoint.model import text_level
+from portkit.checkpoint.quantization import without_quantization
 from portkit.findings import FAILED, LIMITED, PASSED, Verdict
 from portkit.reference import effective, miniature, modeling
 from portkit.upstream import quirks
@@ -60,7 +61,7 @@ class Config:
 
 def _look_up(checkpoint: Checkpoint) -> tuple[Config, Entry | None, str | None]:
     """The config as floats, its entry, and the setting that `quirks` concedes."""
-    floats, conceded = quirks.without_small_difference(narrow.as_floats(checkpoint.config))
+    floats, conceded = quirks.without_small_difference(without_quantization(checkpoint.config))
     config, atlas = Config(replace(checkpoint, config=floats)), shipped()
     family, settings = effective.flat(config.checkpoint)
     causal = {name.lower() for name, each in atlas.architectures.items() if each in atlas.families}

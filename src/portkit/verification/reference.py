@@ -52,7 +52,7 @@ def _render_chats(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool
     """Only the texts are taken from this tokenizer: transformers 5 may split them otherwise than tokenizer.json."""
     if not checkpoint.vocabulary or not (chats := list(conversations(checkpoint.vocabulary))):
         return
-    folder = stage(replace(checkpoint, weights={}), scratch / "tokenizer", trust_remote_code)
+    folder = stage(replace(checkpoint, weights={}, derived=False), scratch / "tokenizer", trust_remote_code)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception:  # a class that this transformers lacks; any other renders alike
@@ -79,7 +79,7 @@ def _load(checkpoint: Checkpoint, adapter: Adapter | None, scratch: Path, trust_
             "offload_folder": scratch / "offload",
         }
     model = loading.load_model(checkpoint, scratch, trust_remote_code, **placement)
-    return loading.load_adapter(model, adapter, scratch) if adapter else model
+    return loading.load_adapter(model, checkpoint, adapter, scratch) if adapter else model
 
 
 def _unavailable(error: loading.Unavailable) -> Verdict:

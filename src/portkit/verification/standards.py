@@ -1,13 +1,14 @@
 """What a GGUF is held against: its source model, or a port's oracle."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from portkit import worker
 from portkit.checkpoint import Adapter, Checkpoint
-from portkit.checkpoint.model import EMBEDDINGS
+from portkit.checkpoint.adapter import is_activated, vocabulary_rows
 from portkit.checkpoint.quantization import quantized_modules
 from portkit.checkpoint.read import with_adapters_tokenizer
 from portkit.events import Reporter
@@ -116,8 +117,10 @@ def from_source(checkpoint: Checkpoint, adapter: Adapter | None, trial: Trial, l
     tokenized, rows, trust = checkpoint, None, trial.trust_remote_code
     if adapter and not trial.lora:  # a merged model has the fine-tune's tokenizer, and perhaps more rows
         tokenized = with_adapters_tokenizer(checkpoint, adapter)
-        names = {name.replace(".base_layer", "").replace(".modules_to_save", ""): name for name in adapter.tensors}
-        rows = next((adapter.tensors[name].shape[0] for plain, name in names.items() if EMBEDDINGS.search(plain)), None)
+        rows = vocabulary_rows(tokenized, adapter)
+    elif adapter and is_activated(adapter):  # llama-server switches it on; the runtime itself applies it throughout
+        config = json.dumps(adapter.config | {"alora_invocation_tokens": None})
+        adapter = replace(adapter, texts=adapter.texts | {"adapter_config.json": config})
     with workspace() as scratch:
         # With the tree, so that the same worker can go on to convert.
         job = ("portkit.verification.reference:outline", tokenized, scratch, trust)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from portkit.findings import FAILED, NOT_RUN, PASSED, Verdict
+from portkit.gguf_file.header import read_header
 from portkit.gguf_file.model import Model
 from portkit.verification import thresholds
 from portkit.verification.divergence import first_parting
@@ -185,6 +186,11 @@ def _check_adapter(subject: Subject) -> Check:
     from portkit.verification.distance import distance, each_passage
 
     engine, standard = replace(subject.engine, trial=replace(subject.engine.trial, lora=None)), subject.standard
+    trained, lora = standard.original and standard.original.adapter, subject.engine.trial.lora
+    assert trained and lora
+    wanted = trained.config.get("alora_invocation_tokens") or []
+    if (found := list(read_header(lora).metadata.get("adapter.alora.invocation_tokens", []))) != wanted:
+        return Check("adapter", FAILED, detail=f"Its aLoRA invocation tokens are {found}, and the source's {wanted}.")
     plain = engine.evaluate(subject.model.first, standard.corpus, standard.context)
     if not plain.scores:
         return Check("adapter", FAILED, detail=f"The base doesn't run alone: {plain.failure}")
@@ -192,6 +198,8 @@ def _check_adapter(subject: Subject) -> Check:
     change = distance(subject.evaluation.scores, list(each_passage(plain.scores))).mean_kl
     changed = change > thresholds.LEAST_CHANGE
     detail = "The adapter changes the output." if changed else "The adapter doesn't change the output."
+    if wanted:
+        detail += " It was compared as switched on. llama-server does that after its invocation, and llama-cli always."
     figure, limit = f"mean KL {change:.1e} from the base", f"above {thresholds.LEAST_CHANGE:g}"
     return Check("adapter", PASSED if changed else FAILED, figure, limit, detail, {"mean_kl_from_base": change})
 

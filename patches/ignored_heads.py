@@ -1,0 +1,72 @@
+"""Trainers save heads of their own, such as PPO's value head. transformers ignores them, and upstream stops."""
+
+from typing import Any
+
+from portkit.patching import (
+    OTHER_TOWERS,
+    Checkpoint,
+    Original,
+    Patch,
+    Pending,
+    Upstream,
+    current,
+    hooked,
+    samples,
+    stand_aside,
+    weight,
+)
+
+
+def strays(checkpoint: Checkpoint) -> set[str]:
+    """The tensors that lie beside the model's body and its own head."""
+    body = (checkpoint.embeddings or "").rpartition(".")[0].rpartition(".")[0]
+    inside = (f"{body}.layers.", f"{body}.h.", "mtp.", "lm_head.", "embed_out.")
+    return {
+        name
+        for name in checkpoint.tensors
+        if not name.startswith(inside) and not OTHER_TOWERS.search(name) and name != checkpoint.embeddings
+    }
+
+
+def has_strays(checkpoint: Checkpoint) -> bool:
+    return not checkpoint.adapter and bool(strays(checkpoint))
+
+
+def is_ignored(checkpoint: Checkpoint, name: str) -> bool:
+    """A stray tensor in a module that the model does have may be part of a scheme, and is no head."""
+    from portkit.patching import reference
+
+    if (model := reference.skeleton(checkpoint)) is None or reference.purpose(checkpoint, name) != (False, ""):
+        return False
+    return reference.short(name).partition(".")[0] not in {
+        reference.short(n).partition(".")[0] for n in model.state_dict()
+    }
+
+
+def leave_out(original: Original, model: Any) -> None:
+    session, dropped = current(), []
+    suspects = strays(session.checkpoint)
+
+    def modify_tensors(modify: Original, _: Any, data: Any, name: str, bid: int | None) -> Any:
+        try:
+            yield from modify(data, name, bid)
+        except ValueError as error:
+            if "Can not map" not in str(error) or name not in suspects or not is_ignored(session.checkpoint, name):
+                raise
+            dropped.append(name.rpartition(".")[0] or name)
+
+    with hooked(type(model), "modify_tensors", modify_tensors):
+        original()
+    if dropped:
+        session.findings.warn(f"Left out, since transformers ignores it too: {', '.join(sorted(set(dropped))[:4])}.")
+    else:
+        stand_aside()
+
+
+def fixed(upstream: Upstream) -> bool:
+    usual = samples.llama()
+    trained = usual.with_tensors({"v_head.summary.weight": weight(1, samples.WIDTH)})
+    return trained.convert(upstream).has_tensors_of(usual.convert(upstream))
+
+
+PATCH = Patch(status=Pending(), applies=has_strays, hooks={"ModelBase.prepare_tensors": leave_out}, fixed=fixed)

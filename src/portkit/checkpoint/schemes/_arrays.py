@@ -1,0 +1,55 @@
+"""The arithmetic that the schemes share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from portkit.checkpoint.headers import BITS
+from portkit.checkpoint.model import TensorInfo
+
+MISFIT = "has parts whose shapes don't fit together"
+
+
+def as_bytes(info: TensorInfo) -> TensorInfo:
+    return replace(info, dtype="U8", shape=(info.count * BITS[info.dtype] // 8,))
+
+
+def fields(words: Any, bits: int, padded: bool = False) -> Any:
+    """The unsigned numbers that are packed along each row, lowest bits first. If `padded`, none spans two int32."""
+    raw = np.ascontiguousarray(words).view(np.uint8)
+    if 8 % bits == 0:
+        return np.stack([raw >> shift & 2**bits - 1 for shift in range(0, 8, bits)], -1).reshape(len(raw), -1)
+    digits = np.unpackbits(raw, axis=1, bitorder="little")
+    if padded:
+        digits = digits.reshape(len(raw), -1, 32)[..., : 32 // bits * bits].reshape(len(raw), -1)
+    digits = digits[:, : digits.shape[1] // bits * bits].reshape(len(raw), -1, bits)
+    return np.packbits(digits, axis=-1, bitorder="little")[..., 0]
+
+
+def tiling(shape: Sequence[int], scales: Sequence[int], stated: Sequence[Any] = ()) -> list[int] | None:
+    """How many values share a scale along each axis. `stated` are block sizes for the last axes, from the config."""
+    if math.prod(scales) == 1:
+        scales = ()
+    elif len(scales) == 2 * len(shape) and set(scales[1::2]) == {1}:
+        scales = scales[::2]
+    if len(scales) > len(shape) or 0 in scales:
+        return None
+    counts, blocks = [*scales, *[1] * (len(shape) - len(scales))], []
+    options = [each for each in stated if isinstance(each, list) and all(type(n) is int and n > 0 for n in each)]
+    for option in [*options, []]:
+        given = [*[0] * len(shape), *option][-len(shape) :]
+        blocks = [size or length // count for size, length, count in zip(given, shape, counts, strict=True)]
+        if all(size and -(-length // size) == count for size, length, count in zip(blocks, shape, counts, strict=True)):
+            return blocks
+    return None
+
+
+def spread(values: Any, shape: Sequence[int], blocks: Sequence[int], start: int, stop: int) -> Any:
+    """One value for each block, as one for each weight of these rows."""
+    grid = values.reshape([-(-length // size) for length, size in zip(shape, blocks, strict=True)])
+    places = np.unravel_index(np.arange(start, stop), shape[:-1])
+    rows = grid[tuple(place // size for place, size in zip(places, blocks, strict=False))]
+    return rows if rows.shape[1] == 1 else rows.repeat(blocks[-1], axis=1)[:, : shape[-1]]

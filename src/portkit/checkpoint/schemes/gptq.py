@@ -1,0 +1,65 @@
+"""GPTQ: transposed, with its levels packed down the columns and its zero points along the rows."""
+
+from typing import Any
+
+import numpy as np
+
+from portkit.checkpoint.headers import BITS
+from portkit.checkpoint.model import Read
+from portkit.checkpoint.schemes import Quantized
+from portkit.checkpoint.schemes._arrays import MISFIT, fields
+
+
+class Gptq(Quantized):
+    NEEDS = ("qzeros", "scales")
+    MAY_HAVE = ("g_idx",)
+
+    def is_claimed(self) -> bool:
+        return "qweight" in self.parts and self.method == "gptq"
+
+    @property
+    def scheme(self) -> str:
+        return "GPTQ"
+
+    @property
+    def layout(self) -> str:
+        return str(self.config.get("checkpoint_format") or self.config.get("format") or "gptq")
+
+    @property
+    def bits(self) -> int:
+        """By the shapes, since the option `dynamic` lets it differ between modules."""
+        zeros = self.parts["qzeros"]
+        return zeros.count * BITS[zeros.dtype] // max(1, self.parts["scales"].count)
+
+    def measure(self) -> tuple[int, ...] | str:
+        if self.layout not in ("gptq", "gptq_v2"):
+            return f"is GPTQ with checkpoint_format = {self.layout}, which portkit doesn't know"
+        if self.bits not in (2, 4, 8):  # the quantizers disagree on how the others are packed
+            return f"is GPTQ with bits = {self.bits}, and portkit knows 2, 4 and 8"
+        match self.weight.shape, self.parts["scales"].shape:
+            case (words, rows), (groups, outputs) if rows == outputs:
+                columns, order = words * BITS[self.weight.dtype] // self.bits, self.parts.get("g_idx")
+                fits = order.count == columns if order else -(-columns // self._group(columns)) == groups
+                return (rows, columns) if fits else MISFIT
+        return MISFIT
+
+    def _group(self, columns: int) -> int:
+        return size if type(size := self.config.get("group_size")) is int and size > 0 else columns
+
+    def upstream_reads(self, keeps_fp8: bool) -> bool:
+        as_stated = self.shape is not None and self.bits == self.config.get("bits")
+        return as_stated and "g_idx" in self.parts and self.layout == self.config.get("checkpoint_format", "gptq")
+
+    def rows(self, read: Read, start: int, stop: int) -> Any:
+        levels, words = fields(read(self.weight, columns=slice(start, stop)).T, self.bits), read(self.parts["qzeros"])
+        if self.layout == "gptq":  # v1 holds each word less a 1 in every field. The sum wraps, as the difference did.
+            words = words + words.dtype.type((2 ** (8 * words.itemsize) - 1) // (2**self.bits - 1))
+        columns = levels.shape[1]
+        groups = (
+            read(self.parts["g_idx"])[:, 0] if "g_idx" in self.parts else np.arange(columns) // self._group(columns)
+        )
+        zeros, scales = fields(words, self.bits)[:, start:stop], read(self.parts["scales"], columns=slice(start, stop))
+        return (levels.astype(np.int16) - zeros.T[:, groups]) * scales.T[:, groups]
+
+
+SCHEME = Gptq

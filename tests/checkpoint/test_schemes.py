@@ -1,0 +1,166 @@
+"""Each scheme, against the library that defines it, on a checkpoint that this library wrote."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import portkit
+from portkit.checkpoint import tensors
+from portkit.checkpoint.quantization import decoded
+from portkit.checkpoint.read import read_settings, with_weights
+from portkit.checkpoint.source import open_source
+from portkit.findings import Findings
+from tests.inputs import formats, reported
+from tests.support import ROOT, edit_json, edit_weights, failed, mean_kl, reference, slow, tensor_bytes
+
+USUAL = ["nf4-double-bf16", "bnb-int8", "awq-gemm", "ct-w4-channel-asymmetric", "ct-w8-channel-static", "mlx-4"]
+ALWAYS = [*formats.DECODED, "mlx-adapter", "mlx-mxfp4", "mlx-qwen3_5_moe"]
+
+
+@pytest.fixture(scope="session")
+def written(tmp_path_factory):
+    """Read them only."""
+    folder, path = tmp_path_factory.mktemp("formats"), os.pathsep.join([str(ROOT / ".venv/formats"), str(ROOT)])
+
+    def get(name):
+        if not (folder / name).exists():
+            command = [sys.executable, formats.__file__, folder, *(ALWAYS if name in ALWAYS else [name])]
+            done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+            assert not done.returncode, done.stderr[-2000:]
+        return folder / name
+
+    return get
+
+
+@pytest.fixture
+def copy_of(written, tmp_path):
+    return lambda name: shutil.copytree(written(name) / "model", tmp_path / name)
+
+
+def floats(folder):
+    return decoded(with_weights(read_settings(open_source(folder), Findings()), Findings())).tensors
+
+
+def mlx_model(folder):
+    """It answers with the logits that mlx-lm gave."""
+    saved = np.load(folder / "logits.npz")
+
+    def run(input_ids, **_):
+        assert np.array_equal(input_ids, saved["ids"])
+        return SimpleNamespace(logits=torch.tensor(saved["logits"]))
+
+    return run
+
+
+def test_every_decoder_gives_the_librarys_values_for_any_range(written):
+    for name in formats.DECODED:
+        ours, theirs = floats(written(name) / "model"), load_file(written(name) / "reference/model.safetensors")
+        assert ours.keys() == theirs.keys() and any(info.recipe for info in ours.values()), name
+        for key, info in ours.items():
+            torch.testing.assert_close(tensors.load(info).float(), theirs[key], rtol=1e-6, atol=1e-7, msg=name)
+        info = ours["model.layers.1.mlp.down_proj.weight"]
+        for start, stop in np.sort(np.random.default_rng(0).choice(info.count, (8, 2), replace=False)).tolist():
+            assert torch.equal(tensors.load(info, start, stop), tensors.load(info).flatten()[start:stop]), name
+
+
+@pytest.mark.parametrize("name", [name if name in USUAL else slow(name) for name in formats.DECODED])
+def test_converts_and_is_proven(name, written, convert):
+    result = convert(written(name) / "model", verify=True)
+    assert result.report.complete and mean_kl(result.path, reference(written(name) / "reference")) <= 1e-4
+
+
+def test_the_proof_of_a_quantized_source_can_fail(written, convert):
+    other = convert(written("fp4") / "model").path
+    assert {"tensors", "logits"} <= failed(portkit.verify(other, source=written("nf4") / "model"))
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_moe", *(slow(n) for n in (*formats.FAMILIES, "float-mixtral") if n != "qwen3_5_moe")]
+)
+def test_families_that_mlx_rearranges_match_mlx_lm(name, written, convert):
+    result = convert((folder := written(f"mlx-{name}")) / "model", verify=True)
+    assert not failed(result.report) and mean_kl(result.path, mlx_model(folder)) <= 1e-4
+
+
+def test_a_family_that_mlx_changes_in_an_unknown_way_is_refused(copy_of, convert):
+    config = json.loads(((folder := copy_of("mlx-qwen3_5_moe")) / "config.json").read_text())
+    edit_json(folder / "config.json", text_config=config["text_config"] | {"model_type": "falcon_h1"})
+    with pytest.raises(portkit.InputError, match=r"MLX lays .* falcon_h1"):
+        convert(folder)
+
+
+def test_an_mlx_adapter_matches_mlx_lm(written, convert, convert_lora):
+    base, adapter = (folder := written("mlx-adapter")) / "model", folder / "adapter"
+    plain, lora = convert(base).path, convert_lora(adapter).path
+    assert mean_kl(plain, mlx_model(folder), lora=lora) <= 1e-4 < mean_kl(plain, mlx_model(folder))
+    assert portkit.verify(plain, source=base, lora=lora, adapter=adapter).passed
+    assert mean_kl(convert(base, merge_lora=adapter, verify=True).path, mlx_model(folder)) <= 1e-4
+
+
+@pytest.mark.parametrize("options", [{}, slow({"use_dora": True})])
+def test_a_qlora_is_merged_onto_the_decoded_base(options, written, convert, convert_lora, tmp_path):
+    base = (folder := written("nf4-double-bf16")) / "model"
+    (adapted := reported.trained_lora(reference(folder / "reference"), **options)).save_pretrained(tmp_path / "adapter")
+    assert mean_kl(convert(base, merge_lora=tmp_path / "adapter", verify=True).path, adapted.eval()) <= 1e-4
+    if not options:
+        assert mean_kl(convert(base).path, adapted, lora=convert_lora(tmp_path / "adapter", base=base).path) <= 1e-4
+
+
+def test_every_way_of_storing_and_writing_it_gives_the_same_tensors(copy_of, written, convert):
+    folder = copy_of("nf4-stored-as-bf16")
+    wanted = tensor_bytes(convert(written("nf4-stored-as-bf16") / "reference", outtype="q8_0").path)
+    assert tensor_bytes(convert(folder, outtype="q8_0", upstream_args=["--no-lazy"]).path) == wanted
+    stored = {f"_orig_mod.{name}": each for name, each in load_file(folder / "model.safetensors").items()}
+    torch.save(stored, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert tensor_bytes(convert(folder, outtype="q8_0").path) == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("nf4-double-bf16", "bitsandbytes NF4"), slow("ct-w4-group", "compressed-tensors int4")]
+)
+def test_inspect_knows_it_from_the_hubs_headers(name, said, written, hub):
+    hub.add_folder("someone/quantized", written(name) / "model")
+    found, plain = portkit.inspect("someone/quantized"), portkit.inspect(written(name) / "reference")
+    assert (found.problems, found.quantization, found.parameters) == ((), said, plain.parameters)
+
+
+ROTATED = {"config_groups": {"u": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "input"}]}}}
+UP = "model.layers.0.mlp.up_proj"
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "stored", "words"),
+    [
+        ("mlx-mxfp4", {}, {}, "mode mxfp4"),
+        ("awq-gemm", {"version": "gemv_fast"}, {}, "version = gemv_fast"),
+        ("awq-gemm", {"quant_method": "hqq"}, {}, "hqq"),
+        ("awq-gemm", {"quant_method": "tomorrow"}, {}, "tomorrow"),
+        ("awq-gemm", {}, {"model.layers.0.mlp.act.scales": torch.ones(192)}, "act is an activation"),
+        ("awq-gemm", {}, {f"{UP}.qzeros": None}, r"lacks .*up_proj\.qzeros"),
+        ("nf4", {}, {f"{UP}.weight.absmax": torch.ones(3)}, "don't fit"),
+        ("nf4", {}, {f"{UP}.weight.quant_state.bitsandbytes__nf4": None}, "quant_state"),
+        ("bnb-int8", {}, {f"{UP}.weight_format": torch.tensor(2, dtype=torch.uint8)}, "weight_format"),
+        ("bnb-int8", {}, {f"{UP}.SCB": None}, "SCB"),
+        ("ct-w4-group", {"transform_config": ROTATED}, {}, "transform_config"),
+        ("ct-w4-group", {"sparsity_config": {"format": "sparse-24-bitmask"}}, {}, "sparse-24-bitmask"),
+        ("ct-w4-group", {}, {f"{UP}.smooth": torch.ones(96)}, r"up_proj\.smooth"),
+        ("ct-w8-channel-asymmetric-dynamic", {}, {f"{UP}.weight_zero_point": None}, "weight_zero_point"),
+        ("ct-w8-channel-dynamic", {}, {f"{UP}.weight": torch.ones(160, 96)}, "save_compressed"),
+    ],
+)
+def test_what_is_unknown_or_incomplete_is_refused_by_name(name, options, stored, words, copy_of, convert):
+    config = json.loads(((folder := copy_of(name)) / "config.json").read_text())
+    edit_json(folder / "config.json", quantization_config=config["quantization_config"] | options)
+    if stored:
+        edit_weights(folder / "model.safetensors", lambda ts: {k: t for k, t in (ts | stored).items() if t is not None})
+    with pytest.raises(portkit.InputError, match=words):
+        convert(folder)

@@ -1,0 +1,55 @@
+"""Hands upstream the tensors of a derived checkpoint, which no file holds as they are.
+
+Its staged weight file is empty, so a converter that reads that file in some other way fails, and can't go wrong.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from portkit.checkpoint import Checkpoint, tensors
+from portkit.checkpoint.headers import BITS
+from portkit.checkpoint.model import TensorInfo
+from portkit.checkpoint.stage import STAND_IN
+from portkit.patching import Original, Upstream
+
+
+@dataclass(frozen=True)
+class Computed:
+    """It stands for one of gguf-py's LocalTensor."""
+
+    info: TensorInfo
+    dtype: str
+    shape: tuple[int, ...]
+
+    def mmap_bytes(self) -> Any:
+        return tensors.load(self.info).reshape(-1).view(torch.uint8).numpy()
+
+    def piece(self, start: int, count: int) -> Any:
+        return tensors.load(self.info, start, start + count)
+
+
+@contextmanager
+def served(checkpoint: Checkpoint, folder: Path, upstream: Upstream) -> Iterator[None]:
+    if not checkpoint.derived:
+        yield
+        return
+    utility = upstream["gguf.utility"]
+
+    def entry(info: TensorInfo) -> Any:
+        if info.offset is None:
+            return Computed(info, info.dtype, info.shape)
+        span = utility.LocalTensorRange(info.file, info.offset, info.count * BITS[info.dtype] // 8)
+        return utility.LocalTensor(info.dtype, info.shape, span)
+
+    def read_header(original: Original, file: Any, filename: Path) -> None:
+        original(filename)
+        if Path(filename) == folder / STAND_IN:
+            file.tensors = {name: entry(checkpoint.tensors[name]) for name in sorted(checkpoint.tensors)}
+
+    with upstream.hook("gguf.utility.SafetensorsLocal.__init__", read_header):
+        yield
