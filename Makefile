@@ -75,6 +75,7 @@ atlas: install
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.merge
 	$(BIN)/python -m benchmarks.verify

@@ -1,5 +1,6 @@
-"""Runs a command, and measures its wall time and the peak memory of all its processes together."""
+"""Runs a command, and measures its wall time, the peak memory of all its processes together, and the disk it takes."""
 
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,21 +19,23 @@ PORTKIT = [sys.executable, "-m", "portkit"]
 class Cost:
     seconds: float
     peak_bytes: int
+    disk_bytes: int = 0  # the most by which the watched disk's use grew
 
 
-def measure(command: list[object]) -> Cost:
-    peak, began = 0, time.perf_counter()
+def measure(command: list[object], watched: Path = Path()) -> Cost:
+    peak, disk, used, began = 0, 0, shutil.disk_usage(watched).used, time.perf_counter()
     with tempfile.TemporaryFile() as log, psutil.Popen(list(map(str, command)), stdout=log, stderr=log) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+            disk = max(disk, shutil.disk_usage(watched).used - used)
             with suppress(psutil.TimeoutExpired):
                 process.wait(0.05)
         seconds = time.perf_counter() - began
         if process.returncode:
             log.seek(0)
             raise subprocess.SubprocessError(log.read().decode(errors="replace")[-2000:])
-    return Cost(seconds, peak)
+    return Cost(seconds, peak, disk)
 
 
 def published(repo: str) -> Path:

@@ -7,6 +7,7 @@ import argparse
 import hashlib
 import mmap
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -18,9 +19,11 @@ from timeit import timeit
 from benchmarks import nemotron_4b
 from benchmarks.measure import PORTKIT, Cost, measure, published
 from portkit.conversion.hashing import SETTLED_NS
+from portkit.conversion.outtypes import CONVERTER_TYPES
 from portkit.gguf_file.header import read_header
 from portkit.system.machine import cores
 from portkit.system.workspace import workspace
+from portkit.upstream.build import build
 from portkit.upstream.sync import ensure
 from portkit.upstream.tree import pin
 
@@ -45,7 +48,8 @@ def converters(folder: Path) -> tuple[list[object], list[object]]:
     return [*PORTKIT, "convert"], [sys.executable, raw, ensure(pin()), folder / "bytecode"]
 
 
-def one_round(source: Path, outtype: str, folder: Path) -> dict[str, Cost]:
+def one_round(source: Path, outtype: str, folder: Path) -> tuple[dict[str, Cost], int]:
+    """Each command's cost, and the output's size."""
     weights, output = sorted(source.glob("*.safetensors")), folder / "out.gguf"
     ours, theirs = converters(folder)
 
@@ -53,25 +57,33 @@ def one_round(source: Path, outtype: str, folder: Path) -> dict[str, Cost]:
         """Every run starts with the source cached and nothing waiting to be written."""
         os.sync()
         subprocess.run(["cat", *weights], stdout=subprocess.DEVNULL, check=True)
-        return measure(command)
+        return measure(command, folder)
 
     for path in weights:
         path.chmod(path.stat().st_mode)  # so that portkit's remembered hash no longer counts
     time.sleep(SETTLED_NS / 1e9)
     costs, tensors = {}, {}
     for who, command in (("portkit", ours), ("again", ours), ("upstream", theirs)):
-        costs[who] = timed([*command, source, "--outtype", outtype, "--outfile", output])
+        if who == "upstream" and outtype not in CONVERTER_TYPES:
+            first = [*command, source, "--outtype", "auto", "--outfile", lossless := folder / "lossless.gguf"]
+            second = [build(pin()) / "llama-quantize", lossless, output, outtype, cores()]
+            steps = " && ".join(shlex.join(map(str, step)) for step in (first, second))
+            costs[who] = timed(["sh", "-c", steps])
+            lossless.unlink()
+        else:
+            costs[who] = timed([*command, source, "--outtype", outtype, "--outfile", output])
+        size = output.stat().st_size
         tensors[who] = checksums(output) if who != "again" else {}
         output.unlink()
     if tensors["portkit"] != tensors["upstream"]:
         raise SystemExit(f"{source.name}, {outtype}: the tensors differ from upstream's")
     with workspace(folder) as copies:
-        return costs | {"copy": timed(["sh", "-c", 'cp -L "$@" && sync', "sh", *weights, copies])}
+        return costs | {"copy": timed(["sh", "-c", 'cp -L "$@" && sync', "sh", *weights, copies])}, size
 
 
 def compare(name: str, source: Path, outtype: str, folder: Path, count: int) -> Results:
     """Prints one row: the median time, the highest peak, and the range of the rounds' own ratios."""
-    rounds = [one_round(source, outtype, folder) for _ in range(count)]
+    rounds, sizes = zip(*(one_round(source, outtype, folder) for _ in range(count)), strict=True)
     costs = {
         who: Cost(median(each[who].seconds for each in rounds), max(each[who].peak_bytes for each in rounds))
         for who in rounds[0]
@@ -82,7 +94,9 @@ def compare(name: str, source: Path, outtype: str, folder: Path, count: int) -> 
         ratios = sorted(each["upstream"].seconds / each[who].seconds for each in rounds)
         spread = f" ({ratios[0]:.1f} to {ratios[-1]:.1f})" if who == "portkit" and count > 1 else ""
         cells.append(f"{costs[who].seconds:.0f} s, {median(ratios):.1f}x{spread}")
-    cells += [f"{costs[who].peak_bytes / 1e9:.2f} GB" for who in ("upstream", "portkit")]
+    both = ("upstream", "portkit")
+    cells.append(" / ".join(f"{costs[who].peak_bytes / 1e9:.2f}" for who in both) + " GB")
+    cells.append(" / ".join(f"{max(each[who].disk_bytes for each in rounds) / sizes[0]:.1f}" for who in both))
     print(f"| {' | '.join(cells)} |", flush=True)
     return {f"{name} to {outtype}": costs}
 
@@ -118,14 +132,15 @@ def main() -> None:
     tokenizer, results = published(TOKENIZER), {}
     with workspace(arguments.folder) as folder:
         print(f"{cores()} cores. sha256 on one: {hash_speed()}.\n")
-        print("| Checkpoint | Type | Upstream | portkit | Again | Copy and sync | Upstream's peak | portkit's peak |")
+        print("| Checkpoint | Type | Upstream | portkit | Again | Copy and sync | Peak memory | Disk, in outputs |")
         print("|---" * 8 + "|")
         tenth = nemotron_4b.make(folder / "tenth", tokenizer, "M*-", 49152)
         whole = nemotron_4b.make(folder / "4b", tokenizer)
         for command in converters(folder):  # each compiles what it needs, once
             measure([*command, tenth, "--outtype", "q8_0", "--outfile", folder / "first.gguf"])
+        measure([*PORTKIT, "convert", tenth, "--outtype", "q4_k_m", "--outfile", folder / "first.gguf"])
         for name, source in (("A tenth of the 4B", tenth), ("The 4B's shape", whole), ("pythia-410m", published(REAL))):
-            for outtype in ("q8_0", "bf16") if source in (tenth, whole) else ("q8_0",):
+            for outtype in ("q4_k_m", "q8_0", "bf16") if source in (tenth, whole) else ("q4_k_m", "q8_0"):
                 results |= compare(name, source, outtype, folder, arguments.rounds)
     if arguments.chart:
         arguments.chart.write_text(chart(results))

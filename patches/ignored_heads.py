@@ -53,12 +53,14 @@ def leave_out(original: Original, model: Any) -> None:
         except ValueError as error:
             if "Can not map" not in str(error) or name not in suspects or not is_ignored(session.checkpoint, name):
                 raise
-            dropped.append(name.rpartition(".")[0] or name)
+            dropped.append(name)
 
     with hooked(type(model), "modify_tensors", modify_tensors):
         original()
     if dropped:
-        session.findings.warn(f"Left out, since transformers ignores it too: {', '.join(sorted(set(dropped))[:4])}.")
+        session.findings.warn(
+            f"Left out, as transformers does: {', '.join(dropped[:4])}{' and more' * bool(dropped[4:])}."
+        )
     else:
         stand_aside()
 

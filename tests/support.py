@@ -210,14 +210,15 @@ def quantize(gguf, output, outtype, *flags):
 
 
 def write_imatrix(path, gguf, seed=0):
-    """Importances that span five orders of magnitude, for every matrix."""
+    """Importances that span five orders of magnitude, for every matrix. No token reached the first expert."""
     writer, chance = gguf_py().GGUFWriter(path, "imatrix"), np.random.default_rng(seed)
     writer.add_array("imatrix.datasets", ["text"])
     writer.add_uint32("imatrix.chunk_count", 1)
     writer.add_uint32("imatrix.chunk_size", 128)
     for each in read_gguf(gguf).tensors:
-        if len(each.shape) == 2:
-            writer.add_tensor(f"{each.name}.in_sum2", chance.lognormal(0, 2, (1, each.shape[0])).astype("f4"))
-            writer.add_tensor(f"{each.name}.counts", np.ones((1, 1), np.float32))
+        if len(each.shape) in (2, 3):
+            experts = int(each.shape[2]) if len(each.shape) == 3 else 1
+            writer.add_tensor(f"{each.name}.in_sum2", chance.lognormal(0, 2, (experts, each.shape[0])).astype("f4"))
+            writer.add_tensor(f"{each.name}.counts", np.arange(experts, dtype="f4")[:, None] + (experts == 1))
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
     return path

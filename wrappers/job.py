@@ -41,6 +41,20 @@ class PlannedFile:
 
 
 @dataclass(frozen=True)
+class Quantizing:
+    """The type to make of the lossless tensors as they are written."""
+
+    outtype: str
+    folder: Path  # of the planner and libggml-base
+    imatrix: Path | None = None
+    keeps_levels: bool = False
+
+    @property
+    def library(self) -> Path:
+        return min(self.folder.glob("*ggml-base.*"))
+
+
+@dataclass(frozen=True)
 class Job:
     checkpoint: Checkpoint
     folder: Path
@@ -52,6 +66,7 @@ class Job:
     by_atlas: bool = False  # no miniature of it has run
     consumer: Callable[[Iterator[memoryview]], Any] | None = None  # it gets each file's bytes, and nothing is stored
     adapted: Mapping[str, bool] = field(default_factory=dict)  # whether the runtime adapts each kind of matrix
+    quantizing: Quantizing | None = None
 
     @property
     def final(self) -> bool:

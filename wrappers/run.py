@@ -31,6 +31,7 @@ from portkit.wrappers import failures, vendor
 from portkit.wrappers.job import PART, Job, Outcome, PlannedFile, PlannedTensor
 from portkit.wrappers.leftovers import Ledger, check_leftovers
 from portkit.wrappers.plan import check_finite_metadata, check_plan, check_targets
+from portkit.wrappers.quantizing import Quantized
 from portkit.wrappers.serving import served
 from portkit.wrappers.sink import Outlet, Sink
 
@@ -60,6 +61,7 @@ class _Observer:
         self.ledger = Ledger(session.upstream)
         self.plan: tuple[PlannedFile, ...] = ()
         self.belt, self.sinks = Belt(partial(inside.send, "wrote")), list[Outlet]()
+        self.quantized: list[Outlet] = []
 
     def keep_model(self, original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
         self.model = self.model or model
@@ -97,7 +99,7 @@ class _Observer:
         findings.raise_problems()
         if job.plan_only:
             raise _Planned
-        if not job.consumer:
+        if not job.consumer and not job.quantizing:
             require_disk(plan[0].path.parent.parent, job.disk_needed(plan))
         original(path)
         writer.fout = [
@@ -105,7 +107,21 @@ class _Observer:
             for file in writer.fout
         ]
         self.sinks += writer.fout
-        inside.send("planned", sum(file.size() for file in plan))
+        if job.quantizing:  # upstream's headers are only for the planner
+            self.quantized, writer.fout = writer.fout, [io.BytesIO() for _ in plan]
+        else:
+            inside.send("planned", sum(file.size() for file in plan))
+
+    def write_tensors(self, original: Original, writer: Any, **options: Any) -> None:
+        if not self.job.quantizing:
+            original(**options)
+            return
+        writer.write_ti_data_to_file()
+        output = Quantized.planned(self.job, [header.getvalue() for header in writer.fout])
+        writer.fout = self.quantized
+        require_disk(self.plan[0].path.parent.parent, output.size)
+        inside.send("planned", output.size)
+        output.write(writer.tensors, writer.fout)
 
 
 def _numbered_tokens(model: Any) -> None:
@@ -144,6 +160,7 @@ def convert(job: Job) -> Outcome:
             hooked(upstream["ModelBase"], "__init__", observer.keep_model),
             hooked(writer, "format_shard_names", observer.name_as_unfinished),
             hooked(writer, "open_output_file", observer.open_output),
+            hooked(writer, "write_tensors_to_file", observer.write_tensors),
         ):
             try:
                 _run_script(job)

@@ -20,20 +20,21 @@ from portkit.system.machine import yield_to_others
 PIECE = 2**20
 
 
-class Outlet(io.BufferedIOBase):
-    """Passes what is written to its readers, and nothing to `file`."""
+class Receiver(io.BufferedIOBase):
+    """A file that is written from start to end, and only passes the bytes on."""
 
-    def __init__(self, file: IO[bytes], belt: Belt, *readers: Callable[[Iterator[memoryview]], Any]) -> None:
-        self._file, self._belt, self._position = file, belt, 0
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._position = folder, 0
         self._spill: IO[bytes] | None = None
-        self._readers = tuple(map(Reader, readers))
+
+    def receive(self, view: memoryview) -> None:
+        raise NotImplementedError
 
     def write(self, data: Any) -> int:
-        self._raise_failure()
         if self._spill:
             raise io.UnsupportedOperation("the output has no descriptor of its own")
         view = memoryview(data).cast("B")
-        self._belt.put(self._readers, self._position, view)
+        self.receive(view)
         self._position += len(view)
         return len(view)
 
@@ -45,7 +46,7 @@ class Outlet(io.BufferedIOBase):
 
     def fileno(self) -> int:
         """numpy's `tofile` writes to a descriptor, and then calls `seek`. Until then, this stands for a spare file."""
-        self._spill = self._spill or tempfile.TemporaryFile(buffering=0, dir=Path(self._file.name).parent)  # noqa: SIM115
+        self._spill = self._spill or tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
         return self._spill.fileno()
 
     def seek(self, end: int, whence: int = os.SEEK_SET) -> int:
@@ -58,6 +59,18 @@ class Outlet(io.BufferedIOBase):
             spill.seek(0)
             shutil.copyfileobj(spill, self, PIECE)
         return self._position
+
+
+class Outlet(Receiver):
+    """Passes what is written to its readers, and nothing to `file`."""
+
+    def __init__(self, file: IO[bytes], belt: Belt, *readers: Callable[[Iterator[memoryview]], Any]) -> None:
+        super().__init__(Path(file.name).parent)
+        self._file, self._belt, self._readers = file, belt, tuple(map(Reader, readers))
+
+    def receive(self, view: memoryview) -> None:
+        self._raise_failure()
+        self._belt.put(self._readers, self._position, view)
 
     def close(self) -> None:
         if not self.closed:

@@ -19,7 +19,19 @@ from portkit.checkpoint.read import read_settings, with_weights
 from portkit.checkpoint.source import open_source
 from portkit.findings import Findings
 from tests.inputs import formats, reported
-from tests.support import ROOT, edit_json, edit_weights, failed, mean_kl, reference, slow, tensor_bytes
+from tests.support import (
+    ROOT,
+    edit_json,
+    edit_weights,
+    failed,
+    gguf_py,
+    mean_kl,
+    read_gguf,
+    reference,
+    slow,
+    tensor_bytes,
+    tool,
+)
 
 USUAL = ["nf4-double-bf16", "bnb-int8", "awq-gemm", "ct-w4-channel-asymmetric", "ct-w8-channel-static", "mlx-4"]
 ALWAYS = [*formats.DECODED, "mlx-adapter", "mlx-mxfp4", "mlx-qwen3_5_moe"]
@@ -164,3 +176,28 @@ def test_what_is_unknown_or_incomplete_is_refused_by_name(name, options, stored,
         edit_weights(folder / "model.safetensors", lambda ts: {k: t for k, t in (ts | stored).items() if t is not None})
     with pytest.raises(portkit.InputError, match=words):
         convert(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "outtype", "error"),
+    [
+        ("ct-w4-bf16", "q4_0", 0),
+        ("mlx-4", "q4_1", 0),
+        slow("ct-w4-bf16", "q4_1", 0),
+        slow("awq-gemm", "q4_1", 1e-3),
+        slow("ct-w4-channel", "q4_0", 1e-3),
+    ],
+)
+def test_a_source_that_fits_the_type_keeps_its_values(name, outtype, error, written, convert):
+    """`error` is for scales or offsets that a half doesn't hold."""
+    folder, gguf = written(name), gguf_py()
+    exact = {each.name: each.data for each in read_gguf(convert(folder / "reference").path).tensors}
+
+    def errors(path):
+        matrices = [each for each in read_gguf(path).tensors if each.name.startswith("blk") and len(each.shape) == 2]
+        found = {each.name: gguf.dequantize(each.data, each.tensor_type) for each in matrices}
+        return max(abs(found[key] - exact[key]).max() / abs(exact[key]).max() for key in found)
+
+    result = convert(folder / "model", outtype=outtype, verify=True)
+    assert errors(result.path) <= error and result.manifest.quantizer.kept_levels
+    assert errors(convert(folder / "model", outtype=outtype, runtime=tool("llama-quantize").parent).path) > 0.01

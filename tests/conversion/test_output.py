@@ -30,7 +30,6 @@ from tests.support import (
     published,
     reference,
     tensor_bytes,
-    tool,
 )
 
 SPLIT = ["--split-max-tensors", "8"]
@@ -185,19 +184,6 @@ def wide(tmp_path):
         tmp_path / "wide",
         reported.tiny(hidden_size=256, intermediate_size=256, head_dim=64, initializer_range=0.03).bfloat16(),
     )
-
-
-@pytest.mark.parametrize("outtype", ["q4_k_m", "Q4_0", "q6_k"])
-def test_quantizer_types_equal_the_two_steps_by_hand(outtype, wide, convert, tmp_path):
-    result = convert(wide, outtype=outtype, outfile=tmp_path / "one/m.gguf")
-    subprocess.run(
-        [tool("llama-quantize"), convert(wide, outtype="bf16").path, tmp_path / "hand.gguf", outtype],
-        check=True,
-        capture_output=True,
-    )
-    assert result.sha256 == sha256(result.path) == sha256(tmp_path / "hand.gguf")
-    assert len(list(result.path.parent.iterdir())) == 2
-    assert mean_kl(result.path, reference(wide)) <= 0.05
 
 
 @pytest.mark.parametrize("outtype", ["q8_0", "q6_k", "q4_k_m"])

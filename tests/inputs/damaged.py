@@ -420,7 +420,7 @@ def missing_tensor(d):
     drop_tensor(d, VICTIM)
 
 
-@case("refuse", "v_head.summary.weight")
+@case("mention", "v_head.summary.weight")
 def extra_tensor(d):
     tensors = load(d / WEIGHTS)
     save(d / WEIGHTS, {**tensors, "v_head.summary.weight": tensors[VICTIM]})

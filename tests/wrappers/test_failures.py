@@ -17,10 +17,10 @@ def test_a_tensor_that_the_model_needs_is_named_with_its_setting(convert, tmp_pa
 
 
 def test_a_leftover_tensor_can_be_dropped_as_advised(llama, convert):
-    edit_weights(llama / "model.safetensors", lambda tensors: tensors | {"v_head.weight": torch.ones(1, 64)})
+    edit_weights(llama / "model.safetensors", lambda tensors: tensors | {"model.norm.stray": torch.ones(1, 64)})
     with pytest.raises(portkit.InputError, match="save the weights without it"):
         convert(llama)
-    edit_weights(llama / "model.safetensors", lambda tensors: {k: v for k, v in tensors.items() if "v_head" not in k})
+    edit_weights(llama / "model.safetensors", lambda tensors: {k: v for k, v in tensors.items() if "stray" not in k})
     assert convert(llama).path.exists()
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from portkit.checkpoint.model import TEXT_CONFIGS, Checkpoint, TensorInfo
-from portkit.checkpoint.schemes import FLOATS, RUN_TIME, Quantized, table
+from portkit.checkpoint.schemes import FLOATS, OWN, RUN_TIME, Quantized, table
 
 SCALES = ("weight_scale", "weight_scale_2", "weight_global_scale", "weight_scale_inv")
 SIDECAR = "hf_quant_config.json"
@@ -59,7 +59,7 @@ def has_nvfp4(checkpoint: Checkpoint) -> bool:
 
 def _others(checkpoint: Checkpoint, modules: dict[str, Quantized]) -> dict[str, TensorInfo]:
     """The tensors that quantizing has nothing to do with."""
-    taken = {info.key for module in modules.values() for part, info in module.parts.items() if part != "bias"}
+    taken = {info.key for module in modules.values() for part, info in module.parts.items() if not part.endswith(OWN)}
     return {
         name: info
         for name, info in checkpoint.tensors.items()
@@ -117,11 +117,10 @@ def for_upstream(checkpoint: Checkpoint, keeps_fp8: bool) -> Checkpoint:
     return plain.with_config(plain.config | mark) if plain.derived and stays_quantized(checkpoint) else plain
 
 
-def schemes_of(checkpoint: Checkpoint) -> set[str]:
-    """Also of the weights that a view decodes."""
+def sources(checkpoint: Checkpoint) -> list[Quantized]:
+    """Its quantized weights, and those that it is a decoded view of."""
     recipes = (getattr(info.recipe, "whole", info).recipe for info in checkpoint.tensors.values() if info.recipe)
-    modules = (*quantized_modules(checkpoint).values(), *(each for each in recipes if isinstance(each, Quantized)))
-    return {module.scheme for module in modules}
+    return [*quantized_modules(checkpoint).values(), *(each for each in recipes if isinstance(each, Quantized))]
 
 
 def lossless_type(checkpoint: Checkpoint) -> str:

@@ -34,7 +34,9 @@ def read_settings(source: Source, findings: Findings, *, code: bool = False, con
         inner = [name.removesuffix(f"/{config}") for name in source.names if name.endswith(f"/{config}")]
         cure = f"Did you mean its subfolder {some(inner)}?" if inner else "Download it, or give the folder that has it."
         if config == "config.json" and "params.json" in source.names:
-            cure = "Its params.json is of Mistral's own layout, which also needs consolidated.safetensors."
+            cure = (
+                "Its params.json is of Mistral's own layout, which also needs consolidated.safetensors and a tokenizer."
+            )
         elif "port.toml" in source.names:
             cure = "A folder with weights in it is a port only when you also give --source."
         return replace(checkpoint, unrecognised=f"{source.label} has no {config}. {cure}")

@@ -65,9 +65,11 @@ def sync(
 
 
 def build(commit: CommitArgument = None, upstream: Commit = None, verbose: Verbose = False) -> None:
-    """Compile the runtime, which verifying and K-quants need."""
+    """Compile the runtime, which verifying needs."""
     with reporting(verbose) as reporter:
-        path = building.build(tree.full_commit(commit or upstream), reporter)
+        path = building.build(chosen := tree.full_commit(commit or upstream), reporter)
+        if chosen == tree.pin():
+            building.build_planner(reporter)
     print(path)
 
 

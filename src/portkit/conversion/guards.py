@@ -7,7 +7,6 @@ from pathlib import Path
 from portkit.checkpoint import Checkpoint
 from portkit.conversion import miniature
 from portkit.conversion.artifact import Artifact
-from portkit.conversion.outtypes import CONVERTER_TYPES
 from portkit.conversion.quantize import link_finished
 from portkit.conversion.reading import Reading
 from portkit.conversion.workbench import Workbench
@@ -56,11 +55,9 @@ def try_miniature(checkpoint: Checkpoint, options: Options, tree: Path, findings
 
 
 def self_check(reading: Reading) -> None:
-    options, types = reading.options, (reading.options.outtype, *reading.request.more_types)
+    options = reading.options
     if "dry_run" in options.asked:
         return
-    if not options.quantizer and any(outtype not in CONVERTER_TYPES for outtype in types):
-        open_runtime(options.runtime, reading.reporter)  # quantizing is about to build it anyway
     try_miniature(reading.source, options, reading.tree, reading.findings, reading.reporter)
     if reading.request.proves and reading.findings.problems:  # as verifying would have ended, only sooner
         raise ConversionError("\n".join(reading.findings.problems))

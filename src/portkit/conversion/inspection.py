@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from portkit.checkpoint import Checkpoint, kind
-from portkit.checkpoint.quantization import decoded_shapes, quantization_config, schemes_of
+from portkit.checkpoint.quantization import decoded_shapes, quantization_config, sources
 from portkit.checkpoint.static import unread
 from portkit.conversion import projector
 from portkit.conversion.guards import try_miniature
@@ -111,7 +111,7 @@ def inspect(
     dtypes: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
         dtypes[tensor.dtype] += tensor.count
-    schemes = sorted(schemes_of(checkpoint) - {"other"})
+    schemes = sorted({module.scheme for module in sources(checkpoint)} - {"other"})
     method = quantization_config(checkpoint).get("quant_method")
     return Inspection(
         resolved.source.label,

@@ -26,6 +26,7 @@ class Quantizer(Record):
     commit: Commit | None = None
     version: str | None = None
     sha256: Sha256 | None = None
+    kept_levels: bool = False  # blocks of a 4-bit source were copied, where llama-quantize would round them again
 
     @property
     def label(self) -> str:

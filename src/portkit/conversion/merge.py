@@ -36,7 +36,7 @@ def merged(
     base, exact, trust = with_adapters_tokenizer(base, adapter), options.outtype == "f32", options.trust_remote_code
     floats = decoded(base)
     if is_plain(adapter) and (not floats.derived or can_decode(base)):
-        findings.reporter.step("Matching the adapter's pairs with the base's weights")
+        findings.reporter.step("Merging the adapter's pairs into the weights as they are read")
         if pairs := worker.run("portkit.reference.pairing:plan", floats, adapter, tree=tree):
             check_tensors(checkpoint := with_pairs(floats, pairs), findings)
             findings.raise_problems()

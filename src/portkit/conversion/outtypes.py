@@ -10,6 +10,7 @@ from portkit.upstream.tree import pin
 
 CONVERTER_TYPES = ("auto", "f32", "f16", "bf16", "q8_0", "tq1_0", "tq2_0")
 ADAPTER_TYPES = ("f32", "f16", "bf16", "q8_0", "auto")
+LEVEL_TYPES = ("q4_0", "q4_1")  # they can hold a 4-bit source's own levels
 NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s")
 
 

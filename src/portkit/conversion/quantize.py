@@ -1,22 +1,19 @@
-"""The stage for the output types that only llama-quantize writes."""
+"""The stage that runs another llama-quantize than the pin's: the user's own, or that of an older lock."""
 
 import re
-import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from portkit.conversion.artifact import Artifact, Shard
 from portkit.conversion.manifest import Quantizer
-from portkit.conversion.outtypes import CONVERTER_TYPES
 from portkit.conversion.reading import Reading
-from portkit.conversion.write import check_values, quantizer_runtime
-from portkit.errors import ConversionError
+from portkit.conversion.write import check_values, quantizer_runtime, takes_two_steps, with_imatrix
 from portkit.gguf_file.scan import scan
 from portkit.system.files import link
 from portkit.system.machine import file_sha256
 from portkit.system.workspace import workspace
-from portkit.upstream.runtime import load_failure
+from portkit.upstream.planner import IMATRIX, failure
 from portkit.wrappers.job import PART
 
 TOOL = "llama-quantize"
@@ -30,9 +27,9 @@ def link_finished(shards: Iterable[Shard], folder: Path) -> Path:
 
 def quantize(reading: Reading, artifact: Artifact) -> Artifact:
     """Replace the lossless shards with quantized ones."""
-    if artifact.outtype in CONVERTER_TYPES:
+    if not takes_two_steps(artifact.outtype, reading.options):
         return artifact
-    runtime, outtype, imatrix = quantizer_runtime(reading), artifact.outtype.upper(), reading.options.imatrix
+    runtime, outtype = quantizer_runtime(reading), artifact.outtype.upper()
 
     def show(line: str) -> None:
         runtime.reporter.log(line)
@@ -48,15 +45,13 @@ def quantize(reading: Reading, artifact: Artifact) -> Artifact:
     with workspace() as links:
         for name, result in zip(names("out.gguf"), results, strict=True):
             link(links / name, result)  # llama-quantize names shards itself, and writes through these
-        if imatrix:  # a copy, so that the hash is of what was read; and its name goes into the metadata
-            artifact = replace(artifact, imatrix_sha256=file_sha256(Path(shutil.copyfile(imatrix, links / "imatrix"))))
-            flags += ["--imatrix", "imatrix"]
+        artifact, imatrix = with_imatrix(artifact, reading.options, links)
+        flags += ["--imatrix", IMATRIX] if imatrix else []
         (links / "in").mkdir()
         first = link_finished(artifact.shards, links / "in")
         code, log = runtime.run(TOOL, *flags, first, "out.gguf", outtype, show=show, cwd=links)
     if code:
-        cure = "Check that the imatrix is this model's" if imatrix else "Check the free disk space, or try another type"
-        raise ConversionError(f"llama-quantize failed: {load_failure(log)}. {cure}.", log)
+        raise failure(log)
     for shard in artifact.shards:
         shard.path.unlink()
     if runtime.commit:

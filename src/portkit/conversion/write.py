@@ -1,44 +1,55 @@
 """The stage that runs upstream's converter in a worker, and reports what it says and how far it has written."""
 
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from portkit import worker
 from portkit.checkpoint import Checkpoint
-from portkit.checkpoint.quantization import for_upstream, lossless_type, schemes_of
+from portkit.checkpoint.quantization import for_upstream, lossless_type, sources
 from portkit.checkpoint.stage import stage, stage_adapter
 from portkit.conversion.artifact import Artifact, Shard
 from portkit.conversion.destination import as_template
-from portkit.conversion.outtypes import CONVERTER_TYPES, most_bits
+from portkit.conversion.manifest import Quantizer
+from portkit.conversion.outtypes import CONVERTER_TYPES, LEVEL_TYPES, most_bits
 from portkit.conversion.reading import Reading
 from portkit.errors import InputError, size
 from portkit.findings import NOT_RUN, Findings
 from portkit.intake.options import PARTS, Options
 from portkit.patching.claims import check_claim
 from portkit.patching.registry import all_patches, select
+from portkit.system.machine import file_sha256
 from portkit.system.workspace import workspace
+from portkit.upstream.build import build_planner
+from portkit.upstream.planner import IMATRIX
 from portkit.upstream.quirks import harmless_name
 from portkit.upstream.runtime import Runtime, open_runtime
 from portkit.upstream.tree import full_commit, pin
-from portkit.wrappers.job import PART, Job, Outcome
+from portkit.wrappers.job import PART, Job, Outcome, Quantizing
 
 
 def write(reading: Reading, artifact: Artifact) -> Artifact:
-    """A type that needs llama-quantize is written losslessly here."""
+    """A type that another llama-quantize is to make is written losslessly here."""
     options, checkpoint, outtype = reading.options, reading.checkpoint, artifact.outtype
-    findings, two_steps = reading.findings.branch(), outtype not in CONVERTER_TYPES
-    _warn_if_quantized_again(checkpoint, outtype, findings)
+    findings, two_steps = reading.findings.branch(), takes_two_steps(outtype, options)
+    keeps_levels = options.keeps_levels and outtype in LEVEL_TYPES and not two_steps
+    keeps_levels = keeps_levels and any(module.has_few_levels for module in sources(checkpoint))
+    _warn_if_quantized_again(checkpoint, outtype, keeps_levels, findings)
     if two_steps and "dry_run" not in options.asked:
         quantizer_runtime(reading)  # if it can't be had, say so before the long work
-    first = replace(options, outtype=lossless_type(checkpoint) if two_steps else outtype)
+    first = replace(options, outtype=outtype if outtype in CONVERTER_TYPES else lossless_type(checkpoint))
     written = artifact.folder / ("lossless.gguf" if two_steps else as_template(artifact.destination.name))
     last = options.single_use and not reading.request.proves and not reading.request.more_types
     with workspace() as scratch:
         job = make_job(checkpoint, first, reading.request.target.name, scratch, written)
         by_atlas = needs_atlas(checkpoint, options, findings)
         job = replace(job, then_bits=most_bits(outtype) if two_steps else 0, by_atlas=by_atlas, adapted=reading.adapted)
+        if outtype not in CONVERTER_TYPES and not two_steps:
+            artifact, imatrix = with_imatrix(artifact, options, scratch)
+            artifact = replace(artifact, quantizer=Quantizer(commit=pin(), kept_levels=keeps_levels))
+            job = replace(job, quantizing=Quantizing(outtype, build_planner(reading.reporter), imatrix, keeps_levels))
         findings.reporter.step("Checking the checkpoint and starting llama.cpp's converter")
         outcome = run_upstream(job, reading.tree, findings, last)
     tensors = tuple(tensor.name for file in outcome.plan for tensor in file.tensors)
@@ -53,6 +64,22 @@ def write(reading: Reading, artifact: Artifact) -> Artifact:
         check_claim(options.wrapper, outcome.fired, options.without, findings)
     shards = tuple(Shard(file.path, scan) for file, scan in zip(outcome.plan, outcome.scans, strict=True))
     return check_values(reading, replace(artifact, shards=shards))
+
+
+def takes_two_steps(outtype: str, options: Options) -> bool:
+    """The writer quantizes as the pin does. It needs the tensors one by one, in this machine's byte order."""
+    others = options.runtime or options.quantizer not in (None, pin())
+    return outtype not in CONVERTER_TYPES and bool(
+        others or options.asked.flag("dry_run", "vocab_only", "use_temp_file", "bigendian")
+    )
+
+
+def with_imatrix(artifact: Artifact, options: Options, folder: Path) -> tuple[Artifact, Path | None]:
+    """It is copied, so that the hash is of what was read."""
+    if not options.imatrix:
+        return artifact, None
+    copy = Path(shutil.copyfile(options.imatrix, folder / IMATRIX))
+    return replace(artifact, imatrix_sha256=file_sha256(copy)), copy
 
 
 def needs_atlas(checkpoint: Checkpoint, options: Options, findings: Findings) -> bool:
@@ -124,13 +151,18 @@ def check_values(reading: Reading, artifact: Artifact) -> Artifact:
     return replace(artifact, checks=findings.checks)
 
 
-def _warn_if_quantized_again(checkpoint: Checkpoint, outtype: str, findings: Findings) -> None:
+def _warn_if_quantized_again(checkpoint: Checkpoint, outtype: str, keeps_levels: bool, findings: Findings) -> None:
     if outtype in ("auto", "f32", "f16", "bf16"):
         return
-    schemes = schemes_of(checkpoint)
+    schemes = {module.scheme for module in sources(checkpoint)}
     if outtype in CONVERTER_TYPES:
         schemes.discard("NVFP4")  # the converter keeps those weights as they are
-    if schemes:
+    if keeps_levels:
+        findings.warn(
+            f"This checkpoint is already quantized. {outtype} keeps the values of each block that fits it, "
+            "and rounds the others again."
+        )
+    elif schemes:
         findings.warn(
             f"This checkpoint is already quantized, and {outtype} quantizes it again, which adds error. "
             "For the best result, convert the original weights."

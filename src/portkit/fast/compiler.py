@@ -15,20 +15,23 @@ from portkit.system.workspace import workspace
 FLAGS = ("-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC")
 
 
-def compiled(name: str) -> ctypes.CDLL | None:
+def compiled(name: str, *flags: str) -> ctypes.CDLL | None:
     """None without a C compiler, or with PORTKIT_NO_KERNEL set."""
-    return None if os.environ.get("PORTKIT_NO_KERNEL") else _load(Path(__file__).with_name(f"{name}.c"))
+    return (
+        None if os.environ.get("PORTKIT_NO_KERNEL") else _load(Path(__file__).with_name(f"{name}.c"), (*FLAGS, *flags))
+    )
 
 
 @cache
-def _load(source: Path) -> ctypes.CDLL | None:
-    key = hashlib.sha256(source.read_bytes() + repr(FLAGS).encode()).hexdigest()[:16]
+def _load(source: Path, flags: tuple[str, ...]) -> ctypes.CDLL | None:
+    texts = map(Path.read_bytes, [source, *sorted(source.parent.glob("*.h"))])
+    key = hashlib.sha256(b"".join(texts) + repr(flags).encode()).hexdigest()[:16]
     try:
         library = cache_dir("kernels") / f"{source.stem}-{platform.system()}-{platform.machine()}-{key}.so"
         if not library.exists():
             with workspace(library.parent) as folder:
                 compiler = shlex.split(os.environ.get("CC") or "cc")
-                subprocess.run([*compiler, *FLAGS, source, "-o", folder / "built"], check=True, capture_output=True)
+                subprocess.run([*compiler, *flags, source, "-o", folder / "built"], check=True, capture_output=True)
                 (folder / "built").replace(library)
         return ctypes.CDLL(str(library))
     except (OSError, subprocess.CalledProcessError):

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import IO, Any
 
 from portkit.system.machine import cores, yield_to_others
@@ -16,11 +16,26 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(cores(), MOST_THREADS), initializer=yield_to_others)
 
 
+class InOrder:
+    """Runs functions on all cores, and writes what they return in the order in which they came."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._pending = file, deque[Future[Any]]()
+
+    def put(self, make: Callable[[], Any]) -> None:
+        self._pending.append(_pool().submit(make))
+        if len(self._pending) > 2 * min(cores(), MOST_THREADS):
+            self._file.write(self._pending.popleft().result())
+
+    def __enter__(self) -> "InOrder":
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        while self._pending and not failure:
+            self._file.write(self._pending.popleft().result())
+
+
 def write(pieces: Iterable[Callable[[], Any]], encode: Callable[[Any], Any], file: IO[bytes]) -> None:
-    ahead, pending = 2 * min(cores(), MOST_THREADS), deque[Future[Any]]()
-    for load in pieces:
-        pending.append(_pool().submit(lambda load: encode(load()), load))
-        if len(pending) > ahead:
-            file.write(pending.popleft().result())
-    for result in pending:
-        file.write(result.result())
+    with InOrder(file) as queue:
+        for load in pieces:
+            queue.put(partial(lambda load: encode(load()), load))

@@ -39,6 +39,7 @@ class Options:
     imatrix: Path | None = None
     runtime: PathLike | None = None
     quantizer: str | None = None  # the llama.cpp commit whose build quantizes, if not the pin or `runtime`
+    keeps_levels: bool = True  # of a 4-bit source, in Q4_0 and Q4_1
     max_kl: float | None = None
     mmproj: bool = True  # write a tower's projector too
     wrapper: Path | None = None

@@ -28,14 +28,15 @@ def unwrapped(checkpoint: Checkpoint, findings: Findings) -> Checkpoint:
 def has_only_mistrals_layout(source: Source) -> bool:
     own = any(re.fullmatch(r"consolidated.*\.safetensors", name) for name in source.names)
     usual = any(re.fullmatch(r"(pytorch_)?model.*\.(safetensors|bin)", name) for name in source.names)
-    return MISTRAL in source.names and own and not (usual and "config.json" in source.names)
+    tokenizer = any(name.startswith(("tokenizer.model", "tekken")) for name in source.names)
+    return MISTRAL in source.names and own and tokenizer and not (usual and "config.json" in source.names)
 
 
 def with_context_length(checkpoint: Checkpoint, findings: Findings) -> Checkpoint:
     """For Mistral's layout. Upstream assumes one for a mixture of experts; without one, a file doesn't load."""
     params = checkpoint.config
     length = next((params[key] for key in (*LENGTHS, "max_seq_len") if params.get(key)), None)
-    if not params or params.get("moe"):
+    if MISTRAL not in checkpoint.texts or params.get("moe"):
         return checkpoint
     if type(length) is not int:
         findings.refuse(

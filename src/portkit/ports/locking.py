@@ -157,6 +157,7 @@ def convert_locked(
         mmproj=lock.projector is not None,
         upstream=options.upstream or lock.upstream_commit,
         quantizer=full_commit(options.upstream or quantizer),
+        keeps_levels=bool(lock.quantizer and lock.quantizer.kept_levels),
     )
     return pipeline.run(Request(target, chosen), reporter)[0]
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 from pathlib import Path
 
 from filelock import FileLock
@@ -20,16 +21,21 @@ PROBE_SOURCE = Path(__file__).with_name("probe")
 PROBE = f"portkit-probe-{file_sha256(PROBE_SOURCE / 'probe.cpp')[:8]}"  # each version of portkit has its own
 VISION_SOURCE = PROBE_SOURCE / "vision"
 VISION_PROBE = f"portkit-vision-probe-{file_sha256(VISION_SOURCE / 'probe.cpp')[:8]}"
+PLANNER_SOURCE = PROBE_SOURCE / "planner"
+PLANNER = f"portkit-planner-{file_sha256(PLANNER_SOURCE / 'probe.cpp')[:8]}"
 FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
-    "-DGGML_RPC=ON",
     "-DLLAMA_OPENSSL=OFF",
     *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("SERVER", "TESTS", "EXAMPLES", "APP")),
     "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",  # the binaries are moved once they are complete
     # Fused multiply-adds would make K-quants depend on the processor.
     "-DCMAKE_C_FLAGS=-ffp-contract=off",
     "-DCMAKE_CXX_FLAGS=-ffp-contract=off",
-    f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('quick.cmake')}",
+)
+RUNTIME_FLAGS = ("-DGGML_RPC=ON", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('quick.cmake')}")
+LIBRARY_FLAGS = (
+    *(f"-D{part}=OFF" for part in ("LLAMA_BUILD_COMMON", "LLAMA_BUILD_TOOLS", "GGML_CPU", "GGML_METAL", "GGML_BLAS")),
+    "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DNDEBUG",  # planning runs no model, and ggml's quantizers are in C
 )
 
 
@@ -66,17 +72,25 @@ def _cmake(source: Path, work: Path, settings: list[str], targets: list[str], la
             raise ConversionError(f"Compiling llama.cpp failed: {cause.strip()}", log)
 
 
-def _build_tools(commit: str, folder: Path, reporter: Reporter) -> None:
+def _build_into(
+    folder: Path, commit: str, flags: tuple[str, ...], targets: list[str], label: str, reporter: Reporter
+) -> None:
     _require_tools()
     tree, work = ensure(commit, reporter), folder.with_suffix(".building")
     settings = work / "CMakeCache.txt"
     if settings.exists() and f"CMAKE_HOME_DIRECTORY:INTERNAL={tree}\n" not in settings.read_text(errors="replace"):
         shutil.rmtree(work)
-    rpc = "ggml-rpc-server" if "ggml-rpc-server" in (tree / "tools/rpc/CMakeLists.txt").read_text() else "rpc-server"
-    _cmake(tree, work, list(FLAGS), [*TOOLS, rpc], f"Compiling llama.cpp {commit[:9]} (once)", reporter)
+    _cmake(tree, work, [*FLAGS, *flags], targets, f"Compiling {label} (once)", reporter)
     shutil.rmtree(folder, ignore_errors=True)
     (work / "bin").rename(folder)
     shutil.rmtree(work)
+
+
+def _build_tools(commit: str, folder: Path, reporter: Reporter) -> None:
+    _require_tools()
+    listed = (ensure(commit, reporter) / "tools/rpc/CMakeLists.txt").read_text()
+    rpc = "ggml-rpc-server" if "ggml-rpc-server" in listed else "rpc-server"
+    _build_into(folder, commit, RUNTIME_FLAGS, [*TOOLS, rpc], f"llama.cpp {commit[:9]}", reporter)
 
 
 def _build_probe(commit: str, source: Path, program: Path, label: str, reporter: Reporter) -> None:
@@ -95,6 +109,21 @@ def build(commit: str, reporter: Reporter = SILENT) -> Path:
             _build_tools(commit, folder, reporter)
         if commit == pin() and not (folder / PROBE).exists():  # it is written for the pin's headers
             _build_probe(commit, PROBE_SOURCE, folder / PROBE, "portkit's probe", reporter)
+    return folder
+
+
+def build_planner(reporter: Reporter = SILENT) -> Path:
+    """The folder with the pin's planner and libggml-base. Without the runtime, only the libraries are compiled."""
+    own = cache_dir("planner") / pin()
+    with FileLock(cache_dir("locks") / f"build-planner-{pin()}"):
+        folder, began = own if own.exists() else built(pin()) or own, time.monotonic()
+        if not (folder / PLANNER).exists():
+            if not folder.exists():
+                _build_into(
+                    folder, pin(), LIBRARY_FLAGS, ["llama"], "the part of llama.cpp that quantizing needs", reporter
+                )
+            _build_probe(pin(), PLANNER_SOURCE, folder / PLANNER, "portkit's planner", reporter)
+            reporter.step(f"Compiled in {time.monotonic() - began:.0f} s")
     return folder
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from portkit.checkpoint.model import Read, TensorInfo
 
 FLOATS = ("F64", "F32", "F16", "BF16")
+OWN = ("bias", "_min", "_max")  # the ends of the names of a module's own parameters, such as a router's bias
 # They round the activations or the cache while the model runs. llama.cpp has its own way with both.
 RUN_TIME = frozenset(
     [f"{what}_{part}" for what in ("input", "output", "k", "v", "q") for part in ("scale", "zero_point")]
@@ -48,6 +49,11 @@ class Quantized:
         """To which the decoded values are rounded."""
         return "F32"
 
+    @property
+    def has_few_levels(self) -> bool:
+        """Whether its values are integers of up to 4 bits, times a scale and plus an offset."""
+        return False
+
     def measure(self) -> tuple[int, ...] | str:
         """The decoded shape. Or else what is wrong, in words that can follow the module's name."""
         return f"is quantized with {self.method}" if self.method else "holds integers, and no config says of what sort"
@@ -72,8 +78,8 @@ class Quantized:
     @property
     def strange(self) -> str | None:
         """A part that the scheme doesn't account for."""
-        known = (*self.NEEDS, *self.MAY_HAVE, "bias")
-        others = (part for part, info in self.parts.items() if info is not self.weight and part not in RUN_TIME)
+        known = (*self.NEEDS, *self.MAY_HAVE, *RUN_TIME)
+        others = (part for part, info in self.parts.items() if info is not self.weight and not part.endswith(OWN))
         return next((part for part in others if part not in known), None)
 
     @property

@@ -26,6 +26,10 @@ class Awq(Quantized):
         stated = (self.config.get(key) for key in ("version", "format", "checkpoint_format"))
         return str(next(filter(None, stated), "gemm")).lower()
 
+    @property
+    def has_few_levels(self) -> bool:
+        return True
+
     def measure(self) -> tuple[int, ...] | str:
         options = {"version": (self.layout, "gemm", "gemv"), "bits": (self.config.get("bits", 4), 4)}
         for key, (value, *known) in options.items():

@@ -10,7 +10,7 @@ import numpy as np
 
 from portkit.checkpoint.compressed import only_group, weight_groups
 from portkit.checkpoint.model import Read
-from portkit.checkpoint.schemes import Quantized
+from portkit.checkpoint.schemes import OWN, Quantized
 from portkit.checkpoint.schemes._arrays import MISFIT, fields, spread, tiling
 
 
@@ -67,6 +67,10 @@ class CompressedInt(Quantized):
         stated = [self.group.get("block_structure"), [self.group.get("group_size")]] if self.group else []
         return tiling(self.sides, self.parts["weight_scale"].shape, stated)
 
+    @property
+    def has_few_levels(self) -> bool:
+        return bool(self.group and self.group["num_bits"] <= 4)
+
     def measure(self) -> tuple[int, ...] | str:
         if not self.sides:
             return "is a packed weight without its size, {}.weight_shape"
@@ -80,7 +84,8 @@ class CompressedInt(Quantized):
         return self.sides if fits and self.blocks and self.sides[:-1] == self.weight.shape[:-1] else MISFIT
 
     def upstream_reads(self, keeps_fp8: bool) -> bool:
-        group, parts = only_group(self.config), self.parts.keys() - {"bias", "weight", "weight_packed", "weight_scale"}
+        group, parts = only_group(self.config), {part for part in self.parts if not part.endswith(OWN)}
+        parts -= {"weight", "weight_packed", "weight_scale"}
         if not group or not self.shape or len(self.shape) != 2:
             return False
         if not self.is_packed:

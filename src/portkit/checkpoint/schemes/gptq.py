@@ -31,6 +31,10 @@ class Gptq(Quantized):
         zeros = self.parts["qzeros"]
         return zeros.count * BITS[zeros.dtype] // max(1, self.parts["scales"].count)
 
+    @property
+    def has_few_levels(self) -> bool:
+        return self.bits <= 4
+
     def measure(self) -> tuple[int, ...] | str:
         if self.layout not in ("gptq", "gptq_v2"):
             return f"is GPTQ with checkpoint_format = {self.layout}, which portkit doesn't know"

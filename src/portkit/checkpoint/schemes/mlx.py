@@ -23,6 +23,10 @@ class Mlx(Quantized):
     def scheme(self) -> str:
         return f"MLX {self.settings['bits']}-bit"
 
+    @property
+    def has_few_levels(self) -> bool:
+        return self.settings["bits"] in (2, 3, 4)
+
     def measure(self) -> tuple[int, ...] | str:
         if (mode := self.settings["mode"]) != "affine":
             return f"is quantized in MLX's mode {mode}, and portkit knows only affine"

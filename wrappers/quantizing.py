@@ -1,0 +1,110 @@
+"""Quantizes what upstream writes as it goes, to the bytes that llama-quantize would make of the lossless file."""
+
+import io
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from portkit.checkpoint.values import explain_value
+from portkit.errors import InputError
+from portkit.fast import levels, quantizers
+from portkit.fast.stream import InOrder
+from portkit.gguf_file.header import GgufTensor, Header, parse_header
+from portkit.gguf_file.scan import is_finite
+from portkit.gguf_file.types import EXPONENTS, tensor_type
+from portkit.upstream.planner import plan
+from portkit.wrappers.job import Job
+from portkit.wrappers.sink import Receiver
+
+ALIGNMENT = 32
+PIECE = 2**20  # values
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """llama.cpp's plan for the output."""
+
+    job: Job
+    folder: Path  # with the planner's files
+    headers: list[Header]
+
+    @classmethod
+    def planned(cls, job: Job, lossless: list[bytes]) -> "Quantized":
+        assert job.quantizing
+        folder = Path(tempfile.mkdtemp())
+        found = plan(job.quantizing.folder, lossless, job.quantizing.outtype, job.quantizing.imatrix, folder)
+        return cls(job, folder, [parse_header(io.BytesIO(each).read, "The plan") for each in found])
+
+    @property
+    def size(self) -> int:
+        return sum(header.end for header in self.headers)
+
+    def write(self, shards: list[dict[str, Any]], files: list[IO[bytes]]) -> None:
+        """`shards` are the writer's tensors."""
+        for number, (header, shard, file) in enumerate(zip(self.headers, shards, files, strict=True)):
+            file.write((self.folder / str(number)).read_bytes())
+            with InOrder(file) as queue:
+                for tensor in header.tensors:
+                    source, spill = shard[tensor.name], self.folder
+                    rows = _Rows(tensor, source.dtype.name, self._encoder(tensor, source.dtype.name), queue, spill)
+                    source.tensor.tofile(rows)
+                    source.tensor = None
+                    queue.put(partial(bytes, -tensor.nbytes % ALIGNMENT))
+
+    def _encoder(self, tensor: GgufTensor, source: str) -> Callable[[Any, int], Any]:
+        """A function of some rows and the number of their expert."""
+        if source == tensor.type:
+            return lambda rows, _: rows
+        settings, path = self.job.quantizing, self.folder / f"{tensor.name}.importance"
+        assert settings
+        quantize = quantizers.quantizer(settings.library, source, tensor.type)
+        importance = np.fromfile(path, np.float32).reshape(-1, tensor.shape[-1]) if path.exists() else None
+
+        def encode(rows: Any, expert: int) -> Any:
+            if source in EXPONENTS and not is_finite(rows.data, source):  # a block's search could pass over it
+                raise InputError(explain_value(self.job.checkpoint.tensors, tensor.name, source))
+            blocks = quantize(rows, None if importance is None else importance[expert])
+            if settings.keeps_levels and tensor.type in levels.TYPES:
+                levels.keep(quantizers.widened(settings.library, source, rows), blocks, tensor.type)
+            return blocks
+
+        return encode
+
+
+class _Rows(Receiver):
+    """Cuts one tensor's lossless bytes into whole rows of one expert, and queues their encoding."""
+
+    def __init__(self, tensor: GgufTensor, source: str, encode: Callable[[Any, int], Any], queue: InOrder, spill: Path):
+        super().__init__(spill)
+        columns, self.height = (1, 1, *tensor.shape)[:-3:-1]
+        self.width, self.most = (
+            columns // tensor_type(source).block * tensor_type(source).block_bytes,
+            max(1, PIECE // columns),
+        )
+        self.encode, self.queue, self.done, self.rest = encode, queue, 0, np.empty(0, np.uint8)
+
+    def receive(self, view: memoryview) -> None:
+        data = np.frombuffer(view, np.uint8)
+        if len(self.rest):  # a row that straddles two pieces
+            self.rest, data = (
+                np.concatenate([self.rest, data[: (lacking := self.width - len(self.rest))]]),
+                data[lacking:],
+            )
+            if len(self.rest) < self.width:
+                return
+            self._queue(self.rest[None])
+        whole = len(data) // self.width * self.width
+        self._queue(data[:whole].reshape(-1, self.width))
+        self.rest = data[whole:]
+
+    def _queue(self, rows: Any) -> None:
+        while len(rows):
+            expert, row = divmod(self.done, self.height)
+            count = min(len(rows), self.most, self.height - row)
+            self.queue.put(partial(self.encode, rows[:count], expert))
+            rows, self.done = rows[count:], self.done + count
