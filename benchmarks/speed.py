@@ -140,6 +140,7 @@ def main() -> None:
             measure([*command, tenth, "--outtype", "q8_0", "--outfile", folder / "first.gguf"])
         measure([*PORTKIT, "convert", tenth, "--outtype", "q4_k_m", "--outfile", folder / "first.gguf"])
         for name, source in (("A tenth of the 4B", tenth), ("The 4B's shape", whole), ("pythia-410m", published(REAL))):
+            measure([*PORTKIT, "inspect", source, "--prove"])  # its miniature is run once, and remembered
             for outtype in ("q4_k_m", "q8_0", "bf16") if source in (tenth, whole) else ("q4_k_m", "q8_0"):
                 results |= compare(name, source, outtype, folder, arguments.rounds)
     if arguments.chart:

@@ -19,7 +19,7 @@ from portkit.intake.targets import read_target
 from portkit.patching.registry import all_patches, check_names
 from portkit.upstream.runtime import open_runtime
 from portkit.upstream.sync import ensure
-from portkit.upstream.tree import full_commit
+from portkit.upstream.tree import full_commit, location
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ def ask(options: Options, reporter: Reporter, adapter: bool = False) -> Asked:
 def read(request: Request, scratch: Path, reporter: Reporter) -> Reading:
     target, options = request.target, request.target.with_defaults(request.options.settled())
     findings, commit = Findings(options.skip_checks, reporter), full_commit(options.upstream)
+    worker.prepare(location(commit))
     check_names(options.without, all_patches(options.wrapper))
     options = replace(options, outtype=options.outtype or ("f32" if request.base else "auto"))
     for outtype in (str(options.outtype), *request.more_types):

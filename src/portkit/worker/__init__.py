@@ -51,6 +51,11 @@ def _take(tree: Path | None) -> _Server:
     return _Server(tree)
 
 
+def prepare(tree: Path) -> None:
+    """Have a server start while the caller reads. It loads neither torch nor the tree before its first job."""
+    _idle.append(_take(tree))
+
+
 def run(
     job: str,
     *args: Any,

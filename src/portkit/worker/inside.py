@@ -26,6 +26,7 @@ ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "USE_HUB_KERNELS": "0",
 }
+LIGHT = ("numpy", "huggingface_hub.hf_api", "jinja2", "regex", "sentencepiece", "tokenizers", "yaml")
 KEPT_WARM = ("accelerate", "peft", "portkit.", "torch.", "tqdm.", "transformers.")
 
 _parent: Connection | None = None
@@ -138,6 +139,9 @@ def serve() -> None:
     global _parent, _job
     _parent, lifeline, trees = children.attach()
     gc.disable()  # importing makes no garbage, and collecting during it costs seconds
+    for library in LIGHT:  # while the caller may still be reading
+        with suppress(Exception):
+            importlib.import_module(library)
     request = _parent.recv()
     last = request[-1]
     try:
