@@ -10,6 +10,7 @@ from portkit.checkpoint import Checkpoint
 from portkit.gguf_file.scan import Scan
 from portkit.intake.options import Options
 from portkit.patching.registry import all_patches
+from portkit.upstream.planner import Recipe
 
 PART = ".part"
 
@@ -44,14 +45,9 @@ class PlannedFile:
 class Quantizing:
     """The type to make of the lossless tensors as they are written."""
 
-    outtype: str
+    recipe: Recipe
     folder: Path  # of the planner and libggml-base
-    imatrix: Path | None = None
     keeps_levels: bool = False
-
-    @property
-    def library(self) -> Path:
-        return min(self.folder.glob("*ggml-base.*"))
 
 
 @dataclass(frozen=True)

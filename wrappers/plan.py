@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -59,6 +60,15 @@ def check_finite_metadata(writer: Any, findings: Findings) -> None:
                 f"config.json leaves {key.partition('.')[2]} null, and llama.cpp's {writer.arch} insists on a value. "
                 "If the model was trained without one, llama.cpp can't run it."
             )
+
+
+def check_patterns(writer: Any, tensor_types: tuple[str, ...], findings: Findings) -> None:
+    """llama-quantize is silent about a --tensor-type that does nothing."""
+    names = [name for shard in writer.tensors for name, info in shard.items() if len(info.shape) > 1]
+    for each in tensor_types:
+        if not any(re.search(each.partition("=")[0].lower(), name) for name in names):
+            kinds = ", ".join(dict.fromkeys(map(quirks.matrix_kind, names)))
+            findings.refuse(f"--tensor-type {each} matches no matrix. Their names have: {kinds}.")
 
 
 def check_targets(writer: Any, adapted: Mapping[str, bool], findings: Findings) -> None:

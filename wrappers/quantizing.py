@@ -17,6 +17,7 @@ from portkit.fast.stream import InOrder
 from portkit.gguf_file.header import GgufTensor, Header, parse_header
 from portkit.gguf_file.scan import is_finite
 from portkit.gguf_file.types import EXPONENTS, tensor_type
+from portkit.upstream.build import ggml_library
 from portkit.upstream.planner import plan
 from portkit.wrappers.job import Job
 from portkit.wrappers.sink import Receiver
@@ -37,7 +38,7 @@ class Quantized:
     def planned(cls, job: Job, lossless: list[bytes]) -> "Quantized":
         assert job.quantizing
         folder = Path(tempfile.mkdtemp())
-        found = plan(job.quantizing.folder, lossless, job.quantizing.outtype, job.quantizing.imatrix, folder)
+        found = plan(job.quantizing.folder, lossless, job.quantizing.recipe, folder)
         return cls(job, folder, [parse_header(io.BytesIO(each).read, "The plan") for each in found])
 
     @property
@@ -62,7 +63,7 @@ class Quantized:
             return lambda rows, _: rows
         settings, path = self.job.quantizing, self.folder / f"{tensor.name}.importance"
         assert settings
-        quantize = quantizers.quantizer(settings.library, source, tensor.type)
+        quantize = quantizers.quantizer(library := ggml_library(settings.folder), source, tensor.type)
         importance = np.fromfile(path, np.float32).reshape(-1, tensor.shape[-1]) if path.exists() else None
 
         def encode(rows: Any, expert: int) -> Any:
@@ -70,7 +71,7 @@ class Quantized:
                 raise InputError(explain_value(self.job.checkpoint.tensors, tensor.name, source))
             blocks = quantize(rows, None if importance is None else importance[expert])
             if settings.keeps_levels and tensor.type in levels.TYPES:
-                levels.keep(quantizers.widened(settings.library, source, rows), blocks, tensor.type)
+                levels.keep(quantizers.widened(library, source, rows), blocks, tensor.type)
             return blocks
 
         return encode

@@ -30,7 +30,7 @@ from portkit.worker import inside
 from portkit.wrappers import failures, vendor
 from portkit.wrappers.job import PART, Job, Outcome, PlannedFile, PlannedTensor
 from portkit.wrappers.leftovers import Ledger, check_leftovers
-from portkit.wrappers.plan import check_finite_metadata, check_plan, check_targets
+from portkit.wrappers.plan import check_finite_metadata, check_patterns, check_plan, check_targets
 from portkit.wrappers.quantizing import Quantized
 from portkit.wrappers.serving import served
 from portkit.wrappers.sink import Outlet, Sink
@@ -82,6 +82,8 @@ class _Observer:
             check_targets(writer, job.adapted, findings)
         elif not self.plan and not job.consumer:
             check_plan(self.model, writer, job.checkpoint, job.options.asked.flag(*PARTS), findings)
+        if not self.plan and not job.consumer:
+            check_patterns(writer, job.options.tensor_types, findings)
         plan = tuple(
             PlannedFile(
                 name,

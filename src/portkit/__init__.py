@@ -3,6 +3,7 @@
 from portkit.atlas.catalogue import Architecture, architectures
 from portkit.conversion.api import convert, convert_lora
 from portkit.conversion.artifact import Conversion
+from portkit.conversion.imatrix import Imatrix, imatrix
 from portkit.conversion.inspection import Inspection, inspect
 from portkit.conversion.verifying import verify
 from portkit.errors import ConversionError, InputError, PortkitError
@@ -16,6 +17,7 @@ __all__ = [
     "Conversion",
     "ConversionError",
     "Diff",
+    "Imatrix",
     "InputError",
     "Inspection",
     "PortkitError",
@@ -25,6 +27,7 @@ __all__ = [
     "convert",
     "convert_lora",
     "diff",
+    "imatrix",
     "inspect",
     "verify",
 ]

@@ -34,11 +34,11 @@ class InputError(PortkitError):
     exit_code = 2
 
 
-def some(items: Iterable[str], most: int = 3) -> str:
+def some(items: Iterable[str], most: int = 3, between: str = ", ") -> str:
     """The first few items, for a message."""
     names = list(items)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    return between.join(names[:most]) + rest
 
 
 def first_line(error: BaseException) -> str:

@@ -224,7 +224,8 @@ def test_quantizing_again_warns(case, convert):
     [
         (["convert", "./nowhere"], "no folder ./nowhere"),
         (["convert", ROOT / "tests/released/model", "--outtype", "q9"], "q4_k_m"),
-        (["convert", ROOT / "tests/released/model", "--outtype", "iq2_xs"], "--imatrix"),
+        (["convert", ROOT / "tests/released/model", "--outtype", "q4_0", "--imatrix", "nowhere"], "--imatrix"),
+        (["new", "port", "--source", "a/b", "--outtype", "q9_z"], "q4_k_m"),
         (["convert", ROOT / "tests/released/model", "--without", "gpt2_mask"], "Did you mean gpt2_masks"),
         (["convert", ROOT / "tests/released/model", "--upstream", "abc"], "40 hex digits"),
         (["verify", ROOT / "LICENSE"], "--source"),

@@ -49,10 +49,7 @@ def both_ways(convert):
 @pytest.mark.parametrize("outtype", [*TUNED, *map(slow, OTHERS)])
 def test_the_file_is_the_one_that_two_steps_by_hand_give(outtype, guided, wide, convert, tmp_path):
     model, lossless, imatrix = wide
-    if outtype in NEED_IMATRIX and not guided:
-        with pytest.raises(portkit.InputError, match="importance matrix"):
-            convert(model, outtype=outtype)
-        return
+    guided = guided or outtype in NEED_IMATRIX
     result = convert(model, outtype=outtype, imatrix=imatrix if guided else None)
     by_hand = quantize(lossless, tmp_path / "hand.gguf", outtype, *["--imatrix", imatrix] * guided)
     assert result.sha256 == file_sha256(result.path) == file_sha256(by_hand)

@@ -5,7 +5,7 @@ import traceback
 
 import typer
 
-from portkit.cli import atlas, console, converting, porting, upstream, verifying
+from portkit.cli import atlas, console, converting, fitting, porting, upstream, verifying
 from portkit.errors import PortkitError, first_line
 from portkit.system.signals import exit_when_asked
 
@@ -20,8 +20,10 @@ SETTINGS = {
 def application() -> typer.Typer:
     app, inner = typer.Typer(**SETTINGS), typer.Typer(**SETTINGS)  # type: ignore[arg-type]
     app.callback()(console.portkit)
-    for command in (converting.convert, converting.convert_lora, converting.inspect, verifying.verify, verifying.diff):
+    for command in (converting.convert, converting.convert_lora, converting.inspect, fitting.imatrix):
         app.command()(command)
+    app.command()(verifying.verify)
+    app.command()(verifying.diff)
     app.command("list")(porting.list_ports)
     app.command()(upstream.patches)
     app.command()(atlas.architectures)

@@ -19,6 +19,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from portkit.errors import size
 from portkit.events import Reporter
+from portkit.findings import SKIPPABLE
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show llama.cpp's log, and tracebacks.")]
@@ -35,7 +36,17 @@ RuntimeDir = Annotated[
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Verify, and fail unless every check ran.")]
 MaxKl = Annotated[float | None, typer.Option(metavar="KL", help="The threshold for mean KL. [default: by file type]")]
+Skip = Annotated[
+    list[str] | None, typer.Option(metavar="CHECK", help=f"Turn a refusal into a warning: {', '.join(SKIPPABLE)}.")
+]
+PreTokenizer = Annotated[str | None, typer.Option(metavar="NAME", help="Force one of llama.cpp's pre-tokenizers.")]
+MergeLora = Annotated[str | None, typer.Option(metavar="ADAPTER", help="Merge an adapter into the model.")]
+Calibration = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Text or JSONL to measure an importance matrix on.")
+]
 
+NOTHING_WRITTEN = "Nothing was written."
+TARGET = "A port's name, a port folder, a checkpoint folder or a hub id."
 SECONDS_BETWEEN_LINES = 10
 state = SimpleNamespace(verbose=False, aftermath="")
 

@@ -1,5 +1,6 @@
 """convert, convert-lora and inspect."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,12 +8,18 @@ import typer
 
 from portkit.checkpoint.source import open_source
 from portkit.cli.console import (
+    NOTHING_WRITTEN,
+    TARGET,
+    Calibration,
     Commit,
     Json,
     MaxKl,
+    MergeLora,
     PortSource,
+    PreTokenizer,
     Revision,
     RuntimeDir,
+    Skip,
     Strict,
     Trust,
     Verbose,
@@ -20,22 +27,22 @@ from portkit.cli.console import (
     print_rows,
     reporting,
 )
+from portkit.cli.fitting import print_plan
 from portkit.cli.verifying import print_report
 from portkit.conversion import inspection, pipeline
 from portkit.conversion.api import supported_models
 from portkit.conversion.artifact import Conversion
 from portkit.conversion.offload import Offload
+from portkit.conversion.outtypes import chosen
 from portkit.conversion.reading import ask
 from portkit.conversion.request import Request
 from portkit.errors import InputError, size
-from portkit.findings import FAILED, PASSED, SKIPPABLE, unproven
+from portkit.findings import FAILED, PASSED, unproven
 from portkit.intake.adapters import Base
 from portkit.intake.options import Options
 from portkit.intake.port import Port, find_port
 from portkit.intake.targets import Target, resolve
 
-NOTHING_WRITTEN = "Nothing was written."
-TARGET = "A port's name, a port folder, a checkpoint folder or a hub id."
 Words = Annotated[
     list[str] | None, typer.Argument(metavar="[-- UPSTREAM_FLAGS]", help="Passed to llama.cpp's script as they are.")
 ]
@@ -44,10 +51,6 @@ Outfile = Annotated[
 ]
 ModelName = Annotated[str | None, typer.Option(metavar="NAME", help="The name in the metadata.")]
 Without = Annotated[list[str] | None, typer.Option(metavar="PATCH", help="Leave a patch out. Repeatable.")]
-Skip = Annotated[
-    list[str] | None, typer.Option(metavar="CHECK", help=f"Turn a refusal into a warning: {', '.join(SKIPPABLE)}.")
-]
-PreTokenizer = Annotated[str | None, typer.Option(metavar="NAME", help="Force one of llama.cpp's pre-tokenizers.")]
 Wrapper = Annotated[Path | None, typer.Option(hidden=True)]  # set by a convert_wrapper.py that is run by its path
 
 
@@ -65,12 +68,19 @@ def convert(
     model_name: ModelName = None,
     source: PortSource = None,
     revision: Revision = None,
-    merge_lora: Annotated[
-        str | None, typer.Option(metavar="ADAPTER", help="Merge a PEFT adapter into the model.")
-    ] = None,
+    merge_lora: MergeLora = None,
     imatrix: Annotated[
         Path | None, typer.Option(metavar="FILE", help="An importance matrix for llama-quantize.")
     ] = None,
+    calibration: Calibration = None,
+    fit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Write the best file that is no larger: bytes, 4.5GB or 4.25bpw.")
+    ] = None,
+    tensor_type: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN=TYPE", help="The type of the tensors that match. Repeatable.")
+    ] = None,
+    token_embedding_type: Annotated[str | None, typer.Option(metavar="TYPE", help="The embeddings' type.")] = None,
+    output_tensor_type: Annotated[str | None, typer.Option(metavar="TYPE", help="The head's type.")] = None,
     no_mmproj: Annotated[bool, typer.Option("--no-mmproj", help="Leave a vision or audio tower out.")] = False,
     verify: Annotated[bool, typer.Option("--verify", help="Publish the file only if `portkit verify` passes.")] = False,
     strict: Strict = False,
@@ -90,7 +100,6 @@ def convert(
         words = [target, *(words or ())]
         target = None
     options = Options(
-        outtype=outtype,
         outfile=outfile,
         model_name=model_name,
         upstream=upstream,
@@ -99,6 +108,10 @@ def convert(
         pre_tokenizer=pre_tokenizer,
         trust_remote_code=trust_remote_code,
         imatrix=imatrix,
+        calibration=calibration,
+        tensor_types=tuple(tensor_type or ()),
+        token_embedding_type=token_embedding_type,
+        output_tensor_type=output_tensor_type,
         runtime=runtime,
         max_kl=max_kl,
         mmproj=not no_mmproj,
@@ -107,6 +120,7 @@ def convert(
         single_use=True,
     )
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
+        options = replace(options, outtype=chosen(outtype, fit))
         if "print_supported_models" in ask(options.settled(), reporter):
             print("\n".join(supported_models(options, reporter)))
             return
@@ -172,6 +186,8 @@ def _print_conversion(result: Conversion, as_json: bool) -> None:
     if result.report:
         print_report(result.report)
         print()
+    if result.manifest and result.manifest.plan:
+        print_plan(result.manifest.plan)
     rows = [("patches", ", ".join(result.patches) or "none"), *(("dry run", line) for line in result.printed)]
     for part in (result, *filter(None, [result.projector])):
         for path, output in zip(part.files, part.manifest.outputs if part.manifest else (), strict=True):
@@ -181,6 +197,7 @@ def _print_conversion(result: Conversion, as_json: bool) -> None:
                 ("sha256", output.sha256),
             ]
         rows += [("manifest", str(part.manifest_path))] * bool(part.manifest)
+    rows += [("imatrix", str(result.imatrix))] * bool(result.imatrix)
     if result.manifest:
         rows += [("overridden", name) for name, each in result.manifest.checks.items() if each.result == FAILED]
         rows += [("not run", line) for line in unproven(result.manifest.checks)]

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from portkit.cli.console import (
+    NOTHING_WRITTEN,
     Commit,
     Json,
     MaxKl,
@@ -19,7 +20,6 @@ from portkit.cli.console import (
     print_rows,
     reporting,
 )
-from portkit.cli.converting import NOTHING_WRITTEN
 from portkit.cli.verifying import print_report
 from portkit.errors import InputError, size
 from portkit.intake.options import Options

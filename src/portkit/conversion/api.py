@@ -8,6 +8,7 @@ from portkit import worker
 from portkit.checkpoint.source import open_source
 from portkit.conversion import pipeline
 from portkit.conversion.artifact import Conversion
+from portkit.conversion.outtypes import chosen
 from portkit.conversion.request import Request
 from portkit.events import SILENT, Reporter
 from portkit.intake.adapters import Base
@@ -30,6 +31,11 @@ def convert(
     skip_checks: Iterable[str] = (),
     merge_lora: PathLike | None = None,
     imatrix: PathLike | None = None,
+    calibration: PathLike | None = None,
+    fit: str | int | None = None,
+    tensor_types: Iterable[str] = (),
+    token_embedding_type: str | None = None,
+    output_tensor_type: str | None = None,
     pre_tokenizer: str | None = None,
     trust_remote_code: bool = False,
     mmproj: bool = True,
@@ -42,7 +48,7 @@ def convert(
 ) -> Conversion:
     """Write a GGUF from a port, a checkpoint folder or a hub id. The arguments are those of `portkit convert`."""
     options = Options(
-        outtype=outtype,
+        outtype=chosen(outtype, fit),
         outfile=None if outfile is None else os.fspath(outfile),
         model_name=model_name,
         upstream=upstream,
@@ -51,6 +57,10 @@ def convert(
         pre_tokenizer=pre_tokenizer,
         trust_remote_code=trust_remote_code,
         imatrix=Path(imatrix) if imatrix else None,
+        calibration=Path(calibration) if calibration else None,
+        tensor_types=tuple(tensor_types),
+        token_embedding_type=token_embedding_type,
+        output_tensor_type=output_tensor_type,
         runtime=runtime,
         max_kl=max_kl,
         mmproj=mmproj,

@@ -6,6 +6,7 @@ from pathlib import Path
 from portkit.conversion.manifest import Manifest, Quantizer
 from portkit.conversion.usage import Usage
 from portkit.findings import Verdict
+from portkit.fitting.plan import Plan
 from portkit.gguf_file.scan import Scan
 from portkit.verification.report import Report
 from portkit.wrappers.job import PART
@@ -34,6 +35,7 @@ class Artifact:
     printed: tuple[str, ...] = ()
     quantizer: Quantizer | None = None
     imatrix_sha256: str | None = None
+    plan: Plan | None = None
     checks: dict[str, Verdict] = field(default_factory=dict)
     report: Report | None = None
     manifest: Manifest | None = None
@@ -53,6 +55,7 @@ class Conversion:
     printed: tuple[str, ...] = ()
     projector: "Conversion | None" = None
     usage: Usage | None = None
+    imatrix: Path | None = None  # the importance matrix, if this conversion measured one
 
     @property
     def path(self) -> Path:

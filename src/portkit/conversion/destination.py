@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from portkit.checkpoint.quantization import lossless_type
-from portkit.conversion.manifest import SUFFIX
-from portkit.conversion.outtypes import CONVERTER_TYPES
+from portkit.conversion.manifest import MATRIX_SUFFIX, SUFFIX
+from portkit.conversion.outtypes import by_converter
 from portkit.conversion.reading import Reading
 from portkit.errors import InputError
 from portkit.intake.options import PARTS
@@ -40,11 +40,11 @@ def places(reading: Reading) -> Iterator[tuple[str, Path]]:
     companion = options.asked.flag(*PARTS[:4])
     stem = request.target.file_stem + ("-LoRA" if request.base else "-merged" if request.merge else "")
     kind = "vocab" if "vocab_only" in options.asked else "{FTYPE}"
-    for outtype in (str(options.outtype), *request.more_types):
+    for outtype in request.outtypes:
         if outtype == "auto" and request.merge:  # the merged weights are float32, and must not sway upstream's choice
             outtype = "bf16" if lossless_type(reading.source) == "bf16" else "f16"
         path = destination(options.outfile, f"{companion[2:] + '-' if companion else ''}{stem}-{kind}.gguf")
-        if outtype != "auto" and (outtype not in CONVERTER_TYPES or options.outfile):
+        if outtype != "auto" and (not by_converter(outtype, options) or options.outfile):
             path = path.with_name(fill_template(path.name, outtype))
         if path in found and "{" not in path.name:
             raise InputError(f"{found[path]} and {outtype} would both be {path}. Give --outfile a folder.")
@@ -56,11 +56,13 @@ def places(reading: Reading) -> Iterator[tuple[str, Path]]:
 
 def _protected(reading: Reading) -> list[Path]:
     """The files that are read, and everything else in their folders but our own outputs."""
-    paths = [reading.options.imatrix] if reading.options.imatrix else []
+    paths = [path for path in (reading.options.imatrix, reading.options.calibration) if path]
     for each in reading.inputs:
         paths += each.files.values()
         if folder := each.source.folder:
-            paths += [folder / name for name in each.source.names if not name.endswith((".gguf", SUFFIX))]
+            paths += [
+                folder / name for name in each.source.names if not name.endswith((".gguf", SUFFIX, MATRIX_SUFFIX))
+            ]
     return paths
 
 

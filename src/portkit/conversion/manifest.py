@@ -3,9 +3,10 @@
 from typing import ClassVar
 
 from portkit.findings import Verdict
+from portkit.fitting.plan import Plan
 from portkit.stored import Commit, Record, Sha256, Stored
 
-SUFFIX = ".manifest.json"
+SUFFIX, MATRIX_SUFFIX = ".manifest.json", ".imatrix"
 
 
 class Origin(Record):
@@ -46,6 +47,8 @@ class Manifest(Stored):
     without: list[str] = []
     skipped_checks: list[str] = []
     outtype: str
+    type_flags: list[str] = []
+    plan: Plan | None = None
     model_name: str | None = None
     pre_tokenizer: str | None = None
     upstream_args: list[str] = []

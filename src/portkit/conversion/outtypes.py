@@ -5,6 +5,9 @@ from pathlib import Path
 
 from portkit.errors import InputError
 from portkit.events import Reporter
+from portkit.fitting.budget import SIZE, Size
+from portkit.gguf_file.types import ERRORS
+from portkit.intake.options import PARTS, Options
 from portkit.upstream.sync import ensure
 from portkit.upstream.tree import pin
 
@@ -20,15 +23,73 @@ def quantizer_types(tree: Path) -> list[str]:
     return [name for name in names if name not in (*CONVERTER_TYPES, "copy")]
 
 
-def check_type(outtype: str, imatrix: Path | None, reporter: Reporter) -> None:
-    if outtype not in CONVERTER_TYPES and outtype not in (others := quantizer_types(ensure(pin(), reporter))):
+def is_size(outtype: str) -> bool:
+    """A size stands for the best file that is no larger."""
+    return bool((match := SIZE.fullmatch(outtype)) and match[2])
+
+
+def needs_matrix(outtype: str) -> bool:
+    return outtype in NEED_IMATRIX or is_size(outtype)
+
+
+def by_converter(outtype: str, options: Options) -> bool:
+    """Whether llama.cpp's converter chooses each tensor's type, and not its quantizer."""
+    return outtype in CONVERTER_TYPES and not options.type_flags
+
+
+def chosen(outtype: str | None, fit: str | int | None) -> str | None:
+    """From --outtype and --fit."""
+    if fit is not None and outtype:
+        raise InputError("--fit chooses the types itself. Leave out --outtype, or pin some with --tensor-type.")
+    if fit is None:
+        return outtype
+    Size.parse(size := str(fit).replace(" ", ""))
+    return size if is_size(size) else f"{size}b"
+
+
+def check_type(outtype: str, reporter: Reporter) -> None:
+    if outtype in CONVERTER_TYPES or is_size(outtype):
+        return
+    if outtype not in (others := quantizer_types(ensure(pin(), reporter))):
         raise InputError(f"{outtype} is not an output type. --outtype takes: {', '.join([*CONVERTER_TYPES, *others])}.")
-    if imatrix and outtype in CONVERTER_TYPES:
-        raise InputError(f"--imatrix has no effect on {outtype}. Leave it out, or choose a type such as q4_k_m.")
-    if imatrix and not imatrix.is_file():
-        raise InputError(f"There is no file {imatrix}. Check the path given to --imatrix.")
-    if not imatrix and outtype in NEED_IMATRIX:
-        raise InputError(f"{outtype} needs an importance matrix. Make one with llama-imatrix, and give --imatrix FILE.")
+
+
+def check_guidance(outtypes: tuple[str, ...], options: Options) -> None:
+    """The flags that steer the quantizer."""
+    for flag, path in (("--imatrix", options.imatrix), ("--calibration", options.calibration)):
+        if path and all(by_converter(each, options) for each in outtypes):
+            raise InputError(f"{flag} has no effect on {outtypes[0]}. Leave it out, or choose a type such as q4_k_m.")
+        if path and not path.is_file():
+            raise InputError(f"There is no file {path}. Check the path given to {flag}.")
+    if options.imatrix and options.calibration and not any(map(is_size, outtypes)):
+        raise InputError("--calibration makes an importance matrix, and --imatrix gives one. Leave one out.")
+    measures = not options.imatrix and (options.calibration or any(map(needs_matrix, outtypes)))
+    if measures and (part := options.asked.flag(*PARTS, "remote", "bigendian")):
+        raise InputError(f"With {part} there is no model to run for an importance matrix. Give --imatrix FILE.")
+    if any(map(is_size, outtypes)) and (part := options.asked.flag(*PARTS, "remote", "dry_run")):
+        raise InputError(f"--fit has to write and run whole models, which {part} rules out. Leave one out.")
+    if (options.type_flags and "auto" in outtypes) or (options.tensor_types and {"f32", "f16", "bf16"} & {*outtypes}):
+        raise InputError(
+            f"{options.type_flags[0]} changes a quantized mix. Give --outtype one, such as q4_k_m or q8_0."
+        )
+    for each in options.tensor_types:
+        pattern, equals, _ = each.partition("=")
+        try:
+            re.compile(pattern.lower())
+        except re.error as error:
+            raise InputError(
+                f"--tensor-type {each}: {pattern} is not a regular expression ({error}). Mend it."
+            ) from error
+        if not pattern or not equals:
+            raise InputError(f"--tensor-type takes PATTERN=TYPE, such as attn_v=q6_k, and not {each}.")
+    named = [
+        *(each.partition("=")[2] for each in options.tensor_types),
+        options.token_embedding_type,
+        options.output_tensor_type,
+    ]
+    known = [name.lower() for name in ERRORS if name not in ("F64", "F8_E4M3")]
+    if (unknown := next((each for each in named if each is not None and each.lower() not in known), None)) is not None:
+        raise InputError(f"{unknown or 'Nothing'} is not a tensor's type. Those are: {', '.join(known)}.")
 
 
 def most_bits(outtype: str) -> float:

@@ -2,12 +2,17 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
-from portkit.conversion import destination, guards, projector, prove, publish, quantize, targets, write
+from portkit.conversion import calibration, destination, guards, projector, prove, publish, quantize, targets, write
+from portkit.conversion import reading as reader
 from portkit.conversion.artifact import Artifact, Conversion
+from portkit.conversion.fit import Search, require_fittable
 from portkit.conversion.hashing import hashing
+from portkit.conversion.menu import Menu
 from portkit.conversion.merge import merged
-from portkit.conversion.reading import read
+from portkit.conversion.outtypes import is_size, needs_matrix
+from portkit.conversion.reading import Reading
 from portkit.conversion.request import Request
 from portkit.events import SILENT, Reporter
 from portkit.system.workspace import workspace
@@ -16,28 +21,24 @@ from portkit.system.workspace import workspace
 def run(request: Request, reporter: Reporter = SILENT) -> list[Conversion]:
     """One result for each type. Nothing is published unless all have passed."""
     with ExitStack() as stack:
-        reading = read(request, stack.enter_context(workspace()), reporter)
+        reading = read(request, stack, reporter)
         places = list(destination.places(reading))
         hashes = [stack.enter_context(hashing(each)) for each in reading.inputs]
-        guards.self_check(reading)
-        if request.base:
-            reading = replace(reading, adapted=targets.adapted(reading))
-        if adapter := reading.merging:
-            merge = merged(
-                reading.source, adapter, reading.options, reading.findings, reading.tree, places[0][1].parent
-            )
-            reading = replace(reading, checkpoint=stack.enter_context(merge))
+        reading = checked(reading, stack, places[0][1].parent)
+        reading, search = calibrated(reading, stack, places[0][1].parent)
         artifacts, has_projector = [], projector.is_wanted(reading.checkpoint, reading.options)
         if has_projector and (warning := projector.obstacle(reading.checkpoint, reading.options, reading.tree)):
             reading.findings.warn(warning)
             has_projector = False
         for outtype, place in places:
-            artifact = Artifact(outtype, place, stack.enter_context(workspace(place.parent)))
+            artifact = Artifact(outtype, place, stack.enter_context(workspace(place.parent)), plan=reading.options.plan)
             if has_projector:
                 artifact = replace(artifact, projector=projector.write_projector(reading, artifact))
-            artifact = write.write(reading, artifact)
+            if search and is_size(outtype):
+                artifact = search.best(artifact)
+            else:
+                artifact = quantize.quantize(reading, write.write(reading, artifact))
             if artifact.shards:
-                artifact = quantize.quantize(reading, artifact)
                 artifact = guards.check_loads(reading, artifact)
                 reporter.step("Hashing the source")
                 origins = [each.origin() for each in hashes]
@@ -45,3 +46,40 @@ def run(request: Request, reporter: Reporter = SILENT) -> list[Conversion]:
                 artifact = publish.describe(reading, artifact, origins)
             artifacts.append(artifact)
         return [publish.publish(reading, artifact) for artifact in artifacts]
+
+
+def read(request: Request, stack: ExitStack, reporter: Reporter) -> Reading:
+    return reader.read(request, stack.enter_context(workspace()), reporter)
+
+
+def checked(reading: Reading, stack: ExitStack, folder: Path) -> Reading:
+    """After the runtime has had its say on the architecture, and with any adapter merged."""
+    guards.self_check(reading)
+    if reading.request.base:
+        reading = replace(reading, adapted=targets.adapted(reading))
+    if adapter := reading.merging:
+        merge = merged(reading.source, adapter, reading.options, reading.findings, reading.tree, folder)
+        reading = replace(reading, checkpoint=stack.enter_context(merge))
+    return reading
+
+
+def calibrated(reading: Reading, stack: ExitStack, folder: Path) -> tuple[Reading, Search | None]:
+    """With an importance matrix if one is asked for or needed, and a search if a size is."""
+    options, outtypes = reading.options, reading.request.outtypes
+    sizes = [each for each in outtypes if is_size(each) and not options.plan]
+    measures = not options.imatrix and bool(options.calibration or any(map(needs_matrix, outtypes)))
+    if not (sizes or measures) or "dry_run" in options.asked:
+        return reading, None
+    with ExitStack() as lossless:
+        prepared = lossless.enter_context(calibration.prepared(reading, folder))
+        reading = reading.with_options(single_use=False)
+        for size in sizes:  # before the long work
+            require_fittable(reading, prepared)
+            Menu.of(reading, prepared).limit(size)
+        if measures:
+            matrix = calibration.importance_matrix(prepared, reading)
+            matrix = matrix.rename(stack.enter_context(workspace(folder)) / matrix.name)
+            reading = replace(reading.with_options(imatrix=matrix), measured_matrix=True)
+        if sizes:
+            stack.push(lossless.pop_all())
+        return reading, Search(reading, prepared, Menu.of(reading, prepared)) if sizes else None

@@ -21,7 +21,15 @@ def as_projector(options: Options, *more: str) -> Options:
     """Of the words for upstream, it keeps those that don't choose a part of the language model or split it."""
     names = ["mmproj", *more, *(name for name in KEPT_FLAGS if name in options.asked)]
     words = tuple(f"--{name.replace('_', '-')}" for name in names)
-    return replace(options, upstream_args=words, asked=Asked(frozenset(names)), single_use=False)
+    return replace(
+        options,
+        upstream_args=words,
+        asked=Asked(frozenset(names)),
+        single_use=False,
+        tensor_types=(),
+        token_embedding_type=None,
+        output_tensor_type=None,
+    )
 
 
 def is_wanted(checkpoint: Checkpoint, options: Options) -> bool:

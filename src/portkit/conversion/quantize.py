@@ -8,12 +8,12 @@ from pathlib import Path
 from portkit.conversion.artifact import Artifact, Shard
 from portkit.conversion.manifest import Quantizer
 from portkit.conversion.reading import Reading
-from portkit.conversion.write import check_values, quantizer_runtime, takes_two_steps, with_imatrix
+from portkit.conversion.write import check_values, quantizer_runtime, takes_two_steps, with_recipe
 from portkit.gguf_file.scan import scan
 from portkit.system.files import link
 from portkit.system.machine import file_sha256
 from portkit.system.workspace import workspace
-from portkit.upstream.planner import IMATRIX, failure
+from portkit.upstream.planner import failure
 from portkit.wrappers.job import PART
 
 TOOL = "llama-quantize"
@@ -27,7 +27,7 @@ def link_finished(shards: Iterable[Shard], folder: Path) -> Path:
 
 def quantize(reading: Reading, artifact: Artifact) -> Artifact:
     """Replace the lossless shards with quantized ones."""
-    if not takes_two_steps(artifact.outtype, reading.options):
+    if not artifact.shards or not takes_two_steps(artifact.outtype, reading.options):
         return artifact
     runtime, outtype = quantizer_runtime(reading), artifact.outtype.upper()
 
@@ -45,11 +45,11 @@ def quantize(reading: Reading, artifact: Artifact) -> Artifact:
     with workspace() as links:
         for name, result in zip(names("out.gguf"), results, strict=True):
             link(links / name, result)  # llama-quantize names shards itself, and writes through these
-        artifact, imatrix = with_imatrix(artifact, reading.options, links)
-        flags += ["--imatrix", IMATRIX] if imatrix else []
+        artifact, recipe = with_recipe(artifact, reading.options, links)
+        flags += recipe.arguments(links)
         (links / "in").mkdir()
         first = link_finished(artifact.shards, links / "in")
-        code, log = runtime.run(TOOL, *flags, first, "out.gguf", outtype, show=show, cwd=links)
+        code, log = runtime.run(TOOL, *flags, first, "out.gguf", recipe.mix, show=show, cwd=links)
     if code:
         raise failure(log)
     for shard in artifact.shards:

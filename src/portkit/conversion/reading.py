@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from portkit import worker
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.hub import listing
 from portkit.checkpoint.read import read_adapter
 from portkit.conversion.hashing import Input
-from portkit.conversion.outtypes import ADAPTER_TYPES, check_type
+from portkit.conversion.held import with_port
+from portkit.conversion.outtypes import ADAPTER_TYPES, check_guidance, check_type
 from portkit.conversion.request import Request
 from portkit.errors import InputError
 from portkit.events import Reporter
@@ -37,6 +39,10 @@ class Reading:
     adapted: dict[str, bool] = field(
         default_factory=dict
     )  # whether the runtime adapts each kind of the base's matrices
+    measured_matrix: bool = False  # the importance matrix is this run's own, and is published with the output
+
+    def with_options(self, **changes: Any) -> "Reading":
+        return replace(self, request=replace(self.request, options=replace(self.options, **changes)))
 
     @property
     def options(self) -> Options:
@@ -56,7 +62,7 @@ def ask(options: Options, reporter: Reporter, adapter: bool = False) -> Asked:
 
 
 def read(request: Request, scratch: Path, reporter: Reporter) -> Reading:
-    target, options = request.target, request.target.with_defaults(request.options.settled())
+    target, options = request.target, with_port(request)
     findings, commit = Findings(options.skip_checks, reporter), full_commit(options.upstream)
     worker.prepare(location(commit))
     check_names(options.without, all_patches(options.wrapper))
@@ -64,9 +70,10 @@ def read(request: Request, scratch: Path, reporter: Reporter) -> Reading:
     for outtype in (str(options.outtype), *request.more_types):
         if request.base and outtype not in ADAPTER_TYPES:
             raise InputError(f"{outtype} is not a type for adapters. --outtype takes: {', '.join(ADAPTER_TYPES)}.")
-        check_type(outtype, options.imatrix, reporter)
+        check_type(outtype, reporter)
     options = replace(options, asked=ask(options, reporter, bool(request.base)))
     _check_asked(request, options.asked)
+    check_guidance((str(options.outtype), *request.more_types), options)
 
     reporter.step(f"Reading {target.source.label}")
     merging = read_adapter(request.merge, findings) if request.merge else None

@@ -21,5 +21,9 @@ class Request:
     strict: bool = False  # verify, and publish only if every check ran
 
     @property
+    def outtypes(self) -> tuple[str, ...]:
+        return str(self.options.outtype), *self.more_types
+
+    @property
     def proves(self) -> bool:
         return self.verify or self.strict

@@ -13,7 +13,7 @@ from portkit.checkpoint.stage import stage, stage_adapter
 from portkit.conversion.artifact import Artifact, Shard
 from portkit.conversion.destination import as_template
 from portkit.conversion.manifest import Quantizer
-from portkit.conversion.outtypes import CONVERTER_TYPES, LEVEL_TYPES, most_bits
+from portkit.conversion.outtypes import CONVERTER_TYPES, LEVEL_TYPES, by_converter, most_bits
 from portkit.conversion.reading import Reading
 from portkit.errors import InputError, size
 from portkit.findings import NOT_RUN, Findings
@@ -23,7 +23,7 @@ from portkit.patching.registry import all_patches, select
 from portkit.system.machine import file_sha256
 from portkit.system.workspace import workspace
 from portkit.upstream.build import build_planner
-from portkit.upstream.planner import IMATRIX
+from portkit.upstream.planner import Recipe
 from portkit.upstream.quirks import harmless_name
 from portkit.upstream.runtime import Runtime, open_runtime
 from portkit.upstream.tree import full_commit, pin
@@ -39,17 +39,17 @@ def write(reading: Reading, artifact: Artifact) -> Artifact:
     _warn_if_quantized_again(checkpoint, outtype, keeps_levels, findings)
     if two_steps and "dry_run" not in options.asked:
         quantizer_runtime(reading)  # if it can't be had, say so before the long work
-    first = replace(options, outtype=outtype if outtype in CONVERTER_TYPES else lossless_type(checkpoint))
+    first = replace(options, outtype=outtype if by_converter(outtype, options) else lossless_type(checkpoint))
     written = artifact.folder / ("lossless.gguf" if two_steps else as_template(artifact.destination.name))
     last = options.single_use and not reading.request.proves and not reading.request.more_types
     with workspace() as scratch:
         job = make_job(checkpoint, first, reading.request.target.name, scratch, written)
         by_atlas = needs_atlas(checkpoint, options, findings)
         job = replace(job, then_bits=most_bits(outtype) if two_steps else 0, by_atlas=by_atlas, adapted=reading.adapted)
-        if outtype not in CONVERTER_TYPES and not two_steps:
-            artifact, imatrix = with_imatrix(artifact, options, scratch)
+        if not by_converter(outtype, options) and not two_steps:
+            artifact, recipe = with_recipe(artifact, options, scratch)
             artifact = replace(artifact, quantizer=Quantizer(commit=pin(), kept_levels=keeps_levels))
-            job = replace(job, quantizing=Quantizing(outtype, build_planner(reading.reporter), imatrix, keeps_levels))
+            job = replace(job, quantizing=Quantizing(recipe, build_planner(reading.reporter), keeps_levels))
         findings.reporter.step("Checking the checkpoint and starting llama.cpp's converter")
         outcome = run_upstream(job, reading.tree, findings, last)
     tensors = tuple(tensor.name for file in outcome.plan for tensor in file.tensors)
@@ -69,17 +69,18 @@ def write(reading: Reading, artifact: Artifact) -> Artifact:
 def takes_two_steps(outtype: str, options: Options) -> bool:
     """The writer quantizes as the pin does. It needs the tensors one by one, in this machine's byte order."""
     others = options.runtime or options.quantizer not in (None, pin())
-    return outtype not in CONVERTER_TYPES and bool(
+    return not by_converter(outtype, options) and bool(
         others or options.asked.flag("dry_run", "vocab_only", "use_temp_file", "bigendian")
     )
 
 
-def with_imatrix(artifact: Artifact, options: Options, folder: Path) -> tuple[Artifact, Path | None]:
-    """It is copied, so that the hash is of what was read."""
-    if not options.imatrix:
-        return artifact, None
-    copy = Path(shutil.copyfile(options.imatrix, folder / IMATRIX))
-    return replace(artifact, imatrix_sha256=file_sha256(copy)), copy
+def with_recipe(artifact: Artifact, options: Options, folder: Path) -> tuple[Artifact, Recipe]:
+    """The importance matrix is copied, so that the hash is of what was read."""
+    recipe = options.recipe(artifact.outtype, artifact.plan)
+    if not recipe.imatrix:
+        return artifact, recipe
+    copy = Path(shutil.copyfile(recipe.imatrix, folder / "imatrix.copy"))
+    return replace(artifact, imatrix_sha256=file_sha256(copy)), replace(recipe, imatrix=copy)
 
 
 def needs_atlas(checkpoint: Checkpoint, options: Options, findings: Findings) -> bool:

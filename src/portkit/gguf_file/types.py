@@ -73,3 +73,8 @@ def tensor_type(key: int | str) -> TensorType:
 
 def is_integer(name: str) -> bool:
     return name in PLAIN and name.startswith("I")
+
+
+def bits(name: str) -> float:
+    """For each value."""
+    return 8 * tensor_type(name).block_bytes / tensor_type(name).block

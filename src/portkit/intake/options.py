@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from portkit.errors import InputError
+from portkit.fitting.plan import Plan
+from portkit.upstream.planner import Recipe
 
 PathLike = str | os.PathLike[str]
 # With these, upstream writes a part of the model or a companion to it. The first four name the file.
@@ -37,6 +39,11 @@ class Options:
     pre_tokenizer: str | None = None
     trust_remote_code: bool = False
     imatrix: Path | None = None
+    calibration: Path | None = None
+    tensor_types: tuple[str, ...] = ()  # each as PATTERN=TYPE
+    token_embedding_type: str | None = None
+    output_tensor_type: str | None = None
+    plan: Plan | None = None  # a lock's, in place of a search
     runtime: PathLike | None = None
     quantizer: str | None = None  # the llama.cpp commit whose build quantizes, if not the pin or `runtime`
     keeps_levels: bool = True  # of a 4-bit source, in Q4_0 and Q4_1
@@ -51,6 +58,19 @@ class Options:
     def excuse(self) -> str | None:
         """Whoever leaves a patch out has asked to see what upstream does without it."""
         return f"--without {self.without[0]}. Don't use this file" if self.without else None
+
+    @property
+    def type_flags(self) -> tuple[str, ...]:
+        """In llama-quantize's words."""
+        given = [("--tensor-type", each) for each in self.tensor_types]
+        given += [
+            ("--token-embedding-type", self.token_embedding_type or ""),
+            ("--output-tensor-type", self.output_tensor_type or ""),
+        ]
+        return tuple(word for pair in given if pair[1] for word in pair)
+
+    def recipe(self, outtype: str, plan: Plan | None = None) -> Recipe:
+        return Recipe(plan.mix if plan else outtype, self.imatrix, self.type_flags, plan.types if plan else {})
 
     def asking(self, name: str) -> "Options":
         """With one more of upstream's flags, by its name in upstream's parser."""

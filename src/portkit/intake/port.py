@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,6 +12,7 @@ from pydantic import Field
 from portkit.checkpoint.source import open_source
 from portkit.checkpoint.weights import WEIGHT_SUFFIXES
 from portkit.errors import InputError
+from portkit.intake.options import Options
 from portkit.stored import Commit, Record, Sha256, Stored
 
 CONFIGS = ("config.json", "params.json")
@@ -43,7 +44,11 @@ class Hosted(Record):
 class PortSettings(Stored):
     kind: Literal["model", "adapter"] = "model"
     family: str  # the checkpoint's model_type, or its start
-    outtype: str = "q8_0"
+    outtype: str = "q8_0"  # or a size, as for --fit
+    calibration: str | None = None  # a file in the port's folder
+    tensor_types: list[str] = Field(default_factory=list)
+    token_embedding_type: str | None = None
+    output_tensor_type: str | None = None
     model_name: str | None = None
     pre_tokenizer: str | None = None
     source: PortSource | None = None
@@ -75,6 +80,21 @@ class Port:
     @property
     def lock_path(self) -> Path:
         return self.folder / "port.lock"
+
+    @property
+    def matrix_path(self) -> Path:
+        return self.folder / "port.imatrix"
+
+    def guided(self, options: Options) -> Options:
+        """With what port.toml says of its own output type, where the options say nothing."""
+        settings, text = self.settings, self.settings.calibration
+        return replace(
+            options,
+            calibration=options.calibration or (self.folder / text if text and not options.imatrix else None),
+            tensor_types=(*options.tensor_types, *settings.tensor_types),
+            token_embedding_type=options.token_embedding_type or settings.token_embedding_type,
+            output_tensor_type=options.output_tensor_type or settings.output_tensor_type,
+        )
 
     @property
     def oracle_path(self) -> Path:

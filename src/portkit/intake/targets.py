@@ -38,9 +38,11 @@ class Target:
         if not self.port:
             return options
         settings = self.port.settings
+        if options.outtype in (None, settings.outtype.lower()):
+            options = self.port.guided(options)
         return replace(
             options,
-            outtype=options.outtype or settings.outtype,
+            outtype=options.outtype or settings.outtype.lower(),
             model_name=options.model_name or settings.model_name,
             pre_tokenizer=options.pre_tokenizer or settings.pre_tokenizer,
             wrapper=self.port.wrapper,

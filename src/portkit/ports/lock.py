@@ -1,12 +1,15 @@
 """port.lock: everything that a port's output was made from, and what was measured on it."""
 
 import re
-from typing import ClassVar
 
-from portkit.conversion.manifest import Origin, OutputFile, Quantizer
+from pydantic import ConfigDict
+
+from portkit.conversion.held import Held
+from portkit.conversion.manifest import OutputFile, Quantizer
 from portkit.errors import InputError
+from portkit.intake.options import Options
 from portkit.intake.port import Port
-from portkit.stored import Commit, Record, Sha256, Stored
+from portkit.stored import Commit, Record, Sha256
 from portkit.upstream.tree import pin
 
 RECIPE_BLOCK = re.compile(r"(?<=<!-- lock -->\n).*?(?=<!-- /lock -->)", re.DOTALL)
@@ -28,16 +31,13 @@ class Measured(Record):
         return self.figure or f"mean KL {self.mean_kl:.1e}"
 
 
-class Lock(Stored):
-    FORMAT: ClassVar[int] = 2
+class Lock(Held):
+    model_config = ConfigDict(extra="forbid")
 
-    format: int = FORMAT
-    source: Origin
     upstream_commit: Commit
     quantizer: Quantizer | None = None
     patches: list[str]
     libraries: dict[str, str]
-    outtype: str
     output: OutputFile
     projector: OutputFile | None = None
     oracle_sha256: Sha256
@@ -61,6 +61,8 @@ def staleness(port: Port, lock: Lock) -> list[str]:
         )
     if port.settings.outtype.lower() != lock.outtype:
         reasons.append(f"port.toml has outtype {port.settings.outtype}, and the lock {lock.outtype}")
+    if (flags := list(port.guided(Options()).type_flags)) != lock.type_flags:
+        reasons.append(f"port.toml gives the tensors' types as {flags}, and the lock as {lock.type_flags}")
     return reasons
 
 

@@ -11,10 +11,12 @@ from portkit.conversion import pipeline
 from portkit.conversion.artifact import Conversion
 from portkit.conversion.lossless import lossless
 from portkit.conversion.manifest import OutputFile
+from portkit.conversion.outtypes import needs_matrix
 from portkit.conversion.request import Request
 from portkit.errors import ConversionError, InputError, some
 from portkit.events import Reporter
 from portkit.findings import FAILED, NOT_RUN, Findings
+from portkit.fitting.text import DEFAULT
 from portkit.gguf_file.diff import ADDED, REMOVED, changes, metadata_hashes, tensor_hashes
 from portkit.gguf_file.model import Model
 from portkit.intake.options import Options, PathLike
@@ -58,6 +60,10 @@ def lock_port(port: Port, source: PathLike | None, options: Options, reporter: R
             chosen = replace(
                 options, outtype=outtype, outfile=str(scratch), max_kl=None if outtype == "f32" else options.max_kl
             )
+            if needs_matrix(outtype):  # naming the text has it measured afresh, whatever an earlier lock holds
+                chosen = replace(chosen, calibration=DEFAULT)
+            if outtype != "f32" and port.settings.calibration:
+                chosen = replace(chosen, calibration=port.folder / port.settings.calibration)
             (result,) = pipeline.run(Request(target, chosen, verify=True), reporter)
             measured.append(_measured(outtype, result))
         assert result.manifest and result.report
@@ -71,6 +77,7 @@ def lock_port(port: Port, source: PathLike | None, options: Options, reporter: R
             raise VerificationFailed(report)
         model = Model.read(result.path)
         metadata, tensors = metadata_hashes(model), tensor_hashes(model)
+        matrix = {port.matrix_path.name: result.imatrix.read_bytes()} if result.imatrix else {}
     lock = Lock(
         source=result.manifest.source,
         upstream_commit=result.manifest.upstream_commit,
@@ -78,6 +85,9 @@ def lock_port(port: Port, source: PathLike | None, options: Options, reporter: R
         patches=result.manifest.patches,
         libraries=result.manifest.libraries,
         outtype=outtype,
+        type_flags=result.manifest.type_flags,
+        imatrix_sha256=result.manifest.imatrix_sha256,
+        plan=result.manifest.plan,
         output=result.manifest.outputs[0],
         projector=_projector(result),
         oracle_sha256=hashlib.sha256(oracle.text().encode()).hexdigest(),
@@ -88,10 +98,11 @@ def lock_port(port: Port, source: PathLike | None, options: Options, reporter: R
     texts = {port.oracle_path.name: oracle.text(), port.lock_path.name: lock.text()}
     if port.recipe.exists():
         texts[port.recipe.name] = RECIPE_BLOCK.sub(lambda _: recipe_block(lock), read_text(port.recipe))
+    files = matrix | {name: text.encode() for name, text in texts.items()}
     with workspace(port.folder) as folder:
-        for name, text in texts.items():
-            (folder / name).write_text(text, encoding="utf-8")
-        publish(folder, {name: name for name in texts})
+        for name, data in files.items():
+            (folder / name).write_bytes(data)
+        publish(folder, {name: name for name in files})
     return lock
 
 
@@ -158,6 +169,7 @@ def convert_locked(
         upstream=options.upstream or lock.upstream_commit,
         quantizer=full_commit(options.upstream or quantizer),
         keeps_levels=bool(lock.quantizer and lock.quantizer.kept_levels),
+        **lock.choices(port),
     )
     return pipeline.run(Request(target, chosen), reporter)[0]
 

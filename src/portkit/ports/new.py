@@ -9,6 +9,7 @@ from portkit.checkpoint.card import front_matter
 from portkit.checkpoint.read import read_settings
 from portkit.checkpoint.source import open_source
 from portkit.conversion.inspection import inspect
+from portkit.conversion.outtypes import check_type
 from portkit.errors import InputError
 from portkit.events import Reporter
 from portkit.findings import Findings
@@ -61,6 +62,7 @@ def new_port(folder: Path, repo: str, revision: str | None, outtype: str, report
         name for name in ("port.toml", "convert_wrapper.py", "RECIPE.md", "config.json") if (folder / name).exists()
     ]:
         raise InputError(f"{folder} already has {taken[0]}. Choose another folder.")
+    check_type(outtype.lower(), reporter)
     source = open_source(repo, revision)
     if not source.repo:
         raise InputError(f"{repo} is a folder, and a port pins a revision on the hub. Give --source a hub id.")

@@ -1,12 +1,29 @@
 """Runs llama.cpp's programs and its build."""
 
 import os
+import re
 import subprocess
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 HOLD_SECONDS = 20
+
+
+def _lines(log: IO[str] | None, records: str | None) -> Iterator[str]:
+    assert log
+    if not records:
+        yield from log
+    line = ""
+    for character in iter(partial(log.read, 1), ""):
+        if (line := line + character).endswith("\n") or (
+            not character.isalnum() and re.search(records or "", line[-40:])
+        ):
+            yield line
+            line = ""
+    yield from filter(None, [line])
 
 
 def stream(
@@ -17,11 +34,12 @@ def stream(
     env: Mapping[str, str] | None = None,
     stdout: Path | None = None,
     hold_until: str | None = None,
+    records: str | None = None,
 ) -> tuple[int, str]:
     """The exit status and the log, passing each line to `show` as it comes. `stdout` takes that stream apart.
 
     With `hold_until`, standard input stays open until the log has that text, so a program that reads it can't exit,
-    and lose the rest of its log, before then.
+    and lose the rest of its log, before then. `records` matches the end of what counts as a line without a line end.
     """
     # llama.cpp reads any of its flags from LLAMA_ARG_* too, and a stray one would change results unseen.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
@@ -43,7 +61,7 @@ def stream(
         release = threading.Timer(HOLD_SECONDS if hold_until else 0, process.stdin.close)
         release.start()
         try:
-            for line in process.stdout or process.stderr or ():
+            for line in _lines(process.stdout or process.stderr, records):
                 lines.append(line)
                 if hold_until and hold_until in line:
                     process.stdin.close()

@@ -21,6 +21,7 @@ PROBE_SOURCE = Path(__file__).with_name("probe")
 PROBE = f"portkit-probe-{file_sha256(PROBE_SOURCE / 'probe.cpp')[:8]}"  # each version of portkit has its own
 VISION_SOURCE = PROBE_SOURCE / "vision"
 VISION_PROBE = f"portkit-vision-probe-{file_sha256(VISION_SOURCE / 'probe.cpp')[:8]}"
+IMATRIX_TOOL = "llama-imatrix"
 PLANNER_SOURCE = PROBE_SOURCE / "planner"
 PLANNER = f"portkit-planner-{file_sha256(PLANNER_SOURCE / 'probe.cpp')[:8]}"
 FLAGS = (
@@ -127,9 +128,21 @@ def build_planner(reporter: Reporter = SILENT) -> Path:
     return folder
 
 
-def build_vision(reporter: Reporter = SILENT) -> None:
-    """Add libmtmd to the pin's runtime. Only proving a projector needs it."""
-    program = build(pin(), reporter) / VISION_PROBE
-    with FileLock(cache_dir("locks") / f"build-vision-{pin()}"):
+def ggml_library(folder: Path) -> Path:
+    return min(folder.glob("*ggml-base.*"))
+
+
+def _add_to_runtime(source: Path, name: str, label: str, reporter: Reporter) -> None:
+    program = build(pin(), reporter) / name
+    with FileLock(cache_dir("locks") / f"build-{source.name}-{pin()}"):
         if not program.exists():
-            _build_probe(pin(), VISION_SOURCE, program, "llama.cpp's libmtmd", reporter)
+            _build_probe(pin(), source, program, label, reporter)
+
+
+def build_vision(reporter: Reporter = SILENT) -> None:
+    """Only proving a projector needs libmtmd."""
+    _add_to_runtime(VISION_SOURCE, VISION_PROBE, "llama.cpp's libmtmd", reporter)
+
+
+def build_imatrix(reporter: Reporter = SILENT) -> None:
+    _add_to_runtime(PROBE_SOURCE / "imatrix", IMATRIX_TOOL, IMATRIX_TOOL, reporter)

@@ -1,5 +1,8 @@
 """Asks llama.cpp's own quantizer, through probe/planner, which type each tensor gets."""
 
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from portkit.errors import ConversionError
@@ -21,13 +24,34 @@ def failure(log: str) -> ConversionError:
     return ConversionError(f"llama-quantize failed: {cause}. {cure}.", log)
 
 
-def plan(programs: Path, lossless: list[bytes], outtype: str, imatrix: Path | None, folder: Path) -> list[bytes]:
+@dataclass(frozen=True)
+class Recipe:
+    """What llama-quantize is told."""
+
+    mix: str
+    imatrix: Path | None = None
+    flags: tuple[str, ...] = ()
+    types: Mapping[str, str] = field(default_factory=dict)  # by tensor. They yield to the flags.
+
+    def arguments(self, folder: Path) -> list[str]:
+        """For a run in that folder, which gets the files that they name."""
+        words = [*self.flags, *(["--imatrix", link(folder / IMATRIX, self.imatrix).name] if self.imatrix else [])]
+        if self.types:  # one pattern for each type, since each is tried on every tensor
+            kinds = sorted(set(self.types.values()))
+            names = ("|".join(re.escape(name) for name, own in self.types.items() if own == kind) for kind in kinds)
+            (folder / "types").write_text(
+                "".join(f"^(?:{each})$={kind}\n" for each, kind in zip(names, kinds, strict=True))
+            )
+        return words + ["--tensor-type-file", "types"] * bool(self.types)
+
+
+def plan(programs: Path, lossless: list[bytes], recipe: Recipe, folder: Path) -> list[bytes]:
     """From each lossless shard's header to the quantized one's. `folder` also gets each tensor's importances."""
     (folder / "lossless").mkdir()
     for number, header in enumerate(lossless):
         (folder / "lossless" / str(number)).write_bytes(header + bytes(-len(header) % 32))
-    flags = ["--imatrix", link(folder / IMATRIX, imatrix).name] if imatrix else []
-    code, log = stream([programs / PLANNER, *flags, "lossless", ".", outtype.upper()], lambda _: None, cwd=folder)
+    command: list[str | Path] = [programs / PLANNER, *recipe.arguments(folder), "lossless", ".", recipe.mix.upper()]
+    code, log = stream(command, lambda _: None, cwd=folder)
     if code:
         raise failure(log)
     return [(folder / str(number)).read_bytes() for number in range(len(lossless))]

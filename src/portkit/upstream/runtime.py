@@ -33,6 +33,7 @@ class Runtime:
         env: Mapping[str, str] | None = None,
         stdout: Path | None = None,
         hold_until: str | None = None,
+        records: str | None = None,
         whole: Callable[[int, str], bool] = lambda code, log: True,
     ) -> tuple[int, str]:
         """The exit status and the log.
@@ -43,7 +44,9 @@ class Runtime:
         if not os.access(self.folder / tool, os.X_OK):
             raise InputError(f"{self.folder} has no {tool}. Build that target too, or leave out --runtime.")
         command, show = [self.folder / tool, *arguments], show or self.reporter.log
-        attempt = partial(stream, command, show, cwd=cwd, env=env, stdout=stdout, hold_until=hold_until)
+        attempt = partial(
+            stream, command, show, cwd=cwd, env=env, stdout=stdout, hold_until=hold_until, records=records
+        )
         code, log = attempt()
         deadline = time.monotonic() + RERUN_SECONDS
         for _ in range(RERUNS):

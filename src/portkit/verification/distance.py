@@ -86,3 +86,14 @@ def distance_from_oracle(scores: Scores, oracle: Logits) -> Distance:
             yield with_rest(stored[number]), with_rest(top), q.argmax(-1) == ids[number, :, 0]
 
     return _distance(scores.passages, pairs(), oracle.perplexity)
+
+
+def mean_kl(scores: Scores, reference: Scores) -> float:
+    """Between two runs of the runtime, in float32 for speed. The reference may have more passages."""
+    found = []
+    for ours, theirs in zip(each_passage(scores), each_passage(reference), strict=False):
+        for row, right in zip(ours, theirs, strict=True):  # a row stays in the processor's cache
+            p, q = (np.maximum(each - each.max(), -80) for each in (right, row))
+            odds = np.exp(p)
+            found.append(odds @ (p - q) / odds.sum() + np.log(np.exp(q).sum() / odds.sum()))
+    return float(np.mean(found, dtype="f8"))

@@ -17,7 +17,7 @@ from portkit.checkpoint import Adapter, Checkpoint, kind
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.quantization import quantized_modules
 from portkit.checkpoint.stage import stage
-from portkit.errors import first_line
+from portkit.errors import InputError, first_line
 from portkit.findings import FAILED, NOT_RUN, Verdict
 from portkit.reference import images, loading, modeling, sentences
 from portkit.system.machine import usable_memory
@@ -48,18 +48,41 @@ def outline(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> O
     return Outline(_settings(checkpoint), chats, reason, "position_ids" in takes)
 
 
+def _chat_tokenizer(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> tuple[Any, dict[str, str]]:
+    """With the special tokens that it doesn't know by itself."""
+    assert checkpoint.vocabulary
+    folder = stage(replace(checkpoint, weights={}, derived=False), scratch / "tokenizer", trust_remote_code)
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code), {}
+    except Exception:  # a class that this transformers lacks; any other renders alike
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=bare_tokenizer()), checkpoint.vocabulary.named
+
+
+def render(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, entries: list[Any]) -> list[str]:
+    """Conversations go through the chat template, and texts stay as they are."""
+    if not checkpoint.vocabulary or not (templates := checkpoint.vocabulary.templates):
+        raise InputError(
+            "The calibration file has conversations, and this model has no chat template. Give plain texts."
+        )
+    (tokenizer, named), texts = _chat_tokenizer(checkpoint, scratch, trust_remote_code), []
+    options = {"chat_template": templates.get("default") or next(iter(templates.values())), **named, **VARIABLES}
+    for number, entry in enumerate(entries, 1):
+        try:
+            texts.append(
+                entry if isinstance(entry, str) else tokenizer.apply_chat_template(entry, tokenize=False, **options)
+            )
+        except Exception as error:
+            raise InputError(
+                f"The chat template refuses entry {number} of the calibration file: {first_line(error)} Mend it."
+            ) from error
+    return texts
+
+
 def _render_chats(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> Iterator[Chat]:
     """Only the texts are taken from this tokenizer: transformers 5 may split them otherwise than tokenizer.json."""
     if not checkpoint.vocabulary or not (chats := list(conversations(checkpoint.vocabulary))):
         return
-    folder = stage(replace(checkpoint, weights={}, derived=False), scratch / "tokenizer", trust_remote_code)
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception:  # a class that this transformers lacks; any other renders alike
-        empty = transformers.PreTrainedTokenizerFast(tokenizer_object=bare_tokenizer())
-        tokenizer, named = empty, checkpoint.vocabulary.named
-    else:
-        named = {}
+    tokenizer, named = _chat_tokenizer(checkpoint, scratch, trust_remote_code)
     for chat in chats:
         options = {"chat_template": checkpoint.vocabulary.templates[chat.template], "tools": chat.tools or None}
         with suppress(Exception):  # the template refuses this conversation

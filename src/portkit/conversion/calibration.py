@@ -1,0 +1,136 @@
+"""The stage that runs the lossless model over a text, for an importance matrix."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from portkit import worker
+from portkit.checkpoint.quantization import lossless_type
+from portkit.conversion import write
+from portkit.conversion.artifact import Artifact
+from portkit.conversion.quantize import link_finished
+from portkit.conversion.reading import Reading
+from portkit.errors import ConversionError, InputError, some
+from portkit.fitting.text import read_calibration
+from portkit.gguf_file.model import Model
+from portkit.system.workspace import workspace
+from portkit.upstream.build import IMATRIX_TOOL, build_imatrix
+from portkit.upstream.runtime import Runtime, load_failure, open_runtime
+
+CONTEXT = 512
+TEXT = "calibration.txt"  # its name goes into the metadata
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What measuring needs: the text, and the lossless model on disk."""
+
+    text: str
+    model: Model
+    runtime: Runtime
+    folder: Path
+
+    @property
+    def context(self) -> int:
+        return min(CONTEXT, self.model.header.setting("context_length") or CONTEXT)
+
+
+def too_short(found: int, context: int) -> InputError:
+    return InputError(
+        f"The calibration text is too short: it has {found:,} tokens, and needs at least {2 * context:,}, "
+        f"or about {9 * context:,} characters of English. Give a longer one, or leave out --calibration."
+    )
+
+
+def _text(reading: Reading) -> str:
+    entries, checkpoint = read_calibration(reading.options.calibration), reading.checkpoint
+    if not all(isinstance(entry, str) for entry in entries):
+        with workspace() as scratch:
+            job = (
+                "portkit.verification.reference:render",
+                checkpoint,
+                scratch,
+                reading.options.trust_remote_code,
+                entries,
+            )
+            entries = worker.run(*job, tree=reading.tree, trust=reading.options.trust_remote_code)
+    text, stated = "\n\n".join(map(str, entries)), checkpoint.settings.get("max_position_embeddings")
+    text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+    if checkpoint.vocabulary and checkpoint.vocabulary.text and type(stated) is int:  # so as to say it at once
+        count = len(checkpoint.vocabulary.tokenizer.encode(text[: 1000 * CONTEXT], add_special_tokens=False).ids)
+        if count < 2 * min(CONTEXT, stated) - 1:
+            raise too_short(count, min(CONTEXT, stated))
+    return text
+
+
+@contextmanager
+def prepared(reading: Reading, parent: Path) -> Iterator[Calibration]:
+    """`parent` is the folder for the lossless file. The system's temporary one is often small."""
+    text, runtime = _text(reading), open_runtime(reading.options.runtime, reading.reporter)
+    plain = reading.with_options(tensor_types=(), token_embedding_type=None, output_tensor_type=None, single_use=False)
+    with workspace(parent) as folder:
+        lossless = write.write(plain, Artifact(lossless_type(reading.checkpoint), folder / "lossless.gguf", folder))
+        yield Calibration(text, Model.read(link_finished(lossless.shards, folder)), runtime, folder)
+
+
+def importance_matrix(calibration: Calibration, reading: Reading) -> Path:
+    """llama-imatrix maps the model, so that it need not fit in memory, and offloads to any device that it has."""
+    runtime, folder, context = calibration.runtime, calibration.folder, calibration.context
+    if runtime.commit:
+        build_imatrix(reading.reporter)
+    (folder / TEXT).write_text(calibration.text, encoding="utf-8", newline="")
+    chunks, label = 0, "Running the calibration text"
+    generates = calibration.model.header.setting("attention.causal") is not False
+
+    def show(line: str) -> None:
+        nonlocal chunks
+        runtime.reporter.log(line)
+        if match := re.search(r"computing over (\d+) chunks", line):
+            chunks = int(match[1])
+        elif chunks and (match := re.search(r"\[(\d+)\][^ ]*,$", line)):
+            runtime.reporter.progress(label, int(match[1]), chunks, "passages")
+
+    runtime.reporter.step(label)
+    flags = [
+        "-m",
+        calibration.model.first.name,
+        "-f",
+        TEXT,
+        "-o",
+        "imatrix.gguf",
+        "--parse-special",
+        "--output-frequency",
+        str(10**9),
+    ]
+    flags += [word for flag in ("-c", "-b", "-ub") for word in (flag, str(context))]
+    flags += [
+        "--override-kv",
+        "tokenizer.ggml.add_eos_token=bool:false",
+        "--process-output" if generates else "--no-ppl",
+    ]
+    code, log = runtime.run(IMATRIX_TOOL, *flags, show=show, cwd=folder, records=r"\[\d+\][^ ,]*,$")
+    if short := re.search(r"tokenizes to only (\d+) tokens", log):
+        raise too_short(int(short[1]), context)
+    if code or not (folder / "imatrix.gguf").exists():
+        cure = "If it can't run this kind of model, choose a type that needs no importance matrix"
+        raise ConversionError(f"llama-imatrix failed: {load_failure(log)}. {cure}.", log)
+    if idle := unreached(folder / "imatrix.gguf"):
+        layers = (f"{', '.join(map(str, experts))} in {layer}" for layer, experts in idle.items())
+        reading.findings.warn(
+            f"The calibration text never reached the experts {some(layers, 12, '; ')}, so they are quantized without "
+            "its guidance. A longer or more varied text may reach them."
+        )
+    return folder / "imatrix.gguf"
+
+
+def unreached(matrix: Path) -> dict[str, list[int]]:
+    """The experts that no token chose, by layer."""
+    model, idle = Model.read(matrix), set[tuple[int, int]]()
+    for name in model.tensors:
+        if match := re.fullmatch(r"blk\.(\d+)\..*\.counts", name):
+            counts = memoryview(b"".join(model.pieces(name))).cast("f")
+            idle.update((int(match[1]), expert) for expert, count in enumerate(counts) if not count)
+    return {f"blk.{layer}": [each for _, each in found] for layer, found in groupby(sorted(idle), lambda each: each[0])}

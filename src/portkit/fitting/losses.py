@@ -1,0 +1,63 @@
+"""What each type would cost each tensor, from a sample of its rows that is really quantized. For workers only."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from portkit.fast.quantizers import quantizer, widened
+from portkit.fitting.marginals import Weighting
+from portkit.gguf_file.model import Model
+from portkit.system.machine import cores
+from portkit.worker import inside
+
+SAMPLE, SLOW_SAMPLE = 2**18, 2**14  # values
+SLOW = ("IQ1", "IQ2", "IQ3")  # ggml searches a codebook for these
+
+
+def measure(
+    model: Model, types: Mapping[str, list[str]], curvatures: Mapping[str, Weighting], importances: Path, library: Path
+) -> dict[str, dict[str, tuple[float, float]]]:
+    """By tensor and type: the error as a share of the tensor's output, and the KL by the curvatures."""
+
+    def one(name: str) -> dict[str, tuple[float, float]]:
+        (path, tensor), matrix = model.tensors[name], importances / f"{name}.importance"
+        height, width = tensor.shape[-2:]
+        stored = np.memmap(path, mode="r", offset=tensor.offset, shape=(tensor.nbytes,))
+        stored = stored.reshape(int(np.prod(tensor.shape[:-1])), -1)  # type: ignore[assignment]
+        guide = np.fromfile(matrix, np.float32).reshape(-1, width) if matrix.exists() else None
+        inputs = np.ones((len(stored) // height, width)) if guide is None else guide.astype("f8")
+        pieces = (np.frombuffer(piece, np.uint8).reshape(-1, stored.shape[1]) for piece in model.pieces(name))
+        rows = (widened(library, tensor.type, piece) for piece in pieces)
+        energy = np.concatenate([np.square(each).sum(1, dtype="f8") for each in rows])
+        bent = curvatures.get(name, Weighting(np.zeros(len(stored)), inputs))
+        # A row is drawn as often as it is likely to matter to either figure, and then counts so much the less.
+        odds = sum(_shares(each) for each in (energy, energy * bent.rows, np.ones(len(stored))))
+        order = np.random.default_rng(0).choice(len(stored), max(8, SAMPLE // width), p=(odds := _shares(odds)))
+        found = {}
+        for kind in types[name]:
+            drawn = order[: max(8, SLOW_SAMPLE // width)] if kind.startswith(SLOW) else order
+            totals = np.zeros(3)
+            for expert in np.unique(drawn // height):
+                chosen = drawn[drawn // height == expert]
+                sample = np.ascontiguousarray(stored[chosen])
+                blocks = quantizer(library, tensor.type, kind)(sample, None if guide is None else guide[expert])
+                values = widened(library, tensor.type, sample).astype("f8")
+                errors, counts = np.square(widened(library, kind, blocks) - values), 1 / (odds[chosen] * len(drawn))
+                by_curvature = errors @ bent.columns[expert] * bent.rows[chosen]
+                totals += np.stack([errors @ inputs[expert], np.square(values) @ inputs[expert], by_curvature]) @ counts
+            found[kind] = (totals[0] / max(totals[1], 1e-300), totals[2])
+        return found
+
+    results = {}
+    with ThreadPoolExecutor(cores()) as pool:
+        for done, (name, found) in enumerate(zip(types, pool.map(one, types), strict=True), 1):
+            results[name] = found
+            inside.send("done", done)
+    return results
+
+
+def _shares(values: Any) -> Any:
+    return values / max(values.sum(), 1e-300)

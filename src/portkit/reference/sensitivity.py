@@ -1,0 +1,51 @@
+"""How far an error in each weight moves the predictions: the diagonal of the Fisher information. For workers only.
+
+With labels drawn from the model's own predictions, a weight's squared gradient is on average the curvature of the KL
+in that weight. Only its sums over each row and each column are kept, which take no memory and have less noise.
+"""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.quantization import decoded
+from portkit.errors import first_line, size
+from portkit.reference import loading, miniature, modeling
+from portkit.system.machine import cores, usable_memory
+from portkit.system.workspace import workspace
+from portkit.worker import inside
+
+
+def save_curvatures(checkpoint: Checkpoint, passages: list[list[int]], folder: Path, trust_remote_code: bool) -> None:
+    """As a checkpoint with them in place of its matrices, so that the converter can put each where its weight goes."""
+    if (needed := loading.float32_bytes(checkpoint)) > usable_memory():
+        raise loading.Unavailable(f"Its gradients need {size(needed)} of memory, and {size(usable_memory())} is free.")
+    torch.set_num_threads(cores())
+    with workspace(folder.parent) as scratch:
+        model = loading.load_model(checkpoint, scratch, trust_remote_code).requires_grad_(False)
+        sums: dict[Any, list[Any]] = {each: [0, 0] for each in model.parameters() if each.ndim > 1}
+        for matrix, found in sums.items():
+            matrix.requires_grad_().register_post_accumulate_grad_hook(partial(_add, found))
+        chance = torch.Generator().manual_seed(0)
+        try:
+            for done, ids in enumerate(passages, 1):
+                predicted = modeling.outputs(model, input_ids=torch.tensor([ids]))[0].log_softmax(-1)
+                drawn = torch.multinomial(predicted.detach().exp(), 1, generator=chance)
+                (predicted.gather(1, drawn).sum() / (2 * len(ids) * len(passages)) ** 0.5).backward()
+                inside.send("done", done)
+        except Exception as error:
+            raise loading.Unavailable(f"transformers gives no gradients for it: {first_line(error)}") from error
+        for matrix, (rows, columns) in sums.items():
+            spread = (
+                rows * (columns / rows.sum(-2, keepdim=True).clamp(min=1e-30)) if torch.is_tensor(rows) else 0 * matrix
+            )
+            matrix.data = spread.detach().bfloat16()
+        miniature.save(model, decoded(checkpoint), folder)
+
+
+def _add(sums: list[Any], matrix: Any) -> None:
+    squares, matrix.grad = matrix.grad.square_(), None
+    sums[:] = sums[0] + squares.sum(-1, keepdim=True), sums[1] + squares.sum(-2, keepdim=True)

@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from tests.inputs import reported
+
+
+@pytest.fixture(scope="package")
+def wide(tmp_path_factory):
+    """Rows that K-quants fit, and a short context, so that little text is enough. Its first layer counts the most."""
+    torch.manual_seed(0)
+    sizes = dict(hidden_size=256, intermediate_size=256, head_dim=64, max_position_embeddings=64)
+    model = reported.tiny(**sizes, initializer_range=0.05)
+    with torch.no_grad():
+        for name in ("self_attn.o_proj", "mlp.down_proj"):
+            model.get_submodule(f"model.layers.1.{name}").weight.mul_(0.02)
+    return reported.save(tmp_path_factory.mktemp("wide"), model.bfloat16())
+
+
+@pytest.fixture(scope="package")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "prose.txt"
+    path.write_text("\n".join(reported.prose()[:60]))
+    return path

@@ -1,0 +1,115 @@
+import json
+import re
+import subprocess
+
+import pytest
+
+import portkit
+from portkit.intake.port import Port
+from portkit.ports.lock import Lock
+from portkit.system.machine import file_sha256
+from tests.inputs import reported
+from tests.support import gguf_py, quantize, tool
+
+
+def types(path):
+    return {each.name: each.tensor_type.name for each in gguf_py().GGUFReader(path).tensors if len(each.shape) > 1}
+
+
+@pytest.mark.parametrize(
+    ("outtype", "options", "flags"),
+    [
+        (
+            "q4_k_m",
+            dict(tensor_types=[r"blk\.1\.ffn=Q2_K", "ffn=q8_0"]),
+            r"--tensor-type blk\.1\.ffn=Q2_K --tensor-type ffn=q8_0",
+        ),
+        (
+            "q8_0",
+            dict(token_embedding_type="q4_0", output_tensor_type="f16"),
+            "--token-embedding-type q4_0 --output-tensor-type f16",
+        ),
+    ],
+)
+def test_the_type_flags_mean_what_they_mean_to_llama_quantize(outtype, options, flags, wide, convert, tmp_path):
+    by_hand = quantize(convert(wide, outtype="bf16").path, tmp_path / "hand.gguf", outtype, *flags.split())
+    result = convert(wide, outtype=outtype, **options)
+    assert result.sha256 == file_sha256(by_hand) != convert(wide, outtype=outtype).sha256
+    assert result.manifest.type_flags == flags.split()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--outtype q4_k_m --tensor-type attn_x=q8_0", "attn_x"),
+        ("--outtype q4_k_m --tensor-type attn_v=q9", "q9 is not a tensor's type"),
+        ("--outtype q4_k_m --tensor-type (=q8_0", "not a regular expression"),
+        ("--outtype f16 --calibration text", "no effect"),
+        ("--outtype q4_k_m --fit 1GB", "Leave out --outtype"),
+        ("--fit big", "4.25bpw"),
+    ],
+)
+def test_flags_that_cant_be_followed(flags, words, wide, run, tmp_path):
+    done = run("convert", wide, *flags.split(), "-o", tmp_path / "a.gguf", "--skip-check", "miniature")
+    assert done.code == 2 and words in done.err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.sweep
+def test_the_smallest_size_that_a_refusal_names_can_be_had(wide, text, convert):
+    with pytest.raises(portkit.InputError) as refusal:
+        convert(wide, outtype=None, fit="1bpw", calibration=text)
+    least = int(re.search(r"give --fit (\d+)", str(refusal.value))[1])
+    assert least - 1024 < convert(wide, outtype=None, fit=least, calibration=text).size <= least
+
+
+def test_a_size_that_cant_be_reached(wide, convert):
+    with pytest.raises(portkit.InputError, match=r"The smallest has [\d,]+ bytes"):
+        convert(wide, outtype=None, fit="1bpw")
+
+
+def test_fit_beats_the_mix_of_its_size_on_other_text(wide, text, convert, run, tmp_path):
+    mix, ours = convert(wide, outtype="q4_k_m", calibration=text), tmp_path / "fit.gguf"
+    flags = ["--calibration", text, "--tensor-type", "blk.1.attn_k=q5_0", "--skip-check", "miniature", "--verify"]
+    done = run("convert", wide, "--fit", mix.size, "-o", ours, *flags)
+    assert done.code == 0 and ours.stat().st_size <= mix.size, done.err
+    plan = json.loads(ours.with_suffix(".gguf.manifest.json").read_text())["plan"]
+    assert plan["types"] == types(ours) and plan["types"]["blk.1.attn_k.weight"] == "Q5_0"
+    assert {"by gradients", "by runs"} < {each["name"] for each in plan["tried"]}
+    assert re.search(r"^layer +attn_k", done.out, re.MULTILINE)
+
+    def score(gguf, *flags):
+        command = [
+            tool("llama-perplexity"),
+            "-m",
+            gguf,
+            "-c",
+            "64",
+            "-t",
+            "1",
+            "--kl-divergence-base",
+            tmp_path / "base",
+        ]
+        return subprocess.run([*command, *flags], check=True, capture_output=True, text=True).stdout
+
+    (tmp_path / "other.txt").write_text("\n".join(reported.prose()[500:560]))
+    score(convert(wide).path, "-f", tmp_path / "other.txt")
+    kls = [float(re.search(r"Mean +KLD: +([\d.]+)", score(each, "--kl-divergence"))[1]) for each in (ours, mix.path)]
+    assert kls[0] < 0.85 * kls[1]
+
+
+@pytest.mark.sweep
+def test_a_port_holds_its_matrix_and_plan(wide, text, hub, run, convert, tmp_path):
+    hub.add_folder("org/wide", wide)
+    assert run("new", tmp_path / "port", "--source", "org/wide", "--outtype", "6bpw").code == 0
+    settings = tmp_path / "port/port.toml"
+    settings.write_text('calibration = "text.txt"\ntensor_types = ["attn_v=q8_0"]\n' + settings.read_text())
+    (tmp_path / "port/text.txt").write_text(text.read_text())
+    assert (done := run("lock", tmp_path / "port")).code == 0, done.err
+    lock = Lock.read((port := Port.read(tmp_path / "port")).lock_path)
+    assert lock.imatrix_sha256 == file_sha256(port.matrix_path) and lock.plan.types["blk.0.attn_v.weight"] == "Q8_0"
+
+    (tmp_path / "port/text.txt").write_text(text.read_text().upper())  # as if this machine measured otherwise
+    assert (done := run("reproduce", port.folder)).code == 0, done.out + done.err
+    assert convert(port.folder, outtype=None).sha256 == lock.output.sha256
+    port.matrix_path.write_bytes(port.matrix_path.read_bytes()[:-4] + bytes(4 * [1]))
+    assert (done := run("reproduce", port.folder)).code == 2 and "not the importance matrix that was" in done.err
