@@ -10,13 +10,13 @@ from typing import Any
 from portkit.patching import (
     Checkpoint,
     Patch,
+    Patterns,
     Pending,
     Sample,
     Upstream,
     current,
     editing_adapter,
     pairs,
-    pattern_value,
     samples,
 )
 
@@ -32,10 +32,11 @@ def fold_into_b(tensors: dict[str, Any]) -> dict[str, Any]:
     checkpoint = current().checkpoint
     assert checkpoint.adapter
     config, keys = checkpoint.adapter.config, pattern_keys(checkpoint)
+    alphas, ranks = Patterns(config.get("alpha_pattern")), Patterns(config.get("rank_pattern"))
     for module, pair in pairs(checkpoint.adapter).items():
-        factor = pattern_value(config.get("alpha_pattern"), keys[module], config["lora_alpha"]) / config["lora_alpha"]
+        factor = alphas.get(keys[module], config["lora_alpha"]) / config["lora_alpha"]
         if config.get("use_rslora"):
-            factor *= math.sqrt(pattern_value(config.get("rank_pattern"), keys[module], config["r"]))
+            factor *= math.sqrt(ranks.get(keys[module], config["r"]))
         tensors[pair["B"]] = tensors[pair["B"]].float() * factor
     return tensors
 

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 import portkit
 from portkit import worker
+from portkit.checkpoint import listing
 from portkit.cli import main
 from tests.hub import serving
 from tests.inputs import nemotron, qwen35, reported
@@ -94,7 +95,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(hf_api.api, "endpoint", served.url)
-        monkeypatch.setattr(portkit.checkpoint.hub, "cache_dir", lambda *_: tmp_path)
+        monkeypatch.setattr(listing, "cache_dir", lambda *_: tmp_path)
         monkeypatch.setenv("HF_TOKEN", "reader")
         yield served
 

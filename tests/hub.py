@@ -3,9 +3,11 @@
 import base64
 import hashlib
 import json
+import math
 import re
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
@@ -15,7 +17,23 @@ LARGE = (".gguf", ".safetensors")
 class Hub:
     def __init__(self):
         self.commits, self.refs, self.gated, self.blobs, self.served, self.tampered = {}, {}, set(), {}, {}, {}
-        self.url = None
+        self.url, self.etags, self.asked = None, {}, []
+        self.busy = {}  # by a pattern for "METHOD path": the statuses and headers that the next requests get
+        self.ranges, self.drop_after, self.rate = True, None, None  # the last two are bytes, and bytes a second
+        self.line, self.free_at = threading.Lock(), 0
+
+    def etag(self, name, data):
+        if id(data) not in self.etags:
+            found = hashlib.sha256(data) if name.endswith(LARGE) else hashlib.sha1(b"blob %d\0" % len(data) + data)
+            self.etags[id(data)] = found.hexdigest(), data
+        return self.etags[id(data)][0]
+
+    def carry(self, name, count):
+        """All connections share one line."""
+        with self.line:
+            self.served[name] = self.served.get(name, 0) + count
+            self.free_at = due = max(self.free_at, time.monotonic() - 0.02) + count / (self.rate or math.inf)
+        time.sleep(max(0, due - time.monotonic()))
 
     def commit(self, repo, files, branch="main"):
         files = self.commits.get((repo, self.refs.get((repo, branch))), {}) | files
@@ -34,17 +52,33 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def reply(self, status, body=b"", **headers):
-        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+    def reply(self, status, body=b"", file=None, **headers):
+        hub = self.server.hub
+        body = body if isinstance(body, (bytes, memoryview)) else json.dumps(body).encode()
         self.send_response(status)
         for name, value in {"Content_Length": len(body), **headers}.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
+        body = b"" if self.command == "HEAD" else body[: hub.drop_after if file else None]
+        with suppress(ConnectionError):
+            for start in range(0, len(body), 2**18):
+                if file:
+                    hub.carry(file, len(body[start : start + 2**18]))
+                self.wfile.write(body[start : start + 2**18])
+
+    def is_busy(self):
+        self.server.hub.asked.append((time.monotonic(), request := f"{self.command} {self.path}"))
+        for pattern, answers in self.server.hub.busy.items():
+            if answers and re.search(pattern, request):
+                status, headers = answers.pop(0)
+                self.reply(status, **headers)
+                return True
+        return False
 
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlparse(self.path).path)
+        if self.is_busy():
+            return None
         info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", path)
         if not (match := info or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)):
             return self.reply(404)
@@ -60,17 +94,14 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, X_Error_Code="GatedRepo")
         if (data := files.get(name := match[3])) is None:
             return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
-        headers = {
-            "X_Repo_Commit": sha,
-            "ETag": f'"{(hashlib.sha256 if name.endswith(LARGE) else hashlib.sha1)(data).hexdigest()}"',
-        }
+        headers = {"X_Repo_Commit": sha, "ETag": f'"{hub.etag(name, data)}"'}
         data, status = hub.tampered.get(name, data), 200
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            headers["Content_Range"] = f"bytes {span[1]}-{span[2]}/{len(data)}"
-            data, status = data[int(span[1]) : int(span[2]) + 1], 206
-        if self.command == "GET":
-            hub.served[name] = hub.served.get(name, 0) + len(data)
-        return self.reply(status, data, **headers)
+        data = memoryview(data() if callable(data) else data)
+        if hub.ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
+            first, last = int(span[1]), min(int(span[2] or len(data)), len(data) - 1)
+            headers["Content_Range"] = f"bytes {first}-{last}/{len(data)}"
+            data, status = data[first : last + 1], 206
+        return self.reply(status, data, name, **headers)
 
     do_HEAD = do_GET
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,12 +15,12 @@ from portkit.errors import InputError
 from portkit.fast import levels, quantizers
 from portkit.fast.stream import InOrder
 from portkit.gguf_file.header import GgufTensor, Header, parse_header
-from portkit.gguf_file.scan import is_finite
+from portkit.gguf_file.scan import Scan, is_finite, scan
 from portkit.gguf_file.types import EXPONENTS, tensor_type
 from portkit.upstream.build import ggml_library
 from portkit.upstream.planner import plan
 from portkit.wrappers.job import Job
-from portkit.wrappers.sink import Receiver
+from portkit.wrappers.sink import Outlet, Receiver
 
 ALIGNMENT = 32
 PIECE = 2**20  # values
@@ -45,17 +45,32 @@ class Quantized:
     def size(self) -> int:
         return sum(header.end for header in self.headers)
 
-    def write(self, shards: list[dict[str, Any]], files: list[IO[bytes]]) -> None:
-        """`shards` are the writer's tensors."""
-        for number, (header, shard, file) in enumerate(zip(self.headers, shards, files, strict=True)):
+    def write(self, number: int, shard: dict[str, Any], outlet: Outlet) -> None:
+        """`shard` is the writer's tensors for that file."""
+        header = self.headers[number]
+        outlet.tensors = range(header.end + -header.end % ALIGNMENT)
+        outlet.write((self.folder / str(number)).read_bytes())
+        with outlet, InOrder(outlet) as queue:
+            for tensor in header.tensors:
+                self._put(tensor, shard[tensor.name], queue)
+
+    def scatter(self, number: int, shard: dict[str, Any], path: Path, moved: Callable[[int], None]) -> Scan:
+        """In the source's order and not the output's, for a source that is best read from start to end."""
+        places = {tensor.name: tensor for tensor in self.headers[number].tensors}
+        with path.open("wb") as file:
             file.write((self.folder / str(number)).read_bytes())
-            with InOrder(file) as queue:
-                for tensor in header.tensors:
-                    source, spill = shard[tensor.name], self.folder
-                    rows = _Rows(tensor, source.dtype.name, self._encoder(tensor, source.dtype.name), queue, spill)
-                    source.tensor.tofile(rows)
-                    source.tensor = None
-                    queue.put(partial(bytes, -tensor.nbytes % ALIGNMENT))
+            for name, source in shard.items():
+                file.seek(places[name].offset)
+                with InOrder(file) as queue:
+                    self._put(places[name], source, queue)
+                moved(places[name].nbytes)
+        return scan(path)
+
+    def _put(self, tensor: GgufTensor, source: Any, queue: InOrder) -> None:
+        kind = source.dtype.name
+        source.tensor.tofile(_Rows(tensor, kind, self._encoder(tensor, kind), queue, self.folder))
+        source.tensor = None
+        queue.put(partial(bytes, -tensor.nbytes % ALIGNMENT))
 
     def _encoder(self, tensor: GgufTensor, source: str) -> Callable[[Any, int], Any]:
         """A function of some rows and the number of their expert."""

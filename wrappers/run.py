@@ -10,6 +10,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -18,6 +19,7 @@ from portkit.checkpoint.values import check_zeros
 from portkit.errors import InputError, PortkitError
 from portkit.fast.belt import Belt
 from portkit.findings import LIMITED, Findings
+from portkit.gguf_file.scan import Scan
 from portkit.intake.options import PARTS
 from portkit.patching import Metadata, Original, hooked
 from portkit.patching.registry import all_patches
@@ -33,7 +35,7 @@ from portkit.wrappers.leftovers import Ledger, check_leftovers
 from portkit.wrappers.plan import check_finite_metadata, check_patterns, check_plan, check_targets
 from portkit.wrappers.quantizing import Quantized
 from portkit.wrappers.serving import served
-from portkit.wrappers.sink import Outlet, Sink
+from portkit.wrappers.sink import Outlet, Sink, place_tensors
 
 
 class _Planned(BaseException):
@@ -61,7 +63,8 @@ class _Observer:
         self.ledger = Ledger(session.upstream)
         self.plan: tuple[PlannedFile, ...] = ()
         self.belt, self.sinks = Belt(partial(inside.send, "wrote")), list[Outlet]()
-        self.quantized: list[Outlet] = []
+        self.quantized: list[Path] = []
+        self.scans: list[Scan] = []  # of the files that went through no sink
 
     def keep_model(self, original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
         self.model = self.model or model
@@ -103,16 +106,23 @@ class _Observer:
             raise _Planned
         if not job.consumer and not job.quantizing:
             require_disk(plan[0].path.parent.parent, job.disk_needed(plan))
-        original(path)
-        writer.fout = [
-            Outlet(file, self.belt, job.consumer) if job.consumer else Sink(file, self.belt, job.final)
-            for file in writer.fout
-        ]
-        self.sinks += writer.fout
+        with mock.patch.object(sys.modules[type(writer).__module__], "open", lambda name, _: Path(name), create=True):
+            original(path)  # it would hold every shard open
         if job.quantizing:  # upstream's headers are only for the planner
             self.quantized, writer.fout = writer.fout, [io.BytesIO() for _ in plan]
         else:
+            writer.fout = list(map(self._outlet, writer.fout))
             inside.send("planned", sum(file.size() for file in plan))
+
+    def _outlet(self, path: Path) -> Outlet:
+        job = self.job
+        self.sinks.append(Outlet(path, self.belt, job.consumer) if job.consumer else Sink(path, self.belt, job.final))
+        return self.sinks[-1]
+
+    def end_headers(self, original: Original, writer: Any) -> None:
+        original()
+        if not self.job.quantizing:
+            place_tensors(writer, writer.fout)
 
     def write_tensors(self, original: Original, writer: Any, **options: Any) -> None:
         if not self.job.quantizing:
@@ -120,10 +130,13 @@ class _Observer:
             return
         writer.write_ti_data_to_file()
         output = Quantized.planned(self.job, [header.getvalue() for header in writer.fout])
-        writer.fout = self.quantized
         require_disk(self.plan[0].path.parent.parent, output.size)
         inside.send("planned", output.size)
-        output.write(writer.tensors, writer.fout)
+        for number, (path, shard) in enumerate(zip(self.quantized, writer.tensors, strict=True)):
+            if self.job.checkpoint.streamed:
+                self.scans.append(output.scatter(number, shard, path, partial(inside.send, "wrote")))
+            else:
+                output.write(number, shard, self._outlet(path))
 
 
 def _numbered_tokens(model: Any) -> None:
@@ -162,6 +175,7 @@ def convert(job: Job) -> Outcome:
             hooked(upstream["ModelBase"], "__init__", observer.keep_model),
             hooked(writer, "format_shard_names", observer.name_as_unfinished),
             hooked(writer, "open_output_file", observer.open_output),
+            hooked(writer, "write_ti_data_to_file", observer.end_headers),
             hooked(writer, "write_tensors_to_file", observer.write_tensors),
         ):
             try:
@@ -174,13 +188,16 @@ def convert(job: Job) -> Outcome:
                 if not isinstance(error, SystemExit) or error.code:
                     findings.raise_problems()
                     raise failures.explain(error, job, session, log.lines) from error
-        if job.checked and observer.sinks and not checkpoint.adapter:
+        written = bool(observer.sinks or observer.scans)
+        for remote in checkpoint.streamed.values() if written and "mmproj" not in options.asked else ():
+            remote.sha256()  # here, most of it has been hashed already
+        if job.checked and written and not checkpoint.adapter:
             check_leftovers(observer.ledger, job, findings)
             findings.raise_problems()
     fired = tuple(name for name in job.patches if session.calls[name] > 0)
     return Outcome(
         observer.plan,
-        tuple(sink.scan() for sink in observer.sinks if isinstance(sink, Sink)),
+        (*observer.scans, *(sink.scan() for sink in observer.sinks if isinstance(sink, Sink))),
         fired,
         tuple(log.lines) if not observer.plan else (),
         tuple(sink.results()[0] for sink in observer.sinks if job.consumer),
@@ -214,7 +231,7 @@ def _check_source(job: Job, session: Session) -> None:
         check_fit(checkpoint, findings)
     else:
         check_shapes(checkpoint, findings, towers="mmproj" in job.options.asked)
-        if not checkpoint.hollow:
+        if not checkpoint.hollow and not checkpoint.streamed:  # the hash will show an unfinished download
             check_zeros(checkpoint, findings)
         if job.by_atlas and not findings.problems:
             _check_by_atlas(job, findings)

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from portkit.checkpoint import Checkpoint, tensors
-from portkit.checkpoint.headers import BITS
 from portkit.checkpoint.model import TensorInfo
 from portkit.checkpoint.stage import STAND_IN
 from portkit.patching import Original, Upstream
@@ -41,9 +40,9 @@ def served(checkpoint: Checkpoint, folder: Path, upstream: Upstream) -> Iterator
     utility = upstream["gguf.utility"]
 
     def entry(info: TensorInfo) -> Any:
-        if info.offset is None:
+        if info.offset is None or info.remote:
             return Computed(info, info.dtype, info.shape)
-        span = utility.LocalTensorRange(info.file, info.offset, info.count * BITS[info.dtype] // 8)
+        span = utility.LocalTensorRange(info.file, info.offset, info.nbytes)
         return utility.LocalTensor(info.dtype, info.shape, span)
 
     def read_header(original: Original, file: Any, filename: Path) -> None:

@@ -5,12 +5,14 @@ import hashlib
 import io
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from portkit.errors import ConversionError
 from portkit.fast.belt import Belt, Reader
 from portkit.gguf_file.header import GgufTensor
 from portkit.gguf_file.scan import Scan, not_finite
@@ -62,24 +64,47 @@ class Receiver(io.BufferedIOBase):
 
 
 class Outlet(Receiver):
-    """Passes what is written to its readers, and nothing to `file`."""
+    """Passes what is written to its readers, and nothing to the file.
 
-    def __init__(self, file: IO[bytes], belt: Belt, *readers: Callable[[Iterator[memoryview]], Any]) -> None:
-        super().__init__(Path(file.name).parent)
-        self._file, self._belt, self._readers = file, belt, tuple(map(Reader, readers))
+    Upstream writes every shard's header before any tensor, and there may be thousands. So a header is held back, and
+    the readers, each with its thread, live only while this shard's tensors come.
+    """
+
+    def __init__(self, path: Path, belt: Belt, *readers: Callable[[Iterator[memoryview]], Any]) -> None:
+        super().__init__(path.parent)
+        self.tensors = range(sys.maxsize, sys.maxsize)  # where they lie, once that is known
+        self._belt, self._functions, self._readers = belt, readers, tuple[Reader[Any], ...]()
+        self._held, self._ended = bytearray(), False
 
     def receive(self, view: memoryview) -> None:
+        if (end := self._position + len(view)) <= self.tensors.start:
+            self._held += view
+            return
+        if end > self.tensors.stop:
+            raise ConversionError("The output is longer than its header says. Report this with --verbose.")
+        self._start()
         self._raise_failure()
         self._belt.put(self._readers, self._position, view)
+        if end == self.tensors.stop:
+            self._end()
 
-    def close(self) -> None:
-        if not self.closed:
-            super().close()
+    def _start(self) -> None:
+        if not self._readers:
+            self._readers, held, self._held = tuple(map(Reader, self._functions)), self._held, bytearray()
+            self._belt.put(self._readers, 0, memoryview(held))
+
+    def _end(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self._start()
             self._belt.hand_over()
             for reader in self._readers:
                 reader.end()
-            self._file.close()
         self._raise_failure()
+
+    def close(self) -> None:
+        super().close()
+        self._end()
 
     def results(self) -> list[Any]:
         self.close()
@@ -92,14 +117,29 @@ class Outlet(Receiver):
 
 
 class Sink(Outlet):
-    def __init__(self, file: IO[bytes], belt: Belt, final: bool) -> None:
+    def __init__(self, path: Path, belt: Belt, final: bool) -> None:
         """A file that isn't `final` is about to be read and removed, and gets no hash."""
-        stored = partial(store, file.fileno(), final=final)
-        super().__init__(file, belt, stored, _check, _sha256 if final else lambda _: "")
+        super().__init__(path, belt, partial(_store, path, final), _check, _sha256 if final else lambda _: "")
 
     def scan(self) -> Scan:
         _, faulty, sha256 = self.results()
         return Scan(self._position, sha256, faulty)
+
+
+def place_tensors(writer: Any, outlets: list[Outlet]) -> None:
+    """Once upstream's writer has written the headers."""
+
+    def padded(count: int) -> int:
+        return count + -count % int(writer.data_alignment)
+
+    for outlet, shard in zip(outlets, writer.tensors, strict=True):
+        start = padded(outlet.tell())
+        outlet.tensors = range(start, start + sum(padded(info.nbytes) for info in shard.values()))
+
+
+def _store(path: Path, final: bool, chunks: Iterator[memoryview]) -> None:
+    with path.open("wb", buffering=0) as file:
+        store(file.fileno(), chunks, final)
 
 
 def _check(chunks: Iterator[memoryview]) -> tuple[GgufTensor, ...]:

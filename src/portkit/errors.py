@@ -28,6 +28,14 @@ class ConversionError(PortkitError):
     """A conversion, a check or a tool failed."""
 
 
+class Killed(ConversionError):
+    """The system ended a process of ours, which says nothing about the model or the file."""
+
+    def __init__(self, what: str, detail: str = "") -> None:
+        cure = "Free some, or use a machine with more, and run it again."
+        super().__init__(f"{what} was killed, probably for lack of memory. {cure}", detail)
+
+
 class InputError(PortkitError):
     """The command or its input is wrong."""
 

@@ -63,9 +63,7 @@ def test_a_damaged_header_is_refused_or_still_fits_its_file(tmp_path, at, noise)
     path, raw = tmp_path / "m.safetensors", save({"a": np.ones((2, 3), np.float32)})
     path.write_bytes(raw[:at] + noise + raw[at + len(noise) :])
     try:
-        assert all(
-            t.offset + t.count * headers.BITS[t.dtype] // 8 <= len(raw) for t in headers.read_tensors(path, path.name)
-        )
+        assert all(t.offset + t.nbytes <= len(raw) for t in headers.read_tensors(path, path.name))
     except InputError as error:
         assert "m.safetensors" in str(error)
 

@@ -1,3 +1,5 @@
+import io
+import struct
 from dataclasses import astuple
 
 import pytest
@@ -5,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from portkit import InputError
-from portkit.gguf_file.header import read_header
+from portkit.gguf_file.header import parse_header, read_header
 from portkit.gguf_file.types import tensor_type
 from tests.support import gguf_py, metadata, read_gguf
 
@@ -37,3 +39,16 @@ def test_a_damaged_gguf_is_refused_or_still_fits_its_file(good_gguf, tmp_path, a
         assert read_header(tmp_path / "m.gguf").end <= len(raw)
     except InputError as error:
         assert "m.gguf" in str(error)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        *(struct.pack("<QQ", *counts) for counts in ((10**9, 0), (0, 10**9), (10**5, 0), (0, 10**5))),
+        *(struct.pack("<QQQsIIQ", 0, 1, 1, b"a", 9, kind, 3 * 10**7) for kind in (0, 8, 9)),
+    ],
+)
+def test_huge_counts_before_endless_zeros_are_refused_unread(start):
+    stream = io.BytesIO(b"GGUF\3\0\0\0" + start + bytes(100))
+    with pytest.raises(InputError, match="damaged GGUF header"):
+        parse_header(stream.read, "m.gguf")

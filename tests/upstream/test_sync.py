@@ -10,6 +10,7 @@ import pytest
 
 from portkit import ConversionError, InputError, Reporter
 from portkit.ports import bump
+from portkit.system import cache
 from portkit.upstream import build, sync, tree
 from tests.support import BEFORE_LORA_RENAME, BEFORE_NVFP4_FIX, ROOT, cli
 
@@ -82,6 +83,26 @@ def test_an_edited_tree_is_refused_and_kept(name, mirror):
         with pytest.raises(InputError, match=f"edited \\({name}\\)"):
             obtain(commit)
     assert edited.read_text() == "mine"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("pattern", [".git/index", ".git/HEAD", "file", "**/*"])
+def test_a_cached_tree_that_is_cut_short_is_restored(pattern, mirror):
+    folder = sync.ensure(commit := mirror[1][0])
+    for path in filter(lambda each: each.is_file(), folder.glob(pattern)):
+        path.chmod(0o644)
+        os.truncate(path, path.stat().st_size // 2)
+    assert (sync.ensure(commit) / "file").read_text() == "first" and tree.status(commit).state == "clean"
+
+
+def test_a_runtime_with_a_cut_library_is_not_built(mirror):
+    folder = cache.cache_dir("runtime", "a")
+    for name in (*build.TOOLS, "libllama.so.0"):
+        (folder / name).write_text("whole")
+    cache.seal(*folder.iterdir())
+    assert build.built("a") == folder
+    os.truncate(folder / "libllama.so.0", 2)
+    assert build.built("a") is None
 
 
 def test_a_file_with_a_new_time_is_read_once_and_not_by_every_command(mirror):

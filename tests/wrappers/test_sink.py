@@ -31,7 +31,11 @@ def write(path, tensors, through=None, **options):
         writer.add_tensor(f"t{number}", tensor)
     writer.open_output_file()
     paths = [Path(file.name) for file in writer.fout]
-    sinks = writer.fout = [sink.Sink(file, through, True) if through else file for file in writer.fout]
+    sinks = writer.fout
+    if through:
+        sinks = writer.fout = [file.close() or sink.Sink(Path(file.name), through, True) for file in writer.fout]
+        headers = writer.write_ti_data_to_file
+        writer.write_ti_data_to_file = lambda: (headers(), sink.place_tensors(writer, sinks))
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
     return paths, sinks
 
@@ -87,7 +91,7 @@ def test_a_full_disk_reaches_the_writer(size, tmp_path, monkeypatch):
 )
 def test_an_output_that_disagrees_with_its_header_fails(change, words, tmp_path):
     whole = write(tmp_path / "a.gguf", random_tensors([10_000]))[0][0].read_bytes()
-    with (tmp_path / "b.gguf").open("wb") as file, pytest.raises(portkit.ConversionError, match=words):
-        output = sink.Sink(file, belt.Belt(), True)
+    with pytest.raises(portkit.ConversionError, match=words):
+        output = sink.Sink(tmp_path / "b.gguf", belt.Belt(), True)
         output.write(change(whole))
         output.close()

@@ -1,10 +1,10 @@
 """Refuses the adapters that a GGUF adapter can't express, from the config and the headers alone."""
 
 import re
-from typing import Any
 
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.model import EMBEDDINGS, OTHER_TOWERS
+from portkit.checkpoint.patterns import Patterns
 from portkit.errors import some
 from portkit.findings import Findings
 
@@ -46,11 +46,6 @@ def pairs(adapter: Adapter) -> dict[str, dict[str, str]]:
     return found
 
 
-def pattern_value(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
-    """A module's entry in rank_pattern or alpha_pattern: as in peft, the first whose expression ends its name."""
-    return next((value for key, value in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", module)), default)
-
-
 def is_activated(adapter: Adapter) -> bool:
     """An aLoRA applies only from its invocation on."""
     return bool(adapter.config.get("alora_invocation_tokens") or adapter.config.get("invocation_string"))
@@ -78,7 +73,7 @@ def vocabulary_rows(tuned: Checkpoint, adapter: Adapter) -> int | None:
 
 def check_adapter(adapter: Adapter, findings: Findings) -> None:
     config, features = adapter.config, []
-    if str(config.get("peft_type", "LORA")).upper() != "LORA":
+    if config.get("peft_type", "LORA") != "LORA":
         findings.refuse(f"This is a {config['peft_type']} adapter, and GGUF holds only LoRA. {MERGE}")
         return
     for key in ("r", "lora_alpha"):
@@ -89,7 +84,7 @@ def check_adapter(adapter: Adapter, findings: Findings) -> None:
     for key in ("rank_pattern", "alpha_pattern"):
         try:
             for expression, value in (config.get(key) or {}).items():
-                re.compile(expression), float(value)
+                Patterns({expression: float(value)})
         except (re.error, AttributeError, TypeError, ValueError):
             findings.refuse(f"adapter_config.json: {key} must map regular expressions to numbers. Mend it.")
     if config.get("invocation_string") and not config.get("alora_invocation_tokens"):

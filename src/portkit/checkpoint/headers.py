@@ -4,26 +4,26 @@ import math
 import re
 import sys
 import zipfile
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from portkit import worker
 from portkit.checkpoint import hub
-from portkit.checkpoint.model import TensorInfo
+from portkit.checkpoint.model import BITS, TensorInfo
+from portkit.checkpoint.remote import Remote
 from portkit.checkpoint.source import Source
 from portkit.errors import InputError, size
 from portkit.system.text import check_download, parse_object
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 MAX_TENSORS = 1_000_000
-BITS = {
-    "F64": 64, "I64": 64, "U64": 64, "F32": 32, "I32": 32, "U32": 32, "F16": 16, "BF16": 16, "I16": 16, "U16": 16,
-    "I8": 8, "U8": 8, "BOOL": 8, "F8_E4M3": 8, "F8_E5M2": 8, "F8_E8M0": 8, "F4": 4,
-}  # fmt: skip
 ONES = {"F32": b"\x00\x00\x80\x3f", "BF16": b"\x80\x3f", "F16": b"\x00\x3c"}
 NOTES, MAX_NOTE = re.compile(r"\.(quant_state\.\w+|weight_shape|weight_format)$"), 1024
 AGAIN = "Download it again."
+ReadAt = Callable[[int, int], bytes | bytearray]  # from an offset, so many bytes
 
 
 def read_tensors(path: Path, name: str) -> list[TensorInfo]:
@@ -31,7 +31,7 @@ def read_tensors(path: Path, name: str) -> list[TensorInfo]:
     if length == 0:
         raise InputError(f"{name} is empty. {AGAIN}")
     if name.endswith(".safetensors"):
-        return [_with_note(info) if has_note(info) else info for info in _read_safetensors(path, name, length)]
+        return _with_notes(_read_safetensors(read := partial(_read_at, path), path, name, length), read)
     with path.open("rb") as file:
         start = file.read(2)
     if start == b"PK" and not zipfile.is_zipfile(path):
@@ -42,27 +42,36 @@ def read_tensors(path: Path, name: str) -> list[TensorInfo]:
     return tensors
 
 
+def remote_tensors(remote: Remote, name: str) -> list[TensorInfo]:
+    found = _read_safetensors(remote.peek, Path(name), name, remote.size)
+    return [replace(info, remote=remote) for info in _with_notes(found, remote.peek)]
+
+
 def has_note(info: TensorInfo) -> bool:
     return info.dtype[0] in "IU" and info.count <= MAX_NOTE and bool(NOTES.search(info.key))
 
 
-def _with_note(info: TensorInfo) -> TensorInfo:
-    with info.file.open("rb") as file:
-        file.seek(info.offset or 0)
-        return replace(info, note=file.read(info.count * BITS[info.dtype] // 8))
+def _with_notes(found: list[TensorInfo], read: ReadAt) -> list[TensorInfo]:
+    return [
+        replace(info, note=bytes(read(info.offset or 0, info.nbytes))) if has_note(info) else info for info in found
+    ]
 
 
-def _read_safetensors(path: Path, name: str, length: int) -> list[TensorInfo]:
+def _read_at(path: Path, start: int, count: int) -> bytes:
     with path.open("rb") as file:
-        header_length = int.from_bytes(file.read(8), "little")
-        if header_length > MAX_HEADER_BYTES:
-            raise InputError(
-                f"{name} is not a safetensors file: its header would be past the limit of "
-                f"{size(MAX_HEADER_BYTES)}. {AGAIN}"
-            )
-        if length < 8 + header_length:
-            raise InputError(f"{name} is cut short inside its header. {AGAIN}")
-        raw = file.read(header_length)
+        file.seek(start)
+        return file.read(count)
+
+
+def _read_safetensors(read: ReadAt, path: Path, name: str, length: int) -> list[TensorInfo]:
+    header_length = int.from_bytes(read(0, 8), "little")
+    if header_length > MAX_HEADER_BYTES:
+        raise InputError(
+            f"{name} is not a safetensors file: its header would be past the limit of {size(MAX_HEADER_BYTES)}. {AGAIN}"
+        )
+    if length < 8 + header_length:
+        raise InputError(f"{name} is cut short inside its header. {AGAIN}")
+    raw = read(8, header_length)
     if raw.count(b'"data_offsets"') > MAX_TENSORS:
         raise InputError(
             f"{name} holds more tensors than the limit of {MAX_TENSORS:,}. Check that it's the right file."
@@ -107,11 +116,10 @@ def _span(key: str, entry: Any, name: str) -> tuple[int, int]:
 
 def hollow_copy(source: Source, name: str, folder: Path) -> Path:
     """A sparse stand-in for a file on the hub: its real header and notes, zeros for weights, and ones for scales."""
-    assert source.repo and source.revision
-    start, length = hub.read_range(source.repo, source.revision, name, 0, 2**16)
-    needed = 8 + int.from_bytes(start[:8], "little")
-    if len(start) < needed <= min(length, MAX_HEADER_BYTES):
-        start, _ = hub.read_range(source.repo, source.revision, name, 0, needed)
+    length = (original := hub.HubFile.at(*source.on_hub(name))).stated()[0]
+    start = original.read(0, min(length, 2**16))
+    if len(start) < (needed := 8 + int.from_bytes(start[:8], "little")) <= min(length, MAX_HEADER_BYTES):
+        start = original.read(0, needed)
     path = folder / name.replace("/", "--")
     with path.open("wb") as file:
         file.write(start[:needed])
@@ -124,12 +132,9 @@ def hollow_copy(source: Source, name: str, folder: Path) -> Path:
                 file.write(ONES[tensor.dtype])
             elif tensor.note and tensor.offset:  # one request serves every layer's weight of that name and size
                 weight = tensors.get(stem := NOTES.sub("", key)) or tensors.get(f"{stem}.weight_packed")
-                if (alike := (re.sub(r"\.\d+\.", ".", key), weight and weight.shape)) not in notes or len(
-                    notes[alike]
-                ) > len(tensor.note):
-                    notes[alike] = hub.read_range(source.repo, source.revision, name, tensor.offset, len(tensor.note))[
-                        0
-                    ]
+                alike = (re.sub(r"\.\d+\.", ".", key), weight and weight.shape)
+                if alike not in notes or len(notes[alike]) > len(tensor.note):
+                    notes[alike] = bytes(original.read(tensor.offset, len(tensor.note)))
                 file.seek(tensor.offset)
                 file.write(notes[alike].ljust(len(tensor.note)))
     return path

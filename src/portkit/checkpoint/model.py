@@ -8,10 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from portkit.checkpoint.remote import Remote
 from portkit.checkpoint.sentence import Sentence, read_sentence
 from portkit.checkpoint.source import Source
 from portkit.tokenization.vocabulary import Vocabulary
 
+BITS = {
+    "F64": 64, "I64": 64, "U64": 64, "F32": 32, "I32": 32, "U32": 32, "F16": 16, "BF16": 16, "I16": 16, "U16": 16,
+    "I8": 8, "U8": 8, "BOOL": 8, "F8_E4M3": 8, "F8_E5M2": 8, "F8_E8M0": 8, "F4": 4,
+}  # fmt: skip
 HEADS = ("lm_head.weight", "embed_out.weight")
 EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|wte|shared|embed_in|embeddings?|word_embeddings|tok_embeddings)\.weight$")
 OTHER_TOWERS = re.compile(r"vis(ual|ion)|audio|image|projector|connector|talker|token2wav|code2wav")
@@ -43,10 +48,15 @@ class TensorInfo:
     recipe: Recipe | None = None
     note: bytes = b""  # the content of a tiny tensor that describes another
     by_mlx: bool = False
+    remote: Remote | None = None  # it is read from there, and `file` is only a name
 
     @property
     def count(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * BITS[self.dtype] // 8
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,7 @@ class Checkpoint:
     config: dict[str, Any]
     tensors: dict[str, TensorInfo] = field(default_factory=dict)  # by name, without training wrappers' prefixes
     weights: dict[str, Path] = field(default_factory=dict)  # the files that hold them
+    streamed: dict[str, Remote] = field(default_factory=dict)  # and those that stay on the hub
     files: dict[str, Path] = field(default_factory=dict)  # every other file that upstream may read
     texts: dict[str, str] = field(default_factory=dict)  # clean copies of the text files among those
     ignored: tuple[str, ...] = ()  # weight files that don't count
@@ -75,7 +86,7 @@ class Checkpoint:
     unrecognised: str | None = None  # why this is no transformers checkpoint; upstream may still know its layout
     adapter: Adapter | None = None  # set when an adapter for this base is being converted
     vocabulary: Vocabulary | None = None
-    derived: bool = False  # `tensors` are a view of the files' own: decoded, merged or rearranged
+    derived: bool = False  # `tensors` are a view of the files' own: decoded, merged, rearranged or streamed
 
     def with_config(self, config: dict[str, Any]) -> "Checkpoint":
         return replace(self, config=config, texts=self.texts | {"config.json": json.dumps(config)})

@@ -7,14 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from portkit.checkpoint import hub, mlx
-from portkit.checkpoint.headers import MAX_TENSORS, hollow_copy, read_tensors
+from portkit.checkpoint.headers import MAX_TENSORS, hollow_copy, read_tensors, remote_tensors
 from portkit.checkpoint.model import Adapter, Checkpoint, TensorInfo
-from portkit.checkpoint.small_files import GENERATION, is_extra, is_small, is_tokenizer_file, read_small_files
+from portkit.checkpoint.remote import Remote
+from portkit.checkpoint.small_files import (
+    GENERATION,
+    is_extra,
+    is_small,
+    is_tokenizer_file,
+    read_small_files,
+    those_read,
+)
 from portkit.checkpoint.source import Source
 from portkit.checkpoint.weights import ADAPTER_WEIGHTS, LEFTOVERS, WEIGHT_SUFFIXES, NoWeights, choose_weights
 from portkit.errors import InputError, some
 from portkit.findings import Findings
-from portkit.tokenization.vocabulary import read_vocabulary
+from portkit.tokenization.backtracking import check_expressions
+from portkit.tokenization.vocabulary import Vocabulary, read_vocabulary
+from portkit.upstream import quirks
 
 # What torch.compile, distributed training, activation checkpointing, PEFT and TRL put into names.
 WRAPPERS = re.compile(
@@ -23,16 +33,26 @@ WRAPPERS = re.compile(
 )
 
 
-def read_settings(source: Source, findings: Findings, *, code: bool = False, config: str = "config.json") -> Checkpoint:
-    """A checkpoint without its weights. `code` includes its Python files."""
+def read_settings(
+    source: Source, findings: Findings, *, code: bool = False, config: str = "config.json", unforeseen: bool = False
+) -> Checkpoint:
+    """A checkpoint without its weights. `code` includes its Python files.
+
+    From the hub, only what the pinned converter reads is fetched, unless other code may read `unforeseen` files.
+    """
     names = [name for name in source.names if is_small(name) or (code and name.endswith(".py"))]
+    names = those_read(source, names) if source.repo and not (code or unforeseen) else names
     files, texts, documents = read_small_files(source, names, findings)
     checkpoint = Checkpoint(source, documents.get(config, {}), files=files, texts=texts)
     if config not in source.names:
         if any(name in source.names for name in (*ADAPTER_WEIGHTS, mlx.ADAPTER)):
             choose_weights(source)  # says what to do with an adapter
         inner = [name.removesuffix(f"/{config}") for name in source.names if name.endswith(f"/{config}")]
-        cure = f"Did you mean its subfolder {some(inner)}?" if inner else "Download it, or give the folder that has it."
+        cure = (
+            f"Did you mean its subfolder {some(inner)}? Give it with --subfolder."
+            if inner
+            else "Download it, or give the folder that has it."
+        )
         if config == "config.json" and "params.json" in source.names:
             cure = (
                 "Its params.json is of Mistral's own layout, which also needs consolidated.safetensors and a tokenizer."
@@ -42,14 +62,24 @@ def read_settings(source: Source, findings: Findings, *, code: bool = False, con
         return replace(checkpoint, unrecognised=f"{source.label} has no {config}. {cure}")
     if config == "config.json":
         with findings.collecting():
-            return replace(checkpoint, vocabulary=read_vocabulary(documents, texts, checkpoint.settings))
+            return replace(checkpoint, vocabulary=_vocabulary(documents, texts, checkpoint))
     return checkpoint
 
 
+def _vocabulary(documents: dict[str, Any], texts: dict[str, str], checkpoint: Checkpoint) -> Vocabulary:
+    check_expressions((vocabulary := read_vocabulary(documents, texts, checkpoint.settings)).rules)
+    return vocabulary
+
+
 def with_weights(
-    checkpoint: Checkpoint, findings: Findings, *, hollow: Path | None = None, mistral: bool = False
+    checkpoint: Checkpoint,
+    findings: Findings,
+    *,
+    hollow: Path | None = None,
+    stream: Path | None = None,
+    mistral: bool = False,
 ) -> Checkpoint:
-    """Add the weights. From the hub, `hollow` is a folder for stand-ins that spare the download."""
+    """Add the weights. Their download is spared with a folder for `hollow` stand-ins, or for a `stream`'s notes."""
     source = checkpoint.source
     names: list[str] = []
     index: dict[str, str] = {}
@@ -68,10 +98,17 @@ def with_weights(
 
     weights: dict[str, Path] = {}
     tensors: dict[str, TensorInfo] = {}
-    stand_ins = False
+    stand_ins, streamed = False, dict[str, Remote]()
+    if stream and (pickled := [n for n in names if not n.endswith(".safetensors") and not source.is_here(n)]):
+        raise InputError(f"{pickled[0]} can't be read in parts, as safetensors can. Leave out --stream.")
     for name in names:
         with findings.collecting():
-            if hollow and source.repo and source.revision and not hub.cached(source.repo, source.revision, name):
+            if stream and not source.is_here(name):
+                remote = Remote.open(hub.HubFile.at(*source.on_hub(name)), stream)
+                _add(tensors, remote_tensors(remote, name), name, index)
+                streamed[name] = remote
+                continue
+            if hollow and not source.is_here(name):
                 stand_ins = True
                 if not name.endswith(".safetensors"):
                     findings.warn(f"{name} has no header to read without downloading it, so its tensors are unchecked.")
@@ -81,7 +118,7 @@ def with_weights(
                 path = source.path(name)
             _add(tensors, read_tensors(path, name), name, index)
             weights[name] = path
-    if len(weights) == len(names):
+    if len(weights) + len(streamed) == len(names):
         keys = {tensor.key for tensor in tensors.values()}
         if absent := [key for key in index if key not in keys]:
             findings.refuse(
@@ -97,6 +134,8 @@ def with_weights(
         files=checkpoint.files | extras,
         ignored=tuple(ignored),
         hollow=stand_ins,
+        streamed=streamed,
+        derived=checkpoint.derived or bool(streamed),
     )
 
 
@@ -105,6 +144,9 @@ def _wanted(checkpoint: Checkpoint, name: str, weights: list[str], headers_only:
         return False
     if checkpoint.source.repo:  # other parts of the model lie in subfolders
         if headers_only or "/" not in name or LEFTOVERS.fullmatch(name):
+            return False
+        folder = name.rpartition("/")[0]
+        if f"{folder}/config.json" not in checkpoint.files and not quirks.FOLDERS_READ.fullmatch(folder):
             return False
         alone = name.replace("pytorch_model.bin", "model.safetensors") not in checkpoint.source.names
         return name.endswith(".safetensors") or (name.endswith("Dense/pytorch_model.bin") and alone)
@@ -165,4 +207,4 @@ def with_adapters_tokenizer(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     texts = {name: text for name, text in base.texts.items() if name in files}
     texts |= {name: adapter.texts[name] for name in theirs if name in adapter.texts}
     documents = {name: json.loads(text) for name, text in texts.items() if name.endswith(".json")}
-    return replace(base, files=files, texts=texts, vocabulary=read_vocabulary(documents, texts, base.settings))
+    return replace(base, files=files, texts=texts, vocabulary=_vocabulary(documents, texts, base))

@@ -12,7 +12,9 @@ COUNTS = re.compile(
 )
 REALS = re.compile(r"(^|_)(eps|epsilon|theta|factor|temperature|top_p|min_p|penalty|alpha|pct)$|^rotary_emb_base$")
 SWITCHES = re.compile(r"^(use|tie|add|is|do|norm|scale)_|_bias$")
-TABLES = ("vocab", "rank_pattern")  # their keys are data, and their values are counts
+ADAPTER_NAMES = re.compile(
+    r"_(modules|parameters|string|path|version|core|mapping)$|^(revision|layers_pattern|modules_to_save)$"
+)
 NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*", re.ASCII)
 OBJECTS = ("rope_parameters", "rope_scaling", "quantization_config", "added_tokens_decoder")
 
@@ -22,7 +24,7 @@ def retyped(value: Any, file: str, key: str = "") -> Any:
     if isinstance(value, dict):
         if set(value) == {"__float__"} and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
             return retyped(float(value["__float__"]), file, key)
-        if key in TABLES:
+        if key == "vocab":  # its keys are data
             return {name: _whole(item) for name, item in value.items()}
         return {name: retyped(item, file, name) for name, item in value.items()}
     if key in OBJECTS and value:
@@ -43,6 +45,25 @@ def retyped(value: Any, file: str, key: str = "") -> Any:
     if real and isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{file}: {key} is {value}. Give it a finite value.")
     return _whole(value) if count and not real else value
+
+
+def retyped_adapter(value: Any, key: str = "") -> Any:
+    """In adapter_config.json, whatever is not a name is a number, a switch or one of peft's words."""
+    if isinstance(value, dict):
+        return {
+            name: item if not key and ADAPTER_NAMES.search(name) else retyped_adapter(item, key or name)
+            for name, item in value.items()
+        }
+    if isinstance(value, list):
+        return [retyped_adapter(item, key) for item in value]
+    if not isinstance(value, str):
+        return _whole(value)
+    if NUMBER.fullmatch(value):
+        return _whole(float(value))
+    word = value.strip().lower()
+    if key in ("peft_type", "task_type"):
+        return word.upper()
+    return {"true": True, "false": False}.get(word, word if key in ("bias", "init_lora_weights") else value)
 
 
 def _whole(value: Any) -> Any:

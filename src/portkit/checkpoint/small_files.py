@@ -1,16 +1,19 @@
 """Reads everything but the weights, and makes clean copies of the text files."""
 
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from portkit.checkpoint.card import clean_card
-from portkit.checkpoint.settings import retyped
+from portkit.checkpoint.settings import retyped, retyped_adapter
 from portkit.checkpoint.source import Source
 from portkit.checkpoint.weights import LEFTOVERS, WEIGHT_SUFFIXES
 from portkit.errors import InputError
 from portkit.findings import Findings
 from portkit.system.text import MAX_SETTINGS_BYTES, MAX_TABLE_BYTES, check_download, parse_json, parse_object, read_text
+from portkit.upstream import quirks
 
 TOKEN_TABLES = ("vocab.json", "added_tokens.json")
 TOKENIZER_FILES = (
@@ -21,6 +24,10 @@ SETTINGS_FILES = (
     "config.json", "generation_config.json", "hf_quant_config.json", "preprocessor_config.json",
     "processor_config.json", "params.json", "adapter_config.json",
 )  # fmt: skip
+READ = re.compile(
+    r"(\w+_)?config(\b.*|_sentence_transformers)\.json|(modules|params|tekken|tokenizer\b.*)\.jsonl?"
+    r"|.*vocab.*\.(txt|json)|.*\.(model|tiktoken|jinja)"
+)
 GENERATION = "generation_config.json"
 SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".yaml", "README.md", "tokenizer.jsonl")
 
@@ -31,6 +38,21 @@ def is_tokenizer_file(name: str) -> bool:
 
 def is_small(name: str) -> bool:
     return name.endswith(SMALL_SUFFIXES) and not name.endswith(".index.json") and not LEFTOVERS.fullmatch(name)
+
+
+def those_read(source: Source, names: list[str]) -> list[str]:
+    """Of the small files, those that a conversion reads. A repository may hold a training set too, or other models."""
+    modules: set[str] = set()
+    with suppress(InputError, KeyError, TypeError, AttributeError):  # its own reader will say what is wrong
+        if "modules.json" in names:
+            modules = {each["path"].strip("./") for each in parse_json(read_text(source.path("modules.json")), "")}
+
+    def is_read(name: str) -> bool:
+        folder, _, file = name.rpartition("/")
+        known = file in TOKENIZER_FILES or READ.fullmatch(file) or file in quirks.FILES_READ or name == "README.md"
+        return bool(known and (not folder or folder in modules or quirks.FOLDERS_READ.fullmatch(folder)))
+
+    return list(filter(is_read, names))
 
 
 def is_extra(name: str) -> bool:
@@ -44,6 +66,8 @@ def read_small_files(
     source: Source, names: list[str], findings: Findings
 ) -> tuple[dict[str, Path], dict[str, str], dict[str, Any]]:
     """Each file's path, the clean text of the text files, and the content of the JSON ones."""
+    if source.caveat:
+        findings.warn(source.caveat)
     files = {name: source.path(name) for name in names}
     texts: dict[str, str] = {}
     documents: dict[str, Any] = {}
@@ -74,4 +98,5 @@ def _clean_json(path: Path, name: str, needed: bool) -> tuple[str, Any]:
     if not needed:
         return text, None if large else parse_json(text, name)
     document = retyped(parse_object(text, name), name, "vocab" if name in TOKEN_TABLES else "")
+    document = retyped_adapter(document) if name == "adapter_config.json" else document
     return json.dumps(document), document

@@ -2,11 +2,13 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 from portkit.checkpoint import hub
-from portkit.errors import InputError
+from portkit.checkpoint.listing import listing
+from portkit.errors import InputError, some
 
 # Other runs, other formats and bookkeeping: never part of the checkpoint itself.
 OTHER_FOLDERS = re.compile(r"\..*|checkpoint-\d+|global_step\d+|runs|wandb|onnx|openvino|coreml|original|__pycache__")
@@ -19,20 +21,27 @@ class Source:
     folder: Path | None = None
     repo: str | None = None
     revision: str | None = None
+    subfolder: str | None = None  # of the repository. The names are relative to it.
+    caveat: str = field(default="", compare=False)  # for the user, if the hub didn't confirm the commit
 
     @property
     def label(self) -> str:
-        return str(self.folder or self.repo)
+        return str(self.folder or "/".join(filter(None, (self.repo, self.subfolder))))
 
     def is_same(self, other: "Source") -> bool:
         return self.folder.samefile(other.folder) if self.folder and other.folder else self == other
 
     def path(self, name: str) -> Path:
         """The file on this machine, downloaded if need be."""
-        if self.folder:
-            return self.folder / name
+        return self.folder / name if self.folder else hub.download(*self.on_hub(name))
+
+    def on_hub(self, name: str) -> tuple[str, str, str]:
+        """The repository, the commit, and the file's whole name."""
         assert self.repo and self.revision
-        return hub.download(self.repo, self.revision, name)
+        return self.repo, self.revision, _joined(self.subfolder, name)
+
+    def is_here(self, name: str) -> bool:
+        return bool(self.folder or hub.cached(*self.on_hub(name)))
 
 
 def _belongs(name: str) -> bool:
@@ -50,17 +59,49 @@ def _list(folder: Path, prefix: str = "") -> list[str]:
     return names
 
 
-def open_source(target: str | os.PathLike[str], revision: str | None = None) -> Source:
-    """A folder if there is one by that name, or else a hub id."""
+def _address(text: str) -> tuple[str, str | None, str]:
+    """The hub id, the revision and the folder that a pasted address names."""
+    from huggingface_hub import constants
+
+    hosts = rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co|{re.escape(constants.ENDPOINT)}"
+    page = r"/(tree|blob|resolve|commit)/(refs/\w+/[^/?#]+|[^/?#]+)/?([^?#]*)"
+    if not (match := re.fullmatch(rf"(?:{hosts})/([^/?#]+(?:/[^/?#]+)??)(?:{page})?/?(?:[?#].*)?", text.strip())):
+        return text, None, ""
+    path = unquote(match[4] or "")
+    return match[1], match[3] and unquote(match[3]), path if match[2] == "tree" else path.rpartition("/")[0]
+
+
+def _joined(*folders: str | None) -> str:
+    parts = [part for each in folders for part in re.split(r"[/\\]", each or "") if part not in ("", ".")]
+    if ".." in parts:
+        raise InputError(f"The subfolder {'/'.join(parts)} leads out of its source. Give a folder inside it.")
+    return "/".join(parts)
+
+
+def open_source(target: str | os.PathLike[str], revision: str | None = None, subfolder: str | None = None) -> Source:
+    """A folder if there is one by that name, or else a hub id or its address."""
     text, path = os.fspath(target), Path(target).expanduser()
     if text and path.is_dir():
         if revision:
             raise InputError(f"--revision is for hub ids, and {text} is a folder. Leave it out.")
-        return Source(tuple(filter(_belongs, _list(path))), folder=path.absolute())
+        if not (inner := path / _joined(subfolder)).is_dir():
+            raise _no_subfolder(text, _joined(subfolder), _list(path))
+        return Source(tuple(filter(_belongs, _list(inner))), folder=inner.absolute())
     if path.is_file():
         raise InputError(f"{text} is a file. Give the folder that holds the checkpoint's config and weights.")
-    text = re.sub(r"^https://(huggingface|hf)\.co/([^/]+(/[^/]+)?)/?$", r"\2", text)
-    if not isinstance(target, str) or not hub.REPO_ID.fullmatch(text):
+    repo, named, within = _address(text)
+    if not isinstance(target, str) or not hub.REPO_ID.fullmatch(repo):
         raise InputError(f"There is no folder {text}. Give a checkpoint's folder, or a hub id such as owner/name.")
-    commit, names = hub.listing(text, revision)
-    return Source(tuple(filter(_belongs, names)), repo=text, revision=commit)
+    subfolder = _joined(within, subfolder if _joined(subfolder) != _joined(within) else None)
+    commit, every, caveat = listing(repo, revision or named)
+    prefix = f"{subfolder}/" * bool(subfolder)
+    names = [name.removeprefix(prefix) for name in every if name.startswith(prefix)]
+    if subfolder and not names:
+        raise _no_subfolder(repo, subfolder, every)
+    return Source(tuple(filter(_belongs, names)), None, repo, commit, subfolder or None, caveat)
+
+
+def _no_subfolder(label: str, subfolder: str, names: list[str]) -> InputError:
+    folders = sorted({name.rpartition("/")[0] for name in names if name.endswith("config.json") and "/" in name})
+    cure = f"These have a config: {some(folders, 8)}." if folders else "Leave out --subfolder."
+    return InputError(f"{label} has no subfolder {subfolder}. {cure}")

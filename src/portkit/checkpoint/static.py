@@ -5,6 +5,7 @@ import shlex
 from collections import defaultdict
 
 from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint.limits import check_depth, check_limits
 from portkit.checkpoint.quantization import decoded
 from portkit.checkpoint.quantization_faults import check_quantization
 from portkit.checkpoint.sentence import SETTINGS
@@ -16,15 +17,6 @@ VOCABULARY_FILES = re.compile(r"tokenizer\.json|.*vocab.*|tekken\.json|.*\.(mode
 NO_VOCABULARY = "has no tokenizer.json or other vocabulary file. Download it, or save the tokenizer into that folder."
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.+)")
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
-LAYER_COUNTS = (
-    "num_hidden_layers",
-    "n_layer",
-    "n_layers",
-    "num_layers",
-    "hybrid_override_pattern",
-    "layers_block_type",
-)
-LIMITS = dict.fromkeys(LAYER_COUNTS, 10_000) | {"vocab_size": 10_000_000}
 
 
 def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter | None = None) -> None:
@@ -83,14 +75,6 @@ def _check_modules(checkpoint: Checkpoint, findings: Findings) -> None:
         )
 
 
-def check_limits(checkpoint: Checkpoint, findings: Findings) -> None:
-    """Upstream builds lists of these lengths before the config has been held against the tensors."""
-    for key, most in LIMITS.items():
-        least = 0 if key in LAYER_COUNTS else -1  # some configs say -1 for "ask the tokenizer"
-        if type(count := checkpoint.settings.get(key)) is int and not least <= count <= most:
-            findings.refuse(f"config.json: {key} is {count}, outside the limits of 0 to {most:,}. Mend it.")
-
-
 def has_vocabulary(checkpoint: Checkpoint) -> bool:
     return any(map(VOCABULARY_FILES.fullmatch, checkpoint.source.names))
 
@@ -116,6 +100,7 @@ def check_tensors(checkpoint: Checkpoint, findings: Findings) -> None:
     if not checkpoint.tensors:
         findings.not_run(unread(checkpoint), "quantization", "tokenizer")
         return
+    check_depth(checkpoint, findings)
     check_quantization(checkpoint, findings)
     _check_experts(floats := decoded(checkpoint), findings)
     _check_vocabulary(floats, findings)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from portkit.checkpoint.headers import BITS, has_note
-from portkit.checkpoint.model import TensorInfo
+from portkit.checkpoint.headers import has_note
+from portkit.checkpoint.model import BITS, TensorInfo
 from portkit.errors import InputError, first_line
 
 DTYPES = {
@@ -49,10 +49,10 @@ def read(info: TensorInfo, rows: slice = slice(None), columns: slice = slice(Non
     """This is the `Read` that recipes get."""
     width = _width(info)
     start, stop, _ = rows.indices(info.count // width)
-    if info.offset is None or columns == slice(None):
+    if info.offset is None or info.remote or columns == slice(None):
         part = load(info, start * width, stop * width).reshape(-1, width)[:, columns]
     else:  # so that only those columns are copied
-        raw = np.memmap(info.file, mode="c", offset=info.offset, shape=info.count * BITS[info.dtype] // 8)
+        raw = np.memmap(info.file, mode="c", offset=info.offset, shape=info.nbytes)
         part = torch.from_numpy(raw).view(DTYPES[info.dtype]).reshape(-1, width)[rows, columns]
     return (part.float() if part.is_floating_point() else part).contiguous().numpy()
 
@@ -82,7 +82,11 @@ def load(info: TensorInfo, start: int = 0, stop: int | None = None) -> Any:
         flat = _unpickle(info.file)[info.key].detach().reshape(-1).view(DTYPES[info.dtype])[start : start + count]
     else:
         width = BITS[info.dtype] // 8
-        raw = np.fromfile(info.file, np.uint8, count * width, offset=info.offset + start * width)
+        offset, end = info.offset + start * width, info.offset + info.nbytes
+        if info.remote:
+            raw = np.frombuffer(info.remote.read(offset, count * width, end), np.uint8)
+        else:
+            raw = np.fromfile(info.file, np.uint8, count * width, offset=offset)
         flat = torch.from_numpy(raw).view(DTYPES[info.dtype])
     return flat.reshape(info.shape) if stop is None else flat
 

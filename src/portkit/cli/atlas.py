@@ -6,7 +6,7 @@ from typing import Annotated, TextIO
 import typer
 
 from portkit.atlas import catalogue, making
-from portkit.cli.console import Json, Verbose, print_json, print_rows, reporting
+from portkit.cli.console import Json, Verbose, print_json, print_rows, reporting, say
 from portkit.errors import InputError
 from portkit.upstream.atlas import shipped
 from portkit.upstream.tree import clone_root
@@ -32,7 +32,7 @@ def architectures(
         print_json(found)
     else:
         print_rows([("architecture", "verdict", ""), *((each.name, each.verdict, each.detail) for each in found)])
-        print(LEGEND.format(catalogue.tally(found)), file=sys.stderr)
+        say(LEGEND.format(catalogue.tally(found)), file=sys.stderr)
 
 
 def atlas(
@@ -51,4 +51,4 @@ def atlas(
 
 
 def print_changes(changes: dict[str, str], file: TextIO) -> None:
-    print("\n".join(f"{name}: {change}" for name, change in changes.items()) or "No verdict changed.", file=file)
+    say("\n".join(f"{name}: {change}" for name, change in changes.items()) or "No verdict changed.", file=file)

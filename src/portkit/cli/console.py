@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 from pydantic import BaseModel
@@ -25,6 +26,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show llama.cpp's log, and tracebacks.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the checkpoint's own Python run.")]
 Revision = Annotated[str | None, typer.Option(metavar="REV", help="A hub id's branch, tag or commit.")]
+Subfolder = Annotated[
+    str | None, typer.Option(metavar="DIR", help="The folder in the source that holds the checkpoint.")
+]
 Commit = Annotated[
     str | None, typer.Option("--upstream", metavar="COMMIT", help="Another llama.cpp commit than the pin.")
 ]
@@ -48,12 +52,22 @@ Calibration = Annotated[
 NOTHING_WRITTEN = "Nothing was written."
 TARGET = "A port's name, a port folder, a checkpoint folder or a hub id."
 SECONDS_BETWEEN_LINES = 10
+CONTROL = re.compile("[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\u202a-\u202e\u2066-\u2069]")
 state = SimpleNamespace(verbose=False, aftermath="")
+
+
+def shown(text: str) -> str:
+    """Text from a checkpoint may hold what a terminal would obey."""
+    return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(*texts: object, file: TextIO | None = None, end: str = "\n") -> None:
+    print(*(shown(str(text)) for text in texts), file=file, end=end, flush=True)
 
 
 def _version(wanted: bool) -> None:
     if wanted:
-        print(f"portkit {metadata.version('portkit')}")
+        say(f"portkit {metadata.version('portkit')}")
         raise typer.Exit
 
 
@@ -78,13 +92,13 @@ class _Terminal(Reporter):
         self.text, self.began, self.printed, self.finished = text, time.monotonic(), time.monotonic(), False
         if self.bar and self.task is not None:
             self.bar.remove_task(self.task)
-            self.task = self.bar.add_task(text, total=None, pace="")
+            self.task = self.bar.add_task(shown(text), total=None, pace="")
 
     def _say(self, line: str) -> None:
         if self.bar:
-            self.bar.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            self.bar.console.print(shown(line), markup=False, highlight=False, emoji=False, soft_wrap=True)
         else:
-            print(line, file=sys.stderr, flush=True)
+            say(line, file=sys.stderr)
 
     def step(self, text: str) -> None:
         self._begin(text)
@@ -113,6 +127,15 @@ class _Terminal(Reporter):
             self._say(line)
 
 
+def _listening(reporter: Reporter) -> Reporter:
+    """The hub's waits are logged, because its callers have no reporter."""
+    handler, log = logging.Handler(), logging.getLogger("portkit")
+    vars(handler)["emit"] = lambda record: reporter.step(record.getMessage())
+    log.handlers = [handler]
+    log.setLevel(logging.INFO)
+    return reporter
+
+
 @contextmanager
 def reporting(verbose: bool, aftermath: str = "") -> Iterator[Reporter]:
     """`aftermath` ends the message of any error in the block."""
@@ -130,9 +153,9 @@ def reporting(verbose: bool, aftermath: str = "") -> Iterator[Reporter]:
                 TextColumn("{task.fields[pace]}"),
             )
             with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-                yield _Terminal(bar)
+                yield _listening(_Terminal(bar))
         else:
-            yield _Terminal(None)
+            yield _listening(_Terminal(None))
     except KeyboardInterrupt:
         error("Interrupted.")
         raise typer.Exit(130) from None
@@ -140,11 +163,11 @@ def reporting(verbose: bool, aftermath: str = "") -> Iterator[Reporter]:
 
 
 def error(message: str) -> None:
-    print(f"error: {message}" + (f"\n{state.aftermath}" if state.aftermath else ""), file=sys.stderr)
+    say(f"error: {message}" + (f"\n{state.aftermath}" if state.aftermath else ""), file=sys.stderr)
 
 
 def print_json(value: Any, **more: Any) -> None:
-    print(json.dumps(more | _plain(value) if more else _plain(value), indent=2))
+    say(json.dumps(more | _plain(value) if more else _plain(value), indent=2))
 
 
 def _plain(value: Any) -> Any:
@@ -163,7 +186,7 @@ def _plain(value: Any) -> Any:
 
 def print_rows(rows: Iterable[Sequence[str]]) -> None:
     """Aligned columns that are never cut or wrapped, so that hashes and names can be copied."""
-    rows = list(rows)
+    rows = [[shown(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

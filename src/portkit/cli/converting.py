@@ -21,11 +21,13 @@ from portkit.cli.console import (
     RuntimeDir,
     Skip,
     Strict,
+    Subfolder,
     Trust,
     Verbose,
     print_json,
     print_rows,
     reporting,
+    say,
 )
 from portkit.cli.fitting import print_plan
 from portkit.cli.verifying import print_report
@@ -68,6 +70,8 @@ def convert(
     model_name: ModelName = None,
     source: PortSource = None,
     revision: Revision = None,
+    subfolder: Subfolder = None,
+    stream: Annotated[bool, typer.Option("--stream", help="Read a hub id's weights without storing them.")] = False,
     merge_lora: MergeLora = None,
     imatrix: Annotated[
         Path | None, typer.Option(metavar="FILE", help="An importance matrix for llama-quantize.")
@@ -115,6 +119,7 @@ def convert(
         runtime=runtime,
         max_kl=max_kl,
         mmproj=not no_mmproj,
+        stream=stream,
         wrapper=wrapper,
         upstream_args=tuple(words or ()),
         single_use=True,
@@ -122,12 +127,12 @@ def convert(
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
         options = replace(options, outtype=chosen(outtype, fit))
         if "print_supported_models" in ask(options.settled(), reporter):
-            print("\n".join(supported_models(options, reporter)))
+            say("\n".join(supported_models(options, reporter)))
             return
         if wrapper and (wrapper.parent / "port.toml").exists():
-            resolved = resolve(Port.read(wrapper.parent), source or target, revision)
+            resolved = resolve(Port.read(wrapper.parent), source or target, revision, subfolder)
         elif target:
-            resolved = resolve(target, source, revision)
+            resolved = resolve(target, source, revision, subfolder)
         else:
             raise InputError(f"Say what to convert. {TARGET}")
         merge = open_source(merge_lora) if merge_lora else None
@@ -150,7 +155,9 @@ def convert_lora(
     outfile: Outfile = None,
     model_name: ModelName = None,
     revision: Revision = None,
+    subfolder: Subfolder = None,
     base_revision: Annotated[str | None, typer.Option(metavar="REV", help="The base's branch, tag or commit.")] = None,
+    base_subfolder: Annotated[str | None, typer.Option(metavar="DIR", help="The base's folder in its source.")] = None,
     upstream: Commit = None,
     without: Without = None,
     skip_check: Skip = None,
@@ -174,8 +181,8 @@ def convert_lora(
             upstream_args=tuple(words or ()),
             single_use=True,
         )
-        target = Target(open_source(adapter, revision), None)
-        (result,) = pipeline.run(Request(target, options, Base(base, base_revision)), reporter)
+        target = Target(open_source(adapter, revision, subfolder), None)
+        (result,) = pipeline.run(Request(target, options, Base(base, base_revision, base_subfolder)), reporter)
     _print_conversion(result, as_json)
 
 
@@ -185,7 +192,7 @@ def _print_conversion(result: Conversion, as_json: bool) -> None:
         return
     if result.report:
         print_report(result.report)
-        print()
+        say()
     if result.manifest and result.manifest.plan:
         print_plan(result.manifest.plan)
     rows = [("patches", ", ".join(result.patches) or "none"), *(("dry run", line) for line in result.printed)]
@@ -219,6 +226,7 @@ def inspect(
     target: Annotated[str, typer.Argument(metavar="TARGET", help=TARGET)],
     source: PortSource = None,
     revision: Revision = None,
+    subfolder: Subfolder = None,
     upstream: Commit = None,
     skip_check: Skip = None,
     pre_tokenizer: PreTokenizer = None,
@@ -238,6 +246,7 @@ def inspect(
             target,
             source=source,
             revision=revision,
+            subfolder=subfolder,
             upstream=upstream,
             skip_checks=skip_check or (),
             pre_tokenizer=pre_tokenizer,

@@ -17,11 +17,13 @@ from portkit.cli.console import (
     Revision,
     RuntimeDir,
     Skip,
+    Subfolder,
     Trust,
     Verbose,
     print_json,
     print_rows,
     reporting,
+    say,
 )
 from portkit.conversion.imatrix import imatrix as measure
 from portkit.errors import size
@@ -36,6 +38,7 @@ def imatrix(
     ] = None,
     source: PortSource = None,
     revision: Revision = None,
+    subfolder: Subfolder = None,
     merge_lora: MergeLora = None,
     runtime: RuntimeDir = None,
     skip_check: Skip = None,
@@ -52,6 +55,7 @@ def imatrix(
             calibration=calibration,
             source=source,
             revision=revision,
+            subfolder=subfolder,
             merge_lora=merge_lora,
             skip_checks=skip_check or (),
             pre_tokenizer=pre_tokenizer,
@@ -80,4 +84,4 @@ def print_plan(plan: Plan) -> None:
     tried = [(each.name, size(each.size), f"{each.kl:.3g}", "" if i else "chosen") for i, each in enumerate(plan.tried)]
     for table in ([["layer", *columns], *rows], others, [("plan", "size", "mean KL", ""), *tried] * bool(tried)):
         print_rows(table)
-        print()
+        say()

@@ -14,11 +14,13 @@ from portkit.cli.console import (
     PortSource,
     Revision,
     RuntimeDir,
+    Subfolder,
     Trust,
     Verbose,
     print_json,
     print_rows,
     reporting,
+    say,
 )
 from portkit.cli.verifying import print_report
 from portkit.errors import InputError, size
@@ -56,19 +58,21 @@ def new(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where the port goes. Its name is the port's name.")],
     source: Annotated[str, typer.Option("--source", metavar="HUB_ID", help="The model to port.")],
     revision: Revision = None,
+    subfolder: Subfolder = None,
     outtype: Annotated[str, typer.Option(metavar="TYPE", help="The port's output type.")] = "q8_0",
     verbose: Verbose = False,
 ) -> None:
     """Start a port of your own, anywhere on disk."""
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
-        port = new_port(folder, source, revision, outtype, reporter)
-    print(f"Started {port.name} in {port.folder}: port.toml, convert_wrapper.py and RECIPE.md.")
-    print(f"Next: portkit lock {shlex.quote(str(port.folder))}")
+        port = new_port(folder, source, revision, outtype, reporter, subfolder)
+    say(f"Started {port.name} in {port.folder}: port.toml, convert_wrapper.py and RECIPE.md.")
+    say(f"Next: portkit lock {shlex.quote(str(port.folder))}")
 
 
 def lock(
     port: PortName,
     source: PortSource = None,
+    subfolder: Subfolder = None,
     max_kl: MaxKl = None,
     runtime: RuntimeDir = None,
     trust_remote_code: Trust = False,
@@ -78,7 +82,7 @@ def lock(
     """Prove a port at f32 and at its own type, and record its lock and its oracle."""
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
         opened, options = open_port(port), Options(runtime=runtime, max_kl=max_kl, trust_remote_code=trust_remote_code)
-        locked = lock_port(opened, source, options, reporter)
+        locked = lock_port(opened, source, options, reporter, subfolder)
     if as_json:
         print_json(locked)
         return
@@ -90,6 +94,7 @@ def lock(
 def reproduce(
     port: PortName,
     source: PortSource = None,
+    subfolder: Subfolder = None,
     runtime: RuntimeDir = None,
     upstream: Commit = None,
     trust_remote_code: Trust = False,
@@ -99,14 +104,14 @@ def reproduce(
     """Convert again from the lock, and fail unless the hash and the oracle hold."""
     with reporting(verbose) as reporter:
         options = Options(runtime=runtime, upstream=upstream, trust_remote_code=trust_remote_code)
-        result = reproduce_port(open_port(port), source, options, reporter)
+        result = reproduce_port(open_port(port), source, options, reporter, subfolder)
     if as_json:
         print_json(result, passed=result.passed)
     elif result.passed:
         print_report(result.report)
-        print(f"{result.port} is reproduced: sha256 {result.sha256}")
+        say(f"{result.port} is reproduced: sha256 {result.sha256}")
     else:
-        print("\n- ".join([f"{result.port} is NOT reproduced:", *result.differences]))
+        say("\n- ".join([f"{result.port} is NOT reproduced:", *result.differences]))
     if not result.passed:
         raise typer.Exit(1)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from portkit.cli.atlas import print_changes
-from portkit.cli.console import Commit, Json, Verbose, print_json, print_rows, reporting
+from portkit.cli.console import Commit, Json, Verbose, print_json, print_rows, reporting, say
 from portkit.errors import ConversionError
 from portkit.patching.registry import all_patches
 from portkit.ports import bump
@@ -34,7 +34,7 @@ def patches(upstream: Commit = None, as_json: Json = False, verbose: Verbose = F
         print_json([dict(zip(("name", "status", "state", "defect"), row, strict=True)) for row in rows])
     else:
         print_rows([("patch", "status", f"at {commit[:9]}", "defect"), *rows])
-        print(LEGEND, file=sys.stderr)
+        say(LEGEND, file=sys.stderr)
 
 
 def status(upstream: Commit = None, as_json: Json = False, verbose: Verbose = False) -> None:
@@ -61,7 +61,7 @@ def sync(
     """Obtain llama.cpp. The first conversion does this by itself."""
     with reporting(verbose) as reporter:
         path = syncing.sync(tree.full_commit(commit or upstream), reporter, remote)
-    print(path)
+    say(path)
 
 
 def build(commit: CommitArgument = None, upstream: Commit = None, verbose: Verbose = False) -> None:
@@ -70,7 +70,7 @@ def build(commit: CommitArgument = None, upstream: Commit = None, verbose: Verbo
         path = building.build(chosen := tree.full_commit(commit or upstream), reporter)
         if chosen == tree.pin():
             building.build_planner(reporter)
-    print(path)
+    say(path)
 
 
 def pin(
@@ -90,9 +90,9 @@ def pin(
     if as_json:
         print_json(forecast)
     else:
-        print(f"From {forecast.pin[:9]} to {forecast.commit[:9]}:\n")
+        say(f"From {forecast.pin[:9]} to {forecast.commit[:9]}:\n")
         print_rows((name, state.state, state.reason) for name, state in forecast.patches.items())
-        print("\nHooked functions that changed:", ", ".join(forecast.changed_functions) or "none", end="\n\n")
+        say("\nHooked functions that changed:", ", ".join(forecast.changed_functions) or "none", end="\n\n")
         print_rows((f"lock {name}", outcome) for name, outcome in forecast.locks.items())
     if dry_run:
         return

@@ -11,11 +11,13 @@ from portkit.cli.console import (
     Revision,
     RuntimeDir,
     Strict,
+    Subfolder,
     Trust,
     Verbose,
     print_json,
     print_rows,
     reporting,
+    say,
 )
 from portkit.conversion import verifying
 from portkit.findings import FAILED, LIMITED, NOT_RUN
@@ -36,6 +38,7 @@ def verify(
         str | None, typer.Option("--port", metavar="PORT", help="Use this port's oracle; needs no weights.")
     ] = None,
     revision: Revision = None,
+    subfolder: Subfolder = None,
     lora: Annotated[Path | None, typer.Option(metavar="FILE", help="A GGUF adapter to run on top of the file.")] = None,
     adapter: Annotated[
         str | None, typer.Option(metavar="DIR", help="The PEFT adapter that it, or a merged file, came from.")
@@ -57,6 +60,7 @@ def verify(
             source=source,
             port=port,
             revision=revision,
+            subfolder=subfolder,
             lora=lora,
             adapter=adapter,
             mmproj=mmproj,
@@ -78,27 +82,27 @@ def verify(
 
 
 def print_report(report: Report) -> None:
-    print(f"{report.file} ({report.file_type}) on {report.device}, against {report.reference}\n")
+    say(f"{report.file} ({report.file_type}) on {report.device}, against {report.reference}\n")
     print_rows(
         [
             ("check", "result", "threshold", "figure"),
             *((c.name, c.status, c.threshold, c.figure) for c in report.checks),
         ]
     )
-    print()
+    say()
     for check in report.checks:
         if check.detail:
-            print(f"{check.name}: {check.detail}")
+            say(f"{check.name}: {check.detail}")
 
     def named(status: str) -> str:
         return ", ".join(check.name for check in report.checks if check.status == status)
 
     if named(FAILED):
-        print(f"FAILED: {named(FAILED)}.")
+        say(f"FAILED: {named(FAILED)}.")
     elif not report.complete:
-        print(f"NOT PROVEN: nothing failed, but these did not run: {named(NOT_RUN)}.")
+        say(f"NOT PROVEN: nothing failed, but these did not run: {named(NOT_RUN)}.")
     else:
-        print(f"PASSED, within llama.cpp's own limits on {named(LIMITED)}." if named(LIMITED) else "PASSED.")
+        say(f"PASSED, within llama.cpp's own limits on {named(LIMITED)}." if named(LIMITED) else "PASSED.")
 
 
 def diff(
@@ -117,9 +121,9 @@ def diff(
         rows = [("metadata", each.name, _described(each)) for each in found.metadata]
         print_rows(rows + [("tensor", each.name, _described(each)) for each in found.tensors if each not in retyped])
         if retyped:
-            print(f"{len(retyped)} more tensors hold the same values in another type or shape.")
+            say(f"{len(retyped)} more tensors hold the same values in another type or shape.")
         if found.same:
-            print("Nothing differs.")
+            say("Nothing differs.")
     if not found.same:
         raise typer.Exit(1)
 

@@ -26,6 +26,8 @@ def convert(
     model_name: str | None = None,
     source: PathLike | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
+    stream: bool = False,
     upstream: str | None = None,
     without: Iterable[str] = (),
     skip_checks: Iterable[str] = (),
@@ -64,9 +66,10 @@ def convert(
         runtime=runtime,
         max_kl=max_kl,
         mmproj=mmproj,
+        stream=stream,
         upstream_args=tuple(upstream_args),
     )
-    resolved, merge = resolve(target, source, revision), open_source(merge_lora) if merge_lora else None
+    resolved, merge = resolve(target, source, revision, subfolder), open_source(merge_lora) if merge_lora else None
     return pipeline.run(Request(resolved, options, merge=merge, verify=verify, strict=strict), reporter)[0]
 
 
@@ -78,7 +81,9 @@ def convert_lora(
     outfile: PathLike | None = None,
     model_name: str | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
     base_revision: str | None = None,
+    base_subfolder: str | None = None,
     upstream: str | None = None,
     without: Iterable[str] = (),
     skip_checks: Iterable[str] = (),
@@ -97,8 +102,8 @@ def convert_lora(
         trust_remote_code=trust_remote_code,
         upstream_args=tuple(upstream_args),
     )
-    target = Target(open_source(adapter, revision), None)
-    return pipeline.run(Request(target, options, Base(base, base_revision)), reporter)[0]
+    target = Target(open_source(adapter, revision, subfolder), None)
+    return pipeline.run(Request(target, options, Base(base, base_revision, base_subfolder)), reporter)[0]
 
 
 def supported_models(options: Options, reporter: Reporter) -> list[str]:

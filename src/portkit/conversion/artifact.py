@@ -27,8 +27,9 @@ class Artifact:
     """Each stage returns it with more filled in."""
 
     outtype: str
-    destination: Path  # its name may still hold upstream's template for the type
+    destination: Path
     folder: Path  # the workspace beside the destination, which holds the shards until they are published
+    template: str | None = None  # from which upstream makes the name, in place of the destination's
     shards: tuple[Shard, ...] = ()  # none after a dry run
     tensors: tuple[str, ...] = ()
     patches: tuple[str, ...] = ()

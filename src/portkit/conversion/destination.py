@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from portkit.checkpoint.quantization import lossless_type
@@ -12,46 +12,60 @@ from portkit.conversion.reading import Reading
 from portkit.errors import InputError
 from portkit.intake.options import PARTS
 
+FIELD = re.compile(r"\{(ftype|outtype|FTYPE|OUTTYPE|)\}|[{}]")
+
 
 def destination(outfile: str | None, default_name: str) -> Path:
-    """An absolute path, whose name may still hold upstream's `{ftype}` template."""
+    """An absolute path."""
     if outfile is None:
         return Path.cwd() / default_name
     path = Path(outfile).expanduser()
-    if path.is_dir() or outfile.endswith(os.sep):
+    if _is_folder(outfile):
         return path.resolve() / default_name
     return path.parent.resolve() / path.name
 
 
-def fill_template(name: str, outtype: str) -> str:
-    return re.sub(
-        r"\{(ftype|outtype|FTYPE|OUTTYPE|)\}", lambda m: outtype.upper() if m[1].isupper() else outtype.lower(), name
-    )
+def _is_folder(outfile: str) -> bool:
+    return Path(outfile).expanduser().is_dir() or outfile.endswith(os.sep)
+
+
+def fill_template(text: str, outtype: str) -> str:
+    return FIELD.sub(lambda m: m[0] if m[1] is None else outtype.upper() if m[1].isupper() else outtype.lower(), text)
 
 
 def as_template(name: str) -> str:
-    """Upstream formats the name, so braces that are no template have to be doubled."""
-    return re.sub(r"\{(?:ftype|outtype|FTYPE|OUTTYPE)\}|([{}])", lambda m: m[1] * 2 if m[1] else m[0], name)
+    """Upstream formats the name, so its braces have to be doubled."""
+    return name.replace("{", "{{").replace("}", "}}")
 
 
-def places(reading: Reading) -> Iterator[tuple[str, Path]]:
-    """Each output's type, and where it goes. The folders are made."""
+def places(reading: Reading, guess: Callable[[], str]) -> Iterator[tuple[str, Path, str | None]]:
+    """Each output's type, where it goes, and a template for its name if upstream is to fill one in.
+
+    The folders are made. Only what the user wrote in --outfile is a template. `guess` says what `auto` will be.
+    """
     request, options, found = reading.request, reading.options, dict[Path, str]()
-    companion = options.asked.flag(*PARTS[:4])
+    companion, given = options.asked.flag(*PARTS[:4]), options.outfile
     stem = request.target.file_stem + ("-LoRA" if request.base else "-merged" if request.merge else "")
-    kind = "vocab" if "vocab_only" in options.asked else "{FTYPE}"
+    stem = f"{companion[2:]}-{stem}" if companion else stem
     for outtype in request.outtypes:
         if outtype == "auto" and request.merge:  # the merged weights are float32, and must not sway upstream's choice
             outtype = "bf16" if lossless_type(reading.source) == "bf16" else "f16"
-        path = destination(options.outfile, f"{companion[2:] + '-' if companion else ''}{stem}-{kind}.gguf")
-        if outtype != "auto" and (not by_converter(outtype, options) or options.outfile):
-            path = path.with_name(fill_template(path.name, outtype))
-        if path in found and "{" not in path.name:
+        if outtype == "auto" and given and fill_template(os.path.dirname(given), "") != os.path.dirname(given):  # noqa: PTH120
+            outtype = guess()
+        outfile = given and (given if outtype == "auto" else fill_template(given, outtype))
+        kind = "vocab" if "vocab_only" in options.asked else "{FTYPE}"
+        path, template = destination(outfile, f"{stem}-{fill_template(kind, outtype)}.gguf"), None
+        if not outfile or _is_folder(outfile):
+            if outtype == "auto" or (by_converter(outtype, options) and not outfile):  # it may be NVFP4
+                template = f"{as_template(stem)}-{kind}.gguf"
+        elif outtype == "auto":
+            template = FIELD.sub(lambda m: m[0] * (2 if m[1] is None else 1), path.name)
+        if path in found:
             raise InputError(f"{found[path]} and {outtype} would both be {path}. Give --outfile a folder.")
         guard(path, reading)
         prepare_folder(path.parent)
         found[path] = outtype
-        yield outtype, path
+        yield outtype, path, template
 
 
 def _protected(reading: Reading) -> list[Path]:

@@ -15,6 +15,8 @@ from portkit.events import Reporter
 from portkit.findings import FAILED, LIMITED, PASSED, Findings, Verdict
 from portkit.gguf_file.model import Model
 from portkit.intake.options import PARTS, Options
+from portkit.system.cache import is_intact
+from portkit.system.files import most_open_files
 from portkit.system.workspace import workspace
 from portkit.upstream import quirks
 from portkit.upstream.build import PROBE, built
@@ -36,7 +38,7 @@ def runtime_for(checkpoint: Checkpoint, options: Options, reporter: Reporter) ->
         return runtime if (runtime.folder / PROBE).exists() else ABSENT
     if full_commit(options.upstream) != pin():
         return "The runtime is built from the pin, and the converter is another commit's."
-    if (folder := built(pin())) and (folder / PROBE).exists():
+    if (folder := built(pin())) and is_intact(folder / PROBE):
         return Runtime(folder, reporter, pin())
     return "The runtime isn't built. `portkit upstream build` compiles it once, and then these always run."
 
@@ -71,6 +73,9 @@ def check_loads(reading: Reading, artifact: Artifact) -> Artifact:
         return artifact
     if isinstance(runtime := runtime_for(reading.checkpoint, reading.options, reading.reporter), str):
         findings.not_run(runtime, "loads")
+        return replace(artifact, checks=findings.checks)
+    if len(artifact.shards) > most_open_files() - 16:
+        findings.not_run("llama.cpp holds every shard open, and `ulimit -n` doesn't allow so many.", "loads")
         return replace(artifact, checks=findings.checks)
     # After a miniature has agreed, a tensor that llama.cpp does without is one that transformers does without.
     cleared = findings.checks["miniature"].result in (PASSED, LIMITED)

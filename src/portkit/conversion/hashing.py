@@ -4,16 +4,19 @@ import hashlib
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
+from portkit.checkpoint.remote import Remote
 from portkit.checkpoint.source import Source
 from portkit.conversion.manifest import Origin
 from portkit.errors import ConversionError
-from portkit.system.machine import cache_dir, cores, pieces_of, yield_to_others
+from portkit.system.cache import cache_dir
+from portkit.system.machine import cores, file_sha256, pieces_of, yield_to_others
 from portkit.system.workspace import write_atomically
 
 REMEMBERED_FROM = 2**26  # bytes
@@ -21,23 +24,71 @@ MOST_REMEMBERED = 2000  # files
 SETTLED_NS = 3 * 10**9  # a file changed more recently could change again within its clock's resolution
 
 
-def _identity(path: Path) -> tuple[int, ...]:
+class Identity(NamedTuple):
     """As git does, take a file to be unchanged while all of these are."""
-    status = path.stat()
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    device: int
+    inode: int
+    size: int
+    written: int
+    changed: int  # no program can set this time back
+    access: tuple[int, ...]  # a change of these moves that time too
+
+    @classmethod
+    def of(cls, path: Path) -> "Identity | None":
+        with suppress(OSError):
+            s = path.stat()
+            access = (s.st_mode, s.st_uid, s.st_gid, s.st_nlink)
+            return cls(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns, access)
+        return None
+
+
+def identities(*sources: Source | None) -> dict[Path, Identity | None]:
+    """Of the files in their folders, taken before any is read."""
+    paths = (each.folder / name for each in sources if each and each.folder for name in each.names)
+    return {path: Identity.of(path) for path in paths}
+
+
+def changed(name: str) -> ConversionError:
+    return ConversionError(f"{name} changed during the conversion. Let its writer finish, and run it again.")
 
 
 class Input:
-    """Files that a conversion reads. Made as soon as they have been read, so that any later change shows."""
+    """Files that a conversion reads, so that any change to them shows."""
 
-    def __init__(self, source: Source, files: Mapping[str, Path]) -> None:
-        self.source, self.files = source, dict(sorted(files.items()))
-        self.before = {name: _identity(path) for name, path in self.files.items()}
+    def __init__(
+        self,
+        source: Source,
+        files: Mapping[str, Path],
+        seen: Mapping[Path, Identity | None] = {},
+        streamed: Mapping[str, Remote] = {},
+    ) -> None:
+        self.source, self.files, self.streamed = source, dict(sorted(files.items())), streamed
+        found = {name: seen.get(path) or Identity.of(path) for name, path in self.files.items()}
+        if gone := [name for name, identity in found.items() if not identity]:
+            raise changed(gone[0])
+        self.before = {name: identity for name, identity in found.items() if identity}
 
-    def require_unchanged(self) -> None:
+    def require_unchanged(self, hashes: Mapping[str, str] = {}) -> None:
+        """After a chmod or a new link the times tell nothing, and the file is hashed again."""
         for name, path in self.files.items():
-            if not path.exists() or _identity(path)[:4] != self.before[name][:4]:
-                raise ConversionError(f"{name} changed during the conversion. Let its writer finish, and run it again.")
+            if (now := Identity.of(path)) == (before := self.before[name]):
+                continue
+            if not now or now[:4] != before[:4] or now.access == before.access:
+                raise changed(name)
+            if name in hashes and file_sha256(path) != hashes[name]:
+                raise changed(name)
+
+
+@contextmanager
+def watching(inputs: Sequence[Input]) -> Iterator[None]:
+    """If the block fails and an input has changed, then that is the cause."""
+    try:
+        yield
+    except Exception:
+        for each in inputs:
+            each.require_unchanged()
+        raise
 
 
 def _recall(memo: Path) -> str | None:
@@ -60,17 +111,17 @@ class Hashes:
         self.pending = {name: pool.submit(self._hash, name) for name in names}
 
     def _size(self, name: str) -> int:
-        return self.before[name][2]
+        return self.before[name].size
 
     def _memo(self, name: str) -> Path:
-        key = repr((self.files[name].resolve(), self.before[name]))
+        key = repr((self.files[name].resolve(), self.before[name][:5]))
         return cache_dir("hashes") / hashlib.sha256(key.encode()).hexdigest()
 
     def _hash(self, name: str) -> str:
         began, digest = time.time_ns(), hashlib.sha256()
         for piece in takewhile(lambda _: not self.stop.is_set(), pieces_of(self.files[name])):
             digest.update(piece)
-        settled = began - self.before[name][4] > SETTLED_NS and _identity(self.files[name]) == self.before[name]
+        settled = began - self.before[name].changed > SETTLED_NS and Identity.of(self.files[name]) == self.before[name]
         if settled and self._size(name) >= REMEMBERED_FROM and not self.stop.is_set():
             with suppress(OSError):
                 _remember(self._memo(name), digest.hexdigest())
@@ -78,9 +129,10 @@ class Hashes:
 
     def origin(self) -> Origin:
         hashes = self.known | {name: future.result() for name, future in self.pending.items()}
-        self.read.require_unchanged()
-        source = self.read.source
-        return Origin(repo=source.repo, revision=source.revision, files=dict(sorted(hashes.items())))
+        self.read.require_unchanged(hashes)
+        hashes |= {name: remote.sha256() for name, remote in self.read.streamed.items()}
+        source, files = self.read.source, dict(sorted(hashes.items()))
+        return Origin(repo=source.repo, revision=source.revision, subfolder=source.subfolder, files=files)
 
 
 @contextmanager

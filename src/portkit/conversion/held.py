@@ -48,8 +48,14 @@ def with_port(request: Request) -> Options:
     if varied or not port or not port.matrix_path.exists() or not port.lock_path.exists():
         return options
     held = Held.read(port.lock_path)
-    locked = (held.source.repo, held.source.revision, held.outtype, tuple(held.type_flags))
-    now = (target.source.repo, target.source.revision, str(options.outtype).lower(), options.type_flags)
+    locked = (held.source.repo, held.source.revision, held.source.subfolder, held.outtype, tuple(held.type_flags))
+    now = (
+        target.source.repo,
+        target.source.revision,
+        target.source.subfolder,
+        str(options.outtype).lower(),
+        options.type_flags,
+    )
     if held.source.repo and held.imatrix_sha256 and locked == now:
         return replace(options, calibration=None, **held.choices(port))
     return options

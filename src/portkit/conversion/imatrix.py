@@ -34,6 +34,7 @@ def imatrix(
     calibration: PathLike | None = None,
     source: PathLike | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
     merge_lora: PathLike | None = None,
     skip_checks: Iterable[str] = (),
     pre_tokenizer: str | None = None,
@@ -50,7 +51,9 @@ def imatrix(
         trust_remote_code=trust_remote_code,
         runtime=runtime,
     )
-    request = Request(resolve(target, source, revision), options, merge=open_source(merge_lora) if merge_lora else None)
+    request = Request(
+        resolve(target, source, revision, subfolder), options, merge=open_source(merge_lora) if merge_lora else None
+    )
     path = destination.destination(os.fspath(outfile) if outfile else None, f"{request.target.file_stem}.imatrix.gguf")
     with ExitStack() as stack:
         reading = pipeline.read(request, stack, reporter)

@@ -66,6 +66,7 @@ def inspect(
     *,
     source: PathLike | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
     upstream: str | None = None,
     skip_checks: Iterable[str] = (),
     pre_tokenizer: str | None = None,
@@ -75,7 +76,7 @@ def inspect(
     reporter: Reporter = SILENT,
 ) -> Inspection:
     """Say what a checkpoint is, what is wrong with it and which patches it gets. No weights are downloaded."""
-    resolved, commit = resolve(target, source, revision), full_commit(upstream)
+    resolved, commit = resolve(target, source, revision, subfolder), full_commit(upstream)
     options = Options(skip_checks=tuple(skip_checks), pre_tokenizer=pre_tokenizer, trust_remote_code=trust_remote_code)
     options = replace(resolved.with_defaults(options), outtype="q8_0").asking("dry_run")
     backend, offloaded = Backend(ensure(pin(), reporter), device) if device else None, None

@@ -12,6 +12,7 @@ SUFFIX, MATRIX_SUFFIX = ".manifest.json", ".imatrix"
 class Origin(Record):
     repo: str | None = None
     revision: Commit | None = None
+    subfolder: str | None = None
     files: dict[str, Sha256]
 
 

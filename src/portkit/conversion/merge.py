@@ -42,6 +42,8 @@ def merged(
             findings.raise_problems()
             yield checkpoint
             return
+    if options.stream:
+        raise InputError("peft has to merge this adapter, and needs the weights on disk for it. Leave out --stream.")
     require_disk(parent, 4 * sum(tensor.count for tensor in floats.tensors.values()))
     with workspace(parent) as scratch:
         kept = {name: path for name, path in base.files.items() if name not in REWRITTEN}

@@ -2,13 +2,14 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from portkit.conversion import calibration, destination, guards, projector, prove, publish, quantize, targets, write
 from portkit.conversion import reading as reader
 from portkit.conversion.artifact import Artifact, Conversion
 from portkit.conversion.fit import Search, require_fittable
-from portkit.conversion.hashing import hashing
+from portkit.conversion.hashing import hashing, watching
 from portkit.conversion.menu import Menu
 from portkit.conversion.merge import merged
 from portkit.conversion.outtypes import is_size, needs_matrix
@@ -22,7 +23,7 @@ def run(request: Request, reporter: Reporter = SILENT) -> list[Conversion]:
     """One result for each type. Nothing is published unless all have passed."""
     with ExitStack() as stack:
         reading = read(request, stack, reporter)
-        places = list(destination.places(reading))
+        places = list(destination.places(reading, partial(write.guessed_type, reading)))
         hashes = [stack.enter_context(hashing(each)) for each in reading.inputs]
         reading = checked(reading, stack, places[0][1].parent)
         reading, search = calibrated(reading, stack, places[0][1].parent)
@@ -30,8 +31,9 @@ def run(request: Request, reporter: Reporter = SILENT) -> list[Conversion]:
         if has_projector and (warning := projector.obstacle(reading.checkpoint, reading.options, reading.tree)):
             reading.findings.warn(warning)
             has_projector = False
-        for outtype, place in places:
-            artifact = Artifact(outtype, place, stack.enter_context(workspace(place.parent)), plan=reading.options.plan)
+        for outtype, place, template in places:
+            folder = stack.enter_context(workspace(place.parent))
+            artifact = Artifact(outtype, place, folder, template, plan=reading.options.plan)
             if has_projector:
                 artifact = replace(artifact, projector=projector.write_projector(reading, artifact))
             if search and is_size(outtype):
@@ -49,7 +51,9 @@ def run(request: Request, reporter: Reporter = SILENT) -> list[Conversion]:
 
 
 def read(request: Request, stack: ExitStack, reporter: Reporter) -> Reading:
-    return reader.read(request, stack.enter_context(workspace()), reporter)
+    reading = reader.read(request, stack.enter_context(workspace()), reporter)
+    stack.enter_context(watching(reading.inputs))
+    return reading
 
 
 def checked(reading: Reading, stack: ExitStack, folder: Path) -> Reading:

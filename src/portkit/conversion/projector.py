@@ -8,7 +8,7 @@ from portkit.conversion import write
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.destination import guard
 from portkit.conversion.reading import Reading
-from portkit.errors import PortkitError
+from portkit.errors import Killed, PortkitError
 from portkit.findings import Findings, Refusal
 from portkit.intake.options import PARTS, Asked, Options
 from portkit.system.workspace import workspace
@@ -44,6 +44,8 @@ def obstacle(checkpoint: Checkpoint, options: Options, tree: Path) -> str | None
         try:
             job = write.make_job(checkpoint, planning, None, scratch, scratch / "out/mmproj.gguf")
             write.run_upstream(job, tree, Findings(options.skip_checks))
+        except Killed:
+            raise
         except Refusal as error:
             raise Refusal("\n".join(f"{line} --no-mmproj leaves the tower out." for line in error.problems)) from error
         except PortkitError as error:
@@ -55,10 +57,10 @@ def obstacle(checkpoint: Checkpoint, options: Options, tree: Path) -> str | None
 def write_projector(reading: Reading, model: Artifact) -> Artifact:
     """In the model's own workspace, so that they are published together."""
     options = replace(as_projector(reading.options), outtype=model.outtype if model.outtype in TYPES else "f16")
-    name = model.destination.name
+    name, template = model.destination.name, model.template and f"mmproj-{model.template}"
     if model.outtype not in TYPES:
         for spelling, ours in ((model.outtype.upper(), "F16"), (model.outtype, "f16")):
             name = name.replace(f"-{spelling}.gguf", f"-{ours}.gguf")
     guard(place := model.destination.with_name(f"mmproj-{name}"), reading)
     reading = replace(reading, request=replace(reading.request, options=options))
-    return write.write(reading, Artifact(str(options.outtype), place, model.folder))
+    return write.write(reading, Artifact(str(options.outtype), place, model.folder, template))

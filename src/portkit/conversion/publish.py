@@ -1,6 +1,8 @@
 """The last stages: the manifest, and the move to the destination."""
 
+import re
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,10 +11,11 @@ from portkit.conversion.destination import guard
 from portkit.conversion.manifest import MATRIX_SUFFIX, SUFFIX, Manifest, Origin, OutputFile
 from portkit.conversion.reading import Reading
 from portkit.conversion.usage import usage
+from portkit.errors import InputError, some
 from portkit.gguf_file.header import SHARD
 from portkit.intake.options import PARTS
 from portkit.system import workspace
-from portkit.system.machine import library_versions
+from portkit.system.machine import file_sha256, library_versions
 
 
 def describe(reading: Reading, artifact: Artifact, origins: list[Origin]) -> Artifact:
@@ -47,9 +50,8 @@ def describe(reading: Reading, artifact: Artifact, origins: list[Origin]) -> Art
 
 
 def publish(reading: Reading, artifact: Artifact) -> Conversion:
-    warnings = tuple(reading.findings.warnings)
     if not artifact.manifest:
-        return Conversion((), None, None, artifact.patches, warnings, None, artifact.printed)
+        return Conversion((), None, None, artifact.patches, tuple(reading.findings.warnings), None, artifact.printed)
     parts, names = [artifact, *filter(None, [artifact.projector])], dict[str, str]()
     for number, part in enumerate(parts):
         assert part.manifest
@@ -60,8 +62,12 @@ def publish(reading: Reading, artifact: Artifact) -> Conversion:
     matrix = _matrix_path(artifact) if reading.measured_matrix and artifact.imatrix_sha256 else None
     if matrix and reading.options.imatrix:
         names[Path(shutil.copyfile(reading.options.imatrix, artifact.folder / "imatrix")).name] = matrix.name
+    superseded = [path for part in parts for path in _superseded(reading, part)]
     reading.reporter.step("Flushing to disk")
     workspace.publish(artifact.folder, names, entry=artifact.shards[0].name if len(names) > 2 else None)
+    for path in superseded:
+        path.unlink(missing_ok=True)
+    warnings = tuple(reading.findings.warnings)
     model, *others = (
         Conversion(_files(part), part.manifest, _manifest_path(part), part.patches, warnings, part.report)
         for part in parts
@@ -75,6 +81,25 @@ def publish(reading: Reading, artifact: Artifact) -> Conversion:
         imatrix=matrix,
         usage=usage(reading.checkpoint, artifact.tensors, model.path, projector.path if projector else None),
     )
+
+
+def _superseded(reading: Reading, artifact: Artifact) -> list[Path]:
+    """An older output of this name that was split otherwise. Only what its manifest vouches for may be removed."""
+    manifest, listed, new = _manifest_path(artifact), dict[str, OutputFile](), set(_files(artifact))
+    stem = manifest.name.removesuffix(SUFFIX).removesuffix(".gguf")
+    alike = re.compile(rf"{re.escape(manifest.name.removesuffix(SUFFIX))}|{re.escape(stem)}-\d{{5}}-of-\d{{5}}\.gguf")
+    older = sorted(path for path in manifest.parent.iterdir() if alike.fullmatch(path.name) and path not in new)
+    with suppress(InputError):
+        listed = {each.file: each for each in Manifest.read(manifest).outputs} if older else {}
+
+    def is_listed(path: Path) -> bool:
+        each = listed.get(path.name)
+        return bool(each and path.is_file() and each.size == path.stat().st_size and each.sha256 == file_sha256(path))
+
+    found = set(filter(is_listed, older))
+    if others := [path.name for path in older if path not in found]:
+        reading.findings.warn(f"Left beside the output, and no part of it: {some(others)}. Remove what is stale.")
+    return sorted(found)
 
 
 def _files(artifact: Artifact) -> tuple[Path, ...]:

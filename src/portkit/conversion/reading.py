@@ -6,11 +6,11 @@ from typing import Any
 
 from portkit import worker
 from portkit.checkpoint import Adapter, Checkpoint
-from portkit.checkpoint.hub import listing
+from portkit.checkpoint.listing import listing
 from portkit.checkpoint.read import read_adapter
-from portkit.conversion.hashing import Input
+from portkit.conversion.hashing import Input, identities
 from portkit.conversion.held import with_port
-from portkit.conversion.outtypes import ADAPTER_TYPES, check_guidance, check_type
+from portkit.conversion.outtypes import ADAPTER_TYPES, by_converter, check_guidance, check_type, is_size, needs_matrix
 from portkit.conversion.request import Request
 from portkit.errors import InputError
 from portkit.events import Reporter
@@ -74,17 +74,21 @@ def read(request: Request, scratch: Path, reporter: Reporter) -> Reading:
     options = replace(options, asked=ask(options, reporter, bool(request.base)))
     _check_asked(request, options.asked)
     check_guidance((str(options.outtype), *request.more_types), options)
+    if options.stream:
+        _check_stream(replace(request, options=options))
 
     reporter.step(f"Reading {target.source.label}")
+    seen = identities(target.source, request.merge)
     merging = read_adapter(request.merge, findings) if request.merge else None
     if request.base:
         checkpoint = read_with_base(target.source, request.base, options, findings)
     else:
-        hollow = scratch if "remote" in options.asked else None
-        checkpoint = read_target(target, options, findings, hollow=hollow, adapter=merging)
+        hollow, stream = scratch if "remote" in options.asked else None, scratch if options.stream else None
+        checkpoint = read_target(target, options, findings, hollow=hollow, stream=stream, adapter=merging)
     findings.raise_problems()
-    inputs = [Input(checkpoint.source, checkpoint.files | ({} if checkpoint.hollow else checkpoint.weights))]
-    inputs += [Input(adapter.source, adapter.files) for adapter in (merging, checkpoint.adapter) if adapter]
+    files = checkpoint.files | ({} if checkpoint.hollow else checkpoint.weights)
+    inputs = [Input(checkpoint.source, files, seen, checkpoint.streamed)]
+    inputs += [Input(adapter.source, adapter.files, seen) for adapter in (merging, checkpoint.adapter) if adapter]
     tree = ensure(commit, reporter)
     if request.proves:
         open_runtime(options.runtime, reporter)  # if it can't be had, say so before the long work
@@ -92,12 +96,30 @@ def read(request: Request, scratch: Path, reporter: Reporter) -> Reading:
     return Reading(request, findings, commit, tree, checkpoint, merging, checkpoint, tuple(inputs))
 
 
+def _check_stream(request: Request) -> None:
+    options, source = request.options, request.target.source
+    if not source.repo:
+        raise InputError(f"--stream is for hub ids, and {source.label} is a folder. Leave it out.")
+    measures = not options.imatrix and (options.calibration or any(map(needs_matrix, request.outtypes)))
+    needing = {
+        "Verifying": request.proves,
+        "Measuring an importance matrix": measures,
+        "--fit": any(map(is_size, request.outtypes)) and not options.plan,
+        "Another llama-quantize": options.runtime and not all(by_converter(each, options) for each in request.outtypes),
+        str(flag := options.asked.flag("use_temp_file", "remote")): flag,
+    }
+    if what := next(filter(needing.get, needing), None):
+        raise InputError(f"{what} needs the weights or a copy of them, and --stream stores none. Leave one out.")
+
+
 def _check_asked(request: Request, asked: Asked) -> None:
     source = request.target.source
     if asked.flag("base", "base_model_id"):
         raise InputError("Give the base with portkit's own --base, before the `--`. It takes a hub id too.")
-    if "remote" in asked and (not source.repo or source.revision != listing(source.repo, None)[0]):
-        raise InputError("Upstream's --remote reads the main branch of a hub id. Give one, with no other revision.")
+    if "remote" in asked and (not source.repo or source.subfolder or source.revision != listing(source.repo, None)[0]):
+        raise InputError(
+            "Upstream's --remote reads the main branch of a hub id. Give one, with no revision or subfolder."
+        )
     if request.strict and "dry_run" in asked:
         raise InputError("With --dry-run there is no file for --strict to prove. Leave one out.")
     if request.proves and (flag := asked.flag("vocab_only", "mmproj", "remote")):

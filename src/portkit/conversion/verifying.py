@@ -30,6 +30,7 @@ def verify(
     source: PathLike | None = None,
     port: PathLike | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
     lora: PathLike | None = None,
     adapter: PathLike | None = None,
     mmproj: PathLike | None = None,
@@ -48,6 +49,8 @@ def verify(
             raise InputError(f"There is no file {path}. Check the path.")
     if source is None and port is None:
         raise InputError("Say what to compare with: --source SOURCE, or --port PORT.")
+    if subfolder and source is None:
+        raise InputError("--subfolder is a folder of --source. Give that too, or leave it out.")
     if (lora and not adapter) or (adapter and source is None):
         raise InputError("To verify an adapter, give --source BASE, --lora FILE and --adapter DIR.")
     if max_kl is not None and not max_kl >= 0:
@@ -75,7 +78,7 @@ def verify(
         assert chosen
         standard = _port_standard(chosen, corpus_path)
         return judged(examine(Path(gguf), trial(), standard, chosen.settings.published))
-    target, findings = resolve(source, None, revision), Findings((), reporter)
+    target, findings = resolve(source, None, revision, subfolder), Findings((), reporter)
     reporter.step(f"Reading {target.source.label}")
     trained = read_adapter(open_source(adapter), findings) if adapter else None
     options = target.with_defaults(Options(trust_remote_code=trust_remote_code))

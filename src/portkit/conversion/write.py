@@ -16,7 +16,7 @@ from portkit.conversion.manifest import Quantizer
 from portkit.conversion.outtypes import CONVERTER_TYPES, LEVEL_TYPES, by_converter, most_bits
 from portkit.conversion.reading import Reading
 from portkit.errors import InputError, size
-from portkit.findings import NOT_RUN, Findings
+from portkit.findings import NOT_RUN, SKIPPABLE, Findings
 from portkit.intake.options import PARTS, Options
 from portkit.patching.claims import check_claim
 from portkit.patching.registry import all_patches, select
@@ -40,7 +40,9 @@ def write(reading: Reading, artifact: Artifact) -> Artifact:
     if two_steps and "dry_run" not in options.asked:
         quantizer_runtime(reading)  # if it can't be had, say so before the long work
     first = replace(options, outtype=outtype if by_converter(outtype, options) else lossless_type(checkpoint))
-    written = artifact.folder / ("lossless.gguf" if two_steps else as_template(artifact.destination.name))
+    written = artifact.folder / (
+        "lossless.gguf" if two_steps else artifact.template or as_template(artifact.destination.name)
+    )
     last = options.single_use and not reading.request.proves and not reading.request.more_types
     with workspace() as scratch:
         job = make_job(checkpoint, first, reading.request.target.name, scratch, written)
@@ -64,6 +66,14 @@ def write(reading: Reading, artifact: Artifact) -> Artifact:
         check_claim(options.wrapper, outcome.fired, options.without, findings)
     shards = tuple(Shard(file.path, scan) for file, scan in zip(outcome.plan, outcome.scans, strict=True))
     return check_values(reading, replace(artifact, shards=shards))
+
+
+def guessed_type(reading: Reading) -> str:
+    """What upstream makes of `auto`."""
+    with workspace() as scratch:
+        job = make_job(reading.checkpoint, reading.options.asking("dry_run"), None, scratch, scratch / "planned.gguf")
+        plan = run_upstream(job, reading.tree, Findings(SKIPPABLE)).plan
+    return "bf16" if any(tensor.type == "BF16" for file in plan for tensor in file.tensors) else "f16"
 
 
 def takes_two_steps(outtype: str, options: Options) -> bool:

@@ -9,7 +9,7 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-from portkit.system.machine import cache_dir
+from portkit.system.cache import cache_dir, is_intact, is_writable, seal
 from portkit.system.workspace import workspace
 
 FLAGS = ("-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC")
@@ -26,13 +26,17 @@ def compiled(name: str, *flags: str) -> ctypes.CDLL | None:
 def _load(source: Path, flags: tuple[str, ...]) -> ctypes.CDLL | None:
     texts = map(Path.read_bytes, [source, *sorted(source.parent.glob("*.h"))])
     key = hashlib.sha256(b"".join(texts) + repr(flags).encode()).hexdigest()[:16]
+    library = cache_dir("kernels") / f"{source.stem}-{platform.system()}-{platform.machine()}-{key}.so"
     try:
-        library = cache_dir("kernels") / f"{source.stem}-{platform.system()}-{platform.machine()}-{key}.so"
-        if not library.exists():
-            with workspace(library.parent) as folder:
-                compiler = shlex.split(os.environ.get("CC") or "cc")
-                subprocess.run([*compiler, *flags, source, "-o", folder / "built"], check=True, capture_output=True)
-                (folder / "built").replace(library)
-        return ctypes.CDLL(str(library))
+        if is_intact(library):
+            return ctypes.CDLL(str(library))
+        with workspace(library.parent if is_writable(library.parent) else None) as folder:
+            compiler = shlex.split(os.environ.get("CC") or "cc")
+            subprocess.run(
+                [*compiler, *flags, source, "-o", built := folder / "built"], check=True, capture_output=True
+            )
+            if is_writable(library.parent):
+                seal(built := built.replace(library))
+            return ctypes.CDLL(str(built))
     except (OSError, subprocess.CalledProcessError):
         return None

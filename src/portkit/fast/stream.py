@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
+from io import BufferedIOBase
 from typing import IO, Any
 
 from portkit.system.machine import cores, yield_to_others
@@ -19,7 +20,7 @@ def _pool() -> ThreadPoolExecutor:
 class InOrder:
     """Runs functions on all cores, and writes what they return in the order in which they came."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes] | BufferedIOBase) -> None:
         self._file, self._pending = file, deque[Future[Any]]()
 
     def put(self, make: Callable[[], Any]) -> None:

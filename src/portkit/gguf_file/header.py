@@ -17,7 +17,8 @@ from portkit.gguf_file.types import tensor_type
 
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
-MAX_FIELD = 2**28
+MAX_HEADER = 2**28  # bytes
+MAX_ENTRIES, MAX_ITEMS = 10**6, 10**7  # keys, tensors or inner arrays; and the items of an array
 SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 Read = Callable[[int], bytes | memoryview]
 
@@ -54,13 +55,13 @@ class Header:
 
 class _Parser:
     def __init__(self, read: Read, name: str) -> None:
-        self.read, self.name, self.position, self.order = read, name, 0, "<"
+        self.read, self.name, self.position, self.order, self.nested = read, name, 0, "<", 0
 
     def damaged(self) -> InputError:
         return InputError(f"{self.name} has a damaged GGUF header. Convert or download it again.")
 
     def take(self, count: int) -> bytes | memoryview:
-        if count > MAX_FIELD:
+        if self.position + count > MAX_HEADER:
             raise self.damaged()
         if len(data := self.read(count)) < count:
             raise InputError(f"{self.name} is cut short inside its header. Convert or download it again.")
@@ -97,6 +98,9 @@ class _Parser:
         if kind != ARRAY or depth > 4:
             raise self.damaged()
         kind, count = self.number("I"), self.number("Q")
+        self.nested += count * (kind == ARRAY)
+        if count > MAX_ITEMS or self.nested > MAX_ENTRIES:
+            raise self.damaged()
         if kind in SCALARS:
             return list(self.numbers(SCALARS[kind], count))
         return self.strings(count) if kind == STRING else [self.value(kind, depth + 1) for _ in range(count)]
@@ -109,14 +113,18 @@ def parse_header(read: Read, name: str) -> Header:
     if parser.number("I") > 0xFFFF:
         parser.order = ">"
     tensor_count, key_count = parser.numbers("Q", 2)
+    if max(tensor_count, key_count) > MAX_ENTRIES:
+        raise parser.damaged()
     metadata, spans = {}, {}
     for _ in range(key_count):
         start, key = parser.position, parser.string()
+        if not key:  # as in a stretch of zeros
+            raise parser.damaged()
         metadata[key], spans[key] = parser.value(parser.number("I")), (start, parser.position)
     entries = []
     for _ in range(tensor_count):
         tensor, rank = parser.string(), parser.number("I")
-        if rank > 8:
+        if rank > 8 or not tensor:
             raise parser.damaged()
         entries.append((tensor, parser.numbers("Q", rank)[::-1], parser.number("I"), parser.number("Q")))
     alignment = metadata.get("general.alignment", 32)

@@ -6,12 +6,12 @@ from pathlib import Path
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.adapter import check_adapter
 from portkit.checkpoint.card import card_text, front_matter
+from portkit.checkpoint.limits import check_limits
 from portkit.checkpoint.mlx import in_transformers_layout
 from portkit.checkpoint.quantization import decoded, stays_quantized, without_quantization
 from portkit.checkpoint.read import read_adapter, read_settings, with_adapters_tokenizer, with_weights
 from portkit.checkpoint.small_files import GENERATION, is_tokenizer_file
 from portkit.checkpoint.source import Source, open_source
-from portkit.checkpoint.static import check_limits
 from portkit.checkpoint.weights import LEFTOVERS, WEIGHT_SUFFIXES
 from portkit.errors import InputError, some
 from portkit.findings import Findings
@@ -25,6 +25,7 @@ class Base:
 
     source: PathLike | None = None
     revision: str | None = None
+    subfolder: str | None = None
 
 
 def read_with_base(source: Source, base: Base, options: Options, findings: Findings) -> Checkpoint:
@@ -66,11 +67,12 @@ def _warn_of_new_turns(base: Checkpoint, adapter: Adapter, findings: Findings) -
 
 def _base_source(adapter: Adapter, base: Base) -> Source:
     if (given := base.source) is not None:
-        return open_source(Path(given).parent if Path(given).name == "config.json" else given, base.revision)
+        is_config = Path(given).name == "config.json" and Path(given).parent.expanduser().is_dir()
+        return open_source(Path(given).parent if is_config else given, base.revision, base.subfolder)
     if not (named := adapter.config.get("base_model_name_or_path")):
         raise InputError("adapter_config.json names no base model. Give it with --base.")
     try:
-        return open_source(str(named), base.revision or adapter.config.get("revision"))
+        return open_source(str(named), base.revision or adapter.config.get("revision"), base.subfolder)
     except InputError as error:
         raise InputError(
             f"The base that the adapter names can't be opened. {error} Give the base with --base."

@@ -49,6 +49,7 @@ class Options:
     keeps_levels: bool = True  # of a 4-bit source, in Q4_0 and Q4_1
     max_kl: float | None = None
     mmproj: bool = True  # write a tower's projector too
+    stream: bool = False  # read the weights from the hub, and don't store them
     wrapper: Path | None = None
     upstream_args: tuple[str, ...] = ()
     asked: Asked = Asked()  # filled in from `upstream_args` when the conversion begins
@@ -86,11 +87,13 @@ class Options:
             ours, rest = parser.parse_known_args(self.upstream_args)
         except (argparse.ArgumentError, SystemExit) as error:
             raise InputError(f"The words after `--` are incomplete or ambiguous: {error}. Spell them out.") from error
-        outtype = ours.outtype or self.outtype
+        outtype, name = ours.outtype or self.outtype, ours.model_name or self.model_name
+        if name and name.encode(errors="replace").decode() != name:
+            raise InputError(f"--model-name {name!a} is not valid UTF-8. Set your terminal to UTF-8, or use ASCII.")
         return replace(
             self,
             outtype=outtype.lower() if outtype else None,
             outfile=ours.outfile or self.outfile,
-            model_name=ours.model_name or self.model_name,
+            model_name=name,
             upstream_args=tuple(rest),
         )

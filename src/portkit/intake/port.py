@@ -21,6 +21,7 @@ CONFIGS = ("config.json", "params.json")
 class PortSource(Record):
     repo: str
     revision: Commit
+    subfolder: str | None = None
     license: str = ""
 
 

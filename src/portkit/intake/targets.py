@@ -30,7 +30,8 @@ class Target:
 
     @property
     def file_stem(self) -> str:
-        return self.name or (self.source.folder.resolve().name if self.source.folder else "model")
+        stem = self.name or (self.source.folder.resolve().name if self.source.folder else "model")
+        return "-".join(filter(None, [stem, *(self.source.subfolder or "").split("/")]))
 
     def with_defaults(self, options: Options) -> Options:
         if has_only_mistrals_layout(self.source):
@@ -49,7 +50,9 @@ class Target:
         )
 
 
-def resolve(target: PathLike | Port, source: PathLike | None = None, revision: str | None = None) -> Target:
+def resolve(
+    target: PathLike | Port, source: PathLike | None = None, revision: str | None = None, subfolder: str | None = None
+) -> Target:
     """A port's name, else a port folder, a checkpoint folder or a hub id."""
     port = target if isinstance(target, Port) else find_port(target, named=source is not None)
     if port is None:
@@ -59,7 +62,7 @@ def resolve(target: PathLike | Port, source: PathLike | None = None, revision: s
                 open_port(target)  # says why it is none
             raise InputError(f"--source gives a port its weights, and {target} is not a port. See `portkit list`.")
         try:
-            return Target(open_source(target, revision), None)
+            return Target(open_source(target, revision, subfolder), None)
         except InputError as error:
             if near := difflib.get_close_matches(str(target), builtin_ports(), 1, 0.7):
                 raise InputError(f"{error} Did you mean the port {near[0]}?") from error
@@ -69,19 +72,31 @@ def resolve(target: PathLike | Port, source: PathLike | None = None, revision: s
             f"{port.name} is a port for adapters. Run `portkit convert-lora ADAPTER`: it gets its patches."
         )
     if source is not None:
-        return Target(open_source(source, revision), port)
-    if port.settings.source is None:
+        return Target(open_source(source, revision, subfolder), port)
+    if (own := port.settings.source) is None:
         raise InputError(f"The port {port.name} has no checkpoint of its own. Give yours with --source.")
-    return Target(open_source(port.settings.source.repo, revision or port.settings.source.revision), port)
+    return Target(open_source(own.repo, revision or own.revision, subfolder or own.subfolder), port)
 
 
 def read_target(
-    target: Target, options: Options, findings: Findings, *, hollow: Path | None = None, adapter: Adapter | None = None
+    target: Target,
+    options: Options,
+    findings: Findings,
+    *,
+    hollow: Path | None = None,
+    stream: Path | None = None,
+    adapter: Adapter | None = None,
 ) -> Checkpoint:
     """Problems are left in `findings`."""
     mistral = "mistral_format" in options.asked
     config = "params.json" if mistral else "config.json"
-    checkpoint = read_settings(target.source, findings, code=options.trust_remote_code, config=config)
+    foreign = bool(
+        options.upstream
+        or (options.wrapper and options.wrapper.parent not in map(Path.resolve, builtin_ports().values()))
+    )
+    checkpoint = read_settings(
+        target.source, findings, code=options.trust_remote_code, config=config, unforeseen=foreign
+    )
     check_settings(checkpoint, findings, adapter)
     if mistral and "vocab_only" not in options.asked:
         checkpoint = with_context_length(checkpoint, findings)
@@ -96,7 +111,7 @@ def read_target(
         findings.not_run("With --vocab-only no weights are read.", "quantization", "tokenizer", "shapes")
         return checkpoint
     before = len(findings.problems)
-    checkpoint = with_weights(checkpoint, findings, hollow=hollow, mistral=mistral)
+    checkpoint = with_weights(checkpoint, findings, hollow=hollow, stream=stream, mistral=mistral)
     if len(findings.problems) == before:
         check_tensors(checkpoint, findings)
     if len(findings.problems) == before:

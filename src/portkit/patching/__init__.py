@@ -1,8 +1,9 @@
 """Everything that a patch file needs. What takes torch is in `reference` and `streaming`."""
 
 from portkit.checkpoint import Checkpoint, kind
-from portkit.checkpoint.adapter import pairs, pattern_value
+from portkit.checkpoint.adapter import pairs
 from portkit.checkpoint.model import OTHER_TOWERS
+from portkit.checkpoint.patterns import Patterns, pattern_value
 from portkit.checkpoint.quantization import has_nvfp4, quantized_modules
 from portkit.checkpoint.read import WRAPPERS
 from portkit.errors import InputError
@@ -38,6 +39,7 @@ __all__ = [
     "Original",
     "Ours",
     "Patch",
+    "Patterns",
     "Pending",
     "Sample",
     "Submitted",

@@ -7,6 +7,7 @@ import tomlkit
 
 from portkit.checkpoint import hub
 from portkit.checkpoint.card import card_text
+from portkit.checkpoint.listing import fresh_listing
 from portkit.conversion.destination import destination, prepare_folder
 from portkit.conversion.manifest import SUFFIX, Manifest
 from portkit.errors import ConversionError, InputError, some
@@ -28,7 +29,7 @@ def host(port: Port, repo: str, revision: str | None, file: str | None, sha256: 
         raise InputError(f"{port.name} is not locked. Lock it first, or give --sha256 to record someone else's build.")
     locked = read_lock(port).output if port.lock_path.exists() else None
     wanted = sha256.lower() if sha256 else read_lock(port).output.sha256
-    commit, names = hub.listing(repo, revision, fresh=True)
+    commit, names, _ = fresh_listing(repo, revision)
     models = [name for name in names if name.endswith(".gguf")]
     file = file or (models[0] if len(models) == 1 else locked.file if locked else None)
     if file is None or file not in names:

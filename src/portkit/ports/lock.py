@@ -59,6 +59,8 @@ def staleness(port: Port, lock: Lock) -> list[str]:
         reasons.append(
             f"port.toml names {source.repo}@{source.revision}, and the lock {lock.source.repo}@{lock.source.revision}"
         )
+    if source and lock.source.repo and (source.subfolder or None) != lock.source.subfolder:
+        reasons.append(f"port.toml has the subfolder {source.subfolder}, and the lock {lock.source.subfolder}")
     if port.settings.outtype.lower() != lock.outtype:
         reasons.append(f"port.toml has outtype {port.settings.outtype}, and the lock {lock.outtype}")
     if (flags := list(port.guided(Options()).type_flags)) != lock.type_flags:

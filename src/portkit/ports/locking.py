@@ -50,8 +50,10 @@ class Reproduction:
         return not self.differences and self.report.passed and self.report.complete
 
 
-def lock_port(port: Port, source: PathLike | None, options: Options, reporter: Reporter) -> Lock:
-    target, measured = resolve(port, source), []
+def lock_port(
+    port: Port, source: PathLike | None, options: Options, reporter: Reporter, subfolder: str | None = None
+) -> Lock:
+    target, measured = resolve(port, source, None, subfolder), []
     with workspace() as scratch:
         for outtype in dict.fromkeys(("f32", port.settings.outtype.lower())):
             for earlier in scratch.glob("*.gguf"):
@@ -149,12 +151,18 @@ def _measured(outtype: str, result: Conversion) -> Measured:
 
 
 def convert_locked(
-    port: Port, lock: Lock, source: PathLike | None, options: Options, folder: Path, reporter: Reporter
+    port: Port,
+    lock: Lock,
+    source: PathLike | None,
+    options: Options,
+    folder: Path,
+    reporter: Reporter,
+    subfolder: str | None = None,
 ) -> Conversion:
-    if source is not None:
-        target = resolve(port, source)
+    if source is not None or subfolder:
+        target = resolve(port, source, None, subfolder)
     elif lock.source.repo:
-        target = Target(open_source(lock.source.repo, lock.source.revision), port)
+        target = Target(open_source(lock.source.repo, lock.source.revision, lock.source.subfolder), port)
     elif port.settings.source:
         target = resolve(port)
     else:
@@ -174,11 +182,13 @@ def convert_locked(
     return pipeline.run(Request(target, chosen), reporter)[0]
 
 
-def reproduce_port(port: Port, source: PathLike | None, options: Options, reporter: Reporter) -> Reproduction:
+def reproduce_port(
+    port: Port, source: PathLike | None, options: Options, reporter: Reporter, subfolder: str | None = None
+) -> Reproduction:
     lock, oracle = read_lock(port), Oracle.read(port.oracle_path)
     trial = Trial(open_runtime(options.runtime, reporter))
     with workspace() as scratch:
-        result = convert_locked(port, lock, source, options, scratch, reporter)
+        result = convert_locked(port, lock, source, options, scratch, reporter, subfolder)
         found = [*staleness(port, lock), *differences(lock, result)]
         trial = replace(trial, projector=result.projector.path if result.projector and oracle.image else None)
         report = examine(result.path, trial, from_oracle(oracle, port.name))

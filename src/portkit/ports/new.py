@@ -13,7 +13,7 @@ from portkit.conversion.outtypes import check_type
 from portkit.errors import InputError
 from portkit.events import Reporter
 from portkit.findings import Findings
-from portkit.intake.port import Port
+from portkit.intake.port import Port, PortSource
 from portkit.patching.registry import all_patches
 from portkit.system.workspace import publish, workspace
 
@@ -57,13 +57,15 @@ Not locked yet. `portkit lock` fills this in.
 """
 
 
-def new_port(folder: Path, repo: str, revision: str | None, outtype: str, reporter: Reporter) -> Port:
+def new_port(
+    folder: Path, repo: str, revision: str | None, outtype: str, reporter: Reporter, subfolder: str | None = None
+) -> Port:
     if taken := [
         name for name in ("port.toml", "convert_wrapper.py", "RECIPE.md", "config.json") if (folder / name).exists()
     ]:
         raise InputError(f"{folder} already has {taken[0]}. Choose another folder.")
     check_type(outtype.lower(), reporter)
-    source = open_source(repo, revision)
+    source = open_source(repo, revision, subfolder)
     if not source.repo:
         raise InputError(f"{repo} is a folder, and a port pins a revision on the hub. Give --source a hub id.")
     findings = Findings((), reporter)
@@ -76,15 +78,16 @@ def new_port(folder: Path, repo: str, revision: str | None, outtype: str, report
     if not licence:
         reporter.warn("The model card names no licence. Fill in source.license in port.toml before you claim.")
     # The full URL can't be taken for a port's name or a folder.
-    inspection = inspect(f"https://huggingface.co/{source.repo}", revision=source.revision, reporter=reporter)
+    inspection = inspect(
+        f"https://huggingface.co/{source.repo}", revision=source.revision, subfolder=source.subfolder, reporter=reporter
+    )
     for problem in inspection.problems:
         reporter.warn(f"It doesn't convert yet: {problem}")
     names = [name for name in inspection.patches if all_patches()[name].standing != "ours"]
     settings = {"format": 1, "family": checkpoint.model_type, "outtype": outtype.lower()}
+    pinned = PortSource(repo=source.repo, revision=str(source.revision), subfolder=source.subfolder, license=licence)
     texts = {
-        "port.toml": tomlkit.dumps(
-            settings | {"source": {"repo": source.repo, "revision": source.revision, "license": licence}}
-        ),
+        "port.toml": tomlkit.dumps(settings | {"source": pinned.model_dump(exclude_none=True)}),
         "convert_wrapper.py": WRAPPER.format(
             imports=f"from portkit.patches import {', '.join(names)}\n" if names else "",
             patches=", ".join(f"{name}.PATCH" for name in names) + "," * (len(names) == 1),

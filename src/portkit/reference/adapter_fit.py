@@ -1,15 +1,22 @@
 """Holds an adapter against its base. For workers only."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from portkit.checkpoint import Adapter, Checkpoint, tensors
-from portkit.checkpoint.adapter import MERGE, pairs, pattern_value
+from portkit.checkpoint.adapter import MERGE, pairs
 from portkit.checkpoint.model import OTHER_TOWERS
+from portkit.checkpoint.patterns import Patterns
 from portkit.errors import some
 from portkit.findings import Findings
 from portkit.reference import modeling
 from portkit.reference.modeling import short
+
+
+@lru_cache(maxsize=1)
+def _modules(model: Any) -> dict[str, tuple[str, Any]]:
+    return {short(name): (name, module) for name, module in reversed(list(model.named_modules()))}
 
 
 def expert_parameter(adapter: Adapter, module: str, model: Any) -> tuple[str, Any] | None:
@@ -18,7 +25,7 @@ def expert_parameter(adapter: Adapter, module: str, model: Any) -> tuple[str, An
     peft wraps the module once for each targeted parameter, so the number of `base_layer`s tells which one it is.
     """
     targets = adapter.config.get("target_parameters") or ()
-    owner, found = next(((n, m) for n, m in model.named_modules() if short(n) == short(module)), ("", None))
+    owner, found = _modules(model).get(short(module), ("", None))
     stacks = [
         (name, value)
         for name, value in (found.named_parameters(recurse=False) if found is not None else ())
@@ -60,7 +67,7 @@ def check_fit(checkpoint: Checkpoint, findings: Findings) -> None:
     stored = {short(name): info.shape for name, info in checkpoint.tensors.items()}
     modules = {short(name): module for name, module in model.named_modules()} if model else {}
     ends = (model.get_input_embeddings(), model.get_output_embeddings()) if model else (None, None)
-    misfits, keys = [], pattern_keys(checkpoint)
+    misfits, keys, ranks = [], pattern_keys(checkpoint), Patterns(adapter.config.get("rank_pattern"))
     for name, pair in found.items():
         (rank, columns), (rows, _) = adapter.tensors[pair["A"]].shape, adapter.tensors[pair["B"]].shape
         module = modules.get(short(name))
@@ -75,7 +82,7 @@ def check_fit(checkpoint: Checkpoint, findings: Findings) -> None:
             misfits.append(f"{pair['A']} adapts a module that the base doesn't have")
         if wanted and wanted != (rows, columns):
             misfits.append(f"{pair['A']} and its B make a {[rows, columns]} matrix, and the base has {list(wanted)}")
-        elif rank != (stated := pattern_value(adapter.config.get("rank_pattern"), keys[name], adapter.config["r"])):
+        elif rank != (stated := ranks.get(keys[name], adapter.config["r"])):
             misfits.append(f"{pair['A']} has rank {rank}, and adapter_config.json says {stated}")
         if module is not None and module in ends and ends[1] is not None and _tied(model):
             findings.refuse(

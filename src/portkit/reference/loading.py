@@ -2,9 +2,12 @@
 
 import json
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -12,13 +15,14 @@ import transformers
 from portkit.checkpoint import Adapter, Checkpoint, kind, tensors
 from portkit.checkpoint.adapter import vocabulary_rows
 from portkit.checkpoint.model import OTHER_TOWERS, TensorInfo
+from portkit.checkpoint.patterns import Patterns
 from portkit.checkpoint.quantization import can_decode, decoded, decoded_shapes, quantization_config
 from portkit.checkpoint.read import with_adapters_tokenizer
 from portkit.checkpoint.stage import INDEX, stage, stage_adapter
-from portkit.checkpoint.static import LIMITS
 from portkit.errors import InputError, first_line, some
 from portkit.reference import modeling
 from portkit.reference.shapes import used_parameters
+from portkit.tokenization.vocabulary import MOST_TOKENS
 
 SHARD = 2**28  # values
 AUTO_CLASSES = {kind.EMBEDDING: "AutoModel"} | dict.fromkeys(kind.SCORING, "AutoModelForSequenceClassification")
@@ -101,20 +105,34 @@ def _resize(model: Any, rows: int) -> None:
             table.data[before:] = table.data[:before].mean(0, dtype=torch.float64)
 
 
+@contextmanager
+def quick_patterns() -> Iterator[None]:
+    """peft tries each key of rank_pattern on each module. Here it is shown only the one that it would arrive at."""
+    from peft.tuners.lora import model
+
+    original, index = model.get_pattern_key, cache(lambda keys: Patterns(dict.fromkeys(keys)))
+
+    def find(keys: Any, module: str) -> Any:
+        key = index(tuple(keys)).key(module)
+        return original([] if key is None else [key], module)
+
+    with mock.patch.object(model, "get_pattern_key", find):
+        yield
+
+
 def load_adapter(model: Any, base: Checkpoint, adapter: Adapter, scratch: Path) -> Any:
     import peft
 
     rows = vocabulary_rows(with_adapters_tokenizer(base, adapter), adapter)
     if rows and rows != len(model.get_input_embeddings().weight):
-        if rows > LIMITS["vocab_size"]:
-            raise InputError(
-                f"The adapter has {rows:,} tokens, past the limit of {LIMITS['vocab_size']:,}. Check its config."
-            )
+        if rows > MOST_TOKENS:
+            raise InputError(f"The adapter has {rows:,} tokens, past the limit of {MOST_TOKENS:,}. Check its config.")
         _resize(model, rows)
     torch.manual_seed(0)  # some initialisations are replayed on loading, with random numbers
     try:
         folder = stage_adapter(adapter, scratch / "adapter")
-        wrapped = peft.PeftModel.from_pretrained(model, folder)
+        with quick_patterns():
+            wrapped = peft.PeftModel.from_pretrained(model, folder)
         # Loading is silent about tensors that found no module; loading again reports them.
         unused = peft.set_peft_model_state_dict(wrapped, peft.load_peft_weights(str(folder), "cpu")).unexpected_keys
     except Exception as error:

@@ -11,6 +11,7 @@ from portkit.checkpoint.adapter import pairs
 from portkit.checkpoint.merging import Adapted
 from portkit.checkpoint.schemes import FLOATS
 from portkit.reference import modeling
+from portkit.reference.loading import quick_patterns
 from portkit.reference.modeling import short
 
 
@@ -42,7 +43,7 @@ def _layers(base: Checkpoint, adapter: Adapter) -> dict[str, tuple[float, bool, 
         return {}
     uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     found: dict[str, Any] = {}
-    with suppress(Exception), torch.device("meta"):  # if the adapter is at fault, peft's own merge will say so
+    with suppress(Exception), torch.device("meta"), quick_patterns():  # of a fault, peft's own merge will tell
         config = peft.LoraConfig.from_peft_type(**adapter.config | {"peft_type": "LORA", "init_lora_weights": True})
         for name, layer in peft.inject_adapter_in_model(config, model).named_modules():
             if isinstance(layer, lora.LoraLayer):

@@ -8,9 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from portkit.checkpoint import Checkpoint, kind
+from portkit.checkpoint.limits import LAYER_COUNTS
 from portkit.checkpoint.model import OTHER_TOWERS, text_level
 from portkit.checkpoint.quantization import decoded_shapes
-from portkit.checkpoint.static import LAYER_COUNTS, unread
+from portkit.checkpoint.static import unread
 from portkit.errors import first_line, some
 from portkit.findings import Findings
 from portkit.reference import modeling

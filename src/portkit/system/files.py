@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+import resource
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -36,6 +38,17 @@ def spare_file(size: int, folder: Path) -> Iterator[Path]:
 def is_ours(path: Path) -> bool:
     """Whether it is this user's own, and no link to somewhere else."""
     return not path.is_symlink() and path.stat().st_uid == os.geteuid()
+
+
+def umask() -> int:
+    """It can be read only by setting it. A file that another thread makes meanwhile is at worst private."""
+    os.umask(mask := os.umask(0o077))
+    return mask
+
+
+def most_open_files() -> int:
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if soft == resource.RLIM_INFINITY else soft
 
 
 def flush(path: Path) -> None:

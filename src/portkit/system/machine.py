@@ -11,18 +11,9 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-import platformdirs
-
 from portkit.errors import ConversionError, size
 
 LIBRARIES = ("portkit", "numpy", "peft", "safetensors", "sentencepiece", "tokenizers", "torch", "transformers")
-
-
-def cache_dir(*parts: str) -> Path:
-    root = Path(os.environ.get("PORTKIT_CACHE") or platformdirs.user_cache_dir("portkit"))
-    folder = root.absolute().joinpath(*parts)
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def cores() -> int:

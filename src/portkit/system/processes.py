@@ -9,6 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+from portkit.errors import Killed
+from portkit.system.signals import KILLED
+
 HOLD_SECONDS = 20
 
 
@@ -71,4 +74,6 @@ def stream(
             raise
         finally:
             release.cancel()
+    if process.returncode in KILLED:
+        raise Killed(f"llama.cpp's runtime ({Path(command[0]).name})", "".join(lines))
     return process.returncode, "".join(lines)

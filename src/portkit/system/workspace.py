@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from portkit.system.cache import locked
 from portkit.system.files import flush, is_ours
-from portkit.system.machine import cache_dir
 from portkit.system.signals import uninterrupted
 
 PREFIX = ".portkit-tmp-"
@@ -69,7 +69,7 @@ def _finish_publishing(folder: Path) -> None:
         return
     journal = json.loads((folder / JOURNAL).read_text())
     waiting = {Path(part).name: Path(name).name for part, name in journal["names"].items() if (folder / part).exists()}
-    with FileLock(cache_dir("locks") / "publishing"):  # or two runs to one path could each land a part of their set
+    with locked("publishing"):  # or two runs to one path could each land a part of their set
         if journal["entry"] in waiting.values():
             (folder.parent / journal["entry"]).unlink(missing_ok=True)
         for part in sorted(waiting, key=lambda part: waiting[part] == journal["entry"]):

@@ -10,6 +10,8 @@ from typing import Any
 from portkit.errors import InputError, first_line
 from portkit.tokenization import wordpiece
 
+MOST_TOKENS = 10_000_000
+OTHER_FILES = "tokenizer_config.json or added_tokens.json"
 FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
 
 
@@ -126,6 +128,9 @@ def read_vocabulary(documents: dict[str, Any], texts: dict[str, str], settings: 
         raise InputError(
             f"tokenizer_config.json: an added token, eos_token or chat_template is malformed (at {error}). Mend it."
         ) from error
+    if (highest := max([base_size - 1, *added])) >= MOST_TOKENS:
+        where = "tokenizer.json" if highest < base_size or any(t["id"] == highest for t in listed) else OTHER_FILES
+        raise InputError(f"{where} has the token id {highest:,}, past the limit of {MOST_TOKENS:,}. Mend it.")
     stated = [own, documents["config.json"].get("eos_token_id") if "config.json" in documents else None]
     stated += [settings.get("eos_token_id"), documents.get("generation_config.json", {}).get("eos_token_id")]
     flat = [i for entry in stated for i in (entry if isinstance(entry, list) else [entry])]

@@ -4,13 +4,13 @@ import os
 import re
 import shutil
 import time
+from functools import partial
 from pathlib import Path
-
-from filelock import FileLock
 
 from portkit.errors import ConversionError, InputError
 from portkit.events import SILENT, Reporter
-from portkit.system.machine import cache_dir, cores, file_sha256
+from portkit.system.cache import cache_dir, is_intact, is_writable, locked, seal, stand_in
+from portkit.system.machine import cores, file_sha256
 from portkit.system.processes import stream
 from portkit.system.workspace import workspace
 from portkit.upstream.sync import ensure
@@ -42,7 +42,19 @@ LIBRARY_FLAGS = (
 
 def built(commit: str) -> Path | None:
     folder = cache_dir("runtime") / commit
-    return folder if all((folder / tool).is_file() for tool in TOOLS) else None
+    return folder if _is_whole(folder, *TOOLS) else None
+
+
+def _is_whole(folder: Path, *programs: str) -> bool:
+    libraries = [path for path in folder.glob("lib*") if not path.is_symlink()]
+    return folder.is_dir() and all(map(is_intact, [*libraries, *(folder / name for name in programs)]))
+
+
+def _require_writable(folder: Path) -> None:
+    if not is_writable(folder):
+        raise InputError(
+            f"A part of llama.cpp has to be compiled, and {folder} is read-only. Set PORTKIT_CACHE to another folder."
+        )
 
 
 def _require_tools() -> None:
@@ -77,11 +89,18 @@ def _build_into(
     folder: Path, commit: str, flags: tuple[str, ...], targets: list[str], label: str, reporter: Reporter
 ) -> None:
     _require_tools()
+    _require_writable(folder.parent)
     tree, work = ensure(commit, reporter), folder.with_suffix(".building")
-    settings = work / "CMakeCache.txt"
-    if settings.exists() and f"CMAKE_HOME_DIRECTORY:INTERNAL={tree}\n" not in settings.read_text(errors="replace"):
-        shutil.rmtree(work)
-    _cmake(tree, work, [*FLAGS, *flags], targets, f"Compiling {label} (once)", reporter)
+    compile_ = partial(_cmake, tree, work, [*FLAGS, *flags], targets, f"Compiling {label} (once)", reporter)
+    resumed = work.exists()
+    try:
+        compile_()
+    except ConversionError:
+        if not resumed:
+            raise
+        shutil.rmtree(work)  # it was left damaged, or by a build of a tree elsewhere
+        compile_()
+    seal(*filter(Path.is_file, (work / "bin").iterdir()))
     shutil.rmtree(folder, ignore_errors=True)
     (work / "bin").rename(folder)
     shutil.rmtree(work)
@@ -96,33 +115,35 @@ def _build_tools(commit: str, folder: Path, reporter: Reporter) -> None:
 
 def _build_probe(commit: str, source: Path, program: Path, label: str, reporter: Reporter) -> None:
     _require_tools()
+    _require_writable(program.parent)
     with workspace(program.parents[1]) as work:
         settings = [f"-DTREE={ensure(commit, reporter)}", f"-DRUNTIME={program.parent}"]
         _cmake(source, work, settings, ["probe"], f"Compiling {label} (once)", reporter)
-        (work / "probe").rename(program)
+        seal((work / "probe").replace(program))
 
 
 def build(commit: str, reporter: Reporter = SILENT) -> Path:
     """The folder with the commit's binaries. An interrupted build resumes."""
     folder = cache_dir("runtime") / commit
-    with FileLock(cache_dir("locks") / f"build-{commit}"):
+    with locked(f"build-{commit}"):
         if not built(commit):
             _build_tools(commit, folder, reporter)
-        if commit == pin() and not (folder / PROBE).exists():  # it is written for the pin's headers
+        if commit == pin() and not is_intact(folder / PROBE):  # it is written for the pin's headers
             _build_probe(commit, PROBE_SOURCE, folder / PROBE, "portkit's probe", reporter)
     return folder
 
 
 def build_planner(reporter: Reporter = SILENT) -> Path:
     """The folder with the pin's planner and libggml-base. Without the runtime, only the libraries are compiled."""
-    own = cache_dir("planner") / pin()
-    with FileLock(cache_dir("locks") / f"build-planner-{pin()}"):
-        folder, began = own if own.exists() else built(pin()) or own, time.monotonic()
-        if not (folder / PLANNER).exists():
-            if not folder.exists():
-                _build_into(
-                    folder, pin(), LIBRARY_FLAGS, ["llama"], "the part of llama.cpp that quantizing needs", reporter
-                )
+    with locked(f"build-planner-{pin()}"):
+        own, began = cache_dir("planner") / pin(), time.monotonic()
+        folder = own if _is_whole(own) else built(pin()) or own
+        if not _is_whole(folder, PLANNER) and not is_writable(folder if folder.exists() else folder.parent):
+            folder = stand_in() / "planner"
+        if not _is_whole(folder, PLANNER):
+            if not _is_whole(folder):
+                label = "the part of llama.cpp that quantizing needs"
+                _build_into(folder, pin(), LIBRARY_FLAGS, ["llama"], label, reporter)
             _build_probe(pin(), PLANNER_SOURCE, folder / PLANNER, "portkit's planner", reporter)
             reporter.step(f"Compiled in {time.monotonic() - began:.0f} s")
     return folder
@@ -134,8 +155,8 @@ def ggml_library(folder: Path) -> Path:
 
 def _add_to_runtime(source: Path, name: str, label: str, reporter: Reporter) -> None:
     program = build(pin(), reporter) / name
-    with FileLock(cache_dir("locks") / f"build-{source.name}-{pin()}"):
-        if not program.exists():
+    with locked(f"build-{source.name}-{pin()}"):
+        if not is_intact(program):
             _build_probe(pin(), source, program, label, reporter)
 
 

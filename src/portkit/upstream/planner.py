@@ -21,6 +21,8 @@ def failure(log: str) -> ConversionError:
         if "matrix" in cause
         else "Check the free disk space, or try another type"
     )
+    if "Too many open files" in log:
+        cure = "It holds every shard open, so write fewer, or raise `ulimit -n`"
     return ConversionError(f"llama-quantize failed: {cause}. {cure}.", log)
 
 

@@ -205,3 +205,11 @@ def without_small_difference(config: dict[str, Any]) -> tuple[dict[str, Any], st
     if published and rope.get("truncate") is False:
         return config | {key: rope | {"truncate": True}}, f"{key}.truncate = false"
     return config, None
+
+
+# What a few converters read of a checkpoint, beside its configs and its tokenizer.
+FILES_READ = (
+    "calibration.json", "hadamard_packing.json", "lev_release.json", "mtl_tokenizer.json", "score_bias.json",
+    "superbpe8192.json",
+)  # fmt: skip
+FOLDERS_READ = re.compile(r"additional_chat_templates|(audio_|speech_)?tokenizer|embeddings|encoder|vae|1_Dense")

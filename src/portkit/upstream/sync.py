@@ -6,15 +6,15 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from contextlib import suppress
 from pathlib import Path
-
-from filelock import FileLock
 
 from portkit.errors import ConversionError, InputError, first_line
 from portkit.events import SILENT, Reporter
-from portkit.system.machine import cache_dir, file_sha256
+from portkit.system.cache import cache_dir, is_writable, locked
+from portkit.system.machine import file_sha256
 from portkit.system.workspace import workspace
-from portkit.upstream.tree import PACKAGES, SUBMODULE, clone_root, git, location, status
+from portkit.upstream.tree import PACKAGES, SUBMODULE, Status, clone_root, git, location, status
 
 REMOTE = "https://github.com/ggml-org/llama.cpp"
 GIT_DATA = re.compile(
@@ -25,20 +25,28 @@ GIT_DATA = re.compile(
 def ensure(commit: str, reporter: Reporter = SILENT) -> Path:
     """The commit's untouched tree, obtained first if it is missing."""
     found = status(commit)
-    if found.problem:
+    if found.problem and found.state != "damaged":
         raise InputError(found.problem)
     return found.path if found.state == "clean" else sync(commit, reporter)
 
 
 def sync(commit: str, reporter: Reporter = SILENT, remote: str | None = None) -> Path:
-    with FileLock(cache_dir("locks") / f"sync-{commit}"):
+    with locked(f"sync-{commit}"):
         found = status(commit)
         if found.state == "clean":
             return found.path
-        if found.problem and found.state != "at another commit":
+        if found.problem and found.state not in ("at another commit", "damaged"):
             raise InputError(found.problem)
+        with suppress(OSError):
+            found.path.parent.mkdir(parents=True, exist_ok=True)
+        if not is_writable(found.path.parent):
+            raise InputError(
+                f"llama.cpp {commit[:9]} has to be fetched, and {found.path.parent} is read-only. "
+                "Make it writable, or set PORTKIT_CACHE to another folder."
+            )
+        if found.state == "damaged" and (found := _mended(found)).state == "clean":
+            return found.path
         reporter.step(f"Obtaining llama.cpp {commit[:9]}")
-        found.path.parent.mkdir(parents=True, exist_ok=True)
         with workspace(found.path.parent) as scratch:
             fresh = scratch / "tree"
             fresh.mkdir()
@@ -55,13 +63,21 @@ def sync(commit: str, reporter: Reporter = SILENT, remote: str | None = None) ->
         return location(commit)
 
 
+def _mended(found: Status) -> Status:
+    """The files are checked out again. If git's own are at fault, the tree is removed."""
+    git(found.path).checkout("--", ".", with_exceptions=False)
+    if status(found.commit).state != "clean":
+        shutil.rmtree(found.path)
+    return status(found.commit)
+
+
 def _has(tree: Path, commit: str) -> bool:
     return (tree / ".git").exists() and git(tree).cat_file("-t", commit, with_exceptions=False) == "commit"
 
 
 def _obtain(commit: str, fresh: Path, scratch: Path, remote: str | None, reporter: Reporter) -> None:
     root = clone_root()
-    for tree in [*([root / SUBMODULE] if root else []), *cache_dir("llama.cpp").iterdir()]:
+    for tree in [*([root / SUBMODULE] if root else []), *cache_dir("llama.cpp").glob("*")]:
         if _has(tree, commit):
             git(fresh).fetch("--depth=1", "--", str(tree), commit)
             return

@@ -6,13 +6,16 @@ import shlex
 import sys
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from importlib.util import cache_from_source
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from portkit.errors import InputError, some
-from portkit.system.machine import cache_dir
+from portkit.system.cache import cache_dir
 
 PIN_FILE = Path(__file__).with_name("pin.toml")
 SUBMODULE = "vendor/llama.cpp"
@@ -45,11 +48,23 @@ def recorded_states() -> dict[str, str]:
 @contextmanager
 def importing() -> Iterator[None]:
     """Modules that the block imports keep their bytecode in the cache, so that a tree stays untouched."""
-    usual, sys.pycache_prefix = sys.pycache_prefix, str(cache_dir("bytecode"))
+    usual = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        try:
+            return usual(loader, name)
+        except (EOFError, ValueError):  # its bytecode is cut short
+            with suppress(OSError):
+                Path(cache_from_source(loader.path)).unlink()
+            return loader.source_to_code(loader.get_data(loader.path), loader.path)
+
+    prefix, sys.pycache_prefix = sys.pycache_prefix, str(cache_dir("bytecode"))
+    SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]
     try:
         yield
     finally:
-        sys.pycache_prefix = usual
+        del SourceFileLoader.get_code  # it is inherited
+        sys.pycache_prefix = prefix
 
 
 def clone_root() -> Path | None:
@@ -63,7 +78,7 @@ def full_commit(text: str | None) -> str:
     text = (text or pin()).lower()
     if re.fullmatch(r"[0-9a-f]{40}", text):
         return text
-    known = {pin(), *PACKAGES, *(tree.name for tree in cache_dir("llama.cpp").iterdir() if len(tree.name) == 40)}
+    known = {pin(), *PACKAGES, *(tree.name for tree in cache_dir("llama.cpp").glob("*") if len(tree.name) == 40)}
     matches = [commit for commit in known if commit.startswith(text)]
     if len(text) < 7 or len(matches) != 1:
         raise InputError(f"{text} is not a llama.cpp commit that portkit knows. Give all 40 hex digits.")
@@ -91,8 +106,31 @@ def git(folder: Path) -> Any:
 class Status:
     commit: str
     path: Path
-    state: str  # "clean", "missing", "edited", "at another commit" or "not a git checkout"
+    state: str  # "clean", "missing", "edited", "damaged", "at another commit" or "not a git checkout"
     problem: str | None = None
+
+
+def _changes(path: Path) -> list[str] | None:
+    """None if git can't tell. Its index only speeds this up, so a damaged one is made again."""
+    command, quietly = git(path), {"with_extended_output": True, "with_exceptions": False}
+    failed, lines, _ = command.status("--porcelain", **quietly)
+    if failed:
+        with suppress(OSError):
+            (path / command.rev_parse("--git-path", "index", **quietly)[1]).unlink()
+        command.read_tree("HEAD", **quietly)
+        failed, lines, _ = command.status("--porcelain", **quietly)
+    return None if failed else list(lines.splitlines())
+
+
+def _is_cut(path: Path, changes: list[str] | None) -> bool:
+    """Whether nothing of anybody's would be lost by obtaining it again."""
+
+    def lacks_its_end(line: str) -> bool:
+        raw = {"stdout_as_string": False, "strip_newline_in_stdout": False, "with_exceptions": False}
+        whole = line.startswith(" M ") and git(path).cat_file("blob", f"HEAD:{line[3:]}", **raw)
+        return bool(whole and whole.startswith((path / line[3:]).read_bytes()))
+
+    return changes is None or (bool(changes) and all(map(lacks_its_end, changes)))
 
 
 def status(commit: str, path: Path | None = None) -> Status:
@@ -101,10 +139,13 @@ def status(commit: str, path: Path | None = None) -> Status:
         return Status(commit, path, "missing")
     command, where = git(path), shlex.quote(str(path))
     failed, head, _ = command.rev_parse("HEAD", with_extended_output=True, with_exceptions=False)
-    if failed or not (path / ".git").exists():
+    changes = None if failed or not (path / ".git").exists() else _changes(path)
+    if path.parent == cache_dir("llama.cpp") and (path / ".git").exists() and _is_cut(path, changes):
+        return Status(commit, path, "damaged", f"Files in {path} are cut short. `portkit upstream sync` restores them.")
+    if changes is None:
         problem = f"{path} is not a git checkout of llama.cpp. Move it away, then run `portkit upstream sync`."
         return Status(commit, path, "not a git checkout", problem)
-    if changes := command.status("--porcelain").splitlines():
+    if changes:
         problem = (
             f"llama.cpp's tree is edited ({some(line[3:] for line in changes)}), and portkit runs it only untouched. "
             f"Set the changes aside with `git -C {where} stash -u`."

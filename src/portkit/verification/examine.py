@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from portkit.errors import ConversionError, PortkitError, some
+from portkit.errors import ConversionError, Killed, PortkitError, some
 from portkit.findings import FAILED, NOT_RUN, PASSED
 from portkit.gguf_file.header import GgufTensor, read_header, shards
 from portkit.gguf_file.model import Model
@@ -19,6 +19,7 @@ from portkit.verification import tensors, thresholds
 from portkit.verification.chat import check_chat
 from portkit.verification.device import check_device
 from portkit.verification.evaluation import Engine, Evaluation, Trial
+from portkit.verification.expectations import with_odd_tokens
 from portkit.verification.probe import Probe
 from portkit.verification.report import Check, Report
 from portkit.verification.settings import check_settings
@@ -29,6 +30,7 @@ from portkit.verification.tasks.vision import check_projector
 from portkit.verification.tokens import check_tokens
 from portkit.verification.widened import widened
 
+MOST_HASHED_IF_DAMAGED = 2**28  # bytes
 ORDER = (
     "loads",
     "tokens",
@@ -106,6 +108,8 @@ class _Examination:
         step("Comparing tokens")
         try:
             yield from self._check_text(model, task)
+        except Killed:
+            raise
         except ConversionError as error:
             yield Check("tokens", FAILED if evaluation.loaded else NOT_RUN, detail=str(error))
             return
@@ -122,7 +126,8 @@ class _Examination:
             model = Model.read(self.gguf)
             self.adapted = read_header(trial.lora).tensors if trial.lora else ()
         except PortkitError:
-            self.hashes = {file.name: file_sha256(file) for file in files if file.is_file()}
+            small = (file for file in files if file.is_file() and file.stat().st_size <= MOST_HASHED_IF_DAMAGED)
+            self.hashes = {file.name: file_sha256(file) for file in small}
             raise
         scans = [scan(file) for file in files]
         self.hashes = {file.name: found.sha256 for file, found in zip(files, scans, strict=True)}
@@ -135,6 +140,7 @@ class _Examination:
         expected, vocabulary, original = self.standard.tokens, self.standard.vocabulary, self.standard.original
         if not expected:
             return
+        expected = with_odd_tokens(expected, vocabulary, model.header.metadata) if vocabulary else expected
         specials, split = self.engine.tokenize(model.first, [probe.text for probe in expected.probes])
         yield check_tokens(model.header, specials, split, expected, vocabulary)
         if original and vocabulary and task.chats:
@@ -153,6 +159,8 @@ class _Examination:
                 self.restored = f"The lossless model fits neither in memory nor in TMPDIR. {error}"
         try:
             found = tensors.compare(model, original.lossless, copy)
+        except Killed:
+            raise
         except PortkitError as error:
             reason = f"The source can't be converted to compare with. {error}"
             self.restored = reason if copy else self.restored

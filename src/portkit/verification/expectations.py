@@ -13,6 +13,8 @@ from portkit.tokenization.vocabulary import Vocabulary, build_tokenizer, steps
 from portkit.verification.oracle import Concession, Probe, Tokens, digest
 
 IN_FULL_CONTEXT = 64
+MOST_PROBED = 1024  # added tokens. llama.cpp looks for each one in every piece of a text that the others have left.
+ADDED_KINDS = (2, 3, 4)  # of token, for which it looks
 
 
 def merges_of(document: dict[str, Any]) -> list[str]:
@@ -30,7 +32,7 @@ def expect_ids(vocabulary: Vocabulary, texts: list[str]) -> list[Probe]:
     return probes
 
 
-def expect_tokens(checkpoint: Checkpoint, rows: int | None = None, most_added: int | None = None) -> Tokens:
+def expect_tokens(checkpoint: Checkpoint, rows: int | None = None, most_added: int = MOST_PROBED) -> Tokens:
     """`rows` is the model's vocabulary size, if it is not the checkpoint's own."""
     vocabulary = checkpoint.vocabulary
     assert vocabulary
@@ -40,7 +42,7 @@ def expect_tokens(checkpoint: Checkpoint, rows: int | None = None, most_added: i
     if vocabulary.text is None:
         return Tokens(stops=stops, templates=templates)
     added = [token["content"] for token in vocabulary.added if token["id"] < rows]
-    if most_added and len(added) > most_added:
+    if len(added) > most_added:
         added = [added[i * (len(added) - 1) // (most_added - 1)] for i in range(most_added)]
     contexts = [f"a{text}b {text}\n{text}{text} c" for text in added[:IN_FULL_CONTEXT]]
     texts = ["\n".join(PROBES), EDGES, *(["\n".join([*contexts, "a".join(added[IN_FULL_CONTEXT:])])] if added else [])]
@@ -59,6 +61,22 @@ def expect_tokens(checkpoint: Checkpoint, rows: int | None = None, most_added: i
         ordinary_spans=[(run[0], run[-1] + 1) for run in runs],
         ordinary_sha256=digest(ordinary.values()) if ordinary else None,
         without_rows=[token["content"] for token in vocabulary.added if token["id"] >= rows][:20],
+    )
+
+
+def with_odd_tokens(expected: Tokens, vocabulary: Vocabulary, metadata: dict[str, Any]) -> Tokens:
+    """Where the added tokens are too many to probe, those whose entries in the file stand out are probed too."""
+    if len(vocabulary.added) <= MOST_PROBED or not expected.probes:
+        return expected
+    pieces, kinds = (metadata.get(f"tokenizer.ggml.{key}", []) for key in ("tokens", "token_type"))
+    odd = [
+        token["content"]
+        for token in vocabulary.added
+        if (i := token["id"]) < min(len(pieces), len(kinds))
+        if pieces[i] != token["content"] or kinds[i] not in ADDED_KINDS
+    ]
+    return expected.model_copy(
+        update={"probes": expected.probes + expect_ids(vocabulary, ["a".join(odd[:MOST_PROBED])])}
     )
 
 

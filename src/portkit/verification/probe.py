@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from portkit.errors import ConversionError
+from portkit.errors import ConversionError, Killed
 from portkit.upstream.build import PROBE
 from portkit.upstream.runtime import load_failure
 from portkit.verification.evaluation import (
@@ -72,6 +72,8 @@ class Probe(Engine):
 
         try:
             bos, ids = self.split(gguf, text)
+        except Killed:
+            raise
         except ConversionError as error:
             return Evaluation(error.detail, False, str(error))
         if len(ids) < 2 * context:

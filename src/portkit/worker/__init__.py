@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from portkit.system import children
+from portkit.system.files import umask
 from portkit.worker.inside import ENVIRONMENT, died
 
 Listener = Callable[[str, Any], None]
@@ -74,7 +75,7 @@ def run(
     try:
         with suppress(EOFError, ConnectionError):
             with suppress(ConnectionError):  # a server that failed to start has already said why
-                server.connection.send((job, args, Path.cwd(), dict(os.environ), trust, last))
+                server.connection.send((job, args, Path.cwd(), dict(os.environ), umask(), trust, last))
             while status is None:
                 kind, value = server.connection.recv()
                 if kind == "exit":

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from portkit.errors import ConversionError, PortkitError, first_line
+from portkit.errors import ConversionError, Killed, PortkitError, first_line
 from portkit.events import Reporter
 from portkit.system import children
 from portkit.system.signals import KILLED
@@ -35,8 +35,11 @@ _job: tuple[int, IO[str]]  # in a job: the pipe that closes when the caller dies
 
 
 def died(status: int) -> ConversionError:
-    cause = "was killed, most likely for lack of memory" if status == KILLED else f"died (status {status})"
-    return ConversionError(f"The worker process {cause}. Check the free memory and disk, and run it again.")
+    if status in KILLED:
+        return Killed("The worker process")
+    return ConversionError(
+        f"The worker process died (status {status}). Check the free memory and disk, and run it again."
+    )
 
 
 def send(kind: str, value: Any) -> None:
@@ -120,7 +123,8 @@ def _do(job: Callable[[], Any]) -> NoReturn:
 
 def _end() -> NoReturn:
     with suppress(OSError):
-        print(*(name for name in list(sys.modules) if name.startswith(KEPT_WARM)), file=_job[1], flush=True)
+        _job[1].writelines(f"{name}\n" for name in list(sys.modules) if name.startswith(KEPT_WARM))
+        _job[1].flush()
     os._exit(0)
 
 
@@ -157,8 +161,9 @@ def serve() -> None:
     gc.enable()
     with suppress(EOFError):
         while True:
-            job, args, folder, environment, outside_code.allowed, last = request
+            job, args, folder, environment, mask, outside_code.allowed, last = request
             os.chdir(folder)
+            os.umask(mask)
             os.environ.clear()
             os.environ.update(environment | ENVIRONMENT)
             with tempfile.TemporaryFile("w+") as imported:

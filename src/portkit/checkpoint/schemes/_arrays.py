@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from portkit.checkpoint.headers import BITS
-from portkit.checkpoint.model import TensorInfo
+from portkit.checkpoint.model import BITS, TensorInfo
 
 MISFIT = "has parts whose shapes don't fit together"
 

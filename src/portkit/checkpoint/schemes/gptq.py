@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from portkit.checkpoint.headers import BITS
-from portkit.checkpoint.model import Read
+from portkit.checkpoint.model import BITS, Read
 from portkit.checkpoint.schemes import Quantized
 from portkit.checkpoint.schemes._arrays import MISFIT, fields
 

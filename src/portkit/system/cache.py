@@ -1,0 +1,57 @@
+"""portkit's cache. It may be read-only, and any file in it may have been cut short."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import platformdirs
+from filelock import FileLock
+
+SEALS = ".sizes"
+
+
+def cache_dir(*parts: str) -> Path:
+    """It is made, if that is possible."""
+    root = Path(os.environ.get("PORTKIT_CACHE") or platformdirs.user_cache_dir("portkit"))
+    folder = root.absolute().joinpath(*parts)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def is_writable(folder: Path) -> bool:
+    return os.access(folder, os.W_OK | os.X_OK)
+
+
+@cache
+def stand_in() -> Path:
+    """Where what the cache can't take is kept, until this process ends."""
+    folder = TemporaryDirectory(prefix="portkit-")
+    atexit.register(folder.cleanup)
+    return Path(folder.name)
+
+
+@contextmanager
+def locked(name: str) -> Iterator[None]:
+    """Against other runs. Nobody writes to a read-only cache, so there it needs no lock."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(FileLock(cache_dir("locks") / name))
+        yield
+
+
+def seal(*paths: Path) -> None:
+    """Note their sizes. A program or a library that is cut short would crash, and say nothing."""
+    for path in paths:
+        (path.parent / SEALS).mkdir(exist_ok=True)
+        (path.parent / SEALS / path.name).write_text(f"{path.stat().st_size}\n")
+
+
+def is_intact(path: Path) -> bool:
+    """One that was never sealed is taken to be."""
+    note = path.parent / SEALS / path.name
+    return path.is_file() and (not note.exists() or note.read_bytes().strip() == b"%d" % path.stat().st_size)
