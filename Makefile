@@ -79,3 +79,4 @@ bench: install
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.merge
 	$(BIN)/python -m benchmarks.verify
+	$(BIN)/python -m benchmarks.stream

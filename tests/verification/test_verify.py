@@ -11,6 +11,7 @@ from portkit.findings import Findings
 from portkit.intake.options import Options
 from portkit.intake.port import builtin_ports
 from portkit.intake.targets import read_target, resolve
+from tests.inputs import reported
 from tests.support import (
     BEFORE_NVFP4_FIX,
     CORPUS,
@@ -191,3 +192,14 @@ def test_a_published_perplexity_is_checked_on_its_own_corpus(good_gguf, good, tm
         stated = f"perplexity = {perplexity * factor}\ntolerance = 0.02\ncorpus_sha256 = '{digest}'"
         (port / "port.toml").write_text(f"format = 1\nfamily = 'llama'\n[published]\n{stated}\n")
         assert portkit.verify(good_gguf, port=port, corpus=CORPUS)["perplexity"].status == status
+
+
+def test_one_wrong_entry_among_more_added_tokens_than_are_probed(convert, tmp_path):
+    folder = reported.save(tmp_path / "model", reported.tiny(vocab_size=(first := reported.TINY["vocab_size"]) + 3000))
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    added += [added[0] | {"id": first + i, "content": f"<|audio_{i}|>"} for i in range(3000)]
+    edit_json(folder / "tokenizer.json", added_tokens=added)
+    reader = read_gguf(path := convert(folder, verify=True).path, "r+")
+    kinds = reader.fields["tokenizer.ggml.token_type"]
+    kinds.parts[kinds.data[first + 2000]].fill(1)
+    assert "tokens" in failed(portkit.verify(path, source=folder))

@@ -42,6 +42,10 @@ def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = Fals
         stored = decoded_shapes(modeling.aligned(checkpoint))
         model, report = modeling.load_weightless(cls, config, stored)
     except Exception as error:
+        if isinstance(error, MemoryError) or "allocate" in str(error):
+            cure = "Look for a count in it that is far too large, or free some memory"
+            findings.refuse(f"Holding the tensors against config.json ran out of memory. {cure}.", "shapes")
+            return
         findings.warn(reason := f"The tensors could not be checked against config.json: {first_line(error)}")
         findings.not_run(reason, "shapes")
         return
