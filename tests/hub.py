@@ -18,6 +18,7 @@ class Hub:
     def __init__(self):
         self.commits, self.refs, self.gated, self.blobs, self.served, self.tampered = {}, {}, set(), {}, {}, {}
         self.url, self.etags, self.asked = None, {}, []
+        self.private, self.sent, self.spoilt = {}, [], set()
         self.busy = {}  # by a pattern for "METHOD path": the statuses and headers that the next requests get
         self.ranges, self.drop_after, self.rate = True, None, None  # the last two are bytes, and bytes a second
         self.line, self.free_at = threading.Lock(), 0
@@ -111,11 +112,20 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         hub, body = self.server.hub, self.rfile.read(int(self.headers["Content-Length"]))
+        if self.is_busy():
+            return None
         if self.headers.get("Authorization") != "Bearer writer" and self.path != "/api/validate-yaml":
             return self.reply(401, {"error": "no write token"})
         if self.path == "/api/repos/create":
-            hub.commit(repo := "{organization}/{name}".format(**json.loads(body)), {})
-            return self.reply(200, {"url": f"{hub.url}/{repo}"})
+            known = (repo := "{organization}/{name}".format(**(asked := json.loads(body))), "main") in hub.refs
+            if not known:
+                hub.commit(repo, {})
+                hub.private[repo] = asked.get("private") or asked.get("visibility") == "private"
+            return self.reply(409 if known else 200, {"url": f"{hub.url}/{repo}"})
+        if match := re.fullmatch(r"/api/models/(.+)/branch/(.+)", self.path):
+            known = (match[1], unquote(match[2])) in hub.refs
+            hub.refs.setdefault((match[1], unquote(match[2])), hub.refs[match[1], "main"])
+            return self.reply(409 if known else 200, {})
         if "/preupload/" in self.path:
             modes = {f["path"]: "lfs" if f["path"].endswith(LARGE) else "regular" for f in json.loads(body)["files"]}
             return self.reply(
@@ -130,7 +140,8 @@ class Handler(BaseHTTPRequestHandler):
         if match := re.fullmatch(r"/api/models/(.+)/commit/([^?]+).*", self.path):
             entries = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] != "header"]
             files = {e["path"]: hub.blobs[e["oid"]] if "oid" in e else base64.b64decode(e["content"]) for e in entries}
-            sha = hub.commit(match[1], files, match[2])
+            hub.sent.append(sorted(files))
+            sha = hub.commit(match[1], files | dict.fromkeys(hub.spoilt & files.keys(), b"lost"), unquote(match[2]))
             return self.reply(200, {"commitOid": sha, "commitUrl": f"{hub.url}/{match[1]}/commit/{sha}"})
         return self.reply(200, {})
 

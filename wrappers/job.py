@@ -7,12 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from portkit.checkpoint import Checkpoint
+from portkit.errors import InputError, size
 from portkit.gguf_file.scan import Scan
 from portkit.intake.options import Options
 from portkit.patching.registry import all_patches
 from portkit.upstream.planner import Recipe
 
 PART = ".part"
+
+
+class TooLarge(InputError):
+    """`split` is a value of upstream's --split-max-size that may do."""
+
+    def __init__(self, file: "PlannedFile", planned: int, most: int) -> None:
+        what = f"{file.tensors[0].name} alone" if len(file.tensors) == 1 else "A shard"
+        super().__init__(f"{what} takes {size(planned)}, and a file may have {size(most)}. Raise --split-max-size.")
+        self.split = int(0.95 * most / planned * sum(each.nbytes for each in file.tensors)) * (len(file.tensors) > 1)
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,11 @@ class Job:
     @property
     def plan_only(self) -> bool:
         return "dry_run" in self.options.asked
+
+    def check_sizes(self, plan: tuple[PlannedFile, ...], sizes: list[int]) -> None:
+        planned, file = max(zip(sizes, plan, strict=True), key=lambda each: each[0])
+        if (most := self.options.largest_file) and planned > most and self.final and not self.consumer:
+            raise TooLarge(file, planned, most)
 
     def disk_needed(self, plan: tuple[PlannedFile, ...]) -> int:
         needed = sum(file.size() for file in plan)

@@ -50,9 +50,10 @@ class Quantized:
         header = self.headers[number]
         outlet.tensors = range(header.end + -header.end % ALIGNMENT)
         outlet.write((self.folder / str(number)).read_bytes())
-        with outlet, InOrder(outlet) as queue:
+        with InOrder(outlet) as queue:
             for tensor in header.tensors:
                 self._put(tensor, shard[tensor.name], queue)
+        outlet.close()
 
     def scatter(self, number: int, shard: dict[str, Any], path: Path, moved: Callable[[int], None]) -> Scan:
         """In the source's order and not the output's, for a source that is best read from start to end."""

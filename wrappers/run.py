@@ -123,6 +123,7 @@ class _Observer:
         original()
         if not self.job.quantizing:
             place_tensors(writer, writer.fout)
+            self.job.check_sizes(self.plan[-len(writer.fout) :], [each.tensors.stop for each in writer.fout])
 
     def write_tensors(self, original: Original, writer: Any, **options: Any) -> None:
         if not self.job.quantizing:
@@ -130,6 +131,7 @@ class _Observer:
             return
         writer.write_ti_data_to_file()
         output = Quantized.planned(self.job, [header.getvalue() for header in writer.fout])
+        self.job.check_sizes(self.plan[-len(writer.fout) :], [header.end + 32 for header in output.headers])
         require_disk(self.plan[0].path.parent.parent, output.size)
         inside.send("planned", output.size)
         for number, (path, shard) in enumerate(zip(self.quantized, writer.tensors, strict=True)):

@@ -2,6 +2,8 @@
 
 import importlib.util
 
+from portkit.system import moved as moved
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from portkit.atlas.catalogue import Architecture, architectures
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from portkit.errors import ConversionError, InputError, PortkitError
     from portkit.events import Reporter
     from portkit.gguf_file.diff import Diff, diff
+    from portkit.releases.api import Released, release
     from portkit.verification.report import Check, Report
 
 _HOMES = {
@@ -25,6 +28,7 @@ _HOMES = {
     "errors": ("ConversionError", "InputError", "PortkitError"),
     "events": ("Reporter",),
     "gguf_file.diff": ("Diff", "diff"),
+    "releases.api": ("Released", "release"),
     "verification.report": ("Check", "Report"),
 }
 __all__ = [
@@ -37,6 +41,7 @@ __all__ = [
     "InputError",
     "Inspection",
     "PortkitError",
+    "Released",
     "Report",
     "Reporter",
     "architectures",
@@ -45,6 +50,7 @@ __all__ = [
     "diff",
     "imatrix",
     "inspect",
+    "release",
     "verify",
 ]
 

@@ -76,6 +76,12 @@ class Findings:
         twin.checks = dict(self.checks if checks is None else checks)
         return twin
 
+    def fresh(self, reporter: Reporter = SILENT) -> "Findings":
+        """The verdicts so far, for work that goes on elsewhere."""
+        twin = Findings(self.skip, reporter)
+        twin.checks = dict(self.checks)
+        return twin
+
     def record(self, check: str, verdict: Verdict) -> None:
         before = self.checks.setdefault(check, verdict)
         self.checks[check] = max(before, verdict, key=lambda each: RESULTS.index(each.result))

@@ -5,6 +5,7 @@ import shlex
 import shutil
 
 import pytest
+from huggingface_hub import ModelCard
 
 from portkit import InputError
 from portkit.intake.port import Port, PortSettings, builtin_ports
@@ -169,6 +170,39 @@ def test_upload_host_and_fetch(port, hub, run, monkeypatch, tmp_path):
         run("host", port.folder, "--repo", "me/gguf", "--sha256", hashlib.sha256(b"other bytes").hexdigest()).code == 0
     )
     assert [(each.revision, each.built_by) for each in Port.read(port.folder).settings.hosted] == [(moved, "others")]
+
+
+def test_a_split_model_is_uploaded_with_its_licence_and_fetched(port, hub, run, convert, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_TOKEN", "writer")
+    split = convert(port.folder, outtype=None, upstream_args=["--split-max-tensors", "8"])
+    assert (done := run("host", port.folder, "--repo", "me/gguf", "--upload", "--gguf", split.path)).code == 0, done.err
+    card = ModelCard(hub.commits["me/gguf", hub.refs["me/gguf", "main"]]["README.md"].decode())
+    assert card.data.license_name == port.settings.source.license and card.data.base_model_relation == "quantized"
+    assert run("fetch", port.folder, "--outfile", tmp_path / "got/m.gguf").code == 0
+    assert [path.read_bytes() for path in sorted(tmp_path.glob("got/*"))] == [each.read_bytes() for each in split.files]
+    split.files[1].write_bytes(split.files[1].read_bytes()[:-64] + bytes(64))
+    assert run("host", port.folder, "--repo", "me/gguf", "--upload", "--gguf", split.path).code == 1
+
+
+@pytest.mark.quick
+def test_a_claim_follows_the_leaderboards_own_files(run, tmp_path):
+    source = Port.read(builtin_ports()["gpt2"]).settings.source.model_dump(exclude_none=True)
+    identity = dict(identity_id="gpt-2", eligible=True, benchmark_models=["gpt2"], canonical_source=source)
+    for folder in (".github/ci", "data"):
+        (tmp_path / folder).mkdir(parents=True)
+    config = tmp_path / ".github/ci/benchmark_config.json"
+    config.write_text(json.dumps({"models": {"gpt2": {"config": "benchmarks/gpt2.json"}}}))
+
+    def claim(port="gpt2", **changes):
+        (tmp_path / "data/model-port-identities.json").write_text(json.dumps({"identities": [identity | changes]}))
+        return run("claim", port, "--benchmark-config", config)
+
+    assert (
+        json.loads(claim().out).items() >= {"identity_id": "gpt-2", "benchmark_config": "benchmarks/gpt2.json"}.items()
+    )
+    assert "No eligible identity" in claim(eligible=False).err
+    assert "has the source" in claim(canonical_source=source | {"license": "apache-2.0"}).err
+    assert "must be 2 to 64" in claim(shutil.copytree(builtin_ports()["gpt2"], tmp_path / "GPT.2")).err
 
 
 def test_the_claim(run, tmp_path):

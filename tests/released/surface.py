@@ -8,7 +8,7 @@ import pkgutil
 
 import typer
 
-from portkit.cli import application
+from portkit.cli.commands import application
 
 
 def parameters(function):
@@ -22,7 +22,7 @@ def names():
     packages = [importlib.import_module(f"portkit.{name}") for name in ("patching", "patches", "wrappers")]
     inner = [f"{each.__name__}.{module.name}" for each in packages for module in pkgutil.iter_modules(each.__path__)]
     for module in map(importlib.import_module, ["portkit", "portkit.patching", *inner]):
-        for name, value in vars(module).items():
+        for name, value in inspect.getmembers(module):
             own = name.isupper() or getattr(value, "__module__", None) == module.__name__
             if name.startswith("_") or not (name in module.__all__ if hasattr(module, "__all__") else own):
                 continue

@@ -10,7 +10,7 @@ import pytest
 
 from portkit import ConversionError, InputError, Reporter
 from portkit.ports import bump
-from portkit.system import cache
+from portkit.system import storage
 from portkit.upstream import build, sync, tree
 from tests.support import BEFORE_LORA_RENAME, BEFORE_NVFP4_FIX, ROOT, cli
 
@@ -96,10 +96,10 @@ def test_a_cached_tree_that_is_cut_short_is_restored(pattern, mirror):
 
 
 def test_a_runtime_with_a_cut_library_is_not_built(mirror):
-    folder = cache.cache_dir("runtime", "a")
+    folder = storage.cache_dir("runtime", "a")
     for name in (*build.TOOLS, "libllama.so.0"):
         (folder / name).write_text("whole")
-    cache.seal(*folder.iterdir())
+    storage.seal(*folder.iterdir())
     assert build.built("a") == folder
     os.truncate(folder / "libllama.so.0", 2)
     assert build.built("a") is None

@@ -195,7 +195,9 @@ def test_a_published_perplexity_is_checked_on_its_own_corpus(good_gguf, good, tm
 
 
 def test_one_wrong_entry_among_more_added_tokens_than_are_probed(convert, tmp_path):
-    folder = reported.save(tmp_path / "model", reported.tiny(vocab_size=(first := reported.TINY["vocab_size"]) + 3000))
+    folder = reported.save(
+        tmp_path / "model", reported.tiny(vocab_size=(first := reported.tiny().config.vocab_size) + 3000)
+    )
     added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
     added += [added[0] | {"id": first + i, "content": f"<|audio_{i}|>"} for i in range(3000)]
     edit_json(folder / "tokenizer.json", added_tokens=added)

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-from portkit.system.cache import cache_dir
+from portkit.system.storage import cache_dir
 from portkit.upstream.sync import ensure
 from portkit.upstream.tree import pin
 

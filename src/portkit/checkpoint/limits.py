@@ -16,7 +16,7 @@ LAYER_COUNTS = (
     "hybrid_override_pattern",
     "layers_block_type",
 )
-MOST_LAYERS = 10_000
+MOST_LAYERS, MOST_WIDTH = 10_000, 2**24
 SPARE_LAYERS = 64  # that a config may claim beyond the stored ones, and still be told which tensors are missing
 LIMITS = {  # the first that a key matches
     r"(.*_)?(seed|ids?|index|theta|base|hash\w*)|.*(model_max|freq|timescale|sampl).*": float("inf"),
@@ -24,7 +24,7 @@ LIMITS = {  # the first that a key matches
     r"(?!.*per_)(.*_)?(layers?|depth|blocks)": MOST_LAYERS,
     r"vocab_size": MOST_TOKENS,
     r"(?!.*per_)(.*_)?(heads?|head_kv|experts?|groups?|labels|head_(dim|size)|kernel(_size)?|kv_channels|d_kv)": 2**17,
-    r"(?!.*(vocab|gram))((.*_)?(size|dim|rank|embd|inner|width|expand)|(num|n|d)_.*)": 2**24,
+    r"(?!.*(vocab|gram))((.*_)?(size|dim|rank|embd|inner|width|expand)|(num|n|d)_.*)": MOST_WIDTH,
     r".*_size": 2**32 - 1,
 }
 
@@ -41,13 +41,15 @@ def _integers(value: Any, path: str = "") -> Iterator[tuple[str, int]]:
         yield path, value
 
 
-def check_limits(checkpoint: Checkpoint, findings: Findings) -> None:
+def check_limits(checkpoint: Checkpoint, findings: Findings, widths: bool = True) -> None:
+    """A width may pass its limit where a tensor has it, so `widths` has to wait for the tensors."""
+    widest = max([MOST_WIDTH, *(max(info.shape, default=0) for info in checkpoint.tensors.values())])
     lowest = dict.fromkeys(LAYER_COUNTS, 0) | {"vocab_size": -1}  # some configs say -1 for "ask the tokenizer"
     own = {key: value for key, value in checkpoint.settings.items() if type(value) is int}
     negative = [(key, own[key]) for key, least in lowest.items() if own.get(key, 0) < least]
     for path, count in (*negative, *(each for each in _integers(checkpoint.config) if each[1] > MOST_LAYERS)):
         most = next((limit for keys, limit in LIMITS.items() if re.fullmatch(keys, path.rpartition(".")[2])), count)
-        if not 0 <= count <= most:
+        if not 0 <= count <= most and (most != MOST_WIDTH or (widths and count > widest)):
             findings.refuse(f"config.json: {path} is {count}, outside the limits of 0 to {most:,}. Mend it.")
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from portkit.checkpoint import hub
-from portkit.system.cache import cache_dir
+from portkit.system.storage import cache_dir
 from portkit.system.workspace import write_atomically
 
 

@@ -27,7 +27,7 @@ def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter 
         findings.refuse(
             f'config.json: architectures must be a list of names, such as ["LlamaForCausalLM"], not {stated!r}.'
         )
-    check_limits(checkpoint, findings)
+    check_limits(checkpoint, findings, widths=False)
     with findings.collecting():
         _check_modules(checkpoint, findings)
     findings.ran("adapter")
@@ -97,6 +97,7 @@ def check_tensors(checkpoint: Checkpoint, findings: Findings) -> None:
             "or save the adapter alone and use `portkit convert BASE --merge-lora ADAPTER`."
         )
         return
+    check_limits(checkpoint, findings)
     if not checkpoint.tensors:
         findings.not_run(unread(checkpoint), "quantization", "tokenizer")
         return

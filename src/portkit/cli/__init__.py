@@ -8,5 +8,5 @@ def main() -> None:
     with ending_at_once():
         use_utf8()
         settle_streams()
-        from portkit.cli.application import run
+        from portkit.cli.commands import run
     run()

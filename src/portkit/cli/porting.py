@@ -22,6 +22,7 @@ from portkit.cli.console import (
     reporting,
     say,
 )
+from portkit.cli.releasing import ReplaceCard
 from portkit.cli.verifying import print_report
 from portkit.errors import InputError, size
 from portkit.intake.options import Options
@@ -31,6 +32,7 @@ from portkit.ports import hosting
 from portkit.ports.lock import evidence
 from portkit.ports.locking import lock_port, reproduce_port
 from portkit.ports.new import new_port
+from portkit.releases.uploading import Destination
 
 PortName = Annotated[str, typer.Argument(metavar="PORT", help="A port's name or folder.")]
 
@@ -134,6 +136,8 @@ def host(
     gguf: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The file to upload. [default: convert it again]")
     ] = None,
+    public: Annotated[bool, typer.Option("--public/--private", help="What a new repository is.")] = True,
+    replace_card: ReplaceCard = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -143,12 +147,13 @@ def host(
     with reporting(verbose) as reporter:
         opened = open_port(port)
         if upload:
-            revision, file = hosting.upload(opened, repo, revision, file, gguf, reporter)
-        entry = hosting.host(opened, repo, revision, file, sha256)
+            entry = hosting.upload(opened, Destination(repo, revision, public, replace_card), file, gguf, reporter)
+        else:
+            entry = hosting.host(opened, repo, revision, file, sha256)
     if as_json:
         print_json(entry)
     else:
-        print_rows([*entry.model_dump().items(), ("recorded in", str(opened.folder / "port.toml"))])
+        print_rows([*entry.model_dump(exclude={"shards"}).items(), ("recorded in", str(opened.folder / "port.toml"))])
 
 
 def fetch(
@@ -171,10 +176,14 @@ def claim(
     benchmark_config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Check that it has the port's entry.")
     ] = None,
+    identities: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The leaderboard's identities. [default: those of that checkout]"),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
     verbose: Verbose = False,
 ) -> None:
     """Print the leaderboard's claim JSON."""
     with reporting(verbose) as reporter:
-        document = claims.claim(open_port(port), benchmark_config, reporter)
+        document = claims.claim(open_port(port), benchmark_config, reporter, identities)
     print_json(document)

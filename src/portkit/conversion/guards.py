@@ -15,8 +15,8 @@ from portkit.events import Reporter
 from portkit.findings import FAILED, LIMITED, PASSED, Findings, Verdict
 from portkit.gguf_file.model import Model
 from portkit.intake.options import PARTS, Options
-from portkit.system.cache import is_intact
 from portkit.system.files import most_open_files
+from portkit.system.storage import is_intact
 from portkit.system.workspace import workspace
 from portkit.upstream import quirks
 from portkit.upstream.build import PROBE, built

@@ -15,8 +15,8 @@ from portkit.checkpoint.remote import Remote
 from portkit.checkpoint.source import Source
 from portkit.conversion.manifest import Origin
 from portkit.errors import ConversionError
-from portkit.system.cache import cache_dir
 from portkit.system.machine import cores, file_sha256, pieces_of, yield_to_others
+from portkit.system.storage import cache_dir
 from portkit.system.workspace import write_atomically
 
 REMEMBERED_FROM = 2**26  # bytes
@@ -68,6 +68,13 @@ class Input:
         if gone := [name for name, identity in found.items() if not identity]:
             raise changed(gone[0])
         self.before = {name: identity for name, identity in found.items() if identity}
+
+    def here(self) -> "Input":
+        """On any machine that shares the files. Only their sizes and times are the same on all."""
+        twin = Input(self.source, self.files)
+        if other := [name for name in self.files if twin.before[name][2:5] != self.before[name][2:5]]:
+            raise changed(other[0])
+        return twin
 
     def require_unchanged(self, hashes: Mapping[str, str] = {}) -> None:
         """After a chmod or a new link the times tell nothing, and the file is hashed again."""

@@ -8,6 +8,8 @@ from portkit.stored import Commit, Record, Sha256, Stored
 
 SUFFIX, MATRIX_SUFFIX = ".manifest.json", ".imatrix"
 
+QUALITIES = ("mean_kl", "top1_agreement", "cosine", "worst_difference")
+
 
 class Origin(Record):
     repo: str | None = None
@@ -56,3 +58,4 @@ class Manifest(Stored):
     libraries: dict[str, str]
     outputs: list[OutputFile]
     checks: dict[str, Verdict] = {}
+    quality: dict[str, float] = {}  # of those that verifying measured

@@ -12,8 +12,8 @@ from portkit.checkpoint import narrow
 from portkit.checkpoint.quantization import without_quantization
 from portkit.conversion.workbench import NoVerdict, Workbench
 from portkit.findings import FAILED, LIMITED, NOT_RUN, PASSED, Verdict
-from portkit.system.cache import cache_dir
 from portkit.system.machine import library_versions
+from portkit.system.storage import cache_dir
 from portkit.system.workspace import write_atomically
 from portkit.upstream import quirks
 from portkit.verification.agreement import TOKENS, Agreement

@@ -47,11 +47,11 @@ def chosen(outtype: str | None, fit: str | int | None) -> str | None:
     return size if is_size(size) else f"{size}b"
 
 
-def check_type(outtype: str, reporter: Reporter) -> None:
+def check_type(outtype: str, reporter: Reporter, flag: str = "--outtype") -> None:
     if outtype in CONVERTER_TYPES or is_size(outtype):
         return
     if outtype not in (others := quantizer_types(ensure(pin(), reporter))):
-        raise InputError(f"{outtype} is not an output type. --outtype takes: {', '.join([*CONVERTER_TYPES, *others])}.")
+        raise InputError(f"{outtype} is not an output type. {flag} takes: {', '.join([*CONVERTER_TYPES, *others])}.")
 
 
 def check_guidance(outtypes: tuple[str, ...], options: Options) -> None:

@@ -1,5 +1,6 @@
 """From a request to published files."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ from portkit.conversion import reading as reader
 from portkit.conversion.artifact import Artifact, Conversion
 from portkit.conversion.fit import Search, require_fittable
 from portkit.conversion.hashing import hashing, watching
+from portkit.conversion.manifest import Origin
 from portkit.conversion.menu import Menu
 from portkit.conversion.merge import merged
 from portkit.conversion.outtypes import is_size, needs_matrix
@@ -36,18 +38,24 @@ def run(request: Request, reporter: Reporter = SILENT) -> list[Conversion]:
             artifact = Artifact(outtype, place, folder, template, plan=reading.options.plan)
             if has_projector:
                 artifact = replace(artifact, projector=projector.write_projector(reading, artifact))
-            if search and is_size(outtype):
-                artifact = search.best(artifact)
-            else:
-                artifact = quantize.quantize(reading, write.write(reading, artifact))
-            if artifact.shards:
-                artifact = guards.check_loads(reading, artifact)
-                reporter.step("Hashing the source")
-                origins = [each.origin() for each in hashes]
-                artifact = prove.prove(reading, artifact)
-                artifact = publish.describe(reading, artifact, origins)
-            artifacts.append(artifact)
+            artifacts.append(finished(reading, artifact, search, lambda: [each.origin() for each in hashes]))
         return [publish.publish(reading, artifact) for artifact in artifacts]
+
+
+def finished(
+    reading: Reading, artifact: Artifact, search: Search | None, origins: Callable[[], list[Origin]]
+) -> Artifact:
+    """Written, proven and described."""
+    if search and is_size(artifact.outtype):
+        artifact = search.best(artifact)
+    else:
+        artifact = quantize.quantize(reading, write.write(reading, artifact))
+    if not artifact.shards:
+        return artifact
+    artifact = guards.check_loads(reading, artifact)
+    reading.reporter.step("Hashing the source")
+    hashed = origins()
+    return publish.describe(reading, prove.prove(reading, artifact), hashed)
 
 
 def read(request: Request, stack: ExitStack, reporter: Reporter) -> Reading:

@@ -14,7 +14,7 @@ from portkit.upstream.runtime import open_runtime
 from portkit.verification.evaluation import Trial
 from portkit.verification.examine import examine
 from portkit.verification.report import Report, VerificationFailed
-from portkit.verification.standards import from_source
+from portkit.verification.standards import Standard, from_source
 
 RUNTIME_CHECKS = ("tokens", "tensors", "logits", "range", "chat")
 PROJECTOR_CHECKS = ("projector", "image", "audio")
@@ -55,12 +55,16 @@ def prove(reading: Reading, artifact: Artifact) -> Artifact:
     return replace(artifact, checks=findings.checks, report=report)
 
 
-def _verify(reading: Reading, artifact: Artifact) -> Report:
+def trial_and_standard(reading: Reading) -> tuple[Trial, Standard]:
     options = reading.options
     trial = Trial(open_runtime(options.runtime, reading.reporter), options.trust_remote_code, options.max_kl)
     rounded = reading.merging is not None and lossless_type(reading.checkpoint) != "f32"
     exact = replace(lossless(reading.checkpoint, None, options, reading.reporter, reading.tree), rounded=rounded)
-    standard = from_source(reading.source, reading.merging, trial, exact)
+    return trial, from_source(reading.source, reading.merging, trial, exact, reading.shared)
+
+
+def _verify(reading: Reading, artifact: Artifact) -> Report:
+    trial, standard = trial_and_standard(reading)
     with workspace() as links:
         trial = replace(
             trial, projector=link_finished(artifact.projector.shards, links) if artifact.projector else None

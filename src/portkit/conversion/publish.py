@@ -1,5 +1,6 @@
 """The last stages: the manifest, and the move to the destination."""
 
+import math
 import re
 import shutil
 from contextlib import suppress
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from portkit.conversion.artifact import Artifact, Conversion
 from portkit.conversion.destination import guard
-from portkit.conversion.manifest import MATRIX_SUFFIX, SUFFIX, Manifest, Origin, OutputFile
+from portkit.conversion.manifest import MATRIX_SUFFIX, QUALITIES, SUFFIX, Manifest, Origin, OutputFile
 from portkit.conversion.reading import Reading
 from portkit.conversion.usage import usage
 from portkit.errors import InputError, some
@@ -19,7 +20,7 @@ from portkit.system.machine import file_sha256, library_versions
 
 
 def describe(reading: Reading, artifact: Artifact, origins: list[Origin]) -> Artifact:
-    options = reading.options
+    options, figures = reading.options, artifact.report["logits"].figures if artifact.report else {}
     manifest = Manifest(
         source=origins[0],
         adapter=origins[1] if origins[1:] else None,
@@ -38,6 +39,7 @@ def describe(reading: Reading, artifact: Artifact, origins: list[Origin]) -> Art
         libraries=library_versions(),
         outputs=[OutputFile(file=each.name, size=each.scan.size, sha256=each.scan.sha256) for each in artifact.shards],
         checks=dict(sorted(artifact.checks.items())),
+        quality={key: float(f"{figures[key]:.7g}") for key in QUALITIES if math.isfinite(figures.get(key, math.nan))},
     )
     for path in (
         *_files(artifact),

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from portkit.conversion.artifact import Artifact, Shard
 from portkit.conversion.manifest import Quantizer
 from portkit.conversion.reading import Reading
 from portkit.conversion.write import check_values, quantizer_runtime, takes_two_steps, with_recipe
+from portkit.gguf_file.header import shard_names
 from portkit.gguf_file.scan import scan
 from portkit.system.files import link
 from portkit.system.machine import file_sha256
@@ -36,10 +38,7 @@ def quantize(reading: Reading, artifact: Artifact) -> Artifact:
         if match := re.search(r"\[ *(\d+)/ *(\d+)\]", line):
             runtime.reporter.progress(f"Quantizing to {outtype}", int(match[1]), int(match[2]), "tensors")
 
-    def names(whole: str) -> list[str]:
-        stem, count = whole.removesuffix(".gguf"), len(artifact.shards)
-        return [f"{stem}-{i + 1:05}-of-{count:05}.gguf" for i in range(count)] if count > 1 else [whole]
-
+    names = partial(shard_names, count=len(artifact.shards))
     results = [artifact.folder / (name + PART) for name in names(artifact.destination.name)]
     flags = ["--allow-requantize", *(["--keep-split"] if results[1:] else [])]
     with workspace() as links:

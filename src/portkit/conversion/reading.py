@@ -40,6 +40,7 @@ class Reading:
         default_factory=dict
     )  # whether the runtime adapts each kind of the base's matrices
     measured_matrix: bool = False  # the importance matrix is this run's own, and is published with the output
+    shared: Path | None = None  # a folder in which several proofs share what transformers computes
 
     def with_options(self, **changes: Any) -> "Reading":
         return replace(self, request=replace(self.request, options=replace(self.options, **changes)))

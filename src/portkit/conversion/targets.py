@@ -9,7 +9,7 @@ from portkit.conversion import miniature
 from portkit.conversion.guards import runtime_for
 from portkit.conversion.reading import Reading
 from portkit.conversion.workbench import NoVerdict, Workbench
-from portkit.system.cache import cache_dir
+from portkit.system.storage import cache_dir
 from portkit.system.workspace import workspace, write_atomically
 
 

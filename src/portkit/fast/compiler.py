@@ -9,7 +9,7 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-from portkit.system.cache import cache_dir, is_intact, is_writable, seal
+from portkit.system.storage import cache_dir, is_intact, is_writable, seal
 from portkit.system.workspace import workspace
 
 FLAGS = ("-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC")

@@ -153,6 +153,11 @@ def read_header(path: Path) -> Header:
     return header
 
 
+def shard_names(whole: str, count: int) -> list[str]:
+    stem = whole.removesuffix(".gguf")
+    return [f"{stem}-{i + 1:05}-of-{count:05}.gguf" for i in range(count)] if count > 1 else [whole]
+
+
 def shards(path: Path) -> list[Path]:
     """Every file of the model that `path` belongs to, in order."""
     if not (match := SHARD.fullmatch(path.name)):

@@ -49,6 +49,7 @@ class Options:
     keeps_levels: bool = True  # of a 4-bit source, in Q4_0 and Q4_1
     max_kl: float | None = None
     mmproj: bool = True  # write a tower's projector too
+    largest_file: int | None = None  # bytes. If a shard would have more, TooLarge is raised before it is written.
     stream: bool = False  # read the weights from the hub, and don't store them
     wrapper: Path | None = None
     upstream_args: tuple[str, ...] = ()

@@ -40,6 +40,7 @@ class Hosted(Record):
     file: str
     sha256: Sha256
     built_by: Literal["portkit", "others"]
+    shards: list[Sha256] = []  # of those after the first
 
 
 class PortSettings(Stored):

@@ -7,7 +7,6 @@ from portkit.checkpoint.patterns import Patterns, pattern_value
 from portkit.checkpoint.quantization import has_nvfp4, quantized_modules
 from portkit.checkpoint.read import WRAPPERS
 from portkit.errors import InputError
-from portkit.patching import moved as moved
 from portkit.patching import samples
 from portkit.patching.helpers import (
     Metadata,

@@ -6,16 +6,22 @@ from pathlib import Path
 import tomlkit
 
 from portkit.checkpoint import hub
-from portkit.checkpoint.card import card_text
 from portkit.checkpoint.listing import fresh_listing
 from portkit.conversion.destination import destination, prepare_folder
 from portkit.conversion.manifest import SUFFIX, Manifest
 from portkit.errors import ConversionError, InputError, some
 from portkit.events import Reporter
+from portkit.fitting.budget import Size
+from portkit.gguf_file.diff import metadata_hashes, tensor_hashes
+from portkit.gguf_file.header import SHARD, shard_names, shards
+from portkit.gguf_file.model import Model
 from portkit.intake.options import Options
 from portkit.intake.port import Hosted, Port
 from portkit.ports.lock import Lock, read_lock, recipe_block
 from portkit.ports.locking import convert_locked
+from portkit.releases import card, uploading
+from portkit.releases.plan import LARGEST_FILE
+from portkit.releases.uploading import Destination
 from portkit.system.machine import file_sha256
 from portkit.system.text import read_text
 from portkit.system.workspace import publish, workspace, write_atomically
@@ -43,54 +49,59 @@ def host(port: Port, repo: str, revision: str | None, file: str | None, sha256: 
         )
     ours = locked is not None and wanted == locked.sha256
     entry = Hosted(repo=repo, revision=commit, file=file, sha256=wanted, built_by="portkit" if ours else "others")
+    return _record(port, entry)
+
+
+def _record(port: Port, entry: Hosted) -> Hosted:
     document = tomlkit.parse(read_text(port.folder / "port.toml"))
     entries = tomlkit.aot()
     for each in (*port.settings.hosted, entry):
-        if each is entry or (each.repo, each.file) != (repo, file):
-            entries.append(tomlkit.item(each.model_dump()))
+        if each is entry or (each.repo, each.file) != (entry.repo, entry.file):
+            entries.append(tomlkit.item(each.model_dump(exclude_defaults=True)))
     document["hosted"] = entries
     write_atomically(port.folder / "port.toml", tomlkit.dumps(document))
     return entry
 
 
-def upload(
-    port: Port, repo: str, branch: str | None, file: str | None, gguf: Path | None, reporter: Reporter
-) -> tuple[str, str]:
-    """Upload the locked file, its manifest and a model card in one commit. Returns the commit and the file's name."""
-    from huggingface_hub import CommitOperationAdd, HfApi
-
-    lock = read_lock(port)
-    file = file or lock.output.file
+def upload(port: Port, to: Destination, file: str | None, gguf: Path | None, reporter: Reporter) -> Hosted:
+    """Upload the locked model, its manifest and a model card, and record it."""
+    lock, most = read_lock(port), Size.parse(LARGEST_FILE).in_bytes(0)
+    to = to.opened()
     with workspace() as scratch:
-        gguf = gguf or convert_locked(port, lock, None, Options(), scratch, reporter).path
-        manifest = gguf.with_name(gguf.name + SUFFIX)
-        if not gguf.is_file() or file_sha256(gguf) != lock.output.sha256:
+        split = Options(upstream_args=(f"--split-max-size={most}",) * (lock.output.size > most))
+        gguf = gguf or convert_locked(port, lock, None, split, scratch, reporter).path
+        if not _is_locked(paths := shards(gguf), lock):
             raise ConversionError(f"{gguf.name} is not the file that {port.name} locked. `portkit reproduce` says why.")
-        Manifest.read(manifest)
-        contents: dict[str, Path | bytes] = {
-            file: gguf,
-            file + SUFFIX: manifest,
-            "README.md": _card(port, lock).encode(),
-        }
-        reporter.step(f"Uploading to {repo}")
-        with hub.explained(repo, branch, writing=True):
-            HfApi().create_repo(repo, exist_ok=True)
-            operations = [CommitOperationAdd(name, content) for name, content in contents.items()]
-            done = HfApi().create_commit(repo, operations, commit_message=f"Add {file}", revision=branch)
-    return done.oid, file
+        whole = SHARD.sub(r"\1.gguf", gguf.name)
+        Manifest.read(manifest := gguf.with_name(whole + SUFFIX))
+        names = shard_names(file := file or lock.output.file, len(paths))
+        files = dict(zip(names, paths, strict=True))
+        hashes = {name: file_sha256(path) for name, path in files.items()}
+        (readme := scratch / "card").write_bytes(_card(port, lock).encode())
+        commit = uploading.upload(to, [files | {file + SUFFIX: manifest}], readme, hashes, reporter)
+    first, *others = hashes.values()
+    return _record(
+        port, Hosted(repo=to.repo, revision=commit, file=names[0], sha256=first, built_by="portkit", shards=others)
+    )
+
+
+def _is_locked(paths: list[Path], lock: Lock) -> bool:
+    """A split model has other bytes, and the same tensors and metadata."""
+    if not paths[1:] or not all(path.is_file() for path in paths):
+        return not paths[1:] and paths[0].is_file() and file_sha256(paths[0]) == lock.output.sha256
+    keys = metadata_hashes(model := Model.read(paths[0]))
+    own = {key: value for key, value in keys.items() if not key.startswith("split.")}
+    return own == lock.metadata and tensor_hashes(model) == lock.tensors
 
 
 def _card(port: Port, lock: Lock) -> str:
-    source = port.settings.source
-    fields = {"tags": ["gguf", "portkit"], "library_name": "gguf"}
-    origin = "local files"
+    source, origin, carried = port.settings.source, "local files", {}
     if source:
-        fields |= {"base_model": [source.repo]}
-        origin = (
-            f"`{source.repo}` at revision `{source.revision}`, whose licence ({source.license or 'unstated'}) applies"
-        )
-    body = f"\n# {port.name}\n\nConverted by portkit from {origin}.\n\n{recipe_block(lock)}"
-    return card_text(fields, body)
+        terms = card.plain(source.license or "unstated")
+        origin = f"{card.plain(source.repo)} at revision `{source.revision}`, whose licence ({terms}) applies"
+        carried = card.licence_fields(source.license)
+    body = f"# {card.plain(port.name)}\n\nConverted by portkit from {origin}.\n\n{recipe_block(lock)}"
+    return card.model_card(source.repo if source else None, carried, body)
 
 
 def fetch(port: Port, outfile: str | None, reporter: Reporter) -> tuple[Path, Hosted]:
@@ -101,16 +112,27 @@ def fetch(port: Port, outfile: str | None, reporter: Reporter) -> tuple[Path, Ho
     if entry.built_by == "others":
         reporter.warn(f"This is someone else's build. Check it with `portkit verify FILE --port {port.name}`.")
     target = destination(outfile, Path(entry.file).name)
-    if target.is_file() and file_sha256(target) == entry.sha256:
-        return target, entry
+    names = shard_names(SHARD.sub(r"\1.gguf", entry.file), 1 + len(entry.shards)) if entry.shards else [entry.file]
+    paths = (
+        [target.with_name(name) for name in shard_names(SHARD.sub(r"\1.gguf", target.name), len(names))]
+        if entry.shards
+        else [target]
+    )
+    wanted = zip(names, paths, [entry.sha256, *entry.shards], strict=True)
+    missing = [
+        (name, path, sha256) for name, path, sha256 in wanted if not path.is_file() or file_sha256(path) != sha256
+    ]
+    if not missing:
+        return paths[0], entry
     prepare_folder(target.parent)
     with workspace(target.parent) as folder:
-        reporter.step(f"Downloading {entry.file}")
-        hub.download(entry.repo, entry.revision, entry.file, folder / "download").rename(folder / "file")
-        if (actual := file_sha256(folder / "file")) != entry.sha256:
-            raise ConversionError(
-                f"{entry.file} in {entry.repo} has the sha256 {actual}, and port.toml pins {entry.sha256}. "
-                "It was discarded. Try again, and if it persists don't trust that file."
-            )
-        publish(folder, {"file": target.name})
-    return target, entry
+        for number, (name, _, sha256) in enumerate(missing):
+            reporter.step(f"Downloading {name}")
+            hub.download(entry.repo, entry.revision, name, folder / "download").rename(folder / str(number))
+            if (actual := file_sha256(folder / str(number))) != sha256:
+                raise ConversionError(
+                    f"{name} in {entry.repo} has the sha256 {actual}, and port.toml pins {sha256}. "
+                    "It was discarded. Try again, and if it persists don't trust that file."
+                )
+        publish(folder, {str(number): path.name for number, (_, path, _) in enumerate(missing)})
+    return paths[0], entry

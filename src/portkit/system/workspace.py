@@ -10,9 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from portkit.system.cache import locked
 from portkit.system.files import flush, is_ours
 from portkit.system.signals import uninterrupted
+from portkit.system.storage import locked
 
 PREFIX = ".portkit-tmp-"
 ALIVE = ".alive"

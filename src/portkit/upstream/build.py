@@ -9,9 +9,9 @@ from pathlib import Path
 
 from portkit.errors import ConversionError, InputError
 from portkit.events import SILENT, Reporter
-from portkit.system.cache import cache_dir, is_intact, is_writable, locked, seal, stand_in
 from portkit.system.machine import cores, file_sha256
 from portkit.system.processes import stream
+from portkit.system.storage import cache_dir, is_intact, is_writable, locked, seal, stand_in
 from portkit.system.workspace import workspace
 from portkit.upstream.sync import ensure
 from portkit.upstream.tree import pin

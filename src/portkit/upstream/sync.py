@@ -11,8 +11,8 @@ from pathlib import Path
 
 from portkit.errors import ConversionError, InputError, first_line
 from portkit.events import SILENT, Reporter
-from portkit.system.cache import cache_dir, is_writable, locked
 from portkit.system.machine import file_sha256
+from portkit.system.storage import cache_dir, is_writable, locked
 from portkit.system.workspace import workspace
 from portkit.upstream.tree import PACKAGES, SUBMODULE, Status, clone_root, git, location, status
 

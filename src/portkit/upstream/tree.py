@@ -15,7 +15,7 @@ from types import CodeType
 from typing import Any
 
 from portkit.errors import InputError, some
-from portkit.system.cache import cache_dir
+from portkit.system.storage import cache_dir
 
 PIN_FILE = Path(__file__).with_name("pin.toml")
 SUBMODULE = "vendor/llama.cpp"

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,8 @@ from portkit.reference import images, loading, modeling, sentences
 from portkit.system.machine import usable_memory
 from portkit.tokenization.vocabulary import bare_tokenizer
 from portkit.verification.chat import VARIABLES, Chat, conversations
-from portkit.verification.distance import Distance, distance, normalised
-from portkit.verification.evaluation import CHUNKS, CONTEXT, Passages, Scores
+from portkit.verification.distance import normalised
+from portkit.verification.evaluation import CHUNKS, CONTEXT, Passages
 from portkit.verification.expectations import expect_tokens
 from portkit.verification.oracle import CLIP, MAX_BYTES, Logits, Oracle, Sample, Settings, Vectors
 from portkit.verification.settings import expect_settings
@@ -127,20 +126,24 @@ def predictions(model: Any, passages: Passages) -> Iterator[Any]:
         yield found[0, passages.first - len(ids) : -1].float().numpy()
 
 
-def compare(
-    checkpoint: Checkpoint, adapter: Adapter | None, scratch: Path, trust_remote_code: bool, runs: list[Scores]
-) -> list[Distance] | Verdict:
-    """The distance of each run from the source on the same tokens, or why there is none."""
+def predict(
+    checkpoint: Checkpoint,
+    adapter: Adapter | None,
+    scratch: Path,
+    trust_remote_code: bool,
+    wanted: dict[Path, Passages],
+) -> Verdict | None:
+    """Save the source's logits for each set of passages, or say why there are none."""
     try:
-        model, distances = _load(checkpoint, adapter, scratch, trust_remote_code), []
+        model = _load(checkpoint, adapter, scratch, trust_remote_code)
         if not model.can_generate():
             raise loading.NoReference(NOT_CAUSAL.format(checkpoint.architecture))
-        for passages, alike in groupby(runs, lambda scores: scores.passages):
-            references = list(predictions(model, passages))
-            distances += [distance(scores, references) for scores in alike]
+        for path, passages in wanted.items():
+            np.save(part := path.with_name("unfinished.npy"), np.stack(list(predictions(model, passages))))
+            part.replace(path)
     except loading.Unavailable as error:
         return _unavailable(error)
-    return distances
+    return None
 
 
 def compare_layers(

@@ -1,10 +1,13 @@
 """What a GGUF is held against: its source model, or a port's oracle."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+
+from filelock import FileLock
 
 from portkit import worker
 from portkit.checkpoint import Adapter, Checkpoint
@@ -14,12 +17,12 @@ from portkit.checkpoint.read import with_adapters_tokenizer
 from portkit.events import Reporter
 from portkit.findings import NOT_RUN, Verdict
 from portkit.system.text import read_text
-from portkit.system.workspace import workspace
+from portkit.system.workspace import workspace, write_atomically
 from portkit.tokenization.vocabulary import Vocabulary
 from portkit.verification.chat import Chat
 from portkit.verification.evaluation import CONTEXT, Scores, Trial
 from portkit.verification.expectations import expect_tokens
-from portkit.verification.oracle import Oracle, Settings, Tokens, Vectors
+from portkit.verification.oracle import Oracle, Settings, Tokens, Vectors, digest
 from portkit.verification.tensors import Lossless
 from portkit.verification.thresholds import MAX_KL
 
@@ -50,6 +53,13 @@ class Original:
     outline: Outline
     lossless: Lossless
     trust_remote_code: bool
+    shared: Path | None = None  # keeps transformers' answers for this source's other files
+
+    @contextmanager
+    def answers(self) -> Iterator[Path]:
+        """A folder for them. Whoever finds one missing makes it, and the others wait."""
+        with FileLock(self.shared / "lock") if self.shared else workspace() as own:
+            yield self.shared or cast(Path, own)
 
     def run(self, job: str, *arguments: Any) -> Any:
         """One of the jobs in verification/reference.py that load the model."""
@@ -82,23 +92,32 @@ class Standard:
 
     def distances(self, runs: Sequence[Scores], trial: Trial) -> "list[Distance] | Verdict":
         """Or why there are none."""
-        from portkit.verification.distance import distance_from_oracle
+        import numpy as np
+
+        from portkit.verification.distance import distance, distance_from_oracle
 
         if self.oracle and self.oracle.logits:
             return [distance_from_oracle(scores, self.oracle.logits) for scores in runs]
         if not self.original:
             return Verdict(NOT_RUN, NO_ORACLE)
-        result: list[Distance] | Verdict = self.original.answer("compare", "the source", trial.runtime.reporter, runs)
-        return result
+        with self.original.answers() as folder:
+            paths = [folder / f"{digest([repr(scores.passages)])}.npy" for scores in runs]
+            wanted = {path: scores.passages for path, scores in zip(paths, runs, strict=True) if not path.exists()}
+            if wanted and (why := self.original.answer("predict", "the source", trial.runtime.reporter, wanted)):
+                return cast(Verdict, why)
+            return [distance(scores, list(np.load(path))) for path, scores in zip(paths, runs, strict=True)]
 
     def vectors(self, asked: Vectors, trial: Trial) -> list[list[float]] | Verdict:
         """Or why there are none."""
         if not self.original:
             return asked.outputs
-        result: list[list[float]] | Verdict = self.original.answer(
-            "vectors", "the source", trial.runtime.reporter, asked
-        )
-        return result
+        with self.original.answers() as folder:
+            if not (path := folder / f"{digest([repr(asked)])}.json").exists():
+                found = self.original.answer("vectors", "the source", trial.runtime.reporter, asked)
+                if isinstance(found, Verdict):
+                    return found
+                write_atomically(path, json.dumps(found))
+            return cast(list[list[float]], json.loads(path.read_text()))
 
 
 def from_oracle(oracle: Oracle, port: str) -> Standard:
@@ -113,7 +132,9 @@ def from_oracle(oracle: Oracle, port: str) -> Standard:
     )
 
 
-def from_source(checkpoint: Checkpoint, adapter: Adapter | None, trial: Trial, lossless: Lossless) -> Standard:
+def from_source(
+    checkpoint: Checkpoint, adapter: Adapter | None, trial: Trial, lossless: Lossless, shared: Path | None = None
+) -> Standard:
     tokenized, rows, trust = checkpoint, None, trial.trust_remote_code
     if adapter and not trial.lora:  # a merged model has the fine-tune's tokenizer, and perhaps more rows
         tokenized = with_adapters_tokenizer(checkpoint, adapter)
@@ -135,5 +156,5 @@ def from_source(checkpoint: Checkpoint, adapter: Adapter | None, trial: Trial, l
         outline.settings,
         tokenized.vocabulary,
         bool(quantized_modules(checkpoint)),
-        original=Original(checkpoint, adapter, outline, lossless, trust),
+        original=Original(checkpoint, adapter, outline, lossless, trust, shared),
     )

@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from portkit.cli import atlas, console, converting, fitting, porting, upstream, verifying
+from portkit.cli import atlas, console, converting, fitting, porting, releasing, upstream, verifying
 from portkit.errors import PortkitError, first_line
 from portkit.system.signals import exit_when_asked
 
@@ -23,6 +23,7 @@ def application() -> typer.Typer:
     app.callback()(console.portkit)
     for command in (converting.convert, converting.convert_lora, converting.inspect, fitting.imatrix):
         app.command()(command)
+    app.command()(releasing.release)
     app.command()(verifying.verify)
     app.command()(verifying.diff)
     app.command("list")(porting.list_ports)

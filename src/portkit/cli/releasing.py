@@ -1,0 +1,155 @@
+"""release."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from portkit.cli import console
+from portkit.cli.console import (
+    Calibration,
+    Json,
+    PortSource,
+    PreTokenizer,
+    Skip,
+    Subfolder,
+    Trust,
+    Verbose,
+    print_json,
+    print_rows,
+    reporting,
+    say,
+)
+from portkit.cli.converting import ModelName
+from portkit.errors import size
+from portkit.releases import api
+from portkit.releases.plan import DEFAULT_TYPES, LARGEST_FILE, Plan, label
+from portkit.releases.record import CARD
+
+ReplaceCard = Annotated[
+    bool, typer.Option("--replace-card", help="Replace a README.md that isn't as portkit wrote it.")
+]
+
+
+def release(
+    targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help=console.TARGET)],
+    outdir: Annotated[
+        Path, typer.Option("--outdir", "-o", metavar="DIR", help="With several targets, each gets a folder in it.")
+    ],
+    types: Annotated[str, typer.Option(metavar="A,B", help="Output types, and sizes as for --fit.")] = ",".join(
+        DEFAULT_TYPES
+    ),
+    calibration: Calibration = None,
+    imatrix: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="An importance matrix, in place of a text.")
+    ] = None,
+    upload: Annotated[
+        str | None, typer.Option(metavar="REPO", help="Send it to the hub. {name} is a target's name.")
+    ] = None,
+    revision: Annotated[
+        str | None, typer.Option(metavar="REV", help="With --upload, the branch there. Without, the source's revision.")
+    ] = None,
+    source_revision: Annotated[
+        str | None, typer.Option(metavar="REV", help="The source's branch, tag or commit.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="If the repository is new, make it public.")] = False,
+    replace_card: ReplaceCard = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster, or on a new `local` one.")
+    ] = None,
+    source: PortSource = None,
+    subfolder: Subfolder = None,
+    model_name: ModelName = None,
+    base_model: Annotated[
+        str | None, typer.Option(metavar="HUB_ID", help="For the card, if the source is a folder.")
+    ] = None,
+    split_max_size: Annotated[str, typer.Option(metavar="SIZE", help="The largest file.")] = LARGEST_FILE,
+    no_mmproj: Annotated[bool, typer.Option("--no-mmproj", help="Leave a vision or audio tower out.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Publish only files on which every check ran.")] = False,
+    skip_check: Skip = None,
+    pre_tokenizer: PreTokenizer = None,
+    trust_remote_code: Trust = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Make and prove many types of a model, with a card, a chart and a Modelfile, and upload them."""
+    with reporting(verbose) as reporter:
+        results = api.release(
+            *targets,
+            outdir=outdir,
+            types=types,
+            calibration=calibration,
+            imatrix=imatrix,
+            source=source,
+            revision=source_revision or (None if upload else revision),
+            subfolder=subfolder,
+            model_name=model_name,
+            base_model=base_model,
+            split_max_size=split_max_size,
+            mmproj=not no_mmproj,
+            strict=strict,
+            skip_checks=skip_check or (),
+            pre_tokenizer=pre_tokenizer,
+            trust_remote_code=trust_remote_code,
+            upload=upload,
+            branch=revision if upload else None,
+            public=public,
+            replace_card=replace_card,
+            ray=ray,
+            dry_run=dry_run,
+            on_plan=partial(_print_plan, as_json, dry_run),
+            reporter=reporter,
+        )
+    if as_json and not dry_run:
+        print_json({"releases": results}, passed=not any(each.failed for each in results))
+    for result in results:
+        if not as_json:
+            _print_result(result)
+        for outtype, reason in result.failed.items():
+            console.error(f"{label(outtype)} in {result.folder} failed. {reason}")
+    if any(each.failed for each in results):
+        raise typer.Exit(1)
+
+
+def _print_plan(as_json: bool, dry_run: bool, plans: Sequence[Plan]) -> None:
+    if as_json and dry_run:
+        print_json({"plans": [{"folder": plan.folder, "steps": plan.steps, "disk": plan.disk} for plan in plans]})
+        return
+    file = sys.stderr if as_json else sys.stdout
+    for plan in plans:
+        say(f"From {plan.target.source.label}, into {plan.folder}:", file=file)
+        print_rows(
+            ((f"  {each.file}", f"about {size(each.size)}", "kept, if current" * each.exists) for each in plan.steps),
+            file,
+        )
+    say(f"It needs about {size(sum(plan.disk for plan in plans))} of free disk there.\n", file=file)
+
+
+def _print_result(result: api.Released) -> None:
+    if not result.record or not (files := result.record.files):
+        return
+    rows = [("file", "size", files[0].measure.lower().replace("kl", "KL"), "top-1", "")]
+    for each in (*files, *filter(None, [result.record.projector])):
+        name = each.outputs[0].file + f" and {len(each.outputs) - 1} more" * bool(each.outputs[1:])
+        loss, top = "" if each.loss is None else f"{each.loss:.3g}", each.top1_agreement
+        rows.append(
+            (
+                name,
+                size(each.size),
+                loss,
+                "" if top is None else f"{top:.1%}",
+                "made" if each.type in result.made else "kept",
+            )
+        )
+    print_rows(rows)
+    say()
+    print_rows(
+        [
+            ("card", str(result.folder / CARD)),
+            *[("uploaded", f"{result.repo} at {result.commit}")] * bool(result.commit),
+        ]
+    )

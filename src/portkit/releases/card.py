@@ -1,0 +1,178 @@
+"""A release's README.md and Modelfile."""
+
+import hashlib
+import re
+from collections import defaultdict
+from typing import Any
+from urllib.parse import quote
+
+from portkit.checkpoint import kind
+from portkit.errors import size
+from portkit.findings import PASSED
+from portkit.releases.plan import label
+from portkit.releases.record import CHART, Entry, Release
+
+SIGNATURE = "Written by portkit, which leaves this file alone once it is edited: "
+PROVEN = {
+    "tensors": "every row of every tensor is the source's, within its type's own error",
+    "lossless": "with its weights unquantized, it computes what transformers computes",
+    "logits": "its outputs were compared with transformers'",
+    "tokens": "text is split into the source's tokens",
+    "chat": "the chat template renders as in transformers",
+    "range": "they agree at far positions too",
+    "projector": "the projector's tensors are the source's",
+    "image": "an image gives the source's embeddings",
+}
+HUB_LICENCES = re.compile(
+    r"mit|isc|zlib|unlicense|other|unknown|gemma|llama[\d.]+|[\w-]*rail[\w.+-]*|(apache|mpl|epl|afl|cc0|[al]?gpl)-[\d.]+"
+    r"|bsd(-\d-clause)?|cc-by(-n[cd]|-sa)*-[\d.]+"
+)
+OLLAMA_NAMES = {"repetition_penalty": "repeat_penalty"}
+
+
+def signed(text: str, comment: str = "<!-- {} -->") -> str:
+    return f"{text}\n{comment.format(SIGNATURE + hashlib.sha256(text.encode()).hexdigest()[:16])}\n"
+
+
+def is_ours(data: bytes) -> bool:
+    text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n").rstrip("\n")
+    body, _, last = text.rpartition("\n")
+    return SIGNATURE + hashlib.sha256(body.encode()).hexdigest()[:16] in last
+
+
+def plain(text: str) -> str:
+    """As Markdown that shows just this, on one line."""
+    text = " ".join("".join(each if each.isprintable() else " " for each in text).split())
+    return re.sub(r"[&<>\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", lambda match: f"&#{ord(match[0])};", text)
+
+
+def _block(command: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
+    return f"{fence}sh\n{command}\n{fence}"
+
+
+def _table(*rows: list[str]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
+
+
+def _link(name: str) -> str:
+    return f"[{plain(name)}]({quote(name)})"
+
+
+def licence_fields(name: str) -> dict[str, str]:
+    """The hub's `license` takes only its own ids."""
+    if not name:
+        return {}
+    return (
+        {"license": name.lower()}
+        if HUB_LICENCES.fullmatch(name.lower())
+        else {"license": "other", "license_name": name}
+    )
+
+
+def model_card(base_model: str | None, carried: dict[str, Any], body: str) -> str:
+    """With the front matter by which the hub lists a repository among its base's quantizations."""
+    from huggingface_hub import ModelCard, ModelCardData
+
+    relation: dict[str, Any] = {"base_model": base_model, "base_model_relation": "quantized"} if base_model else {}
+    card = ModelCard(f"---\n{{}}\n---\n\n{body}")
+    card.data = ModelCardData(library_name="gguf", tags=["gguf", "quantized", "portkit"], **carried | relation)
+    return signed(str(card))
+
+
+def readme(release: Release) -> str:
+    source, base = release.source, release.base_model
+    origin = f"[{plain(base)}](https://huggingface.co/{quote(base)})" if base else plain(release.name)
+    at = f" at `{source.revision}`" if source.revision else ""
+    licence = release.card.get("license_name") or release.card.get("license")
+    terms = f"The source's licence applies: {plain(licence if isinstance(licence, str) else ', '.join(licence or ()))}."
+    parts = [
+        f"# {plain(release.name)} GGUF",
+        f"Quantizations of {origin}{at}, for llama.cpp, each held against its source before it was published. "
+        + (terms if licence else "The source's card names no licence."),
+        "## Files",
+        *_files(release),
+        "## Which to take",
+        *_advice(release),
+        "## Running it",
+        _block(release.run),
+        *map(plain, release.notes),
+        *(["In Ollama, from the folder with the `Modelfile`:", _ollama(release)] if modelfile(release) else []),
+        "## What was proven",
+        *_proofs(release),
+        "## The same bytes",
+        f"With portkit at llama.cpp `{release.upstream_commit[:9]}`"
+        + (", and the importance matrix from here:" if "--imatrix" in release.command else ":"),
+        _block(release.command),
+        "Each manifest has the sha256 of its file and of the source's. A matrix that is measured again, and the plan "
+        "of a file that is fitted to a size, may differ between processors.",
+    ]
+    return model_card(base, release.card, "\n\n".join(parts) + "\n")
+
+
+def _ollama(release: Release) -> str:
+    name = re.sub(r"[^a-z0-9.]+", "-", release.name.lower()).strip("-.") or "model"
+    return _block(f"ollama create {name} -f Modelfile\nollama run {name}")
+
+
+def _files(release: Release) -> list[str]:
+    measured = next((each for each in release.files if each.loss is not None), None)
+    has_top = any(each.top1_agreement is not None for each in release.files)
+
+    def row(each: Entry) -> list[str]:
+        figures = ["" if each.loss is None else f"{each.loss:.3g}"] * bool(measured)
+        figures += ["" if each.top1_agreement is None else f"{each.top1_agreement:.1%}"] * has_top
+        return [", ".join(_link(output.file) for output in each.outputs), label(each.type), size(each.size), *figures]
+
+    heads = ["File", "Type", "Size", *([measured.measure] if measured else []), *["Top-1 agreement"] * has_top]
+    parts = [_table(heads, *map(row, [*release.files, *filter(None, [release.projector])]))]
+    if measured:
+        parts += [f"![Quality against size]({CHART})"]
+        parts += [
+            f"{measured.measure} is the distance from the source in transformers, in float32, and lower is better. "
+            "It is measured on a few hundred tokens, so it ranks these files and is no benchmark."
+        ]
+    return parts + ([f"The importance matrix is {_link(release.imatrix.file)}."] if release.imatrix else [])
+
+
+def _advice(release: Release) -> list[str]:
+    """A file that is no better than a smaller one is never the one to take."""
+    worth: list[Entry] = []
+    for each in reversed(release.files):
+        if not worth or each.loss is None or worth[-1].loss is None or each.loss < worth[-1].loss:
+            worth.append(each)
+    return [
+        _table(["Free memory", "Take"], *([size(each.memory), label(each.type)] for each in reversed(worth))),
+        f"Take the first that fits. These are estimates for a context of {release.context:,} tokens.",
+    ]
+
+
+def _proofs(release: Release) -> list[str]:
+    entries, others = [*release.files, *filter(None, [release.projector])], defaultdict(list)
+    for entry in entries:
+        for name, verdict in entry.checks.items():
+            if verdict.result != PASSED:
+                others[name, verdict.result, verdict.reason].append(label(entry.type))
+    passed = {name for entry in entries for name in entry.checks} - {name for name, _, _ in others}
+    proven = [f"- `{name}`: {text}." for name, text in PROVEN.items() if name in passed]
+    unproven = [
+        f"- `{name}`, {result} ({', '.join(types)}): {plain(why)}" for (name, result, why), types in others.items()
+    ]
+    unproven.append("- They were run on a CPU, in llama.cpp alone, and on no task's benchmark.")
+    return [
+        *(["In each file:", "\n".join(proven)] if proven else []),
+        "Not proven, or only in part:",
+        "\n".join(unproven),
+    ]
+
+
+def modelfile(release: Release) -> str | None:
+    """Ollama's format has no escapes, so a stop that would need one is left to the GGUF's own."""
+    whole = [each for each in release.files if len(each.outputs) == 1]  # Ollama imports no shards
+    if not whole or not release.kind.startswith((kind.GENERATION, kind.EMBEDDING)):
+        return None
+    chosen = next((each for each in whole if each.type == release.recommended), whole[0])
+    lines = [f"FROM ./{each.outputs[0].file}" for each in (chosen, *filter(None, [release.projector]))]
+    lines += [f'PARAMETER stop "{stop}"' for stop in release.stops if stop.isprintable() and '"' not in stop]
+    lines += [f"PARAMETER {OLLAMA_NAMES.get(key, key)} {value}" for key, value in release.sampling.items()]
+    return signed("\n".join(lines) + "\n", "# {}")

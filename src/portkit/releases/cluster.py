@@ -1,0 +1,122 @@
+"""Runs a release's jobs on Ray, which places them, sets their memory aside, and runs them again after a death."""
+
+import importlib
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from portkit.errors import ConversionError, InputError, Killed, first_line, some
+from portkit.releases import jobs
+from portkit.releases.executors import Executor, Progress
+from portkit.releases.jobs import Job, Outcome
+from portkit.system.machine import library_versions
+from portkit.system.workspace import workspace
+
+LOCAL = "local"
+RETRIES, MOST_CORES, SECONDS_TO_ANSWER = 3, 8, 120
+# The second is the only switch that keeps Ray on loopback, on Linux too.
+PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def _ray() -> Any:
+    try:
+        return importlib.import_module("ray")
+    except ImportError as error:
+        raise InputError("--ray needs Ray. Run `pip install ray`, or install portkit with its extra `ray`.") from error
+
+
+@contextmanager
+def privately() -> Iterator[Any]:
+    """Ray, such that a cluster that it starts in the block talks to nobody else.
+
+    With its dashboard and its reports off, the dashboard's process still asks the clouds' metadata addresses where it
+    runs. So that process isn't started.
+    """
+    with mock.patch.dict(os.environ, PRIVATE):
+        ray = _ray()
+        node, constants = (importlib.import_module(f"ray._private.{name}") for name in ("node", "ray_constants"))
+        with (
+            mock.patch.object(node.Node, "start_api_server"),
+            mock.patch.object(constants, "ENABLE_RAY_CLUSTER", False),
+        ):
+            yield ray
+
+
+@contextmanager
+def joined(address: str) -> Iterator[Executor]:
+    quietly: dict[str, Any] = {"address": address, "log_to_driver": False, "logging_level": logging.ERROR}
+    with privately() if address == LOCAL else nullcontext(_ray()) as ray:
+        if ray.is_initialized():  # by the caller, whose connection it stays
+            yield Cluster(ray)
+            return
+        try:
+            ray.init(
+                **quietly | ({"include_dashboard": False, "object_store_memory": 2**28} if address == LOCAL else {})
+            )
+        except Exception as error:
+            raise ConversionError(
+                f"Ray can't be reached at {address}: {first_line(error)} Try `ray status`, or --ray local."
+            ) from error
+        try:
+            yield Cluster(ray)
+        finally:
+            ray.shutdown()
+
+
+def _lacking(versions: dict[str, str], folder: Path, sizes: dict[Path, int]) -> list[str]:
+    """On a node."""
+    found = library_versions()
+    faults = [
+        f"has {name} {found.get(name)}, not {versions[name]}" for name in versions if found.get(name) != versions[name]
+    ]
+    faults += [f"can't write to {folder.parent}"] * (not os.access(folder, os.W_OK))
+    return faults + [
+        f"doesn't see {path}" for path, size in sizes.items() if not path.is_file() or path.stat().st_size != size
+    ]
+
+
+class Cluster(Executor):
+    def __init__(self, ray: Any) -> None:
+        self.ray = ray
+        self.nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        if not self.nodes:
+            raise ConversionError("The Ray cluster has no node with a CPU to spare. Start one, and run it again.")
+
+    def require_shared(self, writable: Path, readable: Sequence[Path]) -> None:
+        pinned = importlib.import_module("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy
+        versions = {
+            name: version for name, version in library_versions().items() if name in ("portkit", "transformers")
+        }
+        sizes, ask = {path: path.stat().st_size for path in readable}, self.ray.remote(num_cpus=0)(_lacking)
+        with workspace(writable) as folder:  # a new name, which a node's own folder of that path wouldn't have
+            places = (ask.options(scheduling_strategy=pinned(node["NodeID"], soft=False)) for node in self.nodes)
+            for node, answer in zip(self.nodes, [each.remote(versions, folder, sizes) for each in places], strict=True):
+                try:
+                    faults = self.ray.get(answer, timeout=SECONDS_TO_ANSWER)
+                except self.ray.exceptions.RayError as error:
+                    faults = [f"can't run portkit ({first_line(getattr(error, 'cause', error))})"]
+                if faults:
+                    raise InputError(
+                        f"The node {node['NodeManagerAddress']} {some(faults, 2, ', and ')}. Every node needs the same "
+                        "portkit, and must share --outdir and the source (for a hub id, HF_HOME) under the same paths."
+                    )
+
+    def map(self, work: Sequence[Job], progress: Progress) -> Iterator[tuple[Job, Outcome]]:
+        # No job asks for more than the largest node has, or it would wait for ever.
+        largest = max((node["Resources"] for node in self.nodes), key=lambda each: each.get("memory", 0))
+        cores = min(MOST_CORES, *(node["Resources"]["CPU"] for node in self.nodes))
+        run = self.ray.remote(num_cpus=cores, max_retries=RETRIES, retry_exceptions=[Killed])(jobs.run)
+        waiting = {run.options(memory=int(min(job.memory, largest.get("memory", 0)))).remote(job): job for job in work}
+        while waiting:
+            progress.step(f"Waiting for Ray. Jobs left in this round: {len(waiting)}")
+            (ended,), _ = self.ray.wait(list(waiting))
+            job = waiting.pop(ended)
+            try:
+                outcome = self.ray.get(ended)
+            except self.ray.exceptions.RayError as error:
+                outcome = Outcome.of(job, getattr(error, "cause", error))
+            yield job, outcome

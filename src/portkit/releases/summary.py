@@ -1,0 +1,153 @@
+"""Gathers the record of a release from its finished files and its source."""
+
+import json
+import math
+import re
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from portkit.checkpoint import Checkpoint, kind
+from portkit.checkpoint.card import front_matter
+from portkit.checkpoint.small_files import GENERATION
+from portkit.conversion.manifest import Manifest
+from portkit.conversion.usage import usage
+from portkit.errors import InputError
+from portkit.fitting.budget import Size
+from portkit.gguf_file.header import Header
+from portkit.gguf_file.model import Model
+from portkit.releases.card import licence_fields
+from portkit.releases.plan import LARGEST_FILE, MATRIX, PROJECTOR, label
+from portkit.releases.record import RECORD, Entry, Release
+from portkit.releases.stock import Stock
+
+CARRIED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+LICENCE = re.compile(r"(?i)(licen[cs]e|notice|use_policy)([\w-]*\.(txt|md))?")
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+CONTEXT, WORKING_MEMORY = 4096, 3 * 10**8
+USUAL_BITS = 4.9  # Q4_K_M's
+
+
+def carried(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What a quantization's card takes over from its source's."""
+    fields = front_matter(checkpoint.texts.get("README.md", ""))[0]
+    found = {key: fields[key] for key in CARRIED if key in fields}
+    return found | ({"license": found["license"].split(",")} if "," in found.get("license", "") else {})
+
+
+def summarise(stock: Stock, base_model: str | None) -> Release:
+    plan, source = stock.plan, stock.reading.source
+    found = {each: stock.manifest(each) for each in (*plan.types, *_earlier_types(stock)) if each not in stock.failed}
+    if stale := [label(each) for each, manifest in found.items() if not manifest]:
+        stock.reading.findings.warn(f"{', '.join(stale)} of an earlier run no longer fit, and are left off the card.")
+    manifests = {each: manifest for each, manifest in found.items() if manifest}
+    tower = stock.manifest(PROJECTOR) if plan.options.mmproj else None
+    matrix = stock.matrix() if any(each.imatrix_sha256 for each in manifests.values()) else None
+    projector = _entry(stock, PROJECTOR, tower, 0) if tower else None
+    own = plan.target.port.settings.source if plan.target.port else None
+    record = Release(
+        name=plan.name,
+        source=stock.origin,
+        base_model=base_model or source.source.repo or (own.repo if own else None),
+        card=fields if "license" in (fields := carried(source)) or not own else fields | licence_fields(own.license),
+        kind="",
+        upstream_commit=stock.reading.commit,
+        files=[],
+        projector=projector,
+        imatrix=matrix.output if matrix else None,
+        licence_files=[name for name in source.source.names if LICENCE.fullmatch(name)],
+        failed={each: _without_paths(text, stock) for each, text in stock.failed.items()},
+        command=_command(stock, list(manifests), bool(matrix)),
+    )
+    if not manifests:
+        return record
+    model = Model.read(plan.folder / next(iter(manifests.values())).outputs[0].file)
+    context = min(CONTEXT, model.header.setting("context_length") or CONTEXT)
+    beside = WORKING_MEMORY + context * _cache_per_token(model.header) + (projector.size if projector else 0)
+    files = sorted((_entry(stock, *each, beside) for each in manifests.items()), key=lambda each: -each.size)
+    usual = min(files, key=lambda each: (each.type != "q4_k_m", abs(8 * each.size - USUAL_BITS * plan.parameters)))
+    how = usage(
+        source, model.tensors, Path(usual.outputs[0].file), Path(projector.outputs[0].file) if projector else None
+    )
+    generates = kind.kind_of(source, model.tensors) == kind.GENERATION
+    return record.model_copy(
+        update=dict(
+            kind=how.kind,
+            files=files,
+            recommended=usual.type,
+            context=context,
+            run=how.command,
+            notes=[f"{title.capitalize()}: {text}" for title, text in how.notes[1:-1]],
+            stops=_stops(source, model.header) if generates else [],
+            sampling=_sampling(source) if generates else {},
+        )
+    )
+
+
+def _earlier_types(stock: Stock) -> list[str]:
+    """A release grows by a run with more types."""
+    with suppress(InputError):
+        return [each.type for each in Release.read(stock.plan.folder / RECORD).files]
+    return []
+
+
+def _entry(stock: Stock, outtype: str, manifest: Manifest, beside: int) -> Entry:
+    size, name = sum(each.size for each in manifest.outputs), stock.plan.manifest(outtype).name
+    facts = {"outputs": manifest.outputs, "size": size, "memory": size + beside, "checks": manifest.checks}
+    return Entry.model_validate({"type": outtype, "manifest": name, **facts, **manifest.quality})
+
+
+def _cache_per_token(header: Header) -> int:
+    """In bytes, as if every layer attended to every token."""
+
+    def setting(key: str) -> int:
+        return int(max(value) if isinstance(value := header.setting(key), list) else value or 0)
+
+    heads = setting("attention.head_count")
+    width = setting("embedding_length") // heads if heads else 0
+    both = (setting("attention.key_length") or width) + (setting("attention.value_length") or width)
+    return 2 * header.layers * (setting("attention.head_count_kv") or heads) * both
+
+
+def _stops(source: Checkpoint, header: Header) -> list[str]:
+    """Only those that are spelt as they are printed."""
+    pieces, kinds = (header.metadata.get(f"tokenizer.ggml.{key}", []) for key in ("tokens", "token_type"))
+    ids = [*(source.vocabulary.stops if source.vocabulary else ()), header.metadata.get("tokenizer.ggml.eos_token_id")]
+    return [pieces[i] for i in dict.fromkeys(ids) if i is not None and i < len(kinds) and kinds[i] in (2, 3, 4)]
+
+
+def _sampling(source: Checkpoint) -> dict[str, int | float]:
+    stated = json.loads(source.texts.get(GENERATION, "{}"))
+    found = {
+        key: stated[key] for key in SAMPLING if type(stated.get(key)) in (int, float) and math.isfinite(stated[key])
+    }
+    return found | ({"temperature": 0} if stated.get("do_sample") is False else {})
+
+
+def _without_paths(text: str, stock: Stock) -> str:
+    for path in filter(None, (stock.plan.folder, stock.plan.target.source.folder)):
+        text = text.replace(str(path), path.name)
+    return text
+
+
+def _command(stock: Stock, types: list[str], has_matrix: bool) -> str:
+    plan, options = stock.plan, stock.plan.options
+    source, port = plan.target.source, plan.target.port
+    origin = source.repo or f"./{plan.target.file_stem}"
+    words = ["portkit", "release", *([port.name, "--source", origin] if port else [origin])]
+    given = has_matrix and (options.calibration or options.imatrix)
+    largest = None if options.largest_file == Size.parse(LARGEST_FILE).in_bytes(0) else options.largest_file
+    flags = [
+        ("--source-revision", source.revision),
+        ("--subfolder", source.subfolder),
+        ("--types", ",".join(types)),
+        ("--imatrix", given and plan.path(MATRIX).name),
+        ("--model-name", options.model_name),
+        ("--pre-tokenizer", options.pre_tokenizer),
+        ("--split-max-size", largest),
+        *(("--skip-check", each) for each in options.skip_checks),
+    ]
+    words += [word for flag, value in flags if value for word in (flag, str(value))]
+    words += ["--trust-remote-code"] * options.trust_remote_code + ["--no-mmproj"] * (not options.mmproj)
+    return shlex.join([*words, "--outdir", f"{plan.name}-GGUF"])
