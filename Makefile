@@ -80,3 +80,4 @@ bench: install
 	$(BIN)/python -m benchmarks.merge
 	$(BIN)/python -m benchmarks.verify
 	$(BIN)/python -m benchmarks.stream
+	$(BIN)/python -m benchmarks.release

@@ -78,7 +78,6 @@ class Checkpoint:
     config: dict[str, Any]
     tensors: dict[str, TensorInfo] = field(default_factory=dict)  # by name, without training wrappers' prefixes
     weights: dict[str, Path] = field(default_factory=dict)  # the files that hold them
-    streamed: dict[str, Remote] = field(default_factory=dict)  # and those that stay on the hub
     files: dict[str, Path] = field(default_factory=dict)  # every other file that upstream may read
     texts: dict[str, str] = field(default_factory=dict)  # clean copies of the text files among those
     ignored: tuple[str, ...] = ()  # weight files that don't count
@@ -87,6 +86,7 @@ class Checkpoint:
     adapter: Adapter | None = None  # set when an adapter for this base is being converted
     vocabulary: Vocabulary | None = None
     derived: bool = False  # `tensors` are a view of the files' own: decoded, merged, rearranged or streamed
+    streamed: dict[str, Remote] = field(default_factory=dict)  # the weight files that stay on the hub
 
     def with_config(self, config: dict[str, Any]) -> "Checkpoint":
         return replace(self, config=config, texts=self.texts | {"config.json": json.dumps(config)})

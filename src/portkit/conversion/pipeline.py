@@ -10,7 +10,7 @@ from portkit.conversion import calibration, destination, guards, projector, prov
 from portkit.conversion import reading as reader
 from portkit.conversion.artifact import Artifact, Conversion
 from portkit.conversion.fit import Search, require_fittable
-from portkit.conversion.hashing import hashing, watching
+from portkit.conversion.hashing import Hashes, hashing, watching
 from portkit.conversion.manifest import Origin
 from portkit.conversion.menu import Menu
 from portkit.conversion.merge import merged
@@ -38,8 +38,13 @@ def run(request: Request, reporter: Reporter = SILENT) -> list[Conversion]:
             artifact = Artifact(outtype, place, folder, template, plan=reading.options.plan)
             if has_projector:
                 artifact = replace(artifact, projector=projector.write_projector(reading, artifact))
-            artifacts.append(finished(reading, artifact, search, lambda: [each.origin() for each in hashes]))
+            artifacts.append(finished(reading, artifact, search, partial(_origins, hashes, reporter)))
         return [publish.publish(reading, artifact) for artifact in artifacts]
+
+
+def _origins(hashes: list[Hashes], reporter: Reporter) -> list[Origin]:
+    reporter.step("Hashing the source")
+    return [each.origin() for each in hashes]
 
 
 def finished(
@@ -53,7 +58,6 @@ def finished(
     if not artifact.shards:
         return artifact
     artifact = guards.check_loads(reading, artifact)
-    reading.reporter.step("Hashing the source")
     hashed = origins()
     return publish.describe(reading, prove.prove(reading, artifact), hashed)
 

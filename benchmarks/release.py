@@ -1,0 +1,47 @@
+"""Times `portkit release` beside the same types from upstream's tools, and checks that their tensors are the same."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks.measure import PORTKIT, measure, published
+from benchmarks.speed import checksums, converters
+from portkit.upstream.build import build
+from portkit.upstream.tree import pin
+from portkit.verification import standards
+
+TYPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "iq4_xs")
+CORPUS = Path(standards.__file__).with_name("corpus.txt")
+
+
+def upstreams(source: Path, folder: Path) -> tuple[float, float]:
+    """The seconds to make the files, and then to measure each one's KL on as many tokens as portkit does."""
+    tools, lossless = build(pin()), folder / "lossless.gguf"
+    steps = [[*converters(folder)[1], source, "--outtype", "auto", "--outfile", lossless]]
+    steps += [[tools / "llama-quantize", lossless, folder / f"{each}.gguf", each] for each in TYPES]
+    score = [tools / "llama-perplexity", "-c", 128, "--chunks", 4, "--kl-divergence-base", folder / "base", "-m"]
+    scores = [[*score, lossless, "-f", CORPUS], *([*score, folder / f"{t}.gguf", "--kl-divergence"] for t in TYPES)]
+    return sum(measure(each).seconds for each in steps), sum(measure(each).seconds for each in scores)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-410m"]
+    )
+    print("| Model | Upstream | And its KL | `release` | Against both | A second run | Peak |")
+    for repo in parser.parse_args().models:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder, source = Path(scratch), published(repo)
+            command = [*PORTKIT, "release", source, "--types", ",".join(TYPES), "--outdir", folder / "ours"]
+            ours, again, (made, scored) = measure(command), measure(command), upstreams(source, folder)
+            for each in TYPES[1:]:  # portkit's Q8_0 is the converter's, and not the quantizer's
+                (own,) = folder.glob(f"ours/*-{each.upper()}.gguf")
+                assert checksums(own) == checksums(folder / f"{each}.gguf")
+        cells = [repo.partition("/")[2], f"{made:.0f} s", f"{scored:.0f} s", f"{ours.seconds:.0f} s"]
+        cells += [f"{ours.seconds / (made + scored):.2f}", f"{again.seconds:.0f} s", f"{ours.peak_bytes / 1e9:.1f} GB"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
