@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Packages are installed uncompiled, so with this set every run would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo quick test sweep lowest lint bench atlas
+.PHONY: install demo quick test sweep platforms lowest lint bench atlas
 
 install: .venv/installed
 	@$(BIN)/portkit upstream sync >/dev/null
@@ -59,6 +59,10 @@ test: install .venv/transformers4 .venv/sentence-transformers .venv/formats
 
 sweep:
 	$(MAKE) test ARGS="-m sweep $(ARGS)"
+
+platforms: install
+	$(BIN)/portkit upstream build
+	$(BIN)/pytest -m platforms $(ARGS)
 
 lowest: $(LOWEST)/installed
 	@$(LOWEST)/bin/portkit upstream sync >/dev/null

@@ -45,7 +45,7 @@ def checksums(gguf: Path) -> dict[str, tuple[object, ...]]:
 
 def converters(folder: Path) -> tuple[list[object], list[object]]:
     raw = Path(__file__).with_name("raw_upstream.py")
-    return [*PORTKIT, "convert"], [sys.executable, raw, ensure(pin()), folder / "bytecode"]
+    return [*PORTKIT, "convert"], [sys.executable, "-P", raw, ensure(pin()), folder / "bytecode"]
 
 
 def one_round(source: Path, outtype: str, folder: Path) -> tuple[dict[str, Cost], int]:

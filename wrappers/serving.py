@@ -1,10 +1,10 @@
-"""Hands upstream the tensors of a derived checkpoint, which no file holds as they are.
+"""Hands upstream the tensors that its folder doesn't hold: a derived checkpoint's, and all where there are no links.
 
 Its staged weight file is empty, so a converter that reads that file in some other way fails, and can't go wrong.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 
 from portkit.checkpoint import Checkpoint, tensors
 from portkit.checkpoint.model import TensorInfo
-from portkit.checkpoint.stage import STAND_IN
+from portkit.checkpoint.stage import STAND_IN, unlinked
 from portkit.patching import Original, Upstream
 
 
@@ -33,9 +33,25 @@ class Computed:
 
 
 @contextmanager
+def _sent_on(real: dict[Path, Path], upstream: Upstream) -> Iterator[None]:
+    def load(original: Original, path: Any, *args: Any, **kwargs: Any) -> Any:
+        found = real.get(Path(path)) if isinstance(path, (str, Path)) else None
+        return original(type(path)(found) if found else path, *args, **kwargs)
+
+    with ExitStack() as stack:
+        if real:
+            opening = "gguf.utility.SafetensorsLocal.__init__"
+            stack.enter_context(upstream.hook(opening, lambda original, _, path: load(original, path)))
+            for target in ("torch.load", "safetensors.torch.load_file"):
+                stack.enter_context(upstream.hook(target, load))
+        yield
+
+
+@contextmanager
 def served(checkpoint: Checkpoint, folder: Path, upstream: Upstream) -> Iterator[None]:
     if not checkpoint.derived:
-        yield
+        with _sent_on(unlinked(checkpoint, folder), upstream):
+            yield
         return
     utility = upstream["gguf.utility"]
 

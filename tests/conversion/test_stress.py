@@ -109,6 +109,12 @@ def test_a_tokenizer_that_would_take_for_ever(rule, llama, convert):
         convert(llama)
 
 
+def test_bookkeeping_may_be_huge(llama, convert):
+    before = convert(llama).sha256
+    edit_json(llama / "config.json", num_parameters=7 * 10**9, model_size=7 * 10**9, num_training_tokens=10**12)
+    assert convert(llama).sha256 == before
+
+
 def test_a_runtime_that_is_killed_is_no_fault_of_the_file(good, good_gguf, tmp_path, run):
     (tmp_path / "llama-perplexity").symlink_to(tool("llama-perplexity"))
     (tmp_path / PROBE).write_text("#!/bin/sh\nkill -9 $$\n")

@@ -177,7 +177,7 @@ def test_a_split_model_is_uploaded_with_its_licence_and_fetched(port, hub, run, 
     split = convert(port.folder, outtype=None, upstream_args=["--split-max-tensors", "8"])
     assert (done := run("host", port.folder, "--repo", "me/gguf", "--upload", "--gguf", split.path)).code == 0, done.err
     card = ModelCard(hub.commits["me/gguf", hub.refs["me/gguf", "main"]]["README.md"].decode())
-    assert card.data.license_name == port.settings.source.license and card.data.base_model_relation == "quantized"
+    assert card.data.license_name == "a-b-x" and card.data.base_model_relation == "quantized"
     assert run("fetch", port.folder, "--outfile", tmp_path / "got/m.gguf").code == 0
     assert [path.read_bytes() for path in sorted(tmp_path.glob("got/*"))] == [each.read_bytes() for each in split.files]
     split.files[1].write_bytes(split.files[1].read_bytes()[:-64] + bytes(64))

@@ -118,9 +118,21 @@ def test_an_upload_resumes_and_keeps_someones_own_card(again, hub, monkeypatch):
     assert hub.sent == [["Tiny-Q8_0.gguf"]] and result.commit == hub.refs["me/Tiny-GGUF", "v/1"]
     assert hub.commits["me/Tiny-GGUF", result.commit] == {p.name: p.read_bytes() for p in result.folder.iterdir()}
 
-    hub.commit("me/own", {"README.md": b"Mine"})
-    assert hub.commits["me/own", again(upload="me/own").commit]["README.md"] == b"Mine"
+    hub.commit("me/own", own := dict.fromkeys(["README.md", "Modelfile", "LICENSE"], b"Mine"))
+    assert own.items() < hub.commits["me/own", again(upload="me/own").commit].items()
+    (result.folder / "README.md").write_text("Private notes")
     assert card.is_ours(hub.commits["me/own", again(upload="me/own", replace_card=True).commit]["README.md"])
+
+
+def test_a_subfolder_has_its_repositorys_licence_and_a_release_inside_it_settles(made, tmp_path):
+    source = shutil.copytree(made[0], tmp_path / "repo/x")
+    for name in ("README.md", "LICENSE"):
+        (source / name).rename(source.with_name(name))
+    options = dict(subfolder="x", types="q4_k_m,q4_k", outdir=source / "gguf", **QUICKLY)
+    (first,) = portkit.release(source.parent, **options)
+    assert first.record.card["license"] == "other" and (first.folder / "LICENSE").exists()
+    (first.folder / "x-Q4_K.gguf").write_text("It should have the other's bytes.")
+    assert portkit.release(source.parent, **options)[0].made == ("q4_k",)
 
 
 @pytest.mark.quick

@@ -95,6 +95,33 @@ def test_a_cached_tree_that_is_cut_short_is_restored(pattern, mirror):
     assert (sync.ensure(commit) / "file").read_text() == "first" and tree.status(commit).state == "clean"
 
 
+@pytest.mark.skipif(os.geteuid(), reason="only root can give a folder away")
+def test_another_users_tree_is_not_taken_for_a_damaged_one(mirror):
+    os.chown(folder := sync.ensure(commit := mirror[1][0]), 1, 1)
+    with pytest.raises(InputError, match=r"safe\.directory"):
+        sync.ensure(commit)
+    assert (folder / "file").exists()
+
+
+def test_without_git_the_pin_is_told_by_its_files_whatever_their_line_ends(tmp_path, monkeypatch):
+    folder = shutil.copytree(sync.ensure(tree.pin()), tmp_path / "tree", ignore=shutil.ignore_patterns(".git"))
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("PORTKIT_CACHE", str(tmp_path))
+    (script := folder / "convert_hf_to_gguf.py").write_bytes(script.read_bytes().replace(b"\n", b"\r\n"))
+    assert tree.status(tree.pin(), folder).state == "clean"
+    script.write_bytes(script.read_bytes() + b"#")
+    assert tree.status(tree.pin(), folder).problem
+
+
+@pytest.mark.sweep
+def test_a_machine_with_neither_git_nor_a_compiler_converts(good, convert, tmp_path):
+    shutil.copytree(ROOT / "src", tmp_path / "site/src")  # no longer a clone
+    bare = {"PATH": "", "PORTKIT_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path / "site/src")}
+    done = cli("convert", good, "--outtype", "q8_0", "-o", tmp_path / "m.gguf", env=bare)
+    assert convert(good, outtype="q8_0").sha256 in done.stdout, done.stderr
+    assert (tmp_path / "cache/llama.cpp" / tree.pin() / "conversion").is_dir()
+
+
 def test_a_runtime_with_a_cut_library_is_not_built(mirror):
     folder = storage.cache_dir("runtime", "a")
     for name in (*build.TOOLS, "libllama.so.0"):

@@ -20,6 +20,7 @@ MOST_LAYERS, MOST_WIDTH = 10_000, 2**24
 SPARE_LAYERS = 64  # that a config may claim beyond the stored ones, and still be told which tensors are missing
 LIMITS = {  # the first that a key matches
     r"(.*_)?(seed|ids?|index|theta|base|hash\w*)|.*(model_max|freq|timescale|sampl).*": float("inf"),
+    r".*(param|model_size|tokens|steps|train|total|examples|bytes|flops).*": float("inf"),  # bookkeeping
     r".*(position|window|length|_len\b|ctx|context|chunk|cache|max_new).*": 2**32 - 1,  # what a GGUF holds
     r"(?!.*per_)(.*_)?(layers?|depth|blocks)": MOST_LAYERS,
     r"vocab_size": MOST_TOKENS,
@@ -50,7 +51,10 @@ def check_limits(checkpoint: Checkpoint, findings: Findings, widths: bool = True
     for path, count in (*negative, *(each for each in _integers(checkpoint.config) if each[1] > MOST_LAYERS)):
         most = next((limit for keys, limit in LIMITS.items() if re.fullmatch(keys, path.rpartition(".")[2])), count)
         if not 0 <= count <= most and (most != MOST_WIDTH or (widths and count > widest)):
-            findings.refuse(f"config.json: {path} is {count}, outside the limits of 0 to {most:,}. Mend it.")
+            findings.refuse(
+                f"config.json: {path} is {count}, outside the limits of 0 to {most:,}. Mend it.",
+                "shapes" if most == MOST_WIDTH else None,
+            )
 
 
 def check_depth(checkpoint: Checkpoint, findings: Findings) -> None:

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from portkit.checkpoint import hub
 from portkit.checkpoint.listing import listing
 from portkit.errors import InputError, some
+from portkit.system.files import roomy
 
 # Other runs, other formats and bookkeeping: never part of the checkpoint itself.
 OTHER_FOLDERS = re.compile(r"\..*|checkpoint-\d+|global_step\d+|runs|wandb|onnx|openvino|coreml|original|__pycache__")
@@ -23,6 +24,7 @@ class Source:
     revision: str | None = None
     subfolder: str | None = None  # of the repository. The names are relative to it.
     caveat: str = field(default="", compare=False)  # for the user, if the hub didn't confirm the commit
+    whole: "Source | None" = field(default=None, compare=False)  # the top files of what it is a subfolder of
 
     @property
     def label(self) -> str:
@@ -55,7 +57,8 @@ def _list(folder: Path, prefix: str = "") -> list[str]:
         if not entry.is_dir():
             names.append(prefix + entry.name)
         elif _belongs(f"{prefix}{entry.name}/file") and os.access(entry, os.R_OK | os.X_OK):
-            names += _list(entry, f"{prefix}{entry.name}/")
+            is_release = (entry / "release.json").exists() and any(entry.glob("*.gguf.manifest.json"))
+            names += [] if is_release else _list(entry, f"{prefix}{entry.name}/")
     return names
 
 
@@ -80,13 +83,14 @@ def _joined(*folders: str | None) -> str:
 
 def open_source(target: str | os.PathLike[str], revision: str | None = None, subfolder: str | None = None) -> Source:
     """A folder if there is one by that name, or else a hub id or its address."""
-    text, path = os.fspath(target), Path(target).expanduser()
+    text, path = os.fspath(target), roomy(Path(target).expanduser())
     if text and path.is_dir():
         if revision:
             raise InputError(f"--revision is for hub ids, and {text} is a folder. Leave it out.")
         if not (inner := path / _joined(subfolder)).is_dir():
             raise _no_subfolder(text, _joined(subfolder), _list(path))
-        return Source(tuple(filter(_belongs, _list(inner))), folder=inner.absolute())
+        whole = Source(tuple(each.name for each in path.iterdir() if each.is_file()), path) if inner != path else None
+        return Source(tuple(filter(_belongs, _list(inner))), folder=inner, whole=whole)
     if path.is_file():
         raise InputError(f"{text} is a file. Give the folder that holds the checkpoint's config and weights.")
     repo, named, within = _address(text)
@@ -98,7 +102,8 @@ def open_source(target: str | os.PathLike[str], revision: str | None = None, sub
     names = [name.removeprefix(prefix) for name in every if name.startswith(prefix)]
     if subfolder and not names:
         raise _no_subfolder(repo, subfolder, every)
-    return Source(tuple(filter(_belongs, names)), None, repo, commit, subfolder or None, caveat)
+    whole = Source(tuple(name for name in every if "/" not in name), None, repo, commit) if subfolder else None
+    return Source(tuple(filter(_belongs, names)), None, repo, commit, subfolder or None, caveat, whole)
 
 
 def _no_subfolder(label: str, subfolder: str, names: list[str]) -> InputError:

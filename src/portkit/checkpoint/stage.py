@@ -4,6 +4,7 @@ Encodings, stray files, the folder's name and the checkpoint's own Python all en
 """
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from portkit import worker
 from portkit.checkpoint.model import Adapter, Checkpoint
 from portkit.checkpoint.small_files import GENERATION
 from portkit.checkpoint.weights import ADAPTER_WEIGHTS
-from portkit.system.files import link
+from portkit.system import files
 
 INDEX = "model.safetensors.index.json"
+LOCAL_PATH = re.compile(r"^[.~/]|^[A-Za-z]:|\\")
 STAND_IN = "model.safetensors"
 MAY_NAME_CODE = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
@@ -27,7 +29,7 @@ def stage(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool = False)
                 document["auto_map"] = _without_code(document["auto_map"])
                 if not document["auto_map"]:
                     del document["auto_map"]
-            if str(document.get("_name_or_path")).startswith((".", "~", "/")):  # upstream makes a name of it
+            if LOCAL_PATH.search(str(document.get("_name_or_path"))):  # upstream makes a name of it
                 del document["_name_or_path"]
             texts[name] = json.dumps(document)
     staged = {path: _findable(name) for name, path in checkpoint.weights.items()}
@@ -38,7 +40,15 @@ def stage(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool = False)
     elif any(name.endswith(".safetensors") for name in staged.values()):  # a few converters insist on an index
         weight_map = {tensor.key: staged[tensor.file] for tensor in checkpoint.tensors.values()}
         texts[INDEX] = json.dumps({"metadata": {}, "weight_map": weight_map})
+    if not files.HAS_SYMLINKS:  # empty files stand in, and `wrappers.serving` sends their readers on
+        texts, staged = texts | dict.fromkeys(staged.values(), ""), {}
     return _fill(folder, checkpoint.files | {name: path for path, name in staged.items()}, texts)
+
+
+def unlinked(checkpoint: Checkpoint, folder: Path) -> dict[Path, Path]:
+    """The weight files for which empty ones stand in that folder."""
+    places = {folder / _findable(name): path for name, path in checkpoint.weights.items()}
+    return {place: path for place, path in places.items() if place.is_file() and not place.stat().st_size}
 
 
 def stage_adapter(adapter: Adapter, folder: Path) -> Path:
@@ -67,5 +77,5 @@ def _fill(folder: Path, links: Mapping[str, Path], texts: Mapping[str, str]) -> 
         if name in texts:
             (folder / name).write_text(texts[name], encoding="utf-8", newline="")
         else:
-            link(folder / name, links[name])
+            files.link(folder / name, links[name], ours=False)
     return folder

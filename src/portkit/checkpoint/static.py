@@ -1,7 +1,6 @@
 """What the small files and the tensor headers alone show to be wrong. Nothing here loads torch."""
 
 import re
-import shlex
 from collections import defaultdict
 
 from portkit.checkpoint import Adapter, Checkpoint
@@ -12,6 +11,7 @@ from portkit.checkpoint.sentence import SETTINGS
 from portkit.checkpoint.weights import ADAPTER_WEIGHTS
 from portkit.errors import some
 from portkit.findings import Findings
+from portkit.system.processes import for_the_shell
 
 VOCABULARY_FILES = re.compile(r"tokenizer\.json|.*vocab.*|tekken\.json|.*\.(model|tiktoken|jsonl)")
 NO_VOCABULARY = "has no tokenizer.json or other vocabulary file. Download it, or save the tokenizer into that folder."
@@ -36,7 +36,7 @@ def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter 
     adapter = next((name for name in ADAPTER_WEIGHTS if name in source.names), None)
     merging = applied is not None and applied.source.is_same(source)
     if adapter and not merging and "adapter_config.json" in source.names:
-        folder = shlex.quote(source.label)
+        folder = for_the_shell(source.label)
         findings.refuse(
             f"An unmerged adapter ({adapter}) lies beside the weights, and transformers would apply it. "
             f"Merge it with `portkit convert {folder} --merge-lora {folder}`, or move it away.",

@@ -10,7 +10,7 @@ from portkit.system.text import MAX_TABLE_BYTES, parse_object, read_text
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".nemo", ".npz")
 LEFTOVERS = re.compile(
     r"(.*/)?(optimizer|scheduler|scaler|rng_state|training_args|trainer_state|.*_results\.json|adapter_).*"
-    r"|.*\.(gguf|gguf\.manifest\.json|imatrix|onnx|onnx_data|h5|msgpack|ot|tflite|bak|orig|incomplete|part)"
+    r"|.*\.(gguf|(gguf|imatrix)\.manifest\.json|imatrix|onnx|onnx_data|h5|msgpack|ot|tflite|bak|orig|incomplete|part)"
 )
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 SHARD = re.compile(r"(model|model\.safetensors|pytorch_model)-(\d+)-of-(\d+)(\.safetensors|\.bin)")

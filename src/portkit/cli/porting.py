@@ -1,6 +1,5 @@
 """list, new, lock, reproduce, host, fetch and claim."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -33,6 +32,7 @@ from portkit.ports.lock import evidence
 from portkit.ports.locking import lock_port, reproduce_port
 from portkit.ports.new import new_port
 from portkit.releases.uploading import Destination
+from portkit.system.processes import for_the_shell
 
 PortName = Annotated[str, typer.Argument(metavar="PORT", help="A port's name or folder.")]
 
@@ -68,7 +68,7 @@ def new(
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
         port = new_port(folder, source, revision, outtype, reporter, subfolder)
     say(f"Started {port.name} in {port.folder}: port.toml, convert_wrapper.py and RECIPE.md.")
-    say(f"Next: portkit lock {shlex.quote(str(port.folder))}")
+    say(f"Next: portkit lock {for_the_shell(port.folder)}")
 
 
 def lock(

@@ -64,10 +64,15 @@ def sync(
     say(path)
 
 
-def build(commit: CommitArgument = None, upstream: Commit = None, verbose: Verbose = False) -> None:
+def build(
+    commit: CommitArgument = None,
+    upstream: Commit = None,
+    device: Annotated[str | None, typer.Option(metavar="NAME", help="Such as CUDA0, to build for it.")] = None,
+    verbose: Verbose = False,
+) -> None:
     """Compile the runtime, which verifying needs."""
     with reporting(verbose) as reporter:
-        path = building.build(chosen := tree.full_commit(commit or upstream), reporter)
+        path = building.build(chosen := tree.full_commit(commit or upstream), reporter, device)
         if chosen == tree.pin():
             building.build_planner(reporter)
     say(path)

@@ -80,7 +80,7 @@ def importance_matrix(calibration: Calibration, reading: Reading) -> Path:
     """llama-imatrix maps the model, so that it need not fit in memory, and offloads to any device that it has."""
     runtime, folder, context = calibration.runtime, calibration.folder, calibration.context
     if runtime.commit:
-        build_imatrix(reading.reporter)
+        build_imatrix(runtime.folder, reading.reporter)
     (folder / TEXT).write_text(calibration.text, encoding="utf-8", newline="")
     chunks, label = 0, "Running the calibration text"
     generates = calibration.model.header.setting("attention.causal") is not False

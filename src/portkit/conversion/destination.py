@@ -11,6 +11,7 @@ from portkit.conversion.outtypes import by_converter
 from portkit.conversion.reading import Reading
 from portkit.errors import InputError
 from portkit.intake.options import PARTS
+from portkit.system.files import roomy
 
 FIELD = re.compile(r"\{(ftype|outtype|FTYPE|OUTTYPE|)\}|[{}]")
 
@@ -18,15 +19,13 @@ FIELD = re.compile(r"\{(ftype|outtype|FTYPE|OUTTYPE|)\}|[{}]")
 def destination(outfile: str | None, default_name: str) -> Path:
     """An absolute path."""
     if outfile is None:
-        return Path.cwd() / default_name
+        return roomy(Path.cwd() / default_name)
     path = Path(outfile).expanduser()
-    if _is_folder(outfile):
-        return path.resolve() / default_name
-    return path.parent.resolve() / path.name
+    return roomy(path.resolve() / default_name if _is_folder(outfile) else path.parent.resolve() / path.name)
 
 
 def _is_folder(outfile: str) -> bool:
-    return Path(outfile).expanduser().is_dir() or outfile.endswith(os.sep)
+    return roomy(Path(outfile).expanduser()).is_dir() or outfile.endswith((os.sep, "/"))
 
 
 def fill_template(text: str, outtype: str) -> str:
@@ -91,10 +90,10 @@ def guard(path: Path, reading: Reading) -> None:
         raise InputError(f"The output {path} is one of the inputs. Choose another --outfile.")
 
 
-def prepare_folder(folder: Path) -> None:
+def prepare_folder(folder: Path, flag: str = "--outfile") -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"The folder {folder} can't be made: {error.strerror}. Choose another --outfile.") from error
+        raise InputError(f"The folder {folder} can't be made: {error.strerror}. Choose another {flag}.") from error
     if not os.access(folder, os.W_OK | os.X_OK):
-        raise InputError(f"The folder {folder} is not writable. Choose another --outfile.")
+        raise InputError(f"The folder {folder} is not writable. Choose another {flag}.")

@@ -15,7 +15,7 @@ from portkit.events import Reporter
 from portkit.findings import FAILED, LIMITED, PASSED, Findings, Verdict
 from portkit.gguf_file.model import Model
 from portkit.intake.options import PARTS, Options
-from portkit.system.files import most_open_files
+from portkit.system.files import for_links, most_open_files
 from portkit.system.storage import is_intact
 from portkit.system.workspace import workspace
 from portkit.upstream import quirks
@@ -79,7 +79,7 @@ def check_loads(reading: Reading, artifact: Artifact) -> Artifact:
         return replace(artifact, checks=findings.checks)
     # After a miniature has agreed, a tensor that llama.cpp does without is one that transformers does without.
     cleared = findings.checks["miniature"].result in (PASSED, LIMITED)
-    with workspace() as scratch:
+    with workspace(for_links(artifact.folder)) as scratch:
         path = link_finished(artifact.shards, scratch)
         answer, _ = Probe(Trial(runtime), scratch).ask(path, ["-c", "256"], runs=[], weights=False, leaves=not cleared)
         unused = _unused(Model.read(path), answer["leaves"]) if answer.get("leaves") else []

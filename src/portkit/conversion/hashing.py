@@ -15,6 +15,7 @@ from portkit.checkpoint.remote import Remote
 from portkit.checkpoint.source import Source
 from portkit.conversion.manifest import Origin
 from portkit.errors import ConversionError
+from portkit.system.files import change_time
 from portkit.system.machine import cores, file_sha256, pieces_of, yield_to_others
 from portkit.system.storage import cache_dir
 from portkit.system.workspace import write_atomically
@@ -39,7 +40,7 @@ class Identity(NamedTuple):
         with suppress(OSError):
             s = path.stat()
             access = (s.st_mode, s.st_uid, s.st_gid, s.st_nlink)
-            return cls(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns, access)
+            return cls(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, change_time(path, s), access)
         return None
 
 

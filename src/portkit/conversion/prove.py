@@ -9,6 +9,7 @@ from portkit.conversion.quantize import link_finished
 from portkit.conversion.reading import Reading
 from portkit.errors import ConversionError
 from portkit.findings import NOT_RUN, Verdict, unproven
+from portkit.system.files import for_links
 from portkit.system.workspace import workspace
 from portkit.upstream.runtime import open_runtime
 from portkit.verification.evaluation import Trial
@@ -65,7 +66,7 @@ def trial_and_standard(reading: Reading) -> tuple[Trial, Standard]:
 
 def _verify(reading: Reading, artifact: Artifact) -> Report:
     trial, standard = trial_and_standard(reading)
-    with workspace() as links:
+    with workspace(for_links(artifact.folder)) as links:
         trial = replace(
             trial, projector=link_finished(artifact.projector.shards, links) if artifact.projector else None
         )

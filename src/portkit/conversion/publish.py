@@ -57,7 +57,7 @@ def publish(reading: Reading, artifact: Artifact) -> Conversion:
     parts, names = [artifact, *filter(None, [artifact.projector])], dict[str, str]()
     for number, part in enumerate(parts):
         assert part.manifest
-        (part.folder / f"manifest-{number}").write_text(part.manifest.text())
+        (part.folder / f"manifest-{number}").write_bytes(part.manifest.text().encode())
         names |= {shard.path.name: shard.name for shard in part.shards} | {
             f"manifest-{number}": _manifest_path(part).name
         }

@@ -12,8 +12,9 @@ from portkit.conversion.reading import Reading
 from portkit.conversion.write import check_values, quantizer_runtime, takes_two_steps, with_recipe
 from portkit.gguf_file.header import shard_names
 from portkit.gguf_file.scan import scan
-from portkit.system.files import link
+from portkit.system.files import for_links, link
 from portkit.system.machine import file_sha256
+from portkit.system.processes import executable
 from portkit.system.workspace import workspace
 from portkit.upstream.planner import failure
 from portkit.wrappers.job import PART
@@ -41,22 +42,26 @@ def quantize(reading: Reading, artifact: Artifact) -> Artifact:
     names = partial(shard_names, count=len(artifact.shards))
     results = [artifact.folder / (name + PART) for name in names(artifact.destination.name)]
     flags = ["--allow-requantize", *(["--keep-split"] if results[1:] else [])]
-    with workspace() as links:
-        for name, result in zip(names("out.gguf"), results, strict=True):
-            link(links / name, result)  # llama-quantize names shards itself, and writes through these
+    with workspace(for_links(artifact.folder)) as links:
         artifact, recipe = with_recipe(artifact, reading.options, links)
         flags += recipe.arguments(links)
         (links / "in").mkdir()
         first = link_finished(artifact.shards, links / "in")
-        code, log = runtime.run(TOOL, *flags, first, "out.gguf", recipe.mix, show=show, cwd=links)
+        code, log = runtime.run(
+            TOOL, *flags, first, artifact.folder / "quantized.gguf", recipe.mix, show=show, cwd=links
+        )
     if code:
         raise failure(log)
     for shard in artifact.shards:
         shard.path.unlink()
+    for name, result in zip(names("quantized.gguf"), results, strict=True):  # llama-quantize names shards itself
+        (artifact.folder / name).replace(result)
     if runtime.commit:
         quantizer = Quantizer(commit=runtime.commit)
     else:
         built = re.search(r"(?:version:|build =) (.*)", log)
-        quantizer = Quantizer(version=built[1].strip() if built else None, sha256=file_sha256(runtime.folder / TOOL))
+        quantizer = Quantizer(
+            version=built[1].strip() if built else None, sha256=file_sha256(runtime.folder / executable(TOOL))
+        )
     shards = tuple(Shard(path, scan(path)) for path in results)
     return check_values(reading, replace(artifact, shards=shards, quantizer=quantizer))

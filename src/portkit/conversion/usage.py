@@ -1,13 +1,13 @@
 """How llama.cpp runs each kind of file."""
 
 import json
-import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from portkit.checkpoint import Checkpoint, kind
 from portkit.checkpoint.sentence import read_dimensions, read_prompts
+from portkit.system.processes import for_the_shell
 
 ADAPTER = "adapter"
 
@@ -35,7 +35,7 @@ class Usage:
 
 def usage(checkpoint: Checkpoint, tensors: Collection[str], file: Path, projector: Path | None) -> Usage:
     if checkpoint.adapter:
-        return Usage(ADAPTER, shlex.join(["llama-cli", "-m", "BASE.gguf", "--lora", str(file)]))
+        return Usage(ADAPTER, for_the_shell("llama-cli", "-m", "BASE.gguf", "--lora", file))
     sort, sentence = kind.kind_of(checkpoint, tensors), checkpoint.sentence
     length = [word for flag in ("-c", "-ub") for word in (flag, str(sentence.max_length)) if sentence.max_length]
     pooling = [] if sentence.pooling else ["--pooling", "none" if sentence.of("Dense") else "mean"]
@@ -51,7 +51,7 @@ def usage(checkpoint: Checkpoint, tensors: Collection[str], file: Path, projecto
         program, flags = program.replace("-cli", "-mtmd-cli"), ["--mmproj", str(projector), *flags]
     found = Usage(
         kind.described(sort, kind.towers(checkpoint) if projector else []),
-        shlex.join([program, "-m", str(file), *flags]),
+        for_the_shell(program, "-m", file, *flags),
     )
     if sort != kind.EMBEDDING:
         return found

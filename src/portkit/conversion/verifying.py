@@ -61,7 +61,7 @@ def verify(
     def trial() -> Trial:
         lora_path = None if lora is None else Path(lora)
         return Trial(
-            open_runtime(runtime, reporter),
+            open_runtime(runtime, reporter, device=device),
             trust_remote_code,
             max_kl,
             corpus_path,

@@ -4,11 +4,11 @@ import ctypes
 import hashlib
 import os
 import platform
-import shlex
 import subprocess
 from functools import cache
 from pathlib import Path
 
+from portkit.system import toolchain
 from portkit.system.storage import cache_dir, is_intact, is_writable, seal
 from portkit.system.workspace import workspace
 
@@ -29,14 +29,14 @@ def _load(source: Path, flags: tuple[str, ...]) -> ctypes.CDLL | None:
     library = cache_dir("kernels") / f"{source.stem}-{platform.system()}-{platform.machine()}-{key}.so"
     try:
         if is_intact(library):
-            return ctypes.CDLL(str(library))
+            return toolchain.load(library)
         with workspace(library.parent if is_writable(library.parent) else None) as folder:
-            compiler = shlex.split(os.environ.get("CC") or "cc")
+            compiler = toolchain.compiler("CC") or ["cc"]
             subprocess.run(
-                [*compiler, *flags, source, "-o", built := folder / "built"], check=True, capture_output=True
+                [*compiler, *flags, source, "-o", built := folder / "built.so"], check=True, capture_output=True
             )
             if is_writable(library.parent):
                 seal(built := built.replace(library))
-            return ctypes.CDLL(str(built))
+            return toolchain.load(built)
     except (OSError, subprocess.CalledProcessError):
         return None

@@ -11,6 +11,7 @@ import torch
 
 from portkit.fast.compiler import compiled
 from portkit.gguf_file.types import tensor_type
+from portkit.system import toolchain
 
 # From the rows' bytes, and an importance for each column or None, to the new rows' bytes.
 Quantizer = Callable[[Any, Any], Any]
@@ -43,7 +44,7 @@ def _room(rows: Any, source: str, target: str) -> Any:
 
 @cache
 def _ggml(library: Path) -> ctypes.CDLL:
-    ggml = ctypes.CDLL(str(library))
+    ggml = toolchain.load(library)
     ggml.ggml_get_type_traits.restype = ctypes.POINTER(_Traits)
     return ggml
 
@@ -71,7 +72,7 @@ def kernel(source: str, target: str, flags: tuple[str, ...] | None = None) -> Qu
     if target == "Q8_0":
         function = getattr(compiled("q8_0"), f"q8_0_from_{source.lower()}", None)
     else:
-        widest = VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
+        widest = VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ()) * toolchain.ALIGNS_WIDE_VECTORS
         library = compiled("blocks", "-O2", "-fno-math-errno", *(widest if flags is None else flags))
         function = getattr(library, f"to_{target.lower()}", None)
 

@@ -14,6 +14,7 @@ from portkit.patching.state import BROKEN, NEEDED, State
 from portkit.ports.lock import read_lock
 from portkit.ports.locking import convert_locked, differences
 from portkit.system.workspace import workspace, write_atomically
+from portkit.upstream import contents
 from portkit.upstream.atlas import shipped
 from portkit.upstream.sync import ensure, sync
 from portkit.upstream.tree import PIN_FILE, SUBMODULE, clone_root, git, pin
@@ -76,7 +77,8 @@ def move_pin(forecast: Forecast, reporter: Reporter) -> None:
     document["patches"] = {name: state.state for name, state in forecast.patches.items() if state.state != NEEDED}
     write_atomically(PIN_FILE, tomlkit.dumps(document))
     try:
-        sync(forecast.commit, reporter)
+        document["files"] = contents.digest(sync(forecast.commit, reporter))
+        write_atomically(PIN_FILE, tomlkit.dumps(document))
         git(root).update_index("--add", "--cacheinfo", f"160000,{forecast.commit},{SUBMODULE}")
     except BaseException:
         write_atomically(PIN_FILE, before)

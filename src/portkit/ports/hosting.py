@@ -21,6 +21,8 @@ from portkit.ports.lock import Lock, read_lock, recipe_block
 from portkit.ports.locking import convert_locked
 from portkit.releases import card, uploading
 from portkit.releases.plan import LARGEST_FILE
+from portkit.releases.record import CARD
+from portkit.releases.terms import licence_fields
 from portkit.releases.uploading import Destination
 from portkit.system.machine import file_sha256
 from portkit.system.text import read_text
@@ -78,7 +80,7 @@ def upload(port: Port, to: Destination, file: str | None, gguf: Path | None, rep
         files = dict(zip(names, paths, strict=True))
         hashes = {name: file_sha256(path) for name, path in files.items()}
         (readme := scratch / "card").write_bytes(_card(port, lock).encode())
-        commit = uploading.upload(to, [files | {file + SUFFIX: manifest}], readme, hashes, reporter)
+        commit = uploading.upload(to, [files | {file + SUFFIX: manifest}], {CARD: readme}, hashes, reporter)
     first, *others = hashes.values()
     return _record(
         port, Hosted(repo=to.repo, revision=commit, file=names[0], sha256=first, built_by="portkit", shards=others)
@@ -99,7 +101,7 @@ def _card(port: Port, lock: Lock) -> str:
     if source:
         terms = card.plain(source.license or "unstated")
         origin = f"{card.plain(source.repo)} at revision `{source.revision}`, whose licence ({terms}) applies"
-        carried = card.licence_fields(source.license)
+        carried = licence_fields(source.license)
     body = f"# {card.plain(port.name)}\n\nConverted by portkit from {origin}.\n\n{recipe_block(lock)}"
     return card.model_card(source.repo if source else None, carried, body)
 

@@ -103,6 +103,6 @@ def new_port(
     folder.mkdir(parents=True, exist_ok=True)
     with workspace(folder) as scratch:
         for name, text in texts.items():
-            (scratch / name).write_text(text, encoding="utf-8", errors="replace")
+            (scratch / name).write_text(text, encoding="utf-8", errors="replace", newline="")
         publish(scratch, {name: name for name in texts})
     return Port.read(folder)

@@ -18,7 +18,7 @@ from portkit.checkpoint.model import OTHER_TOWERS, TensorInfo
 from portkit.checkpoint.patterns import Patterns
 from portkit.checkpoint.quantization import can_decode, decoded, decoded_shapes, quantization_config
 from portkit.checkpoint.read import with_adapters_tokenizer
-from portkit.checkpoint.stage import INDEX, stage, stage_adapter
+from portkit.checkpoint.stage import INDEX, stage, stage_adapter, unlinked
 from portkit.errors import InputError, first_line, some
 from portkit.reference import modeling
 from portkit.reference.shapes import used_parameters
@@ -59,7 +59,7 @@ def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, *
         checkpoint = modeling.aligned(checkpoint)
     folder = stage(checkpoint, scratch / "source", trust_remote_code)
     renamed = any(name != info.key for name, info in checkpoint.tensors.items())
-    if renamed or checkpoint.derived or not (folder / INDEX).exists():
+    if renamed or checkpoint.derived or not (folder / INDEX).exists() or unlinked(checkpoint, folder):
         _write_floats(checkpoint, folder)
     (folder / "generation_config.json").unlink(missing_ok=True)  # it is validated on loading, and logits ignore it
     options = {"dtype": torch.float32, "output_loading_info": True, **modeling.LOADING, **placement}

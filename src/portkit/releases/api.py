@@ -10,22 +10,23 @@ from portkit.conversion import pipeline
 from portkit.conversion import reading as reader
 from portkit.conversion.destination import prepare_folder
 from portkit.conversion.hashing import hashing, watching
-from portkit.conversion.manifest import SUFFIX
 from portkit.conversion.request import Request
 from portkit.errors import InputError, PortkitError
 from portkit.events import SILENT, Reporter
-from portkit.fitting.budget import Size
+from portkit.fitting.budget import SIZE, Size
 from portkit.intake.options import Options, PathLike
 from portkit.intake.targets import resolve
-from portkit.releases import card, cluster, rounds, uploading
-from portkit.releases.chart import chart
+from portkit.releases import cluster, describing, rounds
 from portkit.releases.executors import Executor, Progress
 from portkit.releases.plan import LARGEST_FILE, Plan, chosen_types, plans
-from portkit.releases.record import CARD, CHART, MODELFILE, RECORD, Release
+from portkit.releases.record import Release
 from portkit.releases.stock import Stock
 from portkit.releases.summary import summarise
+from portkit.releases.terms import read_terms
+from portkit.releases.uploading import Destination
+from portkit.system.files import roomy
 from portkit.system.machine import require_disk
-from portkit.system.workspace import publish, workspace
+from portkit.system.workspace import workspace
 
 
 @dataclass(frozen=True)
@@ -78,44 +79,47 @@ def release(
         )
     if base_model and not hub.REPO_ID.fullmatch(base_model):
         raise InputError(f"--base-model is {base_model}. Give a hub id, such as owner/name.")
-    if (largest := Size.parse(str(split_max_size)).in_bytes(0)) < 1:
+    if (largest := SIZE.fullmatch(str(split_max_size)) and Size.parse(str(split_max_size)).in_bytes(0)) in (None, 0):
         raise InputError(f"--split-max-size is {split_max_size}. Give a size such as {LARGEST_FILE}.")
     options = Options(
         calibration=Path(calibration).absolute() if calibration else None,
         imatrix=Path(imatrix).absolute() if imatrix else None,
         model_name=model_name,
-        largest_file=largest,
+        largest_file=largest or None,
         mmproj=mmproj,
         skip_checks=tuple(skip_checks),
         pre_tokenizer=pre_tokenizer,
         trust_remote_code=trust_remote_code,
     )
     outdir, resolved = (
-        Path(outdir).expanduser().resolve(),
+        roomy(Path(outdir).expanduser().resolve()),
         [resolve(each, source, revision, subfolder) for each in targets],
     )
     on_plan(planned := plans(resolved, options, chosen_types(types, reporter), outdir))
     if dry_run:
         return []
     for plan in planned:
-        prepare_folder(plan.folder)
+        prepare_folder(plan.folder, "--outdir")
     require_disk(outdir, sum(plan.disk for plan in planned))
-    repos = {plan.name: upload.replace("{name}", plan.name) for plan in planned if upload}
-    places = {name: uploading.Destination(repo, branch, public, replace_card).opened() for name, repo in repos.items()}
-    progress, results = Progress(reporter, sum(len(plan.steps) for plan in planned)), []
+    progress = Progress(reporter, sum(len(plan.steps) for plan in planned))
     with ExitStack() as stack:
         executor = stack.enter_context(cluster.joined(ray)) if ray else Executor()
         executor.require_shared(outdir, [])
         stocks, refused = _read(planned, strict, stack, progress)
         executor.require_shared(outdir, [path for stock in stocks.values() for path in stock.inputs])
+        repos = {name: upload.replace("{name}", name) for name in stocks if upload}
+        places = {name: Destination(repo, branch, public, replace_card).opened() for name, repo in repos.items()}
         rounds.make(stocks, executor, progress)
+    records = {name: summarise(stock, base_model) for name, stock in stocks.items()}
+    for name, record in records.items():
+        describing.describe(stocks[name], record, replace_card)
+    results = []
     for plan in planned:
-        if not (stock := stocks.get(plan.name)):
+        if (stock := stocks.get(plan.name)) is None:
             results.append(Released(plan.folder, None, (), dict.fromkeys(plan.types, refused[plan.name]), ()))
             continue
-        _describe(plan.folder, record := summarise(stock, base_model), stock, replace_card)
-        to = places.get(plan.name) if record.files else None
-        repo, commit = (to.repo, _upload(to, plan.folder, record, progress)) if to else (None, None)
+        to = places.get(plan.name) if (record := records[plan.name]).files else None
+        repo, commit = (to.repo, describing.upload(stock, record, to, progress)) if to else (None, None)
         warnings = tuple(progress.warnings)
         results.append(Released(plan.folder, record, tuple(stock.made), stock.failed, warnings, repo, commit))
     return results
@@ -139,46 +143,11 @@ def _read(
                 reading = pipeline.checked(reading, stack, plan.folder)
                 progress.step("Hashing the source")
                 origin = hashes.origin()
-            stocks[plan.name] = Stock(
-                plan, replace(reading, shared=stack.enter_context(workspace(plan.folder))), origin
-            )
+            reading = replace(reading, shared=stack.enter_context(workspace(plan.folder)))
+            stocks[plan.name] = Stock(plan, reading, origin, read_terms(plan.target, progress))
         except PortkitError as error:
             if not planned[1:]:
                 raise
             refused[plan.name] = str(error)
             progress.done += len(plan.steps)
     return stocks, refused
-
-
-def _describe(folder: Path, record: Release, stock: Stock, replace_card: bool) -> None:
-    """A file that would stay the same is left untouched."""
-    texts = {RECORD: record.text()}
-    if record.files:
-        found = {CHART: chart(record), MODELFILE: card.modelfile(record), CARD: card.readme(record)}
-        texts |= {name: text for name, text in found.items() if text}
-    files = {name: text.encode() for name, text in texts.items()}
-    files |= {name: stock.plan.target.source.path(name).read_bytes() for name in record.licence_files}
-    there = {name: (folder / name).read_bytes() for name in (*files, CARD, MODELFILE) if (folder / name).is_file()}
-    for name in {CARD, MODELFILE} & there.keys():
-        if not card.is_ours(there[name]) and not replace_card and name in files:
-            del files[name]
-            stock.reading.findings.warn(
-                f"{folder / name} is not as portkit wrote it, so it stays. --replace-card replaces it."
-            )
-        elif card.is_ours(there[name]) and name not in files:  # it would list files that no longer count
-            (folder / name).unlink()
-    with workspace(folder) as scratch:
-        for name in (changed := [name for name in files if there.get(name) != files[name]]):
-            (scratch / name).write_bytes(files[name])
-        publish(scratch, {name: name for name in changed})
-
-
-def _upload(to: uploading.Destination, folder: Path, record: Release, progress: Progress) -> str:
-    entries = [*reversed(record.files), *filter(None, [record.projector])]
-    sets = [[*(each.file for each in entry.outputs), entry.manifest] for entry in entries]
-    sets += [[record.imatrix.file, record.imatrix.file + SUFFIX]] if record.imatrix else []
-    sets += [[name for name in (*record.licence_files, CHART, MODELFILE, RECORD) if (folder / name).exists()]]
-    hashes = {each.file: each.sha256 for entry in entries for each in entry.outputs}
-    return uploading.upload(
-        to, [{name: folder / name for name in names} for names in sets], folder / CARD, hashes, progress
-    )

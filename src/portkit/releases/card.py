@@ -23,10 +23,6 @@ PROVEN = {
     "projector": "the projector's tensors are the source's",
     "image": "an image gives the source's embeddings",
 }
-HUB_LICENCES = re.compile(
-    r"mit|isc|zlib|unlicense|other|unknown|gemma|llama[\d.]+|[\w-]*rail[\w.+-]*|(apache|mpl|epl|afl|cc0|[al]?gpl)-[\d.]+"
-    r"|bsd(-\d-clause)?|cc-by(-n[cd]|-sa)*-[\d.]+"
-)
 OLLAMA_NAMES = {"repetition_penalty": "repeat_penalty"}
 
 
@@ -57,17 +53,6 @@ def _table(*rows: list[str]) -> str:
 
 def _link(name: str) -> str:
     return f"[{plain(name)}]({quote(name)})"
-
-
-def licence_fields(name: str) -> dict[str, str]:
-    """The hub's `license` takes only its own ids."""
-    if not name:
-        return {}
-    return (
-        {"license": name.lower()}
-        if HUB_LICENCES.fullmatch(name.lower())
-        else {"license": "other", "license_name": name}
-    )
 
 
 def model_card(base_model: str | None, carried: dict[str, Any], body: str) -> str:

@@ -9,6 +9,7 @@ from portkit.releases.record import Release
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 640, 360, 70, 620, 44, 310
 LEAST = 1e-9  # a lossless file may be at 0, which a log scale has no place for
+LEGEND = "from the source. Lower is better."
 DARK = (
     "@media (prefers-color-scheme: dark) { rect { fill: #0d1117 } text { fill: #e6edf3 } line { stroke: #30363d } "
     "circle { fill: #58a6ff } }"
@@ -42,7 +43,7 @@ def chart(release: Release) -> str | None:
     def down(value: float) -> float:
         return BOTTOM - (value - low) / (high - low) * (BOTTOM - TOP)
 
-    parts = [_text(16, 24, f"{release.name}: {points[0][2].measure} from the source. Lower is better.", "start")]
+    parts = [_text(16, 24, f"{release.name}: {points[0][2].measure} {LEGEND}", "start")]
     for power in range(low, high + 1):
         parts += [_line(LEFT, y := down(power), RIGHT, y), _text(LEFT - 8, y + 4, f"{10.0**power:g}", "end")]
     rough = 10 ** math.floor(math.log10((last - first) / 6))

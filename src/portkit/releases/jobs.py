@@ -25,6 +25,7 @@ from portkit.fitting.text import DEFAULT
 from portkit.releases.plan import MATRIX, PROJECTOR, Plan
 from portkit.releases.record import Matrix
 from portkit.system import workspace as workspaces
+from portkit.system.files import for_links
 from portkit.system.machine import file_sha256
 from portkit.system.workspace import workspace
 from portkit.upstream.sync import ensure
@@ -159,7 +160,7 @@ def _projector(job: Job, reading: Reading, folder: Path) -> None:
     reading = reading.with_options(outtype="f16", largest_file=None)
     artifact = projector.write_projector(reading, Artifact("f16", job.plan.path("f16"), folder))
     trial, standard = prove.trial_and_standard(reading)
-    with workspace() as scratch:
+    with workspace(for_links(folder)) as scratch:
         path = link_finished(artifact.shards, scratch)
         checks = list(check_projector(job.model, path, trial.runtime, standard, scratch, {}))
     if faults := [each for each in checks if each.status == FAILED or (job.request.strict and each.status == NOT_RUN)]:

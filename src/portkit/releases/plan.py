@@ -3,23 +3,28 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from portkit.checkpoint import kind
+from portkit.checkpoint.hub import HubFile
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.quantization import decoded_shapes, lossless_type
+from portkit.checkpoint.weights import choose_weights
 from portkit.conversion.held import with_port
 from portkit.conversion.manifest import MATRIX_SUFFIX, SUFFIX
 from portkit.conversion.outtypes import by_converter, check_guidance, check_type, is_size, needs_matrix
 from portkit.conversion.request import Request
-from portkit.errors import InputError
+from portkit.errors import ConversionError, InputError
 from portkit.events import Reporter
 from portkit.findings import Findings
 from portkit.fitting.budget import Size
 from portkit.gguf_file.types import tensor_type
 from portkit.intake.options import Options
 from portkit.intake.targets import Target, read_target
+from portkit.releases.record import RECORD, Release
+from portkit.system.text import parse_object, read_text
 from portkit.system.workspace import workspace
 
 DEFAULT_TYPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "iq4_xs", "q3_k_m")
@@ -42,6 +47,7 @@ class Plan:
     folder: Path
     name: str
     types: tuple[str, ...]
+    earlier: Release | None  # what the folder held
     steps: tuple[Step, ...] = ()
     parameters: int = 0
     lossless: int = 0  # bytes
@@ -69,10 +75,11 @@ class Plan:
 
     @property
     def disk(self) -> int:
-        """With the lossless copy that measuring takes."""
+        """With the lossless copy that measuring takes, and room to make a stale file again."""
         missing = [step for step in self.steps if not step.exists]
+        again = max((step.size for step in self.steps if step.exists), default=0)
         measures = any(is_size(step.type) or (step.type == MATRIX and not self.options.imatrix) for step in missing)
-        return sum(step.size for step in missing) + self.lossless * measures
+        return sum(step.size for step in missing) + self.lossless * measures + again
 
 
 def label(outtype: str) -> str:
@@ -102,17 +109,45 @@ def plans(targets: Sequence[Target], options: Options, types: tuple[str, ...], o
                 f"{folder} holds a checkpoint or a port, with a README of its own. Choose another --outdir."
             )
         text = target.port.guided(options).calibration if target.port else options.calibration
-        found.append(_estimated(Plan(target, replace(options, calibration=text), folder, name, types)))
+        plan = Plan(target, replace(options, calibration=text), folder, name, types, _earlier(folder / RECORD))
+        if (
+            plan.earlier
+            and plan.earlier.imatrix
+            and "--imatrix" in plan.earlier.command
+            and not (text or options.imatrix)
+        ):
+            takes_none = all(by_converter(each, options) for each in types)  # so the earlier files may keep theirs
+            if takes_none and plan.path(MATRIX).exists():
+                plan = replace(plan, options=replace(plan.options, imatrix=plan.path(MATRIX)))
+        found.append(_estimated(plan))
     return found
+
+
+def _earlier(path: Path) -> Release | None:
+    """A damaged one is written again."""
+    try:
+        return Release.read(path)
+    except InputError as error:
+        with suppress(InputError):
+            if (found := parse_object(read_text(path), "")).get("format") != 1 or "upstream_commit" not in found:
+                raise ConversionError(
+                    f"{path} would be replaced, and is no release that this portkit wrote. Move it away."
+                ) from error
+        return None
 
 
 def _estimated(plan: Plan) -> Plan:
     options, findings = plan.options, Findings(plan.options.skip_checks)
-    check_guidance(plan.types, options)
+    check_guidance((*plan.types, "q4_k_m"), options)  # a matrix may be for an earlier run's types
     with workspace() as scratch:
         checkpoint = read_target(plan.target, plan.target.with_defaults(options), findings, hollow=scratch)
     findings.raise_problems()
     shapes = {name: shape for name, shape in decoded_shapes(checkpoint).items() if shape}
+    if checkpoint.hollow and not shapes:  # pickled weights have no header. They are taken to have 16 bits.
+        stated = (
+            HubFile.at(*checkpoint.source.on_hub(name)).stated()[0] for name in choose_weights(checkpoint.source)[0]
+        )
+        shapes = {"all": (sum(stated) // 512, 256)}
     tower = sum(math.prod(shape) for name, shape in shapes.items() if OTHER_TOWERS.search(name))
     own = [shape for name, shape in shapes.items() if not OTHER_TOWERS.search(name)]
     parameters = sum(map(math.prod, own))

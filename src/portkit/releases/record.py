@@ -59,6 +59,7 @@ class Release(Stored):
     notes: list[str] = []  # on running it
     stops: list[str] = []
     sampling: dict[str, int | float] = {}
+    largest_file: int
     command: str  # that gives the same bytes
 
     def entry(self, outtype: str | None) -> Entry:

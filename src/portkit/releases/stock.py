@@ -13,6 +13,7 @@ from portkit.findings import NOT_RUN
 from portkit.releases.jobs import calibration_hash
 from portkit.releases.plan import MATRIX, PROJECTOR, Plan
 from portkit.releases.record import Matrix
+from portkit.releases.terms import Terms
 from portkit.system.machine import file_sha256, library_versions
 
 
@@ -21,9 +22,10 @@ class Stock:
     plan: Plan
     reading: Reading
     origin: Origin
+    terms: Terms
     failed: dict[str, str] = field(default_factory=dict)
     made: list[str] = field(default_factory=list)
-    _whole: set[str] = field(default_factory=set)  # the hashes of the files that have been found so
+    _whole: set[OutputFile] = field(default_factory=set)
 
     @property
     def inputs(self) -> list[Path]:
@@ -71,15 +73,17 @@ class Stock:
             and found.libraries.get("portkit") == library_versions()["portkit"]
             and bool(proof and (proof.result != NOT_RUN or "--verify" not in proof.reason))
             and not (self.reading.request.strict and any(each.result == NOT_RUN for each in found.checks.values()))
-            and not (is_model and max(each.size for each in found.outputs) > (options.largest_file or 0))
+            and (not is_model or self._is_split_alike(found.outputs))
             and not (options.wrapper and options.wrapper.stat().st_mtime > plan.manifest(outtype).stat().st_mtime)
         )
 
     def _are_whole(self, outputs: list[OutputFile]) -> bool:
-        wanted = {each.file: each.sha256 for each in outputs if each.sha256 not in self._whole}
-        with (
-            suppress(OSError),
-            hashing(Input(Source(()), {name: self.plan.folder / name for name in wanted})) as hashes,
-        ):
-            self._whole.update(wanted.values() if hashes.origin().files == wanted else ())
-        return all(each.sha256 in self._whole for each in outputs)
+        wanted = {each.file: each.sha256 for each in outputs if each not in self._whole}
+        with suppress(OSError), hashing(Input(Source(()), {name: self.plan.folder / name for name in wanted})) as found:
+            self._whole.update(outputs if found.origin().files == wanted else ())
+        return self._whole.issuperset(outputs)
+
+    def _is_split_alike(self, outputs: list[OutputFile]) -> bool:
+        most, earlier = self.plan.options.largest_file or 0, self.plan.earlier
+        is_as_asked = not outputs[1:] or not earlier or earlier.largest_file == most
+        return is_as_asked and max(each.size for each in outputs) <= most

@@ -2,45 +2,34 @@
 
 import json
 import math
-import re
 import shlex
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from portkit.checkpoint import Checkpoint, kind
-from portkit.checkpoint.card import front_matter
 from portkit.checkpoint.small_files import GENERATION
 from portkit.conversion.manifest import Manifest
+from portkit.conversion.outtypes import is_size
 from portkit.conversion.usage import usage
-from portkit.errors import InputError
 from portkit.fitting.budget import Size
 from portkit.gguf_file.header import Header
 from portkit.gguf_file.model import Model
-from portkit.releases.card import licence_fields
 from portkit.releases.plan import LARGEST_FILE, MATRIX, PROJECTOR, label
-from portkit.releases.record import RECORD, Entry, Release
+from portkit.releases.record import Entry, Release
 from portkit.releases.stock import Stock
 
-CARRIED = ("license", "license_name", "license_link", "language", "pipeline_tag")
-LICENCE = re.compile(r"(?i)(licen[cs]e|notice|use_policy)([\w-]*\.(txt|md))?")
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 CONTEXT, WORKING_MEMORY = 4096, 3 * 10**8
 USUAL_BITS = 4.9  # Q4_K_M's
 
 
-def carried(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What a quantization's card takes over from its source's."""
-    fields = front_matter(checkpoint.texts.get("README.md", ""))[0]
-    found = {key: fields[key] for key in CARRIED if key in fields}
-    return found | ({"license": found["license"].split(",")} if "," in found.get("license", "") else {})
-
-
 def summarise(stock: Stock, base_model: str | None) -> Release:
     plan, source = stock.plan, stock.reading.source
-    found = {each: stock.manifest(each) for each in (*plan.types, *_earlier_types(stock)) if each not in stock.failed}
+    earlier = [each.type for each in plan.earlier.files] if plan.earlier else []  # a release grows with each run
+    found = {each: stock.manifest(each) for each in (*plan.types, *earlier) if each not in stock.failed}
     if stale := [label(each) for each, manifest in found.items() if not manifest]:
-        stock.reading.findings.warn(f"{', '.join(stale)} of an earlier run no longer fit, and are left off the card.")
+        stock.reading.findings.warn(
+            f"{', '.join(stale)} of an earlier run had another source or other choices, and left the card."
+        )
     manifests = {each: manifest for each, manifest in found.items() if manifest}
     tower = stock.manifest(PROJECTOR) if plan.options.mmproj else None
     matrix = stock.matrix() if any(each.imatrix_sha256 for each in manifests.values()) else None
@@ -50,14 +39,15 @@ def summarise(stock: Stock, base_model: str | None) -> Release:
         name=plan.name,
         source=stock.origin,
         base_model=base_model or source.source.repo or (own.repo if own else None),
-        card=fields if "license" in (fields := carried(source)) or not own else fields | licence_fields(own.license),
+        card=stock.terms.fields,
         kind="",
         upstream_commit=stock.reading.commit,
         files=[],
         projector=projector,
         imatrix=matrix.output if matrix else None,
-        licence_files=[name for name in source.source.names if LICENCE.fullmatch(name)],
+        licence_files=sorted(stock.terms.files),
         failed={each: _without_paths(text, stock) for each, text in stock.failed.items()},
+        largest_file=plan.options.largest_file or 0,
         command=_command(stock, list(manifests), bool(matrix)),
     )
     if not manifests:
@@ -83,13 +73,6 @@ def summarise(stock: Stock, base_model: str | None) -> Release:
             sampling=_sampling(source) if generates else {},
         )
     )
-
-
-def _earlier_types(stock: Stock) -> list[str]:
-    """A release grows by a run with more types."""
-    with suppress(InputError):
-        return [each.type for each in Release.read(stock.plan.folder / RECORD).files]
-    return []
 
 
 def _entry(stock: Stock, outtype: str, manifest: Manifest, beside: int) -> Entry:
@@ -143,6 +126,7 @@ def _command(stock: Stock, types: list[str], has_matrix: bool) -> str:
         ("--subfolder", source.subfolder),
         ("--types", ",".join(types)),
         ("--imatrix", given and plan.path(MATRIX).name),
+        ("--calibration", options.calibration.name if options.calibration and any(map(is_size, types)) else None),
         ("--model-name", options.model_name),
         ("--pre-tokenizer", options.pre_tokenizer),
         ("--split-max-size", largest),

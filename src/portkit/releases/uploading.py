@@ -1,7 +1,7 @@
 """Sends files to the hub, a commit for each set, so that a second run sends only what is still missing."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -47,9 +47,14 @@ def _is_there(path: Path, etag: str, sha256: str | None) -> bool:
 
 
 def upload(
-    to: Destination, sets: Iterable[Mapping[str, Path]], card: Path, hashes: Mapping[str, str], reporter: Reporter
+    to: Destination,
+    sets: Iterable[Mapping[str, Path]],
+    texts: Mapping[str, Path],
+    hashes: Mapping[str, str],
+    reporter: Reporter,
+    is_replaceable: Callable[[str, bytes], bool] = lambda _, data: is_ours(data),
 ) -> str:
-    """`hashes` are those already known, by name. The card goes last. Returns the commit that has it all."""
+    """`texts` follow the sets, and the card last of all. `hashes` are those already known. Returns the last commit."""
     from huggingface_hub import CommitOperationAdd, HfApi
 
     commit, names, _ = fresh_listing(to.repo, to.branch)
@@ -64,11 +69,13 @@ def upload(
         operations = [CommitOperationAdd(name, path) for name, path in files.items()]
         HfApi().create_commit(to.repo, operations, commit_message=f"Add {some(files, 1)}", revision=to.branch)
 
-    sets = [*sets, {CARD: card}]
-    replaces = CARD in names and not to.replace_card and differing(sets[-1])
-    if replaces and not is_ours(hub.download(to.repo, commit, CARD).read_bytes()):
-        reporter.warn(f"{to.repo} has a README.md of its own, which stays. --replace-card replaces it.")
-        sets.pop()
+    texts = dict(texts)
+    for name in differing({name: path for name, path in texts.items() if name in names and not to.replace_card}):
+        if not is_replaceable(name, hub.download(to.repo, commit, name).read_bytes()):
+            reporter.warn(f"{to.repo} has a {name} of its own, which stays. --replace-card replaces it.")
+            del texts[name]
+    last = {CARD: texts.pop(CARD)} if CARD in texts else {}
+    sets = list(filter(None, [*sets, texts, last]))
     for number, files in enumerate(sets):
         if missing := differing(files):
             reporter.step(f"Uploading {some(missing, 1)} to {to.repo} ({number + 1} of {len(sets)})")

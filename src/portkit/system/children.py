@@ -6,14 +6,25 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing import connection
+from typing import Any
+
+if sys.platform == "win32":
+    from portkit.system import windows
 
 CAN_FORK = sys.platform == "linux"  # elsewhere, forking after torch's imports is unsafe
 
 
-def start(code: str, arguments: Sequence[str], env: Mapping[str, str]) -> tuple[subprocess.Popen[bytes], Connection]:
+def start(code: str, arguments: Sequence[str], env: Mapping[str, str]) -> tuple[subprocess.Popen[bytes], Any]:
     """Run `code` in a process group of its own. It calls `attach` for the other end of the connection."""
-    ours, theirs = Pipe()
+    ours, theirs = connection.Pipe()
+    options: dict[str, Any]
+    if sys.platform == "win32":
+        os.set_handle_inheritable(theirs.fileno(), True)
+        handles = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [theirs.fileno()]})
+        options = {"startupinfo": handles, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    else:
+        options = {"pass_fds": [theirs.fileno()], "process_group": 0}
     with theirs:
         process = subprocess.Popen(
             # -P: the working folder may be a checkpoint, whose Python must not be importable.
@@ -21,24 +32,38 @@ def start(code: str, arguments: Sequence[str], env: Mapping[str, str]) -> tuple[
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
             env=env,
-            process_group=0,
+            **options,
         )
+    adopt(process)
     return process, ours
 
 
-def attach() -> tuple[Connection, int, list[str]]:
+def adopt(process: subprocess.Popen[Any]) -> None:
+    if sys.platform == "win32":
+        windows.end_with_us(int(vars(process)["_handle"]))
+
+
+def attach() -> tuple[Any, int, list[str]]:
     """In the child: its connection, a pipe that closes when the parent dies, and its arguments."""
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    return Connection(int(sys.argv[1])), lifeline, sys.argv[2:]
+    kind = getattr(connection, "PipeConnection", connection.Connection)
+    return kind(int(sys.argv[1])), lifeline, sys.argv[2:]
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:
-    """With its forks."""
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+    """With whatever it has started."""
+    if sys.platform == "win32":
+        import psutil
+
+        with suppress(psutil.Error):
+            for each in psutil.Process(process.pid).children(recursive=True):
+                each.kill()
+        process.kill()
+    else:
+        with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group that has only zombies
+            os.killpg(process.pid, signal.SIGKILL)
     process.wait()
 
 

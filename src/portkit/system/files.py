@@ -1,24 +1,68 @@
 """Links, flushing, unbuffered writing, and files in memory."""
 
-import fcntl
 import os
-import resource
+import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from portkit.system.machine import require_disk, usable_memory
 
+if sys.platform == "win32":
+    from portkit.system import windows
+else:
+    import fcntl
+    import resource
+
 PAGE = 4096
 DIRECT = getattr(os, "O_DIRECT", 0)
+HAS_SYMLINKS = sys.platform != "win32"  # where an ordinary account can make none
+SHORT_PATH = 110  # characters, after which a folder leaves too few of Windows' 260 for what is put in it
 
 
-def link(path: Path, target: Path) -> Path:
-    """Make `path` another name for `target`, which need not exist yet."""
-    path.symlink_to(target.absolute())
-    return path
+def link(path: Path, target: Path, ours: bool = True) -> Path:
+    """Make `path` stand for `target`. A hard link moves a file's change time, so only `ours` get one."""
+    with suppress(OSError):
+        if HAS_SYMLINKS:
+            path.symlink_to(target.absolute())
+            return path
+    with suppress(OSError):
+        if ours:
+            path.hardlink_to(target)
+            return path
+    return Path(shutil.copyfile(target, path))
+
+
+def for_links(near: Path) -> Path | None:
+    """The parent for a workspace of links to files in that folder. Hard links stay on their own disk."""
+    return None if HAS_SYMLINKS else near
+
+
+def roomy(path: Path, always: bool = False) -> Path:
+    """An absolute path, spelt so that Windows lets it grow past 260 characters."""
+    text = os.path.abspath(path)  # noqa: PTH100
+    if sys.platform != "win32" or (len(text) <= SHORT_PATH and not always) or text.startswith("\\\\?\\"):
+        return path.absolute()
+    return Path("\\\\?\\" + (f"UNC{text[1:]}" if text.startswith("\\\\") else text))
+
+
+def change_time(path: Path, status: os.stat_result) -> int:
+    """When its content or its attributes last changed, in nanoseconds. Setting its other times moves this one."""
+    if sys.platform == "win32":
+        return max(windows.change_time(path), status.st_ctime_ns)
+    return status.st_ctime_ns
+
+
+def remove_tree(folder: Path) -> None:
+    """As far as it can be. Windows doesn't remove a read-only file, as git's are."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for path in folder.rglob("*") if sys.platform == "win32" and folder.exists() else ():
+        with suppress(OSError):
+            path.chmod(stat.S_IWRITE)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -30,14 +74,15 @@ def spare_file(size: int, folder: Path) -> Iterator[Path]:
             yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
     else:
         require_disk(folder, size)
-        with tempfile.NamedTemporaryFile(dir=folder) as named:
-            named.truncate(size)
-            yield Path(named.name)
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as own:
+            (path := Path(own, "spare")).touch()
+            os.truncate(path, size)
+            yield path
 
 
 def is_ours(path: Path) -> bool:
     """Whether it is this user's own, and no link to somewhere else."""
-    return not path.is_symlink() and path.stat().st_uid == os.geteuid()
+    return not path.is_symlink() and (sys.platform == "win32" or path.stat().st_uid == os.geteuid())
 
 
 def umask() -> int:
@@ -47,26 +92,44 @@ def umask() -> int:
 
 
 def most_open_files() -> int:
+    if sys.platform == "win32":
+        return 512  # the C library's streams
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return sys.maxsize if soft == resource.RLIM_INFINITY else soft
 
 
+def _sync(descriptor: int) -> None:
+    with suppress(OSError):  # not every file system can
+        if sys.platform == "darwin":  # where fsync leaves the data in the drive's own cache
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Windows flushes only what is open for writing, and no folder."""
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
     finally:
         os.close(descriptor)
 
 
+def _bypass_cache(descriptor: int, on: bool) -> None:
+    if sys.platform == "linux":
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~DIRECT | (DIRECT if on else 0))
+
+
 def store(descriptor: int, chunks: Iterable[memoryview], final: bool) -> None:
-    """A final file's whole pages bypass the page cache. That saves a copy, and the disk works all along."""
-    flags, position, direct = fcntl.fcntl(descriptor, fcntl.F_GETFL), 0, final
+    """On Linux a final file's whole pages bypass the page cache. That saves a copy, and the disk works all along."""
+    position, direct = 0, final
     for chunk in chunks:
         while chunk:
             bypass = direct and position % PAGE == len(chunk) % PAGE == 0
             try:
-                fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | (DIRECT if bypass else 0))
+                _bypass_cache(descriptor, bypass)
                 count = os.write(descriptor, chunk)
             except OSError:
                 if not bypass:
@@ -74,4 +137,4 @@ def store(descriptor: int, chunks: Iterable[memoryview], final: bool) -> None:
                 count, direct = 0, False  # not every file system can; any other fault will show again
             position, chunk = position + count, chunk[count:]
     if final:
-        os.fsync(descriptor)
+        _sync(descriptor)

@@ -30,7 +30,7 @@ def yield_to_others() -> None:
 
 def page_aligned(count: int) -> memoryview:
     """A buffer that the disk can be written from directly."""
-    pages = mmap.mmap(-1, count, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    pages = mmap.mmap(-1, count, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):  # with huge pages, the disk takes a buffer in few requests
         pages.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(pages)
@@ -70,7 +70,7 @@ def library_versions() -> dict[str, str]:
     versions = {}
     for name in LIBRARIES:
         try:
-            versions[name] = metadata.version(name)
+            versions[name] = metadata.version(name).partition("+")[0]  # torch adds its kind of build
         except metadata.PackageNotFoundError:
             continue
     return versions

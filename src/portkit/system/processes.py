@@ -2,7 +2,9 @@
 
 import os
 import re
+import shlex
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -10,9 +12,24 @@ from pathlib import Path
 from typing import IO
 
 from portkit.errors import Killed
+from portkit.system.children import adopt
 from portkit.system.signals import KILLED
 
 HOLD_SECONDS = 20
+WINDOWS = sys.platform == "win32"
+
+
+def executable(name: str) -> str:
+    """A program's file name."""
+    return name.removesuffix(".exe") + ".exe" * WINDOWS
+
+
+def for_the_shell(*words: object) -> str:
+    """A command that the user can paste."""
+    texts = list(map(str, words))
+    if WINDOWS:  # a name can't hold a quote there
+        return " ".join(text if re.fullmatch(r"[\w./:\\=+-]+", text) else f'"{text}"' for text in texts)
+    return shlex.join(texts)
 
 
 def _lines(log: IO[str] | None, records: str | None) -> Iterator[str]:
@@ -61,6 +78,7 @@ def stream(
         ) as process,
     ):
         assert process.stdin
+        adopt(process)
         release = threading.Timer(HOLD_SECONDS if hold_until else 0, process.stdin.close)
         release.start()
         try:

@@ -2,11 +2,13 @@
 
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # a child's status after a kill, and what a shell makes of it
+KILLED = (-9, 128 + 9)  # a child's status after SIGKILL, and what a shell makes of it
+REQUESTS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
 
 def _exit(number: int, _: FrameType | None) -> None:
@@ -15,9 +17,9 @@ def _exit(number: int, _: FrameType | None) -> None:
 
 def exit_when_asked() -> None:
     """Stop by an exception, so that temporary files are removed on the way out."""
-    signal.signal(signal.SIGTERM, _exit)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-        signal.signal(signal.SIGHUP, _exit)
+    for number in REQUESTS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, _exit)
 
 
 @contextmanager
@@ -34,8 +36,16 @@ def ending_at_once() -> Iterator[None]:
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """A request to stop waits until the block has ended."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+    if threading.current_thread() is not threading.main_thread():  # only that one is interrupted
+        yield
+        return
+    came: list[int] = []
+    numbers = [each for each in (signal.SIGINT, *REQUESTS) if signal.getsignal(each) is not None]
+    usual = {each: signal.signal(each, lambda number, _: came.append(number)) for each in numbers}
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+        for number in came:
+            signal.raise_signal(number)

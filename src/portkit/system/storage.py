@@ -11,13 +11,15 @@ from tempfile import TemporaryDirectory
 import platformdirs
 from filelock import FileLock
 
+from portkit.system.files import roomy
+
 SEALS = ".sizes"
 
 
 def cache_dir(*parts: str) -> Path:
     """It is made, if that is possible."""
     root = Path(os.environ.get("PORTKIT_CACHE") or platformdirs.user_cache_dir("portkit"))
-    folder = root.absolute().joinpath(*parts)
+    folder = roomy(root).joinpath(*parts)
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder

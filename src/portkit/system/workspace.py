@@ -1,7 +1,6 @@
 """Temporary folders that never outlive a run for long, and atomic publishing from them."""
 
 import json
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -10,7 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from portkit.system.files import flush, is_ours
+from portkit.errors import ConversionError
+from portkit.system.files import flush, is_ours, remove_tree, roomy
 from portkit.system.signals import uninterrupted
 from portkit.system.storage import locked
 
@@ -28,13 +28,13 @@ def _sweep(parent: Path) -> None:
             if is_ours(folder) and (used or time.time() - folder.stat().st_mtime > STARTING_SECONDS):
                 with FileLock(folder / ALIVE, timeout=0):
                     _finish_publishing(folder)
-                shutil.rmtree(folder)
+                remove_tree(folder)
 
 
 @contextmanager
 def workspace(parent: Path | None = None) -> Iterator[Path]:
     """A private folder in `parent` (by default the system's), removed afterwards."""
-    parent = (parent or Path(tempfile.gettempdir())).resolve()
+    parent = roomy((parent or Path(tempfile.gettempdir())).resolve())
     _sweep(parent)
     folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
     try:
@@ -44,7 +44,7 @@ def workspace(parent: Path | None = None) -> Iterator[Path]:
             yield folder
     finally:
         if not (folder / JOURNAL).exists():
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_tree(folder)
 
 
 def publish(folder: Path, names: Mapping[str, str], entry: str | None = None) -> None:
@@ -61,7 +61,14 @@ def publish(folder: Path, names: Mapping[str, str], entry: str | None = None) ->
     _sweep(folder.parent)
     with uninterrupted():
         (folder / "journal").rename(folder / JOURNAL)
-        _finish_publishing(folder)
+        try:
+            _finish_publishing(folder)
+        except PermissionError as error:  # Windows doesn't replace a file that is open or mapped
+            name = Path(error.filename2 or error.filename)
+            raise ConversionError(
+                f"{name} can't be replaced, probably because a program has it open. Close that, and run this again. "
+                f"Until then, what is finished waits in {folder.name}."
+            ) from error
 
 
 def _finish_publishing(folder: Path) -> None:
@@ -81,6 +88,6 @@ def _finish_publishing(folder: Path) -> None:
 
 def write_atomically(path: Path, text: str) -> None:
     with workspace(path.parent) as folder:
-        (folder / "text").write_text(text, encoding="utf-8")
+        (folder / "text").write_bytes(text.encode())
         flush(folder / "text")
         (folder / "text").replace(path)

@@ -84,7 +84,7 @@ def _character_map(document: dict[str, Any]) -> bytes:
         return b""
     with workspace() as scratch:
         spaces = (code for code in range(0x3001) if chr(code).isspace() and code not in range(0x1C, 0x21))
-        (table := scratch / "spaces.tsv").write_text("".join(f"{code:X}\t20\n" for code in spaces))
+        (table := scratch / "spaces.tsv").write_text("".join(f"{code:X}\t20\n" for code in spaces), newline="")
         rule: dict[str, Any] = (
             {"rule_name": "nmt_nfkc" if splits else "nfkc"} if "NFKC" in found else {"rule_tsv": str(table)}
         )

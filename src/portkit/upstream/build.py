@@ -1,39 +1,44 @@
 """Compiles llama.cpp's runtime, out of tree and once per commit."""
 
-import os
 import re
-import shutil
 import time
 from functools import partial
 from pathlib import Path
 
 from portkit.errors import ConversionError, InputError
 from portkit.events import SILENT, Reporter
+from portkit.system import toolchain
+from portkit.system.files import remove_tree
 from portkit.system.machine import cores, file_sha256
-from portkit.system.processes import stream
+from portkit.system.processes import executable, stream
 from portkit.system.storage import cache_dir, is_intact, is_writable, locked, seal, stand_in
 from portkit.system.workspace import workspace
 from portkit.upstream.sync import ensure
 from portkit.upstream.tree import pin
 
 TOOLS = ("llama-perplexity", "llama-quantize", "llama-tokenize")
+CUDA = "-cuda"  # it ends the name of such a build's folder
 PROBE_SOURCE = Path(__file__).with_name("probe")
-PROBE = f"portkit-probe-{file_sha256(PROBE_SOURCE / 'probe.cpp')[:8]}"  # each version of portkit has its own
+# Each version of portkit has its own.
+PROBE = executable(f"portkit-probe-{file_sha256(PROBE_SOURCE / 'probe.cpp')[:8]}")
 VISION_SOURCE = PROBE_SOURCE / "vision"
 VISION_PROBE = f"portkit-vision-probe-{file_sha256(VISION_SOURCE / 'probe.cpp')[:8]}"
 IMATRIX_TOOL = "llama-imatrix"
 PLANNER_SOURCE = PROBE_SOURCE / "planner"
-PLANNER = f"portkit-planner-{file_sha256(PLANNER_SOURCE / 'probe.cpp')[:8]}"
+PLANNER = executable(f"portkit-planner-{file_sha256(PLANNER_SOURCE / 'probe.cpp')[:8]}")
 FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DLLAMA_OPENSSL=OFF",
     *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("SERVER", "TESTS", "EXAMPLES", "APP")),
-    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",  # the binaries are moved once they are complete
+    "-DBUILD_SHARED_LIBS=ON",
     # Fused multiply-adds would make K-quants depend on the processor.
     "-DCMAKE_C_FLAGS=-ffp-contract=off",
     "-DCMAKE_CXX_FLAGS=-ffp-contract=off",
 )
-RUNTIME_FLAGS = ("-DGGML_RPC=ON", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('quick.cmake')}")
+RUNTIME_FLAGS = (
+    "-DGGML_RPC=ON",
+    f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('quick.cmake').as_posix()}",
+)
 LIBRARY_FLAGS = (
     *(f"-D{part}=OFF" for part in ("LLAMA_BUILD_COMMON", "LLAMA_BUILD_TOOLS", "GGML_CPU", "GGML_METAL", "GGML_BLAS")),
     "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DNDEBUG",  # planning runs no model, and ggml's quantizers are in C
@@ -46,8 +51,8 @@ def built(commit: str) -> Path | None:
 
 
 def _is_whole(folder: Path, *programs: str) -> bool:
-    libraries = [path for path in folder.glob("lib*") if not path.is_symlink()]
-    return folder.is_dir() and all(map(is_intact, [*libraries, *(folder / name for name in programs)]))
+    libraries = [path for path in folder.glob("*") if toolchain.LIBRARY.fullmatch(path.name) and not path.is_symlink()]
+    return folder.is_dir() and all(map(is_intact, [*libraries, *(folder / executable(name) for name in programs)]))
 
 
 def _require_writable(folder: Path) -> None:
@@ -58,12 +63,10 @@ def _require_writable(folder: Path) -> None:
 
 
 def _require_tools() -> None:
-    compilers = [os.environ["CXX"].split()[0]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
-    needs = {"a C++ compiler": compilers, "cmake": ["cmake"], "make": ["make", "gmake", "ninja"]}
-    if missing := [name for name, programs in needs.items() if not any(map(shutil.which, programs))]:
+    if not toolchain.can_compile():
         raise InputError(
-            f"Building llama.cpp's runtime needs {' and '.join(missing)}. Install the tools (on Debian: "
-            "`apt install build-essential cmake`), or give --runtime DIR with llama.cpp's binaries."
+            f"Building llama.cpp's runtime needs a C++ compiler. {toolchain.HOW_TO_GET_ONE}, "
+            "or give --runtime DIR with llama.cpp's binaries."
         )
 
 
@@ -74,12 +77,11 @@ def _cmake(source: Path, work: Path, settings: list[str], targets: list[str], la
             reporter.progress(label, int(match[1]), int(match[2] or 100), "steps")
 
     reporter.step(label)
-    generator = [] if shutil.which("ninja") is None else ["-GNinja"]
     for arguments in (
-        ["-S", str(source), "-B", str(work), *generator, *settings],
-        ["--build", str(work), "-j", str(cores()), "--target", *targets],
+        ["-S", str(source), "-B", str(work), *toolchain.cmake_settings(work), *settings],
+        ["--build", str(work), "--config", "Release", "-j", str(cores()), "--target", *targets],
     ):
-        code, log = stream(["cmake", *arguments], show)
+        code, log = stream([toolchain.program("cmake"), *arguments], show)
         if code:
             cause = next((line for line in log.splitlines() if "error" in line.lower()), "see --verbose")
             raise ConversionError(f"Compiling llama.cpp failed: {cause.strip()}", log)
@@ -98,35 +100,38 @@ def _build_into(
     except ConversionError:
         if not resumed:
             raise
-        shutil.rmtree(work)  # it was left damaged, or by a build of a tree elsewhere
+        remove_tree(work)  # it was left damaged, or by a build of a tree elsewhere
         compile_()
     seal(*filter(Path.is_file, (work / "bin").iterdir()))
-    shutil.rmtree(folder, ignore_errors=True)
+    remove_tree(folder)
     (work / "bin").rename(folder)
-    shutil.rmtree(work)
+    remove_tree(work)
 
 
 def _build_tools(commit: str, folder: Path, reporter: Reporter) -> None:
     _require_tools()
-    listed = (ensure(commit, reporter) / "tools/rpc/CMakeLists.txt").read_text()
+    listed = (ensure(commit, reporter) / "tools/rpc/CMakeLists.txt").read_text(encoding="utf-8")
     rpc = "ggml-rpc-server" if "ggml-rpc-server" in listed else "rpc-server"
-    _build_into(folder, commit, RUNTIME_FLAGS, [*TOOLS, rpc], f"llama.cpp {commit[:9]}", reporter)
+    cuda = folder.name.endswith(CUDA)  # on a Mac, llama.cpp builds Metal by itself
+    flags, label = (*RUNTIME_FLAGS, *["-DGGML_CUDA=ON"] * cuda), f"llama.cpp {commit[:9]}" + " with CUDA" * cuda
+    _build_into(folder, commit, flags, [*TOOLS, rpc], label, reporter)
 
 
 def _build_probe(commit: str, source: Path, program: Path, label: str, reporter: Reporter) -> None:
     _require_tools()
     _require_writable(program.parent)
     with workspace(program.parents[1]) as work:
-        settings = [f"-DTREE={ensure(commit, reporter)}", f"-DRUNTIME={program.parent}"]
+        settings = [f"-DTREE={ensure(commit, reporter).as_posix()}", f"-DRUNTIME={program.parent.as_posix()}"]
         _cmake(source, work, settings, ["probe"], f"Compiling {label} (once)", reporter)
-        seal((work / "probe").replace(program))
+        seal(next(work.rglob(executable("probe"))).replace(program))
 
 
-def build(commit: str, reporter: Reporter = SILENT) -> Path:
-    """The folder with the commit's binaries. An interrupted build resumes."""
-    folder = cache_dir("runtime") / commit
-    with locked(f"build-{commit}"):
-        if not built(commit):
+def build(commit: str, reporter: Reporter = SILENT, device: str | None = None) -> Path:
+    """The folder with the commit's binaries, for that device if this machine has its tools. A build resumes."""
+    cuda = bool(device and device.upper().startswith("CUDA")) and toolchain.has_cuda()
+    folder = cache_dir("runtime") / (commit + CUDA * cuda)
+    with locked(f"build-{folder.name}"):
+        if not built(folder.name):
             _build_tools(commit, folder, reporter)
         if commit == pin() and not is_intact(folder / PROBE):  # it is written for the pin's headers
             _build_probe(commit, PROBE_SOURCE, folder / PROBE, "portkit's probe", reporter)
@@ -150,20 +155,20 @@ def build_planner(reporter: Reporter = SILENT) -> Path:
 
 
 def ggml_library(folder: Path) -> Path:
-    return min(folder.glob("*ggml-base.*"))
+    return min(path for path in folder.glob("*ggml-base.*") if toolchain.LIBRARY.fullmatch(path.name))
 
 
-def _add_to_runtime(source: Path, name: str, label: str, reporter: Reporter) -> None:
-    program = build(pin(), reporter) / name
+def _add_to_runtime(folder: Path, source: Path, name: str, label: str, reporter: Reporter) -> None:
+    program = folder / executable(name)
     with locked(f"build-{source.name}-{pin()}"):
         if not is_intact(program):
             _build_probe(pin(), source, program, label, reporter)
 
 
-def build_vision(reporter: Reporter = SILENT) -> None:
+def build_vision(folder: Path, reporter: Reporter = SILENT) -> None:
     """Only proving a projector needs libmtmd."""
-    _add_to_runtime(VISION_SOURCE, VISION_PROBE, "llama.cpp's libmtmd", reporter)
+    _add_to_runtime(folder, VISION_SOURCE, VISION_PROBE, "llama.cpp's libmtmd", reporter)
 
 
-def build_imatrix(reporter: Reporter = SILENT) -> None:
-    _add_to_runtime(PROBE_SOURCE / "imatrix", IMATRIX_TOOL, IMATRIX_TOOL, reporter)
+def build_imatrix(folder: Path, reporter: Reporter = SILENT) -> None:
+    _add_to_runtime(folder, PROBE_SOURCE / "imatrix", IMATRIX_TOOL, IMATRIX_TOOL, reporter)

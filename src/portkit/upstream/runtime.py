@@ -10,7 +10,7 @@ from pathlib import Path
 
 from portkit.errors import InputError
 from portkit.events import Reporter
-from portkit.system.processes import stream
+from portkit.system.processes import executable, stream
 from portkit.upstream.build import build
 from portkit.upstream.tree import pin
 
@@ -41,7 +41,7 @@ class Runtime:
         llama.cpp's logger loses whatever it hasn't printed at exit, and no flag prevents it. A caller that reads the
         end of the log says with `whole` how to know that it arrived, and the program is run again until it has.
         """
-        if not os.access(self.folder / tool, os.X_OK):
+        if not os.access(self.folder / (tool := executable(tool)), os.X_OK):
             raise InputError(f"{self.folder} has no {tool}. Build that target too, or leave out --runtime.")
         command, show = [self.folder / tool, *arguments], show or self.reporter.log
         attempt = partial(
@@ -63,13 +63,15 @@ class Runtime:
         return "; ".join(re.findall(r"(?:version: |built with ).*", log)) or "unknown"
 
 
-def open_runtime(folder: str | os.PathLike[str] | None, reporter: Reporter, commit: str | None = None) -> Runtime:
+def open_runtime(
+    folder: str | os.PathLike[str] | None, reporter: Reporter, commit: str | None = None, device: str | None = None
+) -> Runtime:
     """The given binaries, or a cached build of `commit` or the pin."""
     if folder is None:
-        return Runtime(build(commit or pin(), reporter), reporter, commit or pin())
+        return Runtime(build(commit or pin(), reporter, device), reporter, commit or pin())
     root = Path(folder).expanduser().absolute()
-    for candidate in (root, root / "bin", root / "build/bin"):
-        if (candidate / "llama-perplexity").is_file() or (candidate / "llama-quantize").is_file():
+    for candidate in (root, root / "bin", root / "build/bin", root / "build/bin/Release"):
+        if any((candidate / executable(name)).is_file() for name in ("llama-perplexity", "llama-quantize")):
             return Runtime(candidate, reporter)
     raise InputError(f"{folder} has no llama-perplexity. Give --runtime the folder with llama.cpp's binaries.")
 

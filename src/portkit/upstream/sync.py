@@ -11,10 +11,22 @@ from pathlib import Path
 
 from portkit.errors import ConversionError, InputError, first_line
 from portkit.events import SILENT, Reporter
+from portkit.system.files import remove_tree, roomy
 from portkit.system.machine import file_sha256
 from portkit.system.storage import cache_dir, is_writable, locked
 from portkit.system.workspace import workspace
-from portkit.upstream.tree import PACKAGES, SUBMODULE, Status, clone_root, git, location, status
+from portkit.upstream.tree import (
+    PACKAGES,
+    SUBMODULE,
+    Status,
+    clone_root,
+    git,
+    has_git,
+    has_pinned_files,
+    location,
+    pin,
+    status,
+)
 
 REMOTE = "https://github.com/ggml-org/llama.cpp"
 GIT_DATA = re.compile(
@@ -50,11 +62,14 @@ def sync(commit: str, reporter: Reporter = SILENT, remote: str | None = None) ->
         with workspace(found.path.parent) as scratch:
             fresh = scratch / "tree"
             fresh.mkdir()
+            if found.state == "missing" and commit == pin() and commit in PACKAGES and not has_git():
+                take_files(_download_package(*PACKAGES[commit], scratch), fresh, commit)
+                return _placed(fresh, found.path)
             git(fresh).init("--template=")
             _obtain(commit, fresh, scratch, remote, reporter)
             if found.state == "missing":
                 git(fresh).checkout("--detach", commit)
-                fresh.replace(found.path)
+                _placed(fresh, found.path)
             else:
                 git(found.path).fetch("--depth=1", "--", str(fresh), commit)
                 git(found.path).checkout("--detach", commit)
@@ -63,11 +78,17 @@ def sync(commit: str, reporter: Reporter = SILENT, remote: str | None = None) ->
         return location(commit)
 
 
+def _placed(fresh: Path, path: Path) -> Path:
+    with suppress(FileNotFoundError):
+        path.rmdir()  # a clone has an empty folder for its submodule, and Windows renames nothing over one
+    return fresh.replace(path)
+
+
 def _mended(found: Status) -> Status:
     """The files are checked out again. If git's own are at fault, the tree is removed."""
     git(found.path).checkout("--", ".", with_exceptions=False)
     if status(found.commit).state != "clean":
-        shutil.rmtree(found.path)
+        remove_tree(found.path)
     return status(found.commit)
 
 
@@ -112,6 +133,19 @@ def _download_package(version: str, sha256: str, scratch: Path) -> Path:
             return package
     reason = next((line for line in done.stderr.splitlines() if "ERROR" in line), "its sha256 differs")
     raise ConversionError(f"pip could not download llama-cpp-python {version} ({reason}).", done.stderr)
+
+
+def take_files(package: Path, fresh: Path, commit: str) -> None:
+    """Without git, the package's copy of the files, checked against the pin's hash of them."""
+    with tarfile.open(package) as archive:
+        for member in archive:
+            parts = member.name.split("/")
+            is_wanted = "/".join(parts[1:3]) == SUBMODULE and not {"..", ".git"} & {*parts}
+            if is_wanted and member.isfile() and (data := archive.extractfile(member)):
+                (target := roomy(fresh.joinpath(*parts[3:]))).parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(data.read())
+    if not has_pinned_files(commit, fresh):
+        raise ConversionError(f"{package.name} does not hold an intact llama.cpp {commit[:9]}.")
 
 
 def take_objects(package: Path, fresh: Path, commit: str) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-import shlex
+import shutil
 import sys
 import tomllib
 from collections.abc import Iterator
@@ -15,7 +15,9 @@ from types import CodeType
 from typing import Any
 
 from portkit.errors import InputError, some
+from portkit.system.processes import for_the_shell
 from portkit.system.storage import cache_dir
+from portkit.upstream import contents
 
 PIN_FILE = Path(__file__).with_name("pin.toml")
 SUBMODULE = "vendor/llama.cpp"
@@ -38,6 +40,10 @@ PACKAGES = {
 
 def pin() -> str:
     return str(tomllib.loads(PIN_FILE.read_text())["commit"])
+
+
+def has_pinned_files(commit: str, path: Path) -> bool:
+    return commit == pin() and contents.has_digest(path, tomllib.loads(PIN_FILE.read_text())["files"])
 
 
 def recorded_states() -> dict[str, str]:
@@ -90,15 +96,19 @@ def location(commit: str) -> Path:
     return root / SUBMODULE if root and commit == pin() else cache_dir("llama.cpp") / commit
 
 
+def has_git() -> bool:
+    return bool(shutil.which(os.environ.get("GIT_PYTHON_GIT_EXECUTABLE") or "git"))
+
+
 def git(folder: Path) -> Any:
     os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
     import git as gitpython
 
     if not gitpython.GIT_OK:
-        raise InputError("portkit needs git to obtain and check llama.cpp, and it is not on the PATH. Install git.")
+        raise InputError("Any llama.cpp but the pinned one needs git, which is not on the PATH. Install git.")
     command = gitpython.Git(folder)
     command.update_environment(GIT_TERMINAL_PROMPT="0")
-    command.set_persistent_git_options(c=["core.autocrlf=false", "core.hooksPath=" + os.devnull])
+    command.set_persistent_git_options(c=["core.autocrlf=false", "core.longpaths=true", "core.hooksPath=" + os.devnull])
     return command
 
 
@@ -137,8 +147,25 @@ def status(commit: str, path: Path | None = None) -> Status:
     path = path or location(commit)
     if not path.exists() or not any(path.iterdir()):
         return Status(commit, path, "missing")
-    command, where = git(path), shlex.quote(str(path))
-    failed, head, _ = command.rev_parse("HEAD", with_extended_output=True, with_exceptions=False)
+    by_git = has_git() and (path / ".git").exists()
+    if by_git and (found := _by_git(commit, path)).state in ("clean", "at another commit"):
+        return found
+    if has_pinned_files(commit, path):
+        return Status(commit, path, "clean")
+    if by_git:
+        return found
+    if commit != pin():
+        return _by_git(commit, path)
+    problem = f"{path} doesn't hold the pinned llama.cpp's files. Move it away, then run `portkit upstream sync`."
+    return Status(commit, path, "not a git checkout", problem)
+
+
+def _by_git(commit: str, path: Path) -> Status:
+    command, where = git(path), for_the_shell(path)
+    failed, head, why = command.rev_parse("HEAD", with_extended_output=True, with_exceptions=False)
+    if failed and "safe.directory" in why:
+        problem = f"This llama.cpp is another user's. Run `git config --global --add safe.directory {where}`."
+        return Status(commit, path, "not a git checkout", problem)
     changes = None if failed or not (path / ".git").exists() else _changes(path)
     if path.parent == cache_dir("llama.cpp") and (path / ".git").exists() and _is_cut(path, changes):
         return Status(commit, path, "damaged", f"Files in {path} are cut short. `portkit upstream sync` restores them.")

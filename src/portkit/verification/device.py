@@ -43,8 +43,9 @@ def check_device(device: str, log: str) -> Check:
         return Check("device", FAILED, figure, "all on the device", detail, {"device": device})
 
     if "invalid device" in log:
+        more = " portkit builds one for CUDA where nvcc and nvidia-smi are on the PATH." * ("CUDA" in device.upper())
         return failed(
-            "missing", f"This runtime has no device {device}. `llama-perplexity --list-devices` lists its own."
+            "missing", f"This runtime has no device {device}. `llama-perplexity --list-devices` lists its own.{more}"
         )
     layers = re.findall(r"offloaded (\d+)/(\d+) layers", log)
     if layers and layers[-1][0] != layers[-1][1]:

@@ -51,7 +51,7 @@ def _image() -> bytes:
 
 
 def look(runtime: Runtime, gguf: Path, projector: Path, scratch: Path, layers: bool = False) -> Sight:
-    build_vision(runtime.reporter)
+    build_vision(runtime.folder, runtime.reporter)
     folder = Path(tempfile.mkdtemp(dir=scratch))
     (folder / "image").write_bytes(_image())
     code, log = runtime.run(VISION_PROBE, gguf, projector, str(cores()), folder, *[str(SIDE)] * 2, *["layers"] * layers)

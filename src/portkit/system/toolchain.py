@@ -1,0 +1,63 @@
+"""Compilers, cmake and shared libraries, as each system has them."""
+
+import ctypes
+import importlib
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+WINDOWS, MACOS = sys.platform == "win32", sys.platform == "darwin"
+COMPILERS = {"CC": ("cc", "gcc", "clang"), "CXX": ("c++", "g++", "clang++", "cl")}
+VISUAL_STUDIO = Path(os.environ.get("PROGRAMFILES(X86)", ""), "Microsoft Visual Studio/Installer/vswhere.exe")
+HOW_TO_GET_ONE = {
+    "win32": "Install Visual Studio's Build Tools, with `Desktop development with C++`",
+    "darwin": "Run `xcode-select --install`",
+}.get(sys.platform, "Install g++ (on Debian: `apt install g++`; on Fedora: `dnf install gcc-c++`)")
+LIBRARY = re.compile(r".*\.(dll|dylib|so(\.\d+)*)")
+ALIGNS_WIDE_VECTORS = not WINDOWS  # on its stack, which MinGW's gcc doesn't
+
+
+def compiler(variable: str) -> list[str] | None:
+    """The command in CC or CXX, or else the first usual one."""
+    if stated := os.environ.get(variable):
+        words = [stated] if Path(stated).is_file() else shlex.split(stated, posix=not WINDOWS)
+        return words if shutil.which(words[0]) else None
+    return next(([name] for name in COMPILERS[variable] if shutil.which(name)), None)
+
+
+def can_compile() -> bool:
+    return bool(compiler("CXX") or (WINDOWS and VISUAL_STUDIO.is_file()))
+
+
+def has_cuda() -> bool:
+    """Both the toolkit and a driver."""
+    return bool(shutil.which(os.environ.get("CUDACXX") or "nvcc") and shutil.which("nvidia-smi"))
+
+
+def program(name: str) -> str:
+    """cmake or ninja, from its Python package. pipx and uv don't put a dependency's programs on the PATH."""
+    package = importlib.import_module(name)
+    return shutil.which(name, path=getattr(package, "CMAKE_BIN_DIR", None) or package.BIN_DIR or None) or name
+
+
+def cmake_settings(work: Path) -> list[str]:
+    """So that programs and libraries end up in one folder, and find each other there once it is moved."""
+    # Visual Studio's compiler is on the PATH only in its own prompt. Elsewhere, cmake's default generator finds it.
+    found = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={program('ninja')}"] if compiler("CXX") else []
+    if WINDOWS:
+        found += [f"-DCMAKE_{kind}_OUTPUT_DIRECTORY_RELEASE={work / 'bin'}" for kind in ("RUNTIME", "ARCHIVE")]
+        # The planner calls functions that llama.cpp doesn't mark for export.
+        is_gnu = (compiler("CXX") or ["cl"])[0] != "cl"
+        exports = "SHARED_LINKER_FLAGS=-Wl,--export-all-symbols" if is_gnu else "WINDOWS_EXPORT_ALL_SYMBOLS=ON"
+        return [*found, "-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_{exports}"]
+    if MACOS:
+        return [*found, "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON", "-DCMAKE_INSTALL_RPATH=@loader_path"]
+    return [*found, "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON"]
+
+
+def load(library: Path) -> ctypes.CDLL:
+    """On Windows, with the compiler's own libraries, which lie on the PATH."""
+    return ctypes.CDLL(str(library), winmode=8)  # LOAD_WITH_ALTERED_SEARCH_PATH
