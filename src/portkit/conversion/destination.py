@@ -11,7 +11,7 @@ from portkit.conversion.outtypes import by_converter
 from portkit.conversion.reading import Reading
 from portkit.errors import InputError
 from portkit.intake.options import PARTS
-from portkit.system.files import roomy
+from portkit.system.files import real, roomy
 
 FIELD = re.compile(r"\{(ftype|outtype|FTYPE|OUTTYPE|)\}|[{}]")
 
@@ -21,7 +21,7 @@ def destination(outfile: str | None, default_name: str) -> Path:
     if outfile is None:
         return roomy(Path.cwd() / default_name)
     path = Path(outfile).expanduser()
-    return roomy(path.resolve() / default_name if _is_folder(outfile) else path.parent.resolve() / path.name)
+    return roomy(real(path) / default_name if _is_folder(outfile) else real(path.parent) / path.name)
 
 
 def _is_folder(outfile: str) -> bool:
@@ -80,7 +80,7 @@ def _protected(reading: Reading) -> list[Path]:
 
 
 def guard(path: Path, reading: Reading) -> None:
-    if path.is_relative_to(reading.tree.resolve()):
+    if path.is_relative_to(real(reading.tree)):
         raise InputError(f"{path} is inside llama.cpp's tree, which stays untouched. Choose another --outfile.")
     if not path.exists():
         return

@@ -15,7 +15,7 @@ from portkit.checkpoint.remote import Remote
 from portkit.checkpoint.source import Source
 from portkit.conversion.manifest import Origin
 from portkit.errors import ConversionError
-from portkit.system.files import change_time
+from portkit.system.files import change_time, real
 from portkit.system.machine import cores, file_sha256, pieces_of, yield_to_others
 from portkit.system.storage import cache_dir
 from portkit.system.workspace import write_atomically
@@ -122,7 +122,7 @@ class Hashes:
         return self.before[name].size
 
     def _memo(self, name: str) -> Path:
-        key = repr((self.files[name].resolve(), self.before[name][:5]))
+        key = repr((real(self.files[name]), self.before[name][:5]))
         return cache_dir("hashes") / hashlib.sha256(key.encode()).hexdigest()
 
     def _hash(self, name: str) -> str:

@@ -14,6 +14,7 @@ from portkit.findings import Findings
 from portkit.intake.options import Options, PathLike
 from portkit.intake.port import Port, builtin_ports, find_port, open_port
 from portkit.intake.trainers import has_only_mistrals_layout, unwrapped, with_context_length
+from portkit.system.files import real
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Target:
 
     @property
     def file_stem(self) -> str:
-        stem = self.name or (self.source.folder.resolve().name if self.source.folder else "model")
+        stem = self.name or (real(self.source.folder).name if self.source.folder else "model")
         return "-".join(filter(None, [stem, *(self.source.subfolder or "").split("/")]))
 
     def with_defaults(self, options: Options) -> Options:

@@ -24,7 +24,7 @@ from portkit.releases.stock import Stock
 from portkit.releases.summary import summarise
 from portkit.releases.terms import read_terms
 from portkit.releases.uploading import Destination
-from portkit.system.files import roomy
+from portkit.system.files import real
 from portkit.system.machine import require_disk
 from portkit.system.workspace import workspace
 
@@ -92,7 +92,7 @@ def release(
         trust_remote_code=trust_remote_code,
     )
     outdir, resolved = (
-        roomy(Path(outdir).expanduser().resolve()),
+        real(Path(outdir).expanduser()),
         [resolve(each, source, revision, subfolder) for each in targets],
     )
     on_plan(planned := plans(resolved, options, chosen_types(types, reporter), outdir))

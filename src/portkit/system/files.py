@@ -49,6 +49,11 @@ def roomy(path: Path, always: bool = False) -> Path:
     return Path("\\\\?\\" + (f"UNC{text[1:]}" if text.startswith("\\\\") else text))
 
 
+def real(path: Path) -> Path:
+    """With its links resolved. On Windows that would turn a mapped drive into a share, and can fail on a long path."""
+    return roomy(Path(os.path.abspath(path))) if sys.platform == "win32" else path.resolve()  # noqa: PTH100
+
+
 def change_time(path: Path, status: os.stat_result) -> int:
     """When its content or its attributes last changed, in nanoseconds. Setting its other times moves this one."""
     if sys.platform == "win32":

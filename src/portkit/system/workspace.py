@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from portkit.errors import ConversionError
-from portkit.system.files import flush, is_ours, remove_tree, roomy
+from portkit.system.files import flush, is_ours, real, remove_tree
 from portkit.system.signals import uninterrupted
 from portkit.system.storage import locked
 
@@ -34,7 +34,7 @@ def _sweep(parent: Path) -> None:
 @contextmanager
 def workspace(parent: Path | None = None) -> Iterator[Path]:
     """A private folder in `parent` (by default the system's), removed afterwards."""
-    parent = roomy((parent or Path(tempfile.gettempdir())).resolve())
+    parent = real(parent or Path(tempfile.gettempdir()))
     _sweep(parent)
     folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
     try:
