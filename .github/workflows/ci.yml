@@ -31,6 +31,26 @@ jobs:
           key: downloads-${{ hashFiles('constraints*.txt', 'ported_models/*/port.toml') }}
       - run: bash .ci/run
 
+  systems:
+    name: On ${{ matrix.system }}
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [windows-latest, macos-latest, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install --constraint constraints.txt .
+      - name: Convert, from a folder with spaces and accents
+        run: python tests/platforms/smoke.py
+      - name: Compile the runtime, quantize to a locked hash, and verify
+        run: python tests/platforms/smoke.py --compile
+      - run: portkit reproduce gpt2
+
   head:
     name: Against upstream's head
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'

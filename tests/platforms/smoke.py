@@ -1,6 +1,6 @@
 """Runs the installed portkit from a folder with spaces and accents, and prints each output's hash and manifest.
 
-It needs nothing but portkit, so it runs on any system. `--compile` adds a quantized and verified file, which needs a
+It needs nothing but portkit, so it runs on any system. `--compile` makes a quantized and verified file, which needs a
 C++ compiler, and has to have its locked hash.
 """
 
@@ -31,25 +31,29 @@ def written(*arguments):
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
-def main():
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = shutil.copytree(RELEASED, Path(scratch, "mes modèles 模型"))
-        model, out = folder / "model", folder / "sortie é"
-        assert "模型" in portkit("inspect", model)
-        found = written("convert", model, "--outtype", "f32", "-o", out / ("long" * 40) / ("path" * 40) / "m.gguf")
-        if "--compile" in sys.argv:
-            found |= written("convert", folder / "port", "--source", model, "--verify", "-o", out / "port.gguf")
-            assert found["port.gguf"] == json.loads((folder / "port/port.lock").read_bytes())["output"]["sha256"]
-        found |= written("convert-lora", folder / "adapter", "--base", model, "-o", out / "lora.gguf")
-        config = json.loads((model / "config.json").read_bytes())
-        (model / "config.json").write_bytes(json.dumps(config | {"_name_or_path": r"C:\Users\me\model"}).encode())
-        merge = ["--merge-lora", folder / "adapter", "--model-name", "modèle", "-o", out / "merged.gguf"]
-        found |= written("convert", model, "--outtype", "q8_0", *merge)
-        found |= written("convert", model, "-o", out / "split.gguf", "--", "--split-max-tensors", "8")
-        assert not list(out.glob(".*"))
-        remove_tree(roomy(folder, always=True))
-    print(json.dumps(found, indent=1))
+def converted(folder):
+    model, out = folder / "model", folder / "sortie é"
+    assert "模型" in portkit("inspect", model)
+    found = written("convert", model, "--outtype", "f32", "-o", out / ("long" * 40) / ("path" * 40) / "m.gguf")
+    found |= written("convert-lora", folder / "adapter", "--base", model, "-o", out / "lora.gguf")
+    config = json.loads((model / "config.json").read_bytes()) | {"_name_or_path": r"C:\Users\me\secret"}
+    (model / "config.json").write_bytes(json.dumps(config).encode())
+    merge = ["--merge-lora", folder / "adapter", "--model-name", "modèle", "-o", out / "merged.gguf"]
+    found |= written("convert", model, "--outtype", "q8_0", *merge, "--", "--split-max-tensors", "8")
+    assert not list(out.glob(".*")) and not any(b"secret" in path.read_bytes().lower() for path in out.glob("*.gguf"))
+    return found
+
+
+def proven(folder):
+    found = written("convert", folder / "port", "--source", folder / "model", "--verify", "-o", folder / "port.gguf")
+    assert found["port.gguf"] == json.loads((folder / "port/port.lock").read_bytes())["output"]["sha256"]
+    return found
 
 
 if __name__ == "__main__":
-    main()
+    scratch = Path(tempfile.mkdtemp())
+    try:
+        copy = shutil.copytree(RELEASED, scratch / "mes modèles 模型")
+        print(json.dumps(proven(copy) if "--compile" in sys.argv else converted(copy), indent=1))
+    finally:
+        remove_tree(roomy(scratch, always=True))

@@ -18,6 +18,7 @@ from portkit.upstream.tree import pin
 
 TOOLS = ("llama-perplexity", "llama-quantize", "llama-tokenize")
 CUDA = "-cuda"  # it ends the name of such a build's folder
+CAUSE = re.compile(r"(?i)\berror\b( \w+)?:|CMake Error|undefined reference")
 PROBE_SOURCE = Path(__file__).with_name("probe")
 # Each version of portkit has its own.
 PROBE = executable(f"portkit-probe-{file_sha256(PROBE_SOURCE / 'probe.cpp')[:8]}")
@@ -83,7 +84,7 @@ def _cmake(source: Path, work: Path, settings: list[str], targets: list[str], la
     ):
         code, log = stream([toolchain.program("cmake"), *arguments], show)
         if code:
-            cause = next((line for line in log.splitlines() if "error" in line.lower()), "see --verbose")
+            cause = next((line for line in log.splitlines() if CAUSE.search(line)), "see --verbose")
             raise ConversionError(f"Compiling llama.cpp failed: {cause.strip()}", log)
 
 
