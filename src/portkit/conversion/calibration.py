@@ -58,7 +58,7 @@ def _text(reading: Reading) -> str:
             )
             entries = worker.run(*job, tree=reading.tree, trust=reading.options.trust_remote_code)
     text, stated = "\n\n".join(map(str, entries)), checkpoint.settings.get("max_position_embeddings")
-    text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+    text = text.rstrip().encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
     if checkpoint.vocabulary and checkpoint.vocabulary.text and type(stated) is int:  # so as to say it at once
         count = len(checkpoint.vocabulary.tokenizer.encode(text[: 1000 * CONTEXT], add_special_tokens=False).ids)
         if count < 2 * min(CONTEXT, stated) - 1:

@@ -49,6 +49,7 @@ def cmake_settings(work: Path) -> list[str]:
     found = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={program('ninja')}"] if compiler("CXX") else []
     if WINDOWS:
         found += [f"-DCMAKE_{kind}_OUTPUT_DIRECTORY_RELEASE={work / 'bin'}" for kind in ("RUNTIME", "ARCHIVE")]
+        found += [f"-DCMAKE_PROJECT_INCLUDE={Path(__file__).with_name('utf8').as_posix()}/utf8.cmake"]
         # The planner calls functions that llama.cpp doesn't mark for export.
         is_gnu = (compiler("CXX") or ["cl"])[0] != "cl"
         exports = "SHARED_LINKER_FLAGS=-Wl,--export-all-symbols" if is_gnu else "WINDOWS_EXPORT_ALL_SYMBOLS=ON"
