@@ -17,12 +17,9 @@ PART = ".part"
 
 
 class TooLarge(InputError):
-    """`split` is a value of upstream's --split-max-size that may do."""
+    """A shard would be larger than `Options.largest_file`."""
 
-    def __init__(self, file: "PlannedFile", planned: int, most: int) -> None:
-        what = f"{file.tensors[0].name} alone" if len(file.tensors) == 1 else "A shard"
-        super().__init__(f"{what} takes {size(planned)}, and a file may have {size(most)}. Raise --split-max-size.")
-        self.split = int(0.95 * most / planned * sum(each.nbytes for each in file.tensors)) * (len(file.tensors) > 1)
+    split = 0  # a value of upstream's --split-max-size that may do, if any can
 
 
 @dataclass(frozen=True)
@@ -95,7 +92,11 @@ class Job:
     def check_sizes(self, plan: tuple[PlannedFile, ...], sizes: list[int]) -> None:
         planned, file = max(zip(sizes, plan, strict=True), key=lambda each: each[0])
         if (most := self.options.largest_file) and planned > most and self.final and not self.consumer:
-            raise TooLarge(file, planned, most)
+            what = "A shard" if file.tensors[1:] or not file.tensors else f"{file.tensors[0].name} alone"
+            error = TooLarge(f"{what} takes {size(planned)}, and a file may have {size(most)}. Raise --split-max-size.")
+            if file.tensors[1:]:
+                error.split = int(0.95 * most / planned * sum(each.nbytes for each in file.tensors))
+            raise error
 
     def disk_needed(self, plan: tuple[PlannedFile, ...]) -> int:
         needed = sum(file.size() for file in plan)
