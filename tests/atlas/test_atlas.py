@@ -28,6 +28,7 @@ def test_the_manual_shows_the_shipped_verdicts():
 
 
 @pytest.mark.parametrize("family", ["olmo", pytest.param("qwen3_moe", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
 def test_a_sample_of_the_survey_gives_the_shipped_rules(family):
     (found,), (stored,) = making.make(only=[family]).families[family], shipped().families[family]
     assert found.rules and (found.rules, found.refused) == (stored.rules, stored.refused)

@@ -97,6 +97,7 @@ def test_the_proof_of_a_quantized_source_can_fail(written, convert):
 @pytest.mark.parametrize(
     "name", ["qwen3_5_moe", *(slow(n) for n in (*formats.FAMILIES, "float-mixtral") if n != "qwen3_5_moe")]
 )
+@pytest.mark.sweep
 def test_families_that_mlx_rearranges_match_mlx_lm(name, written, convert):
     result = convert((folder := written(f"mlx-{name}")) / "model", verify=True)
     assert not failed(result.report) and mean_kl(result.path, mlx_model(folder)) <= 1e-4
@@ -109,6 +110,7 @@ def test_a_family_that_mlx_changes_in_an_unknown_way_is_refused(copy_of, convert
         convert(folder)
 
 
+@pytest.mark.sweep
 def test_an_mlx_adapter_matches_mlx_lm(written, convert, convert_lora):
     base, adapter = (folder := written("mlx-adapter")) / "model", folder / "adapter"
     plain, lora = convert(base).path, convert_lora(adapter).path

@@ -67,6 +67,7 @@ def test_an_output_that_is_split_otherwise_replaces_the_older(good, convert, tmp
     assert found == [result.files[1].name, "m.gguf"] and found[0] in last.warnings[0]
 
 
+@pytest.mark.sweep
 def test_more_shards_than_open_files(tmp_path):
     model = reported.tiny(num_hidden_layers=12)
     reported.save(folder := tmp_path / "model", model)
@@ -145,6 +146,7 @@ def test_only_the_outfile_is_a_template(outtype, given, written, llama, convert,
     assert convert(folder, outtype=outtype, outfile=f"{tmp_path}/{given}").path == tmp_path / written
 
 
+@pytest.mark.sweep
 def test_an_accent_in_an_ascii_locale_with_stdout_closed(good, tmp_path):
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     command = [*COMMAND, "convert", good, "-o", tmp_path / "é.gguf", "--model-name", "modèle", *QUICKLY]
@@ -178,6 +180,7 @@ def test_the_kept_worker_follows_the_callers_umask(good, convert):
         os.umask(usual)
 
 
+@pytest.mark.sweep
 def test_a_cache_whose_files_are_cut_in_half_is_rebuilt(good, tmp_path):
     def convert():
         done = cli("convert", good, "--outtype", "q8_0", "-o", tmp_path / "m.gguf", env={"PORTKIT_CACHE": str(cache)})
@@ -192,6 +195,7 @@ def test_a_cache_whose_files_are_cut_in_half_is_rebuilt(good, tmp_path):
     assert all(path.stat().st_size == size for path, size in files.items() if path.suffix == ".so")
 
 
+@pytest.mark.sweep
 def test_a_read_only_cache(good, convert, tmp_path):
     (cache := tmp_path / "cache").mkdir(0o555)
     # Root may write anywhere, unless it gives that up.

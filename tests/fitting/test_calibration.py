@@ -85,6 +85,7 @@ def test_experts_that_are_never_reached_are_named(run, tmp_path):
     assert "never reached" in done.err
 
 
+@pytest.mark.sweep
 def test_a_type_that_needs_a_matrix_gets_the_default_text(wide, convert):
     result = convert(wide, outtype="q2_k_s")
     assert result.sha256 == convert(wide, outtype="q2_k_s", calibration=DEFAULT).sha256 and result.imatrix.exists()

@@ -67,6 +67,7 @@ def test_a_size_that_cant_be_reached(wide, convert):
         convert(wide, outtype=None, fit="1bpw")
 
 
+@pytest.mark.sweep
 def test_fit_beats_the_mix_of_its_size_on_other_text(wide, text, convert, run, tmp_path):
     mix, ours = convert(wide, outtype="q4_k_m", calibration=text), tmp_path / "fit.gguf"
     flags = ["--calibration", text, "--tensor-type", "blk.1.attn_k=q5_0", "--skip-check", "miniature", "--verify"]

@@ -77,6 +77,7 @@ def test_mistrals_layout_without_a_context_length_is_refused(flags, mistral, con
 @pytest.mark.parametrize(
     "stated", [{"max_position_embeddings": 512}, slow({"max_seq_len": 4096, "sliding_window": 512})]
 )
+@pytest.mark.sweep
 def test_mistrals_layout_converts_without_flags(stated, mistral, convert, tmp_path):
     folder, model = mistral
     edit_json(folder / "params.json", **stated)

@@ -38,6 +38,7 @@ def test_the_published_cased_bert_is_proven(convert):
     assert runtime_tokens(result.path, "Émile Zola", "--no-bos")[:3] == source_tokens(folder, "Émile Zola")[:3]
 
 
+@pytest.mark.sweep
 def test_dense_modules_are_written_where_the_runtime_has_them(convert, tmp_path):
     result = convert(folder := kinds.embedding_gemma(tmp_path / "model"), strict=True)
     assert cosine_with_the_library(result.path, folder) > 0.9999

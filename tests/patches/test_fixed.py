@@ -42,6 +42,7 @@ def test_trials_leave_nothing_behind(tried):
     assert tried["untouched"]
 
 
+@pytest.mark.sweep
 def test_a_conversion_runs_the_built_in_trials_only_away_from_the_pin(good, tmp_path):
     (wrapper := tmp_path / "convert_wrapper.py").write_text(
         "from portkit.patching import Sample\nfrom portkit.worker import inside\n"

@@ -101,6 +101,7 @@ def test_listing_commands_never_load_torch(command):
     assert "portkit" in imported and "torch" not in imported
 
 
+@pytest.mark.sweep
 def test_patches_shows_another_commit(run):
     states = {row["name"]: row["state"] for row in json.loads(run("patches", "--upstream", "49bfdde", "--json").out)}
     assert states["nvfp4_value_heads"] == "needed"

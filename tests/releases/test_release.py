@@ -124,6 +124,7 @@ def test_an_upload_resumes_and_keeps_someones_own_card(again, hub, monkeypatch):
     assert card.is_ours(hub.commits["me/own", again(upload="me/own", replace_card=True).commit]["README.md"])
 
 
+@pytest.mark.sweep
 def test_a_subfolder_has_its_repositorys_licence_and_a_release_inside_it_settles(made, tmp_path):
     source = shutil.copytree(made[0], tmp_path / "repo/x")
     for name in ("README.md", "LICENSE"):

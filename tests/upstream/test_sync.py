@@ -200,6 +200,7 @@ def test_a_forecast_tells_needed_from_fixed_and_names_changed_functions():
     assert "gguf.SpecialVocab._set_special_token" not in forecast.changed_functions
 
 
+@pytest.mark.sweep
 def test_the_pin_moves_with_the_gitlink_and_not_while_a_patch_is_broken(clone, monkeypatch, run):
     sync.ensure(BEFORE_NVFP4_FIX)
     monkeypatch.setattr(bump, "builtin_ports", lambda: {"gpt2": ROOT / "ported_models/gpt2"})

@@ -30,8 +30,9 @@ def _load(source: Path, flags: tuple[str, ...]) -> ctypes.CDLL | None:
     try:
         if is_intact(library):
             return toolchain.load(library)
+        if not (compiler := toolchain.compiler("CC")):
+            return None
         with workspace(library.parent if is_writable(library.parent) else None) as folder:
-            compiler = toolchain.compiler("CC") or ["cc"]
             subprocess.run(
                 [*compiler, *flags, source, "-o", built := folder / "built.so"], check=True, capture_output=True
             )

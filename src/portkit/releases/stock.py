@@ -73,7 +73,7 @@ class Stock:
             and found.libraries.get("portkit") == library_versions()["portkit"]
             and bool(proof and (proof.result != NOT_RUN or "--verify" not in proof.reason))
             and not (self.reading.request.strict and any(each.result == NOT_RUN for each in found.checks.values()))
-            and (not is_model or self._is_split_alike(found.outputs))
+            and (not is_model or outtype in self.made or self._is_split_alike(found.outputs))
             and not (options.wrapper and options.wrapper.stat().st_mtime > plan.manifest(outtype).stat().st_mtime)
         )
 
