@@ -1,6 +1,5 @@
 import json
 import re
-import subprocess
 
 import pytest
 
@@ -8,8 +7,9 @@ import portkit
 from portkit.intake.port import Port
 from portkit.ports.lock import Lock
 from portkit.system.machine import file_sha256
+from portkit.upstream.runtime import open_runtime
 from tests.inputs import reported
-from tests.support import gguf_py, quantize, tool
+from tests.support import gguf_py, quantize
 
 
 def types(path):
@@ -79,18 +79,10 @@ def test_fit_beats_the_mix_of_its_size_on_other_text(wide, text, convert, run, t
     assert re.search(r"^layer +attn_k", done.out, re.MULTILINE)
 
     def score(gguf, *flags):
-        command = [
-            tool("llama-perplexity"),
-            "-m",
-            gguf,
-            "-c",
-            "64",
-            "-t",
-            "1",
-            "--kl-divergence-base",
-            tmp_path / "base",
-        ]
-        return subprocess.run([*command, *flags], check=True, capture_output=True, text=True).stdout
+        """llama.cpp may lose its last lines at exit, and is then run again."""
+        flags = ["-m", gguf, "-c", "64", "-t", "1", "--kl-divergence-base", tmp_path / "base", *flags]
+        runtime = open_runtime(None, portkit.Reporter())
+        return runtime.run("llama-perplexity", *flags, whole=lambda _, log: "-f" in flags or "Median" in log)[1]
 
     (tmp_path / "other.txt").write_text("\n".join(reported.prose()[500:560]))
     score(convert(wide).path, "-f", tmp_path / "other.txt")
