@@ -89,7 +89,9 @@ def test_the_root_recipe_works_unedited(run, tmp_path, monkeypatch):
     for _, *arguments in commands(ROOT / "RECIPE.md"):
         done = run(*arguments)
         assert done.code == (2 if "--without" in arguments else 0), done.out + done.err
-    assert json.loads(done.out)["source"] == Port.read(tmp_path / "distilgpt2").settings.source.model_dump()
+    assert json.loads(done.out)["source"] == Port.read(tmp_path / "distilgpt2").settings.source.model_dump(
+        exclude_none=True
+    )
 
 
 def test_new_lock_and_reproduce(port, hub, run):
