@@ -32,6 +32,11 @@ def needs_matrix(outtype: str) -> bool:
     return outtype in NEED_IMATRIX or is_size(outtype)
 
 
+def measures_matrix(outtypes: tuple[str, ...], options: Options) -> bool:
+    """Whether one is asked for or needed, and none is given."""
+    return not options.imatrix and bool(options.calibration or any(map(needs_matrix, outtypes)))
+
+
 def by_converter(outtype: str, options: Options) -> bool:
     """Whether llama.cpp's converter chooses each tensor's type, and not its quantizer."""
     return outtype in CONVERTER_TYPES and not options.type_flags
@@ -63,8 +68,7 @@ def check_guidance(outtypes: tuple[str, ...], options: Options) -> None:
             raise InputError(f"There is no file {path}. Check the path given to {flag}.")
     if options.imatrix and options.calibration and not any(map(is_size, outtypes)):
         raise InputError("--calibration makes an importance matrix, and --imatrix gives one. Leave one out.")
-    measures = not options.imatrix and (options.calibration or any(map(needs_matrix, outtypes)))
-    if measures and (part := options.asked.flag(*PARTS, "remote", "bigendian")):
+    if measures_matrix(outtypes, options) and (part := options.asked.flag(*PARTS, "remote", "bigendian")):
         raise InputError(f"With {part} there is no model to run for an importance matrix. Give --imatrix FILE.")
     if any(map(is_size, outtypes)) and (part := options.asked.flag(*PARTS, "remote", "dry_run")):
         raise InputError(f"--fit has to write and run whole models, which {part} rules out. Leave one out.")

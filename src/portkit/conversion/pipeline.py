@@ -14,7 +14,7 @@ from portkit.conversion.hashing import Hashes, hashing, watching
 from portkit.conversion.manifest import Origin
 from portkit.conversion.menu import Menu
 from portkit.conversion.merge import merged
-from portkit.conversion.outtypes import is_size, needs_matrix
+from portkit.conversion.outtypes import is_size, measures_matrix
 from portkit.conversion.reading import Reading
 from portkit.conversion.request import Request
 from portkit.events import SILENT, Reporter
@@ -83,7 +83,7 @@ def calibrated(reading: Reading, stack: ExitStack, folder: Path) -> tuple[Readin
     """With an importance matrix if one is asked for or needed, and a search if a size is."""
     options, outtypes = reading.options, reading.request.outtypes
     sizes = [each for each in outtypes if is_size(each) and not options.plan]
-    measures = not options.imatrix and bool(options.calibration or any(map(needs_matrix, outtypes)))
+    measures = measures_matrix(outtypes, options)
     if not (sizes or measures) or "dry_run" in options.asked:
         return reading, None
     with ExitStack() as lossless:

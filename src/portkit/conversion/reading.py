@@ -10,7 +10,14 @@ from portkit.checkpoint.listing import listing
 from portkit.checkpoint.read import read_adapter
 from portkit.conversion.hashing import Input, identities
 from portkit.conversion.held import with_port
-from portkit.conversion.outtypes import ADAPTER_TYPES, by_converter, check_guidance, check_type, is_size, needs_matrix
+from portkit.conversion.outtypes import (
+    ADAPTER_TYPES,
+    by_converter,
+    check_guidance,
+    check_type,
+    is_size,
+    measures_matrix,
+)
 from portkit.conversion.request import Request
 from portkit.errors import InputError
 from portkit.events import Reporter
@@ -101,10 +108,9 @@ def _check_stream(request: Request) -> None:
     options, source = request.options, request.target.source
     if not source.repo:
         raise InputError(f"--stream is for hub ids, and {source.label} is a folder. Leave it out.")
-    measures = not options.imatrix and (options.calibration or any(map(needs_matrix, request.outtypes)))
     needing = {
         "Verifying": request.proves,
-        "Measuring an importance matrix": measures,
+        "Measuring an importance matrix": measures_matrix(request.outtypes, options),
         "--fit": any(map(is_size, request.outtypes)) and not options.plan,
         "Another llama-quantize": options.runtime and not all(by_converter(each, options) for each in request.outtypes),
         str(flag := options.asked.flag("use_temp_file", "remote")): flag,
