@@ -18,9 +18,9 @@ from timeit import timeit
 
 from benchmarks import nemotron_4b
 from benchmarks.measure import PORTKIT, Cost, measure, published
-from portkit.conversion.hashing import SETTLED_NS
 from portkit.conversion.outtypes import CONVERTER_TYPES
 from portkit.gguf_file.header import read_header
+from portkit.system.hashes import SETTLED_NS
 from portkit.system.machine import cores
 from portkit.system.workspace import workspace
 from portkit.upstream.build import build

@@ -96,6 +96,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(hf_api.api, "endpoint", served.url)
         monkeypatch.setattr(listing, "cache_dir", lambda *_: tmp_path)
+        monkeypatch.setattr("portkit.checkpoint.hub.FIRST_WAIT", 0.01)
         monkeypatch.setenv("HF_TOKEN", "reader")
         yield served
 

@@ -9,9 +9,10 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import quote, unquote, urlparse
 
 LARGE = (".gguf", ".safetensors")
+LICENSES = ("apache-2.0", "mit", "gpl-3.0", "other")  # a few of the hub's fixed list
 
 
 class Hub:
@@ -21,6 +22,8 @@ class Hub:
         self.private, self.sent, self.spoilt = {}, [], set()
         self.busy = {}  # by a pattern for "METHOD path": the statuses and headers that the next requests get
         self.ranges, self.drop_after, self.rate = True, None, None  # the last two are bytes, and bytes a second
+        self.storage_url, self.signature, self.tokens_at_storage = None, 0, set()  # a new signature expires the old
+        self.quota_full = False
         self.line, self.free_at = threading.Lock(), 0
 
     def etag(self, name, data):
@@ -37,7 +40,9 @@ class Hub:
         time.sleep(max(0, due - time.monotonic()))
 
     def commit(self, repo, files, branch="main"):
+        """A file whose content is None is removed."""
         files = self.commits.get((repo, self.refs.get((repo, branch))), {}) | files
+        files = {name: data for name, data in files.items() if data is not None}
         sha = hashlib.sha1(
             repr(sorted((n, hashlib.sha256(d).hexdigest()) for n, d in files.items())).encode()
         ).hexdigest()
@@ -72,7 +77,7 @@ class Handler(BaseHTTPRequestHandler):
         for pattern, answers in self.server.hub.busy.items():
             if answers and re.search(pattern, request):
                 status, headers = answers.pop(0)
-                self.reply(status, **headers)
+                self.reply(status, b"<html>Busy</html>", Content_Type="text/html", **headers)
                 return True
         return False
 
@@ -81,8 +86,13 @@ class Handler(BaseHTTPRequestHandler):
         if self.is_busy():
             return None
         info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", path)
-        if not (match := info or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)):
+        stored = re.fullmatch(r"/([^/]+/[^/]+)/stored/([^/]+)/(.+)", path)
+        if not (match := info or stored or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)):
             return self.reply(404)
+        if stored:
+            hub.tokens_at_storage.add(self.headers.get("Authorization"))
+            if urlparse(self.path).query != f"signature={hub.signature}":
+                return self.reply(403, b"Request has expired")
         repo, revision = match[1], match[2] or "main"
         sha = hub.refs.get((repo, revision), revision)
         if (repo, "main") not in hub.refs:
@@ -90,12 +100,19 @@ class Handler(BaseHTTPRequestHandler):
         if (files := hub.commits.get((repo, sha))) is None:
             return self.reply(404, X_Error_Code="RevisionNotFound")
         if info:
-            return self.reply(200, {"id": repo, "sha": sha, "siblings": [{"rfilename": name} for name in files]})
+            siblings = [{"rfilename": name} for name in files]
+            return self.reply(
+                200, {"id": repo, "sha": sha, "private": bool(hub.private.get(repo)), "siblings": siblings}
+            )
         if repo in hub.gated:
             return self.reply(401, X_Error_Code="GatedRepo")
         if (data := files.get(name := match[3])) is None:
             return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
         headers = {"X_Repo_Commit": sha, "ETag": f'"{hub.etag(name, data)}"'}
+        if name.endswith(LARGE) and not stored:  # as the hub does, send the client on to a signed address elsewhere
+            address = f"{hub.storage_url}/{repo}/stored/{sha}/{quote(name)}?signature={hub.signature}"
+            linked = {"X_Linked_Etag": headers["ETag"], "X_Linked_Size": len(data)}
+            return self.reply(302, X_Repo_Commit=sha, Location=address, **linked)
         data, status = hub.tampered.get(name, data), 200
         data = memoryview(data() if callable(data) else data)
         if hub.ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
@@ -114,8 +131,15 @@ class Handler(BaseHTTPRequestHandler):
         hub, body = self.server.hub, self.rfile.read(int(self.headers["Content-Length"]))
         if self.is_busy():
             return None
-        if self.headers.get("Authorization") != "Bearer writer" and self.path != "/api/validate-yaml":
-            return self.reply(401, {"error": "no write token"})
+        if self.path == "/api/validate-yaml":
+            stated = re.search(r"^license: (\S+)$", json.loads(body)["content"], re.MULTILINE)
+            if stated and stated[1] not in LICENSES:
+                return self.reply(400, {"errors": [{"message": f'"license" must be one of [{", ".join(LICENSES)}]'}]})
+            return self.reply(200, {})
+        if self.headers.get("Authorization") != "Bearer writer":
+            return self.reply(403, {"error": "You must use a write token to upload to a repository."})
+        if hub.quota_full and self.path.endswith("/info/lfs/objects/batch"):
+            return self.reply(403, X_Error_Message="Private repository storage limit reached")
         if self.path == "/api/repos/create":
             known = (repo := "{organization}/{name}".format(**(asked := json.loads(body))), "main") in hub.refs
             if not known:
@@ -138,19 +162,26 @@ class Handler(BaseHTTPRequestHandler):
             ]
             return self.reply(200, {"transfer": "basic", "objects": objects})
         if match := re.fullmatch(r"/api/models/(.+)/commit/([^?]+).*", self.path):
-            entries = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] != "header"]
+            lines = list(map(json.loads, body.splitlines()))
+            entries = [line["value"] for line in lines if line["key"] in ("file", "lfsFile")]
+            removed = {line["value"]["path"]: None for line in lines if line["key"] == "deletedFile"}
             files = {e["path"]: hub.blobs[e["oid"]] if "oid" in e else base64.b64decode(e["content"]) for e in entries}
             hub.sent.append(sorted(files))
-            sha = hub.commit(match[1], files | dict.fromkeys(hub.spoilt & files.keys(), b"lost"), unquote(match[2]))
+            sha = hub.commit(
+                match[1], removed | files | dict.fromkeys(hub.spoilt & files.keys(), b"lost"), unquote(match[2])
+            )
             return self.reply(200, {"commitOid": sha, "commitUrl": f"{hub.url}/{match[1]}/commit/{sha}"})
         return self.reply(200, {})
 
 
 @contextmanager
 def serving():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.hub = Hub()
-        server.hub.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server.hub
+    address = ("127.0.0.1", 0)
+    with ThreadingHTTPServer(address, Handler) as server, ThreadingHTTPServer(address, Handler) as storage:
+        hub = server.hub = storage.hub = Hub()
+        hub.url, hub.storage_url = f"http://127.0.0.1:{server.server_port}", f"http://localhost:{storage.server_port}"
+        for each in (server, storage):
+            threading.Thread(target=each.serve_forever, args=(0.01,), daemon=True).start()
+        yield hub
         server.shutdown()
+        storage.shutdown()

@@ -209,10 +209,10 @@ def quantize(gguf, output, outtype, *flags):
     return output
 
 
-def write_imatrix(path, gguf, seed=0):
+def write_imatrix(path, gguf, seed=0, text="text"):
     """Importances that span five orders of magnitude, for every matrix. No token reached the first expert."""
     writer, chance = gguf_py().GGUFWriter(path, "imatrix"), np.random.default_rng(seed)
-    writer.add_array("imatrix.datasets", ["text"])
+    writer.add_array("imatrix.datasets", [text])
     writer.add_uint32("imatrix.chunk_count", 1)
     writer.add_uint32("imatrix.chunk_size", 128)
     for each in read_gguf(gguf).tensors:

@@ -1,7 +1,6 @@
 """Turns upstream's exceptions into advice."""
 
 import difflib
-import errno
 import json
 import linecache
 import re
@@ -12,7 +11,7 @@ from portkit.checkpoint import Checkpoint, kind
 from portkit.checkpoint.adapter import MERGE
 from portkit.checkpoint.quantization import decoded_shapes
 from portkit.checkpoint.static import NO_VOCABULARY, has_vocabulary
-from portkit.errors import ConversionError, InputError, PortkitError, first_line
+from portkit.errors import ConversionError, InputError, PortkitError, first_line, raise_if_disk_full
 from portkit.patching.session import Session
 from portkit.reference import modeling
 from portkit.reference.shapes import purpose
@@ -32,8 +31,7 @@ def explain(error: BaseException, job: Job, session: Session, log: list[str]) ->
     text = first_line(error)
     if isinstance(error, SystemExit):
         text = next((line.partition("to-gguf:")[2] for line in log if line.startswith("ERROR")), log[-1] if log else "")
-    if isinstance(error, OSError) and (error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "written" in text):
-        return ConversionError(f"Writing failed: {text}. Free some disk space, or write to another disk.")
+    raise_if_disk_full(error, "Writing")
     if isinstance(error, MemoryError):
         return ConversionError("The conversion ran out of memory. Free some, and run it again.")
     if re.fullmatch(r"Model \S+ is not supported|Failed to detect model architecture", text):

@@ -112,4 +112,5 @@ class Outcome:
     scans: tuple[Scan, ...]  # one for each file that was written
     fired: tuple[str, ...]
     printed: tuple[str, ...]  # by a run that planned no file
+    opened: tuple[str, ...]  # those of the checkpoint's `files` that Python opened
     consumed: tuple[Any, ...] = ()  # the consumer's result for each file

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from portkit.checkpoint import Checkpoint, tensors
@@ -12,6 +13,7 @@ from portkit.checkpoint.adapter import MERGE
 from portkit.checkpoint.static import unread
 from portkit.errors import some
 from portkit.findings import Findings
+from portkit.gguf_file.imatrix import ImatrixFile
 from portkit.patching import Metadata
 from portkit.reference import effective, modeling
 from portkit.upstream import quirks
@@ -69,6 +71,26 @@ def check_patterns(writer: Any, tensor_types: tuple[str, ...], findings: Finding
         if not any(re.search(each.partition("=")[0].lower(), name) for name in names):
             kinds = ", ".join(dict.fromkeys(map(quirks.matrix_kind, names)))
             findings.refuse(f"--tensor-type {each} matches no matrix. Their names have: {kinds}.")
+
+
+def check_imatrix(writer: Any, path: Path, findings: Findings) -> None:
+    """Refuse an imatrix of a model with other layers. llama-quantize would use what matches, and say nothing."""
+
+    def layer(name: str) -> int:
+        return int(match[1]) if (match := re.match(r"blk\.(\d+)\.", name)) else -1
+
+    imatrix, metadata = ImatrixFile.read(path), Metadata(writer)
+    matrices = {name for shard in writer.tensors for name, info in shard.items() if len(info.shape) > 1}
+    blocks, depth = 1 + max(map(layer, matrices), default=-1), 1 + max(map(layer, imatrix.tensors))
+    layers = blocks - metadata.get("{arch}.nextn_predict_layers", 0)
+    in_its_layers = {name for name in matrices if 0 <= layer(name) < depth}
+    cure = "It was made for another model. Make one for this model with `portkit imatrix`."
+    if not imatrix.tensors & matrices:
+        findings.refuse(f"The imatrix has values for none of this model's tensors. {cure}")
+    elif depth - imatrix.draft_layers > blocks or (
+        depth < layers and 2 * len(imatrix.tensors & in_its_layers) >= len(in_its_layers)
+    ):  # one that was cut down to a few tensors says nothing about its model's depth
+        findings.refuse(f"The imatrix has values for {depth} layers, and this model has {layers}. {cure}")
 
 
 def check_targets(writer: Any, adapted: Mapping[str, bool], findings: Findings) -> None:

@@ -32,7 +32,7 @@ from portkit.worker import inside
 from portkit.wrappers import failures, vendor
 from portkit.wrappers.job import PART, Job, Outcome, PlannedFile, PlannedTensor
 from portkit.wrappers.leftovers import Ledger, check_leftovers
-from portkit.wrappers.plan import check_finite_metadata, check_patterns, check_plan, check_targets
+from portkit.wrappers.plan import check_finite_metadata, check_imatrix, check_patterns, check_plan, check_targets
 from portkit.wrappers.quantizing import Quantized
 from portkit.wrappers.serving import served
 from portkit.wrappers.sink import Outlet, Sink, place_tensors
@@ -87,6 +87,8 @@ class _Observer:
             check_plan(self.model, writer, job.checkpoint, job.options.asked.flag(*PARTS), findings)
         if not self.plan and not job.consumer:
             check_patterns(writer, job.options.tensor_types, findings)
+        if job.options.imatrix and job.checked and not self.plan and not job.options.asked.flag(*PARTS):
+            check_imatrix(writer, job.options.imatrix, findings)
         plan = tuple(
             PlannedFile(
                 name,
@@ -156,7 +158,22 @@ def _arrays_size(writer: Any) -> int:
     return sum(8 + len(text) if isinstance(text, bytes) else 4 for text in texts)
 
 
+def _watch_opened_files(job: Job) -> set[str]:
+    """Return a set that gets the name of each of the checkpoint's files that this process opens from now on."""
+    files = job.checkpoint.files
+    names = {str(path): name for name, own in files.items() for path in (own, job.folder / name)}
+    opened = set[str]()
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and (name := names.get(str(arguments[0]))):
+            opened.add(name)
+
+    sys.addaudithook(note)
+    return opened
+
+
 def convert(job: Job) -> Outcome:
+    opened = _watch_opened_files(job)
     upstream, checkpoint, options, log = vendor.loaded[0], job.checkpoint, job.options, _Log()
     findings = Findings(options.skip_checks, inside.Relay(), partial(inside.send, "check"))
     session = Session(upstream, checkpoint, job.folder, findings, options.pre_tokenizer, options.trust_remote_code)
@@ -202,6 +219,7 @@ def convert(job: Job) -> Outcome:
         (*observer.scans, *(sink.scan() for sink in observer.sinks if isinstance(sink, Sink))),
         fired,
         tuple(log.lines) if not observer.plan else (),
+        tuple(sorted(opened)),
         tuple(sink.results()[0] for sink in observer.sinks if job.consumer),
     )
 

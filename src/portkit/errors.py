@@ -1,5 +1,7 @@
 """The errors that users see. Each message names the cause and the cure."""
 
+import errno
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,8 +30,20 @@ class ConversionError(PortkitError):
     """A conversion, a check or a tool failed."""
 
 
-class Killed(ConversionError):
-    """The system ended a process of ours, which says nothing about the model or the file."""
+class OutOfResources(ConversionError):
+    """The machine ran short of memory or disk. That says nothing about the model, so no check may report it."""
+
+
+class DiskFull(OutOfResources):
+    """A write failed because the disk, a quota or the limit on a file's size was reached."""
+
+    def __init__(self, what: str, detail: str = "") -> None:
+        cure = "Free some where the output goes and in TMPDIR, or point those at another disk, and run it again."
+        super().__init__(f"{what} ran out of disk space. {cure}", detail)
+
+
+class Killed(OutOfResources):
+    """The operating system killed one of portkit's processes."""
 
     def __init__(self, what: str, detail: str = "") -> None:
         cure = "Free some, or use a machine with more, and run it again."
@@ -40,6 +54,23 @@ class InputError(PortkitError):
     """The command or its input is wrong."""
 
     exit_code = 2
+
+
+def mentions_full_disk(text: str) -> bool:
+    """Return whether a log or an error quotes the operating system's message for a write that didn't fit."""
+    return any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+
+
+def raise_if_disk_full(error: BaseException, what: str) -> None:
+    """Raise DiskFull if that is what caused `error`, however libraries have wrapped it."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, DiskFull):
+            raise cause
+        # safetensors raises its own type, and numpy's tofile states only the counts.
+        if mentions_full_disk(str(cause)) or (isinstance(cause, OSError) and " requested and " in str(cause)):
+            raise DiskFull(what) from error
+        cause = cause.__cause__
 
 
 def some(items: Iterable[str], most: int = 3, between: str = ", ") -> str:

@@ -70,8 +70,18 @@ def test_it_waits_as_a_busy_hub_asks(request_, status, headers, hub, good, monke
     hub.busy[request_] = [(status, headers)]
     assert (source := open_source("org/tiny")).revision == commit and not source.caveat
     assert source.path("model.safetensors").read_bytes() == (good / "model.safetensors").read_bytes()
-    first, second = (time for time, asked in hub.asked if re.search(request_, asked))
+    first, second, *_ = (time for time, asked in hub.asked if re.search(request_, asked))
     assert second - first >= 1
+
+
+@pytest.mark.quick
+def test_a_wait_of_no_seconds_doesnt_use_up_the_tries_at_once(hub, good, monkeypatch):
+    waits = []
+    monkeypatch.setattr(client, "FIRST_WAIT", 1)
+    monkeypatch.setattr("tenacity.nap.time.sleep", waits.append)
+    hub.add_folder("org/tiny", good)
+    hub.busy["api"] = [(429, {"RateLimit": '"api";r=0;t=0'})] * 4
+    assert open_source("org/tiny").revision and [each for each in waits if each] == [1, 2, 4, 8]
 
 
 @pytest.mark.quick

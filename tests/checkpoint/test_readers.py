@@ -12,8 +12,9 @@ from safetensors.numpy import save
 
 from portkit import InputError
 from portkit.checkpoint import headers
-from portkit.checkpoint.card import clean_card, front_matter
+from portkit.checkpoint.card import card_text, clean_card, front_matter
 from portkit.checkpoint.settings import retyped
+from portkit.checkpoint.source import Source
 
 pytestmark = pytest.mark.quick
 SHAPES = st.dictionaries(st.text("ab.é", min_size=1), st.lists(st.integers(0, 3), max_size=3), min_size=1, max_size=4)
@@ -83,14 +84,14 @@ def test_a_card_keeps_its_words_and_drops_what_is_empty():
     card = "---\nlanguage: [en, no]\nlicense:\n- mit\n- other\nversion: 1.0\ntags:\n---\nbody"
     fields = {"language": ["en", "no"], "license": "mit,other", "version": "1.0"}
     assert front_matter(card) == (fields, "body")
-    assert yaml.safe_load(clean_card(card).split("---")[1]) == fields
+    assert yaml.safe_load(clean_card(card, Source(())).split("---")[1]) == fields
 
 
 @given(st.text("ab:-[], \n#'1é"))
-def test_a_cleaned_card_holds_the_same_fields(front):
+def test_a_rewritten_card_holds_the_same_fields(front):
     try:
-        fields, _ = front_matter(card := f"---\n{front}\n---\nbody")
+        fields, _ = front_matter(f"---\n{front}\n---\nbody")
     except InputError as error:
         assert "README.md" in str(error)
     else:
-        assert front_matter(clean_card(card))[0] == fields
+        assert front_matter(card_text(fields, "body"))[0] == fields

@@ -101,3 +101,13 @@ def test_what_needs_the_weights_is_refused(flags, good, hub, run):
     hub.add_folder("org/model", good)
     assert (done := run("convert", "org/model", "--stream", *flags.split())).code == 2 and "stores none" in done.err
     assert not hub.served
+
+
+@pytest.mark.quick
+def test_the_hubs_redirect_is_used_until_it_expires_and_gets_no_token(opened, hub):
+    file = opened(data := random.Random(0).randbytes(5000))
+    assert file.read(0, 2000, 2000) == data[:2000]
+    hub.signature += 1
+    assert file.sha256() == hashlib.sha256(data).hexdigest()
+    assert sum("/resolve/" in asked for _, asked in hub.asked) == 2 < len(hub.asked) / 10
+    assert hub.tokens_at_storage == {None}

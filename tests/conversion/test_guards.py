@@ -1,6 +1,8 @@
 """The miniature and the loading check, which need no list of faults."""
 
 import json
+import os
+import shutil
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from portkit.checkpoint import narrow
 from portkit.conversion import guards, miniature, write
 from portkit.upstream import build
 from tests.inputs import families, kinds, reported
-from tests.support import SMOL, edit_json, mean_kl, published
+from tests.support import SMOL, edit_json, mean_kl, published, tool
 
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
 
@@ -55,7 +57,7 @@ def test_a_verdict_is_remembered_until_the_config_changes(make, tmp_path, monkey
     assert first.result == "passed" and portkit.convert(folder, outfile=tmp_path).manifest.checks["miniature"] == first
     edit_json(folder / "config.json", norm_topk_prob=False)
     with pytest.raises(pytest.fail.Exception):
-        portkit.convert(folder, outfile=tmp_path)
+        portkit.convert(folder, outfile=tmp_path, overwrite=True)
 
 
 @pytest.fixture
@@ -115,3 +117,17 @@ def test_without_the_runtime_no_build_starts_and_the_command_is_named(good, tmp_
     checks = portkit.convert(good, outfile=tmp_path).manifest.checks
     for name in ("miniature", "loads"):
         assert checks[name].result == "not run" and "`portkit upstream build`" in checks[name].reason
+
+
+def test_a_cached_miniature_doesnt_outlive_its_runtime(good, tmp_path):
+    class Steps(portkit.Reporter):
+        def step(self, text):
+            tried.append(text.startswith("Trying a miniature"))
+
+    runtime = shutil.copytree(tool("llama-perplexity").parent, tmp_path / "bin", symlinks=True)
+    for rebuilt, expected in [(True, True), (False, False), (True, True)]:
+        with (runtime / "llama-perplexity").open("ab") as file:
+            file.write(os.urandom(8 * rebuilt))
+        tried = []
+        portkit.convert(good, outfile=tmp_path / "m.gguf", runtime=runtime, reporter=Steps())
+        assert any(tried) == expected

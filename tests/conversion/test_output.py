@@ -17,6 +17,7 @@ import pytest
 import portkit
 from portkit.checkpoint.source import open_source
 from portkit.conversion import hashing
+from portkit.system import hashes
 from portkit.upstream import tree
 from tests.inputs import reported
 from tests.support import (
@@ -289,18 +290,19 @@ def test_source_files_of_any_sizes_get_their_own_hashes(tmp_path):
     files = {str(size): tmp_path / str(size) for size in (0, 999, 1000, 2**19, 2**20 + 1, 3_000_000)}
     for name, path in files.items():
         path.write_bytes(np.random.default_rng(0).bytes(int(name)))
-    with hashing.hashing(hashing.Input(open_source(tmp_path), files)) as hashes:
-        assert hashes.origin().files == {name: sha256(path) for name, path in files.items()}
+    with hashing.hashing(hashing.Input(open_source(tmp_path), files)) as pending:
+        assert pending.origin().files == {name: sha256(path) for name, path in files.items()}
 
 
 def test_a_remembered_hash_is_dropped_when_the_file_changes_even_at_the_same_size_and_time(llama, convert, monkeypatch):
-    monkeypatch.setattr(hashing, "REMEMBERED_FROM", 0)
-    monkeypatch.setattr(hashing, "SETTLED_NS", 0)
+    monkeypatch.setattr(hashes, "CACHED_FROM", 0)
+    monkeypatch.setattr(hashes, "SETTLED_NS", 0)
     weights = llama / "model.safetensors"
     before = weights.stat()
     assert convert(llama).manifest.source.files[weights.name] == sha256(weights)
     with monkeypatch.context() as unreadable:
-        unreadable.setattr(hashing, "pieces_of", lambda path: pytest.fail(f"{path.name} was read again"))
+        unreadable.setattr(hashes, "_hashed_in_this_process", {})
+        unreadable.setattr(hashes, "pieces_of", lambda path: pytest.fail(f"{path.name} was read again"))
         assert convert(llama).manifest.source.files[weights.name] == sha256(weights)
     weights.write_bytes(weights.read_bytes()[:-2] + b"\0\0")
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -89,3 +89,42 @@ def test_experts_that_are_never_reached_are_named(run, tmp_path):
 def test_a_type_that_needs_a_matrix_gets_the_default_text(wide, convert):
     result = convert(wide, outtype="q2_k_s")
     assert result.sha256 == convert(wide, outtype="q2_k_s", calibration=DEFAULT).sha256 and result.imatrix.exists()
+
+
+@pytest.mark.quick
+def test_content_parts_are_joined_and_a_tool_call_needs_no_content(tmp_path):
+    parts = [{"type": "text", "text": "hé"}, {"type": "text", "text": "llo"}]
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": parts}, call]}))
+    assert read_calibration(tmp_path / "a.jsonl") == [[TURNS[0], call | {"content": ""}]]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.jsonl", json.dumps([{"role": "user", "text": "a"}]), 'no text in "content"'),
+        ("a.jsonl", json.dumps([{"role": "user", "content": [{"type": "image_url"}]}]), "not text"),
+        ("a.jsonl", json.dumps({"text": "a", "messages": TURNS}), "both text and messages"),
+        ("a.txt", '{"text": "a"}\n{"text": "b', "line 2 is not valid JSON"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(name, content, words, tmp_path):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(portkit.InputError, match=words):
+        read_calibration(tmp_path / name)
+
+
+def test_a_template_that_wants_parts_gets_them_and_one_that_drops_the_text_is_refused(llama, text, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps([{"role": "user", "content": 2 * text.read_text()}]))
+    (tmp_path / "a.txt").write_text(2 * text.read_text())
+
+    def measure(name):
+        return portkit.imatrix(llama, calibration=tmp_path / name, outfile=tmp_path / "m", skip_checks=["miniature"])
+
+    template = "{% for turn in messages %}{% for part in turn.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    (llama / "chat_template.jinja").write_text(template)
+    assert measure("a.jsonl").sha256 == measure("a.txt").sha256
+    (llama / "chat_template.jinja").write_text("{% for turn in messages %}{{ turn.value }}{% endfor %}")
+    with pytest.raises(portkit.InputError, match="leaves out the turns' text"):
+        measure("a.jsonl")

@@ -257,3 +257,16 @@ def test_port_toml_as_windows_saves_it(encoding, tmp_path):
     sample = ROOT / "tests/released/stored/port.toml"
     (tmp_path / "port.toml").write_text(sample.read_text(), encoding, newline="\r\n")
     assert Port.read(tmp_path).settings == PortSettings.read(sample)
+
+
+def test_fetch_and_lock_replace_only_portkits_own_files(port, hub, run, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_TOKEN", "writer")
+    assert run("host", port.folder, "--repo", "me/gguf", "--upload").code == 0 and hub.private["me/gguf"]
+    (mine := tmp_path / Lock.read(port.lock_path).output.file).write_text("Mine")
+    done = run("fetch", port.folder, "--outfile", tmp_path)
+    assert done.code == 2 and "--overwrite" in done.err and mine.read_text() == "Mine"
+    assert run("fetch", port.folder, "-o", tmp_path, "--overwrite").code == 0 and mine.read_bytes()[:4] == b"GGUF"
+    hub.commit("me/theirs", {mine.name: b"Theirs"})
+    assert "--overwrite" in run("host", port.folder, "--repo", "me/theirs", "--upload").err
+    edit_json(port.oracle_path, max_kl={"8-bit": 99})
+    assert "oracle.json would be replaced" in run("lock", port.folder).err

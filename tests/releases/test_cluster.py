@@ -67,3 +67,19 @@ def test_a_node_that_doesnt_share_a_file_is_named(two_nodes, tmp_path):
 def test_a_local_cluster(good, tmp_path):
     done = cli("release", good, "--types", "q8_0", "--outdir", tmp_path, "--ray", "local")
     assert done.returncode == 0 and len(list(tmp_path.glob("*.gguf"))) == 1, done.stderr
+
+
+def test_a_job_starts_only_the_threads_that_it_reserved(two_nodes, good, tmp_path):
+    seen, finished = set(), threading.Event()
+
+    def watch():
+        while not finished.wait(0.05):
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    if "portkit.worker" in " ".join(process.cmdline()) and "ray::" in process.parent().cmdline()[0]:
+                        seen.add(process.environ().get("PORTKIT_THREADS"))
+
+    threading.Thread(target=watch, daemon=True).start()
+    portkit.release(good, outdir=tmp_path, ray=two_nodes, **OPTIONS)
+    finished.set()
+    assert seen == {"1"}

@@ -8,40 +8,16 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import portkit
-from portkit import worker
 from portkit.releases import card
 from portkit.releases.record import Release
 from tests.inputs import reported
 from tests.support import REVISIONS, edit_weights, mean_kl, reference
 
 QUICKLY = dict(skip_checks=["miniature"])
-CARD = "---\nlicense: other\nlicense_name: '<b>[x](y)</b> | *mine*'\nlanguage: [no]\n---\n"
 
 
 def times(folder):
     return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.iterdir()}
-
-
-@pytest.fixture(scope="module")
-def made(good, tmp_path_factory):
-    """The source, the result, and the jobs that went to workers."""
-    source, jobs, run = shutil.copytree(good, tmp_path_factory.mktemp("made") / "Tiny"), [], worker.run
-    (source / "README.md").write_text(CARD)
-    (source / "LICENSE").write_text("Mine.")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(worker, "run", lambda job, *args, **options: jobs.append(job) or run(job, *args, **options))
-        (result,) = portkit.release(
-            source, outdir=source.with_name("out"), types="q4_0,Q8_0", base_model="a/b", **QUICKLY
-        )
-    return source, result, jobs
-
-
-@pytest.fixture
-def again(made, tmp_path):
-    """The same command, on a copy of its folder."""
-    shutil.copytree(made[1].folder, tmp_path / "out")
-    same = dict(outdir=tmp_path / "out", types="q4_0,q8_0", base_model="a/b", **QUICKLY)
-    return lambda source=made[0], **options: portkit.release(source, **same | options)[0]
 
 
 def test_the_files_are_converts_and_the_card_tells_their_quality(made, convert):
@@ -73,7 +49,9 @@ def test_a_second_run_does_only_what_is_missing_or_stale(again, tmp_path):
     (out / "README.md").write_text((out / "README.md").read_text().replace("## Files", "## My files"))
     whole = (damaged := out / "Tiny-Q4_0.gguf").read_bytes()
     damaged.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
-    result = again(types="q4_0")
+    with pytest.raises(portkit.InputError, match=r"Tiny-Q4_0\.gguf would be replaced.*--overwrite"):
+        again(types="q4_0")
+    result = again(types="q4_0", overwrite=True)
     assert result.made == ("q4_0",) and damaged.read_bytes() == whole and len(result.record.files) == 2
     assert times(out)["Tiny-Q8_0.gguf"] == before["Tiny-Q8_0.gguf"] and "My files" in (out / "README.md").read_text()
 
@@ -112,10 +90,14 @@ def test_an_upload_resumes_and_keeps_someones_own_card(again, hub, monkeypatch):
     hub.busy["POST .*/commit/"], hub.spoilt = [(503, {"Retry_After": 0})], {"Tiny-Q8_0.gguf"}
     with pytest.raises(portkit.ConversionError, match="other bytes for Tiny-Q8_0"):
         again(upload="me/Tiny-GGUF", branch="v/1")
-    assert hub.private["me/Tiny-GGUF"] and hub.sent[-1] == ["README.md"]
+    assert (
+        hub.private["me/Tiny-GGUF"]
+        and "Tiny-Q8_0.gguf" not in hub.commits["me/Tiny-GGUF", hub.refs["me/Tiny-GGUF", "v/1"]]
+    )
     hub.sent, hub.spoilt = [], set()
     result = again(upload="me/Tiny-GGUF", branch="v/1")
-    assert hub.sent == [["Tiny-Q8_0.gguf"]] and result.commit == hub.refs["me/Tiny-GGUF", "v/1"]
+    assert hub.sent[0] == ["Tiny-Q8_0.gguf"] and hub.sent[-1] == ["README.md"]
+    assert result.commit == hub.refs["me/Tiny-GGUF", "v/1"]
     assert hub.commits["me/Tiny-GGUF", result.commit] == {p.name: p.read_bytes() for p in result.folder.iterdir()}
 
     hub.commit("me/own", own := dict.fromkeys(["README.md", "Modelfile", "LICENSE"], b"Mine"))
@@ -133,7 +115,7 @@ def test_a_subfolder_has_its_repositorys_licence_and_a_release_inside_it_settles
     (first,) = portkit.release(source.parent, **options)
     assert first.record.card["license"] == "other" and (first.folder / "LICENSE").exists()
     (first.folder / "x-Q4_K.gguf").write_text("It should have the other's bytes.")
-    assert portkit.release(source.parent, **options)[0].made == ("q4_k",)
+    assert portkit.release(source.parent, overwrite=True, **options)[0].made == ("q4_k",)
 
 
 @pytest.mark.quick

@@ -68,4 +68,4 @@ def test_the_miniature_is_spared_only_where_the_atlas_has_tried_each_setting(lla
     families.build(lite := tmp_path / "lite", "deepseek_v2", **MHA, q_lora_rank=None, num_hidden_layers=27)
     for folder in (llama, lite):  # the runtime knows the second by its depth
         with pytest.raises(pytest.fail.Exception):
-            portkit.convert(folder, outfile=tmp_path)
+            portkit.convert(folder, outfile=tmp_path, overwrite=True)

@@ -95,7 +95,7 @@ def test_a_nan_that_a_search_would_pass_over_is_refused(llama, convert):
 
 
 def test_another_models_matrix_is_refused(wide, good, convert):
-    with pytest.raises(portkit.ConversionError, match=r"256 values for .*needs 64.*this model's"):
+    with pytest.raises(portkit.InputError, match="made for another model"):
         convert(good, outtype="q4_k_m", imatrix=wide[2])
 
 

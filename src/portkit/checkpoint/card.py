@@ -4,6 +4,8 @@ from typing import Any
 
 import yaml
 
+from portkit.checkpoint.privacy import public_card_fields
+from portkit.checkpoint.source import Source
 from portkit.errors import InputError, first_line
 
 LISTS = ("tags", "language", "languages", "datasets", "dataset", "base_model", "base_models")
@@ -37,5 +39,7 @@ def card_text(fields: dict[str, Any], body: str) -> str:
     return f"---\n{front}---\n{body}"
 
 
-def clean_card(text: str) -> str:
-    return card_text(*front_matter(text))
+def clean_card(text: str, source: Source) -> str:
+    """Return the card with only the front matter that may be published."""
+    fields, body = front_matter(text)
+    return card_text(public_card_fields(fields, source), body)

@@ -1,8 +1,10 @@
 """Talks to the Hugging Face hub, and turns its failures into advice."""
 
 import importlib
+import json
 import logging
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +12,7 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from portkit.errors import ConversionError, InputError, PortkitError, first_line
 from portkit.system.machine import file_sha256
@@ -17,10 +20,14 @@ from portkit.system.machine import file_sha256
 COMMIT = re.compile(r"[0-9a-f]{40}")
 REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 BUSY = (408, 429, 500, 502, 503, 504)
+EXPIRED = (400, 401, 403, 404, 410)  # what storage servers answer to an old signed address
 TRIES, FIRST_WAIT, LONGEST_WAIT = 5, 1, 600  # the waits are in seconds
 MOST_SKIPPED = 2**20  # bytes, from a server that sends a whole file when it is asked for a part
 LOG = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_redirects: dict[str, str] = {}  # from a file's /resolve/ address to where its bytes are served
+_resolving = threading.Lock()
 
 
 class Unreachable(ConversionError):
@@ -39,13 +46,17 @@ def explained(repo: str, revision: str | None = None, writing: bool = False, fil
     except errors.RevisionNotFoundError as error:
         raise InputError(f"{repo} has no revision {revision}. Check the branch, tag or commit.") from error
     except Exception as error:
-        status = status_of(error)
+        status, reason = status_of(error), _reason(error)
+        says = f' The hub says: "{reason}"' if reason else ""
+        if writing and status in (402, 403) and reason:  # a full quota as well as a token that may only read
+            raise InputError(f"Writing to {repo} is refused.{says} Put that right, and run it again.") from error
         if writing and (status in (401, 403, 404) or isinstance(error, errors.LocalTokenNotFoundError)):
-            raise InputError(f"The hub doesn't let you write to {repo}. With a write token, {login}.") from error
+            raise InputError(f"Writing to {repo} is refused.{says} With a write token, {login}.") from error
         if isinstance(error, errors.GatedRepoError) or status == 403:
             raise InputError(
-                f"Access to {repo} is refused. If it is gated, accept its terms at https://huggingface.co/{repo}, "
-                f"then {login}. If you have a copy, give its folder instead (to a port: --source FOLDER)."
+                f"Access to {repo} is refused.{says} If it is gated, accept its terms at "
+                f"https://huggingface.co/{repo}, then {login}. If you have a copy, give its folder instead "
+                "(to a port: --source FOLDER)."
             ) from error
         if isinstance(error, errors.EntryNotFoundError) and status == 404:
             raise InputError(f"{repo} has no {file or 'such file'}. Check the file's name.") from error
@@ -61,7 +72,17 @@ def explained(repo: str, revision: str | None = None, writing: bool = False, fil
         if status in BUSY:
             when = f"in {asked / 60:.0f} minutes, as it asks" if (asked := _asked_wait(error) or 0) > 90 else "later"
             more = f" Its limits are higher if you {login}." * (status == 429)
-            raise Unreachable(f"The hub is busy, and answers {status} for {repo}. Try again {when}.{more}") from error
+            raise Unreachable(
+                f"The hub is busy, and answers {status} for {repo}.{says} Try again {when}.{more}"
+            ) from error
+        if _is_not_json(error):
+            raise Unreachable(f"The hub answers with an error page for {repo}. Try again later.") from error
+        # huggingface_hub raises ValueError for a card that the hub finds invalid, and for a file that it won't store.
+        if (status and status < 500) or (writing and isinstance(error, ValueError)):
+            raise InputError(
+                f'The hub rejects the request for {repo}: "{reason or first_line(error)}" Put that right, and run it '
+                "again; finished files are kept."
+            ) from error
         raise Unreachable(
             f"{repo} could not be reached on the hub: {first_line(error)}. Check the connection and the free disk "
             "space, and run it again; finished files are kept."
@@ -71,6 +92,18 @@ def explained(repo: str, revision: str | None = None, writing: bool = False, fil
 def status_of(error: BaseException | None) -> int | None:
     """The hub's answer, which huggingface_hub may have wrapped in another error."""
     return getattr(_response(error), "status_code", None)
+
+
+def _reason(error: BaseException) -> str:
+    """Return the hub's own words for a refusal, on one line."""
+    cause = error.__cause__ or error.__context__
+    stated = getattr(error, "server_message", None) or getattr(cause, "server_message", None)
+    return " ".join((stated or "").split())[:400]
+
+
+def _is_not_json(error: BaseException) -> bool:
+    """Return whether huggingface_hub parsed an error page as JSON, as it does before it looks at a card's status."""
+    return isinstance(error, json.JSONDecodeError)
 
 
 def _response(error: BaseException | None) -> Any:
@@ -92,8 +125,9 @@ def patiently(call: Callable[[], T], also: Callable[[BaseException], bool] = lam
     import tenacity
 
     def wait(state: Any) -> float:
-        asked = _asked_wait(state.outcome.exception())
-        return FIRST_WAIT * 2.0 ** (state.attempt_number - 1) if asked is None else asked
+        # The hub rounds its wait down to whole seconds, so waiting just that long may be too short.
+        asked = _asked_wait(state.outcome.exception()) or 0
+        return float(max(asked + FIRST_WAIT, FIRST_WAIT * 2 ** (state.attempt_number - 1)))
 
     def say(state: Any) -> None:
         status = status_of(state.outcome.exception())
@@ -101,7 +135,8 @@ def patiently(call: Callable[[], T], also: Callable[[BaseException], bool] = lam
         LOG.info("%s. Trying again in %.0f s", cause, state.next_action.sleep)
 
     def passes(error: BaseException) -> bool:
-        return (status_of(error) in BUSY and (_asked_wait(error) or 0) <= LONGEST_WAIT) or also(error)
+        is_busy = status_of(error) in BUSY and (_asked_wait(error) or 0) <= LONGEST_WAIT
+        return is_busy or _is_not_json(error) or also(error)
 
     retry, stop = tenacity.retry_if_exception(passes), tenacity.stop_after_attempt(TRIES)
     return tenacity.Retrying(retry=retry, stop=stop, wait=wait, before_sleep=say, reraise=True)(call)
@@ -135,11 +170,17 @@ class HubFile:
 
     def stated(self) -> tuple[int, str]:
         """Its size, and its ETag: a large file's sha256, or a small one's id in git."""
+        found = self._resolve()
+        return found.size or 0, found.etag or ""
+
+    def _resolve(self) -> Any:
+        """Ask the hub for the file's metadata, and keep the signed address that it redirects to."""
         from huggingface_hub import get_hf_file_metadata
 
         with explained(self.repo, file=self.name):
-            found = patiently(lambda: get_hf_file_metadata(self.url, timeout=30))
-        return found.size or 0, found.etag or ""
+            found = patiently(lambda: get_hf_file_metadata(self.url, timeout=30, headers={"Accept": "*/*"}))
+        _redirects[self.url] = found.location or self.url
+        return found
 
     def read(self, start: int, count: int) -> bytearray:
         """These bytes, which the file must have. After a dropped connection it goes on from where it was."""
@@ -167,7 +208,25 @@ class HubFile:
         return data
 
     def _receive(self, data: bytearray, start: int, stop: int) -> None:
-        with _opened(self.url, {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}) as (sent, chunks):
+        """Append a range to `data`. The hub limits requests to /resolve/, so its redirect is used until it expires."""
+        if address := _redirects.get(self.url):
+            try:
+                return self._receive_from(address, data, start, stop)
+            except Exception as error:
+                if status_of(error) not in EXPIRED:
+                    raise
+        with _resolving:
+            if _redirects.get(self.url) == address:  # or else another thread has renewed it
+                self._resolve()
+        return self._receive_from(_redirects[self.url], data, start, stop)
+
+    def _receive_from(self, address: str, data: bytearray, start: int, stop: int) -> None:
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        # The user's token goes to the hub alone.
+        headers = build_hf_headers(token=None if urlsplit(address)[:2] == urlsplit(self.url)[:2] else False)
+        headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with _opened(address, headers) as (sent, chunks):
             position = int(match[1]) if (match := re.match(r"bytes (\d+)-", sent.get("Content-Range", ""))) else 0
             if not start - MOST_SKIPPED <= position <= start:
                 raise ConversionError(
@@ -181,10 +240,10 @@ class HubFile:
 
 
 @contextmanager
-def _opened(url: str, more: dict[str, str]) -> Iterator[tuple[Any, Iterator[bytes]]]:
+def _opened(url: str, headers: dict[str, str]) -> Iterator[tuple[Any, Iterator[bytes]]]:
     """An answer's headers, and its body as it arrives. huggingface_hub's session is requests' before 1.0."""
     utils: Any = importlib.import_module("huggingface_hub.utils")
-    session, options = utils.get_session(), {"headers": utils.build_hf_headers() | more, "timeout": 60}
+    session, options = utils.get_session(), {"headers": headers, "timeout": 60}
     newer = callable(session.stream)
     with session.stream("GET", url, **options) if newer else session.get(url, stream=True, **options) as response:
         utils.hf_raise_for_status(response)

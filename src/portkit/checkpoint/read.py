@@ -38,10 +38,10 @@ def read_settings(
 ) -> Checkpoint:
     """A checkpoint without its weights. `code` includes its Python files.
 
-    From the hub, only what the pinned converter reads is fetched, unless other code may read `unforeseen` files.
+    Only what the pinned converter may read is fetched and parsed, unless other code may read `unforeseen` files.
     """
     names = [name for name in source.names if is_small(name) or (code and name.endswith(".py"))]
-    names = those_read(source, names) if source.repo and not (code or unforeseen) else names
+    names = names if code or unforeseen else those_read(source, names)
     files, texts, documents = read_small_files(source, names, findings)
     checkpoint = Checkpoint(source, documents.get(config, {}), files=files, texts=texts)
     if config not in source.names:
@@ -125,7 +125,8 @@ def with_weights(
                 f"The index places {some(absent)} in {index[absent[0]]}, which doesn't hold it. "
                 "The files come from different saves: download them again."
             )
-    extras = {name: source.path(name) for name in source.names if _wanted(checkpoint, name, names, bool(hollow))}
+    read = those_read(source, list(filter(is_small, source.names)))
+    extras = {name: source.path(name) for name in source.names if _wanted(checkpoint, name, names, read, bool(hollow))}
     ignored = [n for n in source.names if n.endswith(WEIGHT_SUFFIXES) and "/" not in n and n not in names]
     return replace(
         checkpoint,
@@ -139,7 +140,7 @@ def with_weights(
     )
 
 
-def _wanted(checkpoint: Checkpoint, name: str, weights: list[str], headers_only: bool) -> bool:
+def _wanted(checkpoint: Checkpoint, name: str, weights: list[str], read: list[str], headers_only: bool) -> bool:
     if name in weights or name in checkpoint.files:
         return False
     if checkpoint.source.repo:  # other parts of the model lie in subfolders
@@ -150,6 +151,8 @@ def _wanted(checkpoint: Checkpoint, name: str, weights: list[str], headers_only:
             return False
         alone = name.replace("pytorch_model.bin", "model.safetensors") not in checkpoint.source.names
         return name.endswith(".safetensors") or (name.endswith("Dense/pytorch_model.bin") and alone)
+    if is_small(name):  # one that read_settings passed over, and not one that it found damaged
+        return name not in read and (checkpoint.source.path(name)).is_file()
     return is_extra(name) or (bool(checkpoint.unrecognised) and name.endswith((*WEIGHT_SUFFIXES, ".index.json")))
 
 

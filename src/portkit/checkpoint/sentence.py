@@ -52,6 +52,7 @@ class Sentence:
     before: tuple[Module, ...] = ()  # between the model and the pooling
     after: tuple[Module, ...] = ()  # or all of them, if there is no pooling
     max_length: int | None = None
+    pooling_path: str = ""  # the folder of the pooling module
 
     @property
     def pooling_type(self) -> int | None:
@@ -95,7 +96,8 @@ def read_sentence(texts: Mapping[str, str], names: Collection[str]) -> Sentence:
     modes = config.get("pooling_mode") or [mode for key, mode in MODES.items() if config.get(f"pooling_mode_{key}")]
     pooling = tuple(map(str, modes)) if isinstance(modes, list) else (str(modes),)
     pools_prompt = config.get("include_prompt") is not False
-    return Sentence(pooling or ("mean",), pools_prompt, tuple(modules[:at]), tuple(modules[at + 1 :]), length)
+    before, after = tuple(modules[:at]), tuple(modules[at + 1 :])
+    return Sentence(pooling or ("mean",), pools_prompt, before, after, length, modules[at].path)
 
 
 def read_prompts(texts: Mapping[str, str]) -> dict[str, str]:

@@ -75,7 +75,7 @@ def read_small_files(
         needed = name in SETTINGS_FILES or is_tokenizer_file(name)
         try:
             if name == "README.md":
-                texts[name] = clean_card(read_text(path, name))
+                texts[name] = clean_card(read_text(path, name), source)
             elif name.endswith(".json"):
                 texts[name], documents[name] = _clean_json(path, name, needed)
             elif name.endswith(".jinja") or name in ("merges.txt", "vocab.txt"):

@@ -4,18 +4,17 @@ Encodings, stray files, the folder's name and the checkpoint's own Python all en
 """
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from portkit import worker
 from portkit.checkpoint.model import Adapter, Checkpoint
+from portkit.checkpoint.privacy import is_public_name
 from portkit.checkpoint.small_files import GENERATION
 from portkit.checkpoint.weights import ADAPTER_WEIGHTS
 from portkit.system import files
 
 INDEX = "model.safetensors.index.json"
-LOCAL_PATH = re.compile(r"^[.~/]|^[A-Za-z]:|\\")
 STAND_IN = "model.safetensors"
 MAY_NAME_CODE = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
@@ -29,7 +28,7 @@ def stage(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool = False)
                 document["auto_map"] = _without_code(document["auto_map"])
                 if not document["auto_map"]:
                     del document["auto_map"]
-            if LOCAL_PATH.search(str(document.get("_name_or_path"))):  # upstream makes a name of it
+            if document.get("_name_or_path") and not is_public_name(str(document["_name_or_path"]), checkpoint.source):
                 del document["_name_or_path"]
             texts[name] = json.dumps(document)
     staged = {path: _findable(name) for name, path in checkpoint.weights.items()}

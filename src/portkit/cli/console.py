@@ -24,6 +24,9 @@ from portkit.findings import SKIPPABLE
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show llama.cpp's log, and tracebacks.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace a file even if portkit didn't write it from this source.")
+]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the checkpoint's own Python run.")]
 Revision = Annotated[str | None, typer.Option(metavar="REV", help="A hub id's branch, tag or commit.")]
 Subfolder = Annotated[

@@ -15,6 +15,7 @@ from portkit.cli.console import (
     Json,
     MaxKl,
     MergeLora,
+    Overwrite,
     PortSource,
     PreTokenizer,
     Revision,
@@ -67,6 +68,7 @@ def convert(
         ),
     ] = None,
     outfile: Outfile = None,
+    overwrite: Overwrite = False,
     model_name: ModelName = None,
     source: PortSource = None,
     revision: Revision = None,
@@ -105,6 +107,7 @@ def convert(
         target = None
     options = Options(
         outfile=outfile,
+        overwrite=overwrite,
         model_name=model_name,
         upstream=upstream,
         without=tuple(without or ()),
@@ -153,6 +156,7 @@ def convert_lora(
         str | None, typer.Option(metavar="TYPE", help="f32, f16, bf16, q8_0 or auto. [default: f32]")
     ] = None,
     outfile: Outfile = None,
+    overwrite: Overwrite = False,
     model_name: ModelName = None,
     revision: Revision = None,
     subfolder: Subfolder = None,
@@ -172,6 +176,7 @@ def convert_lora(
         options = Options(
             outtype=outtype or (port.settings.outtype if port else None),
             outfile=outfile,
+            overwrite=overwrite,
             model_name=model_name,
             upstream=upstream,
             without=tuple(without or ()),

@@ -12,6 +12,7 @@ from portkit.cli.console import (
     Calibration,
     Json,
     MergeLora,
+    Overwrite,
     PortSource,
     PreTokenizer,
     Revision,
@@ -36,6 +37,7 @@ def imatrix(
     outfile: Annotated[
         str | None, typer.Option("--outfile", "-o", metavar="PATH", help="[default: NAME.imatrix.gguf]")
     ] = None,
+    overwrite: Overwrite = False,
     source: PortSource = None,
     revision: Revision = None,
     subfolder: Subfolder = None,
@@ -52,6 +54,7 @@ def imatrix(
         found = measure(
             target,
             outfile=outfile,
+            overwrite=overwrite,
             calibration=calibration,
             source=source,
             revision=revision,

@@ -10,6 +10,7 @@ from portkit.cli.console import (
     Commit,
     Json,
     MaxKl,
+    Overwrite,
     PortSource,
     Revision,
     RuntimeDir,
@@ -31,7 +32,7 @@ from portkit.ports import hosting
 from portkit.ports.lock import evidence
 from portkit.ports.locking import lock_port, reproduce_port
 from portkit.ports.new import new_port
-from portkit.releases.uploading import Destination
+from portkit.releases.repository import Destination
 from portkit.system.processes import for_the_shell
 
 PortName = Annotated[str, typer.Argument(metavar="PORT", help="A port's name or folder.")]
@@ -76,6 +77,7 @@ def lock(
     source: PortSource = None,
     subfolder: Subfolder = None,
     max_kl: MaxKl = None,
+    overwrite: Overwrite = False,
     runtime: RuntimeDir = None,
     trust_remote_code: Trust = False,
     as_json: Json = False,
@@ -83,7 +85,8 @@ def lock(
 ) -> None:
     """Prove a port at f32 and at its own type, and record its lock and its oracle."""
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
-        opened, options = open_port(port), Options(runtime=runtime, max_kl=max_kl, trust_remote_code=trust_remote_code)
+        opened = open_port(port)
+        options = Options(runtime=runtime, max_kl=max_kl, overwrite=overwrite, trust_remote_code=trust_remote_code)
         locked = lock_port(opened, source, options, reporter, subfolder)
     if as_json:
         print_json(locked)
@@ -136,8 +139,11 @@ def host(
     gguf: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The file to upload. [default: convert it again]")
     ] = None,
-    public: Annotated[bool, typer.Option("--public/--private", help="What a new repository is.")] = True,
+    public: Annotated[
+        bool | None, typer.Option("--public/--private", help="What a new repository is. [default: private]")
+    ] = None,
     replace_card: ReplaceCard = False,
+    overwrite: Overwrite = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -147,7 +153,8 @@ def host(
     with reporting(verbose) as reporter:
         opened = open_port(port)
         if upload:
-            entry = hosting.upload(opened, Destination(repo, revision, public, replace_card), file, gguf, reporter)
+            to = Destination(repo, revision, public, replace_card, overwrite)
+            entry = hosting.upload(opened, to, file, gguf, reporter)
         else:
             entry = hosting.host(opened, repo, revision, file, sha256)
     if as_json:
@@ -159,12 +166,13 @@ def host(
 def fetch(
     port: PortName,
     outfile: Annotated[str | None, typer.Option("--outfile", "-o", metavar="PATH", help="A file or a folder.")] = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Download a port's hosted GGUF, and check its hash."""
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
-        path, entry = hosting.fetch(open_port(port), outfile, reporter)
+        path, entry = hosting.fetch(open_port(port), outfile, overwrite, reporter)
     if as_json:
         print_json(entry, path=str(path))
     else:

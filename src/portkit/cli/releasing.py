@@ -12,6 +12,7 @@ from portkit.cli import console
 from portkit.cli.console import (
     Calibration,
     Json,
+    Overwrite,
     PortSource,
     PreTokenizer,
     Skip,
@@ -24,7 +25,7 @@ from portkit.cli.console import (
     say,
 )
 from portkit.cli.converting import ModelName
-from portkit.errors import size
+from portkit.errors import InputError, size
 from portkit.releases import api
 from portkit.releases.plan import DEFAULT_TYPES, LARGEST_FILE, Plan, label
 from portkit.releases.record import CARD
@@ -49,14 +50,16 @@ def release(
     upload: Annotated[
         str | None, typer.Option(metavar="REPO", help="Send it to the hub. {name} is a target's name.")
     ] = None,
+    branch: Annotated[str | None, typer.Option(metavar="NAME", help="The branch to upload to. [default: main]")] = None,
     revision: Annotated[
-        str | None, typer.Option(metavar="REV", help="With --upload, the branch there. Without, the source's revision.")
+        str | None, typer.Option(metavar="REV", help="The same as --source-revision. It is refused with --upload.")
     ] = None,
     source_revision: Annotated[
         str | None, typer.Option(metavar="REV", help="The source's branch, tag or commit.")
     ] = None,
-    public: Annotated[bool, typer.Option("--public", help="If the repository is new, make it public.")] = False,
+    public: Annotated[bool, typer.Option("--public", help="Create the repository as a public one.")] = False,
     replace_card: ReplaceCard = False,
+    overwrite: Overwrite = False,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster, or on a new `local` one.")
     ] = None,
@@ -77,6 +80,11 @@ def release(
     verbose: Verbose = False,
 ) -> None:
     """Make and prove many types of a model, with a card, a chart and a Modelfile, and upload them."""
+    if upload and revision:
+        raise InputError(
+            "With --upload, --revision is ambiguous. Give --source-revision for the source's revision, "
+            "or --branch for the branch to upload to."
+        )
     with reporting(verbose) as reporter:
         results = api.release(
             *targets,
@@ -85,7 +93,7 @@ def release(
             calibration=calibration,
             imatrix=imatrix,
             source=source,
-            revision=source_revision or (None if upload else revision),
+            revision=source_revision or revision,
             subfolder=subfolder,
             model_name=model_name,
             base_model=base_model,
@@ -96,12 +104,13 @@ def release(
             pre_tokenizer=pre_tokenizer,
             trust_remote_code=trust_remote_code,
             upload=upload,
-            branch=revision if upload else None,
+            branch=branch,
+            overwrite=overwrite,
             public=public,
             replace_card=replace_card,
             ray=ray,
             dry_run=dry_run,
-            on_plan=partial(_print_plan, as_json, dry_run),
+            on_plan=partial(_print_plan, as_json, dry_run, upload),
             reporter=reporter,
         )
     if as_json and not dry_run:
@@ -115,9 +124,16 @@ def release(
         raise typer.Exit(1)
 
 
-def _print_plan(as_json: bool, dry_run: bool, plans: Sequence[Plan]) -> None:
+def _print_plan(as_json: bool, dry_run: bool, upload: str | None, plans: Sequence[Plan]) -> None:
     if as_json and dry_run:
-        print_json({"plans": [{"folder": plan.folder, "steps": plan.steps, "disk": plan.disk} for plan in plans]})
+        print_json(
+            {
+                "plans": [
+                    {"folder": plan.folder, "steps": plan.steps, "files": plan.files, "disk": plan.disk}
+                    for plan in plans
+                ]
+            }
+        )
         return
     file = sys.stderr if as_json else sys.stdout
     for plan in plans:
@@ -126,6 +142,10 @@ def _print_plan(as_json: bool, dry_run: bool, plans: Sequence[Plan]) -> None:
             ((f"  {each.file}", f"about {size(each.size)}", "kept, if current" * each.exists) for each in plan.steps),
             file,
         )
+        others = [name for name in plan.files if all(name != step.file for step in plan.steps)]
+        say(f"With them: {', '.join(others)}.", file=file)
+        if upload:
+            say(f"These files, and no others, are uploaded to {upload.replace('{name}', plan.name)}.", file=file)
     say(f"It needs about {size(sum(plan.disk for plan in plans))} of free disk there.\n", file=file)
 
 

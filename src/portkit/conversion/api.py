@@ -23,6 +23,7 @@ def convert(
     *,
     outtype: str | None = None,
     outfile: PathLike | None = None,
+    overwrite: bool = False,
     model_name: str | None = None,
     source: PathLike | None = None,
     revision: str | None = None,
@@ -52,6 +53,7 @@ def convert(
     options = Options(
         outtype=chosen(outtype, fit),
         outfile=None if outfile is None else os.fspath(outfile),
+        overwrite=overwrite,
         model_name=model_name,
         upstream=upstream,
         without=tuple(without),
@@ -79,6 +81,7 @@ def convert_lora(
     base: PathLike | None = None,
     outtype: str | None = None,
     outfile: PathLike | None = None,
+    overwrite: bool = False,
     model_name: str | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
@@ -95,6 +98,7 @@ def convert_lora(
     options = Options(
         outtype=outtype,
         outfile=None if outfile is None else os.fspath(outfile),
+        overwrite=overwrite,
         model_name=model_name,
         upstream=upstream,
         without=tuple(without),

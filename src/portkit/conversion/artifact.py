@@ -30,10 +30,12 @@ class Artifact:
     destination: Path
     folder: Path  # the workspace beside the destination, which holds the shards until they are published
     template: str | None = None  # from which upstream makes the name, in place of the destination's
+    named_by_user: bool = False  # with --outfile
     shards: tuple[Shard, ...] = ()  # none after a dry run
     tensors: tuple[str, ...] = ()
     patches: tuple[str, ...] = ()
     printed: tuple[str, ...] = ()
+    opened: tuple[str, ...] = ()  # the source's files that the converter opened
     quantizer: Quantizer | None = None
     imatrix_sha256: str | None = None
     plan: Plan | None = None

@@ -15,13 +15,13 @@ from portkit.conversion.quantize import link_finished
 from portkit.conversion.reading import Reading
 from portkit.errors import ConversionError, InputError, some
 from portkit.fitting.text import read_calibration
+from portkit.gguf_file.imatrix import TEXT_NAME
 from portkit.gguf_file.model import Model
 from portkit.system.workspace import workspace
 from portkit.upstream.build import IMATRIX_TOOL, build_imatrix
 from portkit.upstream.runtime import Runtime, load_failure, open_runtime
 
 CONTEXT = 512
-TEXT = "calibration.txt"  # its name goes into the metadata
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def importance_matrix(calibration: Calibration, reading: Reading) -> Path:
     runtime, folder, context = calibration.runtime, calibration.folder, calibration.context
     if runtime.commit:
         build_imatrix(runtime.folder, reading.reporter)
-    (folder / TEXT).write_text(calibration.text, encoding="utf-8", newline="")
+    (folder / TEXT_NAME).write_text(calibration.text, encoding="utf-8", newline="")
     chunks, label = 0, "Running the calibration text"
     generates = calibration.model.header.setting("attention.causal") is not False
 
@@ -98,7 +98,7 @@ def importance_matrix(calibration: Calibration, reading: Reading) -> Path:
         "-m",
         calibration.model.first.name,
         "-f",
-        TEXT,
+        TEXT_NAME,
         "-o",
         "imatrix.gguf",
         "--parse-special",

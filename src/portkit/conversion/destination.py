@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from portkit.checkpoint.quantization import lossless_type
+from portkit.conversion.artifact import Artifact
 from portkit.conversion.manifest import MATRIX_SUFFIX, SUFFIX
 from portkit.conversion.outtypes import by_converter
 from portkit.conversion.reading import Reading
 from portkit.errors import InputError
 from portkit.intake.options import PARTS
 from portkit.system.files import real, roomy
+from portkit.system.workspace import recover
 
 FIELD = re.compile(r"\{(ftype|outtype|FTYPE|OUTTYPE|)\}|[{}]")
 
@@ -21,6 +23,10 @@ def destination(outfile: str | None, default_name: str) -> Path:
     if outfile is None:
         return roomy(Path.cwd() / default_name)
     path = Path(outfile).expanduser()
+    if not _is_folder(outfile) and path.name.encode(errors="replace").decode() != path.name:
+        raise InputError(
+            f"The name {path.name!a} is not valid UTF-8, which a manifest needs. Choose another --outfile."
+        )
     return roomy(real(path) / default_name if _is_folder(outfile) else real(path.parent) / path.name)
 
 
@@ -37,8 +43,8 @@ def as_template(name: str) -> str:
     return name.replace("{", "{{").replace("}", "}}")
 
 
-def places(reading: Reading, guess: Callable[[], str]) -> Iterator[tuple[str, Path, str | None]]:
-    """Each output's type, where it goes, and a template for its name if upstream is to fill one in.
+def places(reading: Reading, guess: Callable[[], str]) -> Iterator[Artifact]:
+    """Yield each output with its type and destination. Its `folder` is the destination's, until it gets a workspace.
 
     The folders are made. Only what the user wrote in --outfile is a template. `guess` says what `auto` will be.
     """
@@ -64,7 +70,9 @@ def places(reading: Reading, guess: Callable[[], str]) -> Iterator[tuple[str, Pa
         guard(path, reading)
         prepare_folder(path.parent)
         found[path] = outtype
-        yield outtype, path, template
+        recover(path.parent)
+        named = bool(outfile) and not _is_folder(str(outfile))
+        yield Artifact(outtype, path, path.parent, template, named, plan=options.plan)
 
 
 def _protected(reading: Reading) -> list[Path]:

@@ -35,7 +35,7 @@ class Held(Stored):
         if not port.matrix_path.is_file() or file_sha256(port.matrix_path) != self.imatrix_sha256:
             raise InputError(
                 f"{port.matrix_path} is not the importance matrix that was locked. "
-                "Restore it, or run `portkit lock` to measure a new one."
+                "Restore it, or run `portkit lock --overwrite` to measure a new one."
             )
         return {"imatrix": port.matrix_path, "plan": self.plan}
 

@@ -9,6 +9,10 @@ from pathlib import Path
 from portkit.checkpoint.source import open_source
 from portkit.conversion import calibration as calibrating
 from portkit.conversion import destination, pipeline
+from portkit.conversion.hashing import hashing
+from portkit.conversion.manifest import SUFFIX, Origin
+from portkit.conversion.publish import imatrix_manifest
+from portkit.conversion.replacing import Folder, require_replaceable
 from portkit.conversion.request import Request
 from portkit.events import SILENT, Reporter
 from portkit.gguf_file.header import read_header
@@ -31,6 +35,7 @@ def imatrix(
     target: PathLike,
     *,
     outfile: PathLike | None = None,
+    overwrite: bool = False,
     calibration: PathLike | None = None,
     source: PathLike | None = None,
     revision: str | None = None,
@@ -59,12 +64,23 @@ def imatrix(
         reading = pipeline.read(request, stack, reporter)
         destination.guard(path, reading)
         destination.prepare_folder(path.parent)
+        hashes = [stack.enter_context(hashing(each)) for each in reading.inputs]
+
+        def origins() -> list[Origin]:
+            return [each.origin() for each in hashes]
+
+        def require() -> None:
+            if not overwrite:
+                named = outfile is not None and path.name == Path(outfile).name
+                require_replaceable(Folder(path.parent), path.name, [path.name], origins=origins, named_by_user=named)
+
+        require()
         reading = pipeline.checked(reading, stack, path.parent)
         prepared = stack.enter_context(calibrating.prepared(reading, path.parent))
         matrix = calibrating.importance_matrix(prepared, reading)
-        for each in reading.inputs:
-            each.require_unchanged()
+        (prepared.folder / "manifest").write_bytes(imatrix_manifest(reading, matrix, path.name, origins()).encode())
         facts, idle, digest = read_header(matrix).metadata, calibrating.unreached(matrix), file_sha256(matrix)
-        publish(prepared.folder, {matrix.name: path.name})
+        require()
+        publish(prepared.folder, {matrix.name: path.name, "manifest": path.name + SUFFIX})
     tokens = facts["imatrix.chunk_count"] * facts["imatrix.chunk_size"]
     return Imatrix(path, digest, tokens, idle, tuple(reading.findings.warnings))

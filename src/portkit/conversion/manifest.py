@@ -1,10 +1,12 @@
 """OUTFILE.manifest.json: what a file was made from. It holds no path and no time, so it is repeatable too."""
 
+from pathlib import Path
 from typing import ClassVar
 
 from portkit.findings import Verdict
 from portkit.fitting.plan import Plan
 from portkit.stored import Commit, Record, Sha256, Stored
+from portkit.system.machine import file_sha256
 
 SUFFIX, MATRIX_SUFFIX = ".manifest.json", ".imatrix"
 
@@ -17,11 +19,21 @@ class Origin(Record):
     subfolder: str | None = None
     files: dict[str, Sha256]
 
+    def is_same_as(self, earlier: "Origin") -> bool:
+        """Return whether an earlier output came from this source. Its manifest may list files that we don't."""
+        ids = [(each.repo, each.revision, each.subfolder) for each in (self, earlier) if each.repo]
+        files = {name: digest for name, digest in self.files.items() if name != "README.md"}
+        return len(set(ids)) < 2 and files.items() <= earlier.files.items()
+
 
 class OutputFile(Record):
     file: str
     size: int
     sha256: Sha256
+
+    @classmethod
+    def of(cls, path: Path, name: str) -> "OutputFile":
+        return cls(file=name, size=path.stat().st_size, sha256=file_sha256(path))
 
 
 class Quantizer(Record):
@@ -38,7 +50,7 @@ class Quantizer(Record):
 
 
 class Manifest(Stored):
-    FORMAT: ClassVar[int] = 2
+    FORMAT: ClassVar[int] = 3
 
     format: int = FORMAT
     source: Origin
@@ -59,3 +71,22 @@ class Manifest(Stored):
     outputs: list[OutputFile]
     checks: dict[str, Verdict] = {}
     quality: dict[str, float] = {}  # of those that verifying measured
+    fingerprint: Sha256 | None = None  # in a release, by which a later run knows whether the file is current
+
+
+class ImatrixManifest(Stored):
+    """NAME.imatrix.manifest.json: what an imatrix was measured on."""
+
+    FORMAT: ClassVar[int] = 2
+
+    format: int = FORMAT
+    source: Origin
+    adapter: Origin | None = None
+    upstream_commit: Commit
+    calibration_sha256: Sha256 | None  # none, if the imatrix was given
+    output: OutputFile
+    fingerprint: Sha256 | None = None
+
+    @property
+    def outputs(self) -> list[OutputFile]:
+        return [self.output]

@@ -5,7 +5,7 @@ import math
 import re
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from portkit.conversion.calibration import Calibration
@@ -14,6 +14,7 @@ from portkit.conversion.reading import Reading
 from portkit.errors import ConversionError, InputError
 from portkit.fitting.budget import Size
 from portkit.gguf_file.header import GgufTensor, Header, parse_header, read_header, shards
+from portkit.gguf_file.imatrix import ImatrixFile
 from portkit.gguf_file.types import tensor_type
 from portkit.upstream import planner
 from portkit.upstream.build import build_planner
@@ -48,6 +49,9 @@ class Menu:
     def of(cls, reading: Reading, calibration: Calibration) -> "Menu":
         """Before there is an importance matrix, it is taken to cover every layer, and no mixes are planned."""
         options, programs, lossless = reading.options, build_planner(reading.reporter), []
+        if options.imatrix:  # its text's name is in the header, and so counts towards the size
+            copy = ImatrixFile.read(options.imatrix).copy_without_paths(calibration.folder / "imatrix.copy")
+            options = replace(options, imatrix=copy)
         for path in shards(calibration.model.first):
             with path.open("rb") as file:
                 lossless.append(file.read(read_header(path).length))

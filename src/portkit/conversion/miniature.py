@@ -1,6 +1,5 @@
 """The stage that tries the architecture before the weights: a miniature with random ones, in both engines."""
 
-import hashlib
 import json
 import time
 from contextlib import suppress
@@ -12,7 +11,8 @@ from portkit.checkpoint import narrow
 from portkit.checkpoint.quantization import without_quantization
 from portkit.conversion.workbench import NoVerdict, Workbench
 from portkit.findings import FAILED, LIMITED, NOT_RUN, PASSED, Verdict
-from portkit.system.machine import library_versions
+from portkit.intake.port import wrapper_files
+from portkit.system.fingerprint import fingerprint
 from portkit.system.storage import cache_dir
 from portkit.system.workspace import write_atomically
 from portkit.upstream import quirks
@@ -20,13 +20,11 @@ from portkit.verification.agreement import TOKENS, Agreement
 from portkit.verification.standards import Outline
 
 SECONDS_TO_EXPLAIN = 45
-# The files on which a verdict depends.
-CODE = ("patches/*.py", "*/miniature.py", "*/attempt.py", "*/narrow.py", "*/quirks.py", "*/known.py", "*/atlas.*")
 COVERED = "The atlas has tried each of its settings on a miniature, and llama.cpp and transformers agreed."
 
 
 def verdict(bench: Workbench) -> Verdict:
-    """It is remembered for as long as the config, the patches and the libraries stay the same."""
+    """Return the miniature check's result, from the cache if its fingerprint is the same."""
     memo = cache_dir("miniatures") / key(bench)
     with suppress(OSError, ValueError, TypeError):
         return Verdict(**json.loads(memo.read_text()))
@@ -40,10 +38,10 @@ def verdict(bench: Workbench) -> Verdict:
 
 
 def key(bench: Workbench) -> str:
-    options, package = bench.options, Path(__file__).parents[1]
-    code = [path for pattern in CODE for path in sorted(package.glob(pattern))] + [*filter(None, [options.wrapper])]
-    facts = (bench.checkpoint.config, sorted(options.without), str(bench.runtime.folder), library_versions())
-    return hashlib.sha256(b"".join([json.dumps(facts).encode(), *map(Path.read_bytes, code)])).hexdigest()
+    """Return the fingerprint under which a miniature's result is cached."""
+    options = bench.options
+    choices = (sorted(options.without), options.trust_remote_code, wrapper_files(options.wrapper))
+    return fingerprint(bench.checkpoint.config, choices, bench.runtime.commit, bench.runtime.binaries)
 
 
 def _is_covered(bench: Workbench) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from portkit.errors import InputError
 from portkit.events import Reporter
 from portkit.fitting.budget import SIZE, Size
+from portkit.gguf_file.imatrix import ImatrixFile
 from portkit.gguf_file.types import ERRORS
 from portkit.intake.options import PARTS, Options
 from portkit.upstream.sync import ensure
@@ -66,6 +67,8 @@ def check_guidance(outtypes: tuple[str, ...], options: Options) -> None:
             raise InputError(f"{flag} has no effect on {outtypes[0]}. Leave it out, or choose a type such as q4_k_m.")
         if path and not path.is_file():
             raise InputError(f"There is no file {path}. Check the path given to {flag}.")
+    if options.imatrix:
+        ImatrixFile.read(options.imatrix)  # refuses any other file
     if options.imatrix and options.calibration and not any(map(is_size, outtypes)):
         raise InputError("--calibration makes an importance matrix, and --imatrix gives one. Leave one out.")
     if measures_matrix(outtypes, options) and (part := options.asked.flag(*PARTS, "remote", "bigendian")):

@@ -25,17 +25,19 @@ def run(request: Request, reporter: Reporter = SILENT) -> list[Conversion]:
     """One result for each type. Nothing is published unless all have passed."""
     with ExitStack() as stack:
         reading = read(request, stack, reporter)
-        places = list(destination.places(reading, partial(write.guessed_type, reading)))
+        outputs = list(destination.places(reading, partial(write.guessed_type, reading)))
         hashes = [stack.enter_context(hashing(each)) for each in reading.inputs]
-        reading = checked(reading, stack, places[0][1].parent)
-        reading, search = calibrated(reading, stack, places[0][1].parent)
-        artifacts, has_projector = [], projector.is_wanted(reading.checkpoint, reading.options)
+        has_projector = projector.is_wanted(reading.checkpoint, reading.options)
         if has_projector and (warning := projector.obstacle(reading.checkpoint, reading.options, reading.tree)):
             reading.findings.warn(warning)
             has_projector = False
-        for outtype, place, template in places:
-            folder = stack.enter_context(workspace(place.parent))
-            artifact = Artifact(outtype, place, folder, template, plan=reading.options.plan)
+        for output in outputs:
+            publish.check_names(reading, output, has_projector, lambda: [each.origin(True) for each in hashes])
+        reading = checked(reading, stack, outputs[0].folder)
+        reading, search = calibrated(reading, stack, outputs[0].folder)
+        artifacts = []
+        for output in outputs:
+            artifact = replace(output, folder=stack.enter_context(workspace(output.folder)))
             if has_projector:
                 artifact = replace(artifact, projector=projector.write_projector(reading, artifact))
             artifacts.append(finished(reading, artifact, search, partial(_origins, hashes, reporter)))

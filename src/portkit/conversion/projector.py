@@ -8,7 +8,7 @@ from portkit.conversion import write
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.destination import guard
 from portkit.conversion.reading import Reading
-from portkit.errors import Killed, PortkitError
+from portkit.errors import OutOfResources, PortkitError
 from portkit.findings import Findings, Refusal
 from portkit.intake.options import PARTS, Asked, Options
 from portkit.system.workspace import workspace
@@ -44,7 +44,7 @@ def obstacle(checkpoint: Checkpoint, options: Options, tree: Path) -> str | None
         try:
             job = write.make_job(checkpoint, planning, None, scratch, scratch / "out/mmproj.gguf")
             write.run_upstream(job, tree, Findings(options.skip_checks))
-        except Killed:
+        except OutOfResources:
             raise
         except Refusal as error:
             raise Refusal("\n".join(f"{line} --no-mmproj leaves the tower out." for line in error.problems)) from error
@@ -54,8 +54,8 @@ def obstacle(checkpoint: Checkpoint, options: Options, tree: Path) -> str | None
     return None
 
 
-def write_projector(reading: Reading, model: Artifact) -> Artifact:
-    """In the model's own workspace, so that they are published together."""
+def for_model(reading: Reading, model: Artifact) -> tuple[Reading, Artifact]:
+    """Return the projector that goes with a model, in the same workspace so that they are published together."""
     options = replace(as_projector(reading.options), outtype=model.outtype if model.outtype in TYPES else "f16")
     name, template = model.destination.name, model.template and f"mmproj-{model.template}"
     if model.outtype not in TYPES:
@@ -63,4 +63,8 @@ def write_projector(reading: Reading, model: Artifact) -> Artifact:
             name = name.replace(f"-{spelling}.gguf", f"-{ours}.gguf")
     guard(place := model.destination.with_name(f"mmproj-{name}"), reading)
     reading = replace(reading, request=replace(reading.request, options=options))
-    return write.write(reading, Artifact(str(options.outtype), place, model.folder, template))
+    return reading, Artifact(str(options.outtype), place, model.folder, template)
+
+
+def write_projector(reading: Reading, model: Artifact) -> Artifact:
+    return write.write(*for_model(reading, model))

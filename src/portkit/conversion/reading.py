@@ -7,6 +7,7 @@ from typing import Any
 from portkit import worker
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.listing import listing
+from portkit.checkpoint.model_files import model_files
 from portkit.checkpoint.read import read_adapter
 from portkit.conversion.hashing import Input, identities
 from portkit.conversion.held import with_port
@@ -48,6 +49,8 @@ class Reading:
     )  # whether the runtime adapts each kind of the base's matrices
     measured_matrix: bool = False  # the importance matrix is this run's own, and is published with the output
     shared: Path | None = None  # a folder in which several proofs share what transformers computes
+
+    fingerprint: str | None = None  # set in a release, where it goes into the manifest
 
     def with_options(self, **changes: Any) -> "Reading":
         return replace(self, request=replace(self.request, options=replace(self.options, **changes)))
@@ -94,8 +97,7 @@ def read(request: Request, scratch: Path, reporter: Reporter) -> Reading:
         hollow, stream = scratch if "remote" in options.asked else None, scratch if options.stream else None
         checkpoint = read_target(target, options, findings, hollow=hollow, stream=stream, adapter=merging)
     findings.raise_problems()
-    files = checkpoint.files | ({} if checkpoint.hollow else checkpoint.weights)
-    inputs = [Input(checkpoint.source, files, seen, checkpoint.streamed)]
+    inputs = [Input(checkpoint.source, model_files(checkpoint), seen, checkpoint.streamed)]
     inputs += [Input(adapter.source, adapter.files, seen) for adapter in (merging, checkpoint.adapter) if adapter]
     tree = ensure(commit, reporter)
     if request.proves:

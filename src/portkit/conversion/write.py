@@ -17,6 +17,7 @@ from portkit.conversion.outtypes import CONVERTER_TYPES, LEVEL_TYPES, by_convert
 from portkit.conversion.reading import Reading
 from portkit.errors import InputError, size
 from portkit.findings import NOT_RUN, SKIPPABLE, Findings
+from portkit.gguf_file.imatrix import ImatrixFile
 from portkit.intake.options import PARTS, Options
 from portkit.patching.claims import check_claim
 from portkit.patching.registry import all_patches, select
@@ -27,7 +28,7 @@ from portkit.upstream.planner import Recipe
 from portkit.upstream.quirks import harmless_name
 from portkit.upstream.runtime import Runtime, open_runtime
 from portkit.upstream.tree import full_commit, pin
-from portkit.wrappers.job import PART, Job, Outcome, Quantizing
+from portkit.wrappers.job import PART, Job, Outcome, PlannedFile, Quantizing
 
 
 def write(reading: Reading, artifact: Artifact) -> Artifact:
@@ -55,7 +56,7 @@ def write(reading: Reading, artifact: Artifact) -> Artifact:
         findings.reporter.step("Checking the checkpoint and starting llama.cpp's converter")
         outcome = run_upstream(job, reading.tree, findings, last)
     tensors = tuple(tensor.name for file in outcome.plan for tensor in file.tensors)
-    artifact = replace(artifact, tensors=tensors, patches=outcome.fired, checks=findings.checks)
+    artifact = replace(artifact, tensors=tensors, patches=outcome.fired, checks=findings.checks, opened=outcome.opened)
     if not outcome.scans:
         planned = [
             f"{file.path.name.removesuffix(PART)}: {len(file.tensors)} tensors, about {size(file.size())}"
@@ -68,12 +69,24 @@ def write(reading: Reading, artifact: Artifact) -> Artifact:
     return check_values(reading, replace(artifact, shards=shards))
 
 
-def guessed_type(reading: Reading) -> str:
-    """What upstream makes of `auto`."""
+def _dry_run(reading: Reading, outtype: str, name: str) -> tuple[PlannedFile, ...]:
+    options = replace(reading.options.asking("dry_run"), outtype=outtype)
     with workspace() as scratch:
-        job = make_job(reading.checkpoint, reading.options.asking("dry_run"), None, scratch, scratch / "planned.gguf")
-        plan = run_upstream(job, reading.tree, Findings(SKIPPABLE)).plan
+        job = make_job(reading.checkpoint, options, reading.request.target.name, scratch, scratch / name)
+        return run_upstream(job, reading.tree, Findings(SKIPPABLE)).plan
+
+
+def guessed_type(reading: Reading) -> str:
+    """Return the type that upstream chooses for `auto`."""
+    plan = _dry_run(reading, str(reading.options.outtype), "planned.gguf")
     return "bf16" if any(tensor.type == "BF16" for file in plan for tensor in file.tensors) else "f16"
+
+
+def planned_names(reading: Reading, artifact: Artifact) -> list[str]:
+    """Return the names that upstream will give an output's files. It chooses the shards, and fills in a template."""
+    outtype = artifact.outtype if by_converter(artifact.outtype, reading.options) else lossless_type(reading.checkpoint)
+    plan = _dry_run(reading, outtype, artifact.template or as_template(artifact.destination.name))
+    return [file.path.name.removesuffix(PART) for file in plan]
 
 
 def takes_two_steps(outtype: str, options: Options) -> bool:
@@ -85,12 +98,13 @@ def takes_two_steps(outtype: str, options: Options) -> bool:
 
 
 def with_recipe(artifact: Artifact, options: Options, folder: Path) -> tuple[Artifact, Recipe]:
-    """The importance matrix is copied, so that the hash is of what was read."""
+    """Return llama-quantize's settings. The imatrix is copied, so that its hash is of what was read."""
     recipe = options.recipe(artifact.outtype, artifact.plan)
     if not recipe.imatrix:
         return artifact, recipe
-    copy = Path(shutil.copyfile(recipe.imatrix, folder / "imatrix.copy"))
-    return replace(artifact, imatrix_sha256=file_sha256(copy)), replace(recipe, imatrix=copy)
+    given = Path(shutil.copyfile(recipe.imatrix, folder / "imatrix.given"))
+    copy = ImatrixFile.read(given).copy_without_paths(folder / "imatrix.copy")
+    return replace(artifact, imatrix_sha256=file_sha256(given)), replace(recipe, imatrix=copy)
 
 
 def needs_atlas(checkpoint: Checkpoint, options: Options, findings: Findings) -> bool:

@@ -1,7 +1,6 @@
 """Compiles this folder's C code into the cache. It has a portable fallback that gives the same bytes."""
 
 import ctypes
-import hashlib
 import os
 import platform
 import subprocess
@@ -9,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from portkit.system import toolchain
+from portkit.system.fingerprint import hash_inputs
 from portkit.system.storage import cache_dir, is_intact, is_writable, seal
 from portkit.system.workspace import workspace
 
@@ -24,8 +24,7 @@ def compiled(name: str, *flags: str) -> ctypes.CDLL | None:
 
 @cache
 def _load(source: Path, flags: tuple[str, ...]) -> ctypes.CDLL | None:
-    texts = map(Path.read_bytes, [source, *sorted(source.parent.glob("*.h"))])
-    key = hashlib.sha256(b"".join(texts) + repr(flags).encode()).hexdigest()[:16]
+    key = hash_inputs(source, sorted(source.parent.glob("*.h")), flags)[:16]
     library = cache_dir("kernels") / f"{source.stem}-{platform.system()}-{platform.machine()}-{key}.so"
     try:
         if is_intact(library):

@@ -158,6 +158,15 @@ def shard_names(whole: str, count: int) -> list[str]:
     return [f"{stem}-{i + 1:05}-of-{count:05}.gguf" for i in range(count)] if count > 1 else [whole]
 
 
+def whole_name(name: str) -> str:
+    """Return a shard's name without its numbers, and any other name as it is."""
+    return SHARD.sub(r"\1.gguf", name)
+
+
+def is_shard_of(name: str, whole: str) -> bool:
+    return bool((match := SHARD.fullmatch(name)) and match[1] == whole.removesuffix(".gguf"))
+
+
 def shards(path: Path) -> list[Path]:
     """Every file of the model that `path` belongs to, in order."""
     if not (match := SHARD.fullmatch(path.name)):

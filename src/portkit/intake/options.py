@@ -32,6 +32,7 @@ class Asked:
 class Options:
     outtype: str | None = None
     outfile: str | None = None
+    overwrite: bool = False  # replace a file that the rule in `conversion.replacing` protects
     model_name: str | None = None
     upstream: str | None = None
     without: tuple[str, ...] = ()

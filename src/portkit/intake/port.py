@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -15,6 +16,11 @@ from portkit.errors import InputError
 from portkit.intake.options import Options
 from portkit.stored import Commit, Record, Sha256, Stored
 
+# port.toml is among these because its settings reach a fingerprint as options.
+NOT_READ_BY_PATCHES = re.compile(
+    r"port\.\w+|(oracle|release)\.json|quality\.svg|Modelfile|LICENSE.*|\..*|__pycache__"
+    r"|.*\.(md|log|gguf|imatrix|manifest\.json|safetensors|bin)"
+)
 CONFIGS = ("config.json", "params.json")
 
 
@@ -101,6 +107,16 @@ class Port:
     @property
     def oracle_path(self) -> Path:
         return self.folder / "oracle.json"
+
+
+def wrapper_files(wrapper: Path | None) -> list[Path]:
+    """Return a wrapper, and the files in its port's folder that its patches may import or read, for a fingerprint."""
+    if not wrapper or not (wrapper.parent / "port.toml").exists():
+        return [wrapper] if wrapper and wrapper.exists() else []
+    files = (path for path in wrapper.parent.rglob("*") if path.is_file())
+    return sorted(
+        path for path in files if not any(map(NOT_READ_BY_PATCHES.fullmatch, path.relative_to(wrapper.parent).parts))
+    )
 
 
 def builtin_ports() -> dict[str, Path]:

@@ -1,6 +1,7 @@
 """Resolves what the user named to a source, and reads it."""
 
 import difflib
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from portkit.checkpoint.static import check_settings, check_tensors
 from portkit.errors import InputError
 from portkit.findings import Findings
 from portkit.intake.options import Options, PathLike
-from portkit.intake.port import Port, builtin_ports, find_port, open_port
+from portkit.intake.port import Port, PortSource, builtin_ports, find_port, open_port
 from portkit.intake.trainers import has_only_mistrals_layout, unwrapped, with_context_length
 from portkit.system.files import real
 
@@ -30,8 +31,15 @@ class Target:
         return self.source.repo.rpartition("/")[2] if self.source.repo else None
 
     @property
+    def ports_own_source(self) -> PortSource | None:
+        """The port's [source], if that is what is being converted, and not other weights from --source."""
+        own = self.port.settings.source if self.port else None
+        return own if own and own.repo == self.source.repo else None
+
+    @property
     def file_stem(self) -> str:
         stem = self.name or (real(self.source.folder).name if self.source.folder else "model")
+        stem = re.sub("[\ud800-\udfff]", "_", stem)  # a folder's name may not be UTF-8, and a manifest's text is
         return "-".join(filter(None, [stem, *(self.source.subfolder or "").split("/")]))
 
     def with_defaults(self, options: Options) -> Options:

@@ -1,29 +1,34 @@
 """`portkit host` and `portkit fetch`: a GGUF on the hub, pinned by commit and hash."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import tomlkit
 
 from portkit.checkpoint import hub
 from portkit.checkpoint.listing import fresh_listing
+from portkit.checkpoint.model_files import is_model_file
+from portkit.checkpoint.privacy import public_arguments, public_message
 from portkit.conversion.destination import destination, prepare_folder
-from portkit.conversion.manifest import SUFFIX, Manifest
+from portkit.conversion.manifest import SUFFIX, Manifest, OutputFile
+from portkit.conversion.replacing import Folder, refusal
 from portkit.errors import ConversionError, InputError, some
 from portkit.events import Reporter
 from portkit.fitting.budget import Size
 from portkit.gguf_file.diff import metadata_hashes, tensor_hashes
-from portkit.gguf_file.header import SHARD, shard_names, shards
+from portkit.gguf_file.header import shard_names, shards, whole_name
 from portkit.gguf_file.model import Model
 from portkit.intake.options import Options
 from portkit.intake.port import Hosted, Port
 from portkit.ports.lock import Lock, read_lock, recipe_block
 from portkit.ports.locking import convert_locked
-from portkit.releases import card, uploading
+from portkit.releases import card
+from portkit.releases.describing import TextRule
 from portkit.releases.plan import LARGEST_FILE
 from portkit.releases.record import CARD
+from portkit.releases.repository import Destination
 from portkit.releases.terms import licence_fields
-from portkit.releases.uploading import Destination
 from portkit.system.machine import file_sha256
 from portkit.system.text import read_text
 from portkit.system.workspace import publish, workspace, write_atomically
@@ -68,22 +73,39 @@ def _record(port: Port, entry: Hosted) -> Hosted:
 def upload(port: Port, to: Destination, file: str | None, gguf: Path | None, reporter: Reporter) -> Hosted:
     """Upload the locked model, its manifest and a model card, and record it."""
     lock, most = read_lock(port), Size.parse(LARGEST_FILE).in_bytes(0)
-    to = to.opened()
+    readme, file = _card(port, lock), file or lock.output.file
+    repository = to.open([readme], reporter)
+    if lock.output.size <= most and not gguf:
+        repository.require_replaceable(file, {file: lock.output.sha256}, lambda: [lock.source])
     with workspace() as scratch:
         split = Options(upstream_args=(f"--split-max-size={most}",) * (lock.output.size > most))
         gguf = gguf or convert_locked(port, lock, None, split, scratch, reporter).path
         if not _is_locked(paths := shards(gguf), lock):
             raise ConversionError(f"{gguf.name} is not the file that {port.name} locked. `portkit reproduce` says why.")
-        whole = SHARD.sub(r"\1.gguf", gguf.name)
-        Manifest.read(manifest := gguf.with_name(whole + SUFFIX))
-        names = shard_names(file := file or lock.output.file, len(paths))
-        files = dict(zip(names, paths, strict=True))
-        hashes = {name: file_sha256(path) for name, path in files.items()}
-        (readme := scratch / "card").write_bytes(_card(port, lock).encode())
-        commit = uploading.upload(to, [files | {file + SUFFIX: manifest}], {CARD: readme}, hashes, reporter)
-    first, *others = hashes.values()
-    return _record(
-        port, Hosted(repo=to.repo, revision=commit, file=names[0], sha256=first, built_by="portkit", shards=others)
+        files = dict(zip(shard_names(file, len(paths)), paths, strict=True))
+        manifest = _public_manifest(Manifest.read(gguf.with_name(whole_name(gguf.name) + SUFFIX)), files)
+        manifest.write(scratch / "manifest")
+        reporter.step(f"Sending {', '.join([*files, file + SUFFIX, CARD])}")
+        repository.send_output(file, files, scratch / "manifest", lambda: [manifest.source])
+    rule = TextRule(repository, None, to.overwrite, to.replace_card)
+    repository.send_texts(*rule.changes({CARD: readme.encode()}, reporter))
+    first, *others = manifest.outputs
+    place = {"repo": repository.repo, "revision": repository.head.commit, "file": first.file}
+    return _record(port, Hosted(**place, sha256=first.sha256, built_by="portkit", shards=[o.sha256 for o in others]))
+
+
+def _public_manifest(manifest: Manifest, files: dict[str, Path]) -> Manifest:
+    """Return the manifest with the names that its files get on the hub, and without what an older portkit let in."""
+    source = manifest.source.files if manifest.format > 2 else filter(is_model_file, manifest.source.files)
+    return manifest.model_copy(
+        update={
+            "source": manifest.source.model_copy(update={"files": {n: manifest.source.files[n] for n in source}}),
+            "outputs": [OutputFile.of(path, name) for name, path in files.items()],
+            "upstream_args": public_arguments(manifest.upstream_args),
+            "checks": {
+                name: replace(each, reason=public_message(each.reason, ())) for name, each in manifest.checks.items()
+            },
+        }
     )
 
 
@@ -97,7 +119,8 @@ def _is_locked(paths: list[Path], lock: Lock) -> bool:
 
 
 def _card(port: Port, lock: Lock) -> str:
-    source, origin, carried = port.settings.source, "local files", {}
+    own, origin, carried = port.settings.source, "local files", {}
+    source = own if own and own.repo == lock.source.repo else None  # it may have been locked with --source
     if source:
         terms = card.plain(source.license or "unstated")
         origin = f"{card.plain(source.repo)} at revision `{source.revision}`, whose licence ({terms}) applies"
@@ -106,7 +129,7 @@ def _card(port: Port, lock: Lock) -> str:
     return card.model_card(source.repo if source else None, carried, body)
 
 
-def fetch(port: Port, outfile: str | None, reporter: Reporter) -> tuple[Path, Hosted]:
+def fetch(port: Port, outfile: str | None, overwrite: bool, reporter: Reporter) -> tuple[Path, Hosted]:
     """Download the port's own hosted build if it has one, and otherwise the last one recorded."""
     if not port.settings.hosted:
         raise InputError(f"{port.name} has no hosted file. Record one with `portkit host`, or convert it yourself.")
@@ -114,9 +137,9 @@ def fetch(port: Port, outfile: str | None, reporter: Reporter) -> tuple[Path, Ho
     if entry.built_by == "others":
         reporter.warn(f"This is someone else's build. Check it with `portkit verify FILE --port {port.name}`.")
     target = destination(outfile, Path(entry.file).name)
-    names = shard_names(SHARD.sub(r"\1.gguf", entry.file), 1 + len(entry.shards)) if entry.shards else [entry.file]
+    names = shard_names(whole_name(entry.file), 1 + len(entry.shards)) if entry.shards else [entry.file]
     paths = (
-        [target.with_name(name) for name in shard_names(SHARD.sub(r"\1.gguf", target.name), len(names))]
+        [target.with_name(name) for name in shard_names(whole_name(target.name), len(names))]
         if entry.shards
         else [target]
     )
@@ -126,6 +149,11 @@ def fetch(port: Port, outfile: str | None, reporter: Reporter) -> tuple[Path, Ho
     ]
     if not missing:
         return paths[0], entry
+    own = {digest for each in port.settings.hosted for digest in (each.sha256, *each.shards)}
+    for _, path, _ in missing:
+        named_by_user = outfile is not None and path.name == Path(outfile).name
+        if path.exists() and not (overwrite or named_by_user) and Folder(path.parent).sha256(path.name) not in own:
+            raise refusal(Folder(path.parent), path.name, f"it is none of the files that {port.name} hosts")
     prepare_folder(target.parent)
     with workspace(target.parent) as folder:
         for number, (name, _, sha256) in enumerate(missing):

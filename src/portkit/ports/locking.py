@@ -1,6 +1,7 @@
 """`portkit lock` and `portkit reproduce`."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from portkit.conversion.artifact import Conversion
 from portkit.conversion.lossless import lossless
 from portkit.conversion.manifest import OutputFile
 from portkit.conversion.outtypes import needs_matrix
+from portkit.conversion.replacing import Folder, refusal
 from portkit.conversion.request import Request
 from portkit.errors import ConversionError, InputError, some
 from portkit.events import Reporter
@@ -53,6 +55,8 @@ class Reproduction:
 def lock_port(
     port: Port, source: PathLike | None, options: Options, reporter: Reporter, subfolder: str | None = None
 ) -> Lock:
+    if not options.overwrite:
+        _require_replaceable(port)
     target, measured = resolve(port, source, None, subfolder), []
     with workspace() as scratch:
         for outtype in dict.fromkeys(("f32", port.settings.outtype.lower())):
@@ -106,6 +110,25 @@ def lock_port(
             (folder / name).write_bytes(data)
         publish(folder, {name: name for name in files})
     return lock
+
+
+def _require_replaceable(port: Port) -> None:
+    """Apply the rule in `conversion.replacing` to a port's folder, where the lock is the manifest."""
+    folder, lock = Folder(port.folder), None
+    with suppress(InputError):
+        lock = Lock.read(port.lock_path)
+    if port.lock_path.exists() and not lock:
+        raise refusal(folder, port.lock_path.name)
+    if port.oracle_path.exists() and not (lock and _oracle_sha256(port) == lock.oracle_sha256):
+        raise refusal(folder, port.oracle_path.name)
+    measures = port.settings.calibration or needs_matrix(port.settings.outtype.lower())
+    if measures and folder.sha256(port.matrix_path.name) not in (None, lock and lock.imatrix_sha256):
+        raise refusal(folder, port.matrix_path.name)
+
+
+def _oracle_sha256(port: Port) -> str:
+    """Line ends don't count, because git may have changed them."""
+    return hashlib.sha256(read_text(port.oracle_path).encode()).hexdigest()
 
 
 def _projector(result: Conversion) -> OutputFile | None:
@@ -192,8 +215,7 @@ def reproduce_port(
         found = [*staleness(port, lock), *differences(lock, result)]
         trial = replace(trial, projector=result.projector.path if result.projector and oracle.image else None)
         report = examine(result.path, trial, from_oracle(oracle, port.name))
-    # Line ends don't count: git may have changed them.
-    if hashlib.sha256(read_text(port.oracle_path).encode()).hexdigest() != lock.oracle_sha256:
+    if _oracle_sha256(port) != lock.oracle_sha256:
         found.append(f"oracle.json (sha256 {file_sha256(port.oracle_path)[:12]}) is not the one that was locked")
     found += report.summary(FAILED, NOT_RUN).splitlines()
     return Reproduction(port.name, lock.output.sha256, str(result.sha256), tuple(found), report)

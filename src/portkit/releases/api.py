@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from portkit.checkpoint import hub
@@ -10,23 +11,27 @@ from portkit.conversion import pipeline
 from portkit.conversion import reading as reader
 from portkit.conversion.destination import prepare_folder
 from portkit.conversion.hashing import hashing, watching
+from portkit.conversion.manifest import Origin
+from portkit.conversion.replacing import Folder, read_manifest, refusal, require_replaceable
 from portkit.conversion.request import Request
 from portkit.errors import InputError, PortkitError
 from portkit.events import SILENT, Reporter
 from portkit.fitting.budget import SIZE, Size
 from portkit.intake.options import Options, PathLike
 from portkit.intake.targets import resolve
-from portkit.releases import cluster, describing, rounds
+from portkit.releases import cluster, describing, rounds, uploading
 from portkit.releases.executors import Executor, Progress
-from portkit.releases.plan import LARGEST_FILE, Plan, chosen_types, plans
-from portkit.releases.record import Release
+from portkit.releases.plan import LARGEST_FILE, Plan, chosen_types, plans, with_earlier_run
+from portkit.releases.record import RECORD, Release
+from portkit.releases.repository import Destination
 from portkit.releases.stock import Stock
 from portkit.releases.summary import summarise
-from portkit.releases.terms import read_terms
-from portkit.releases.uploading import Destination
 from portkit.system.files import real
+from portkit.system.fingerprint import hash_inputs
 from portkit.system.machine import require_disk
-from portkit.system.workspace import workspace
+from portkit.system.storage import locked
+from portkit.system.workspace import recover, workspace
+from portkit.upstream.runtime import open_runtime
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,7 @@ def release(
     branch: str | None = None,
     public: bool = False,
     replace_card: bool = False,
+    overwrite: bool = False,
     ray: str | None = None,
     dry_run: bool = False,
     on_plan: Callable[[Sequence[Plan]], None] = lambda _: None,
@@ -77,6 +83,8 @@ def release(
             "Give one target or several. With several, --upload needs {name} in it, as in owner/{name}-GGUF, "
             "and --source, --model-name and --base-model can't be given."
         )
+    if branch and not upload:
+        raise InputError("--branch is the branch to upload to. Give --upload too, or use --source-revision.")
     if base_model and not hub.REPO_ID.fullmatch(base_model):
         raise InputError(f"--base-model is {base_model}. Give a hub id, such as owner/name.")
     if (largest := SIZE.fullmatch(str(split_max_size)) and Size.parse(str(split_max_size)).in_bytes(0)) in (None, 0):
@@ -84,6 +92,7 @@ def release(
     options = Options(
         calibration=Path(calibration).absolute() if calibration else None,
         imatrix=Path(imatrix).absolute() if imatrix else None,
+        overwrite=overwrite,
         model_name=model_name,
         largest_file=largest or None,
         mmproj=mmproj,
@@ -95,34 +104,63 @@ def release(
         real(Path(outdir).expanduser()),
         [resolve(each, source, revision, subfolder) for each in targets],
     )
-    on_plan(planned := plans(resolved, options, chosen_types(types, reporter), outdir))
+    progress = Progress(reporter)
+    on_plan(planned := plans(resolved, options, chosen_types(types, reporter), outdir, progress))
     if dry_run:
         return []
-    for plan in planned:
-        prepare_folder(plan.folder, "--outdir")
-    require_disk(outdir, sum(plan.disk for plan in planned))
-    progress = Progress(reporter, sum(len(plan.steps) for plan in planned))
     with ExitStack() as stack:
+        in_order = sorted(planned, key=lambda plan: plan.folder)  # or two runs could each wait for the other
+        claimed = {plan.name: _claim_folder(plan, replace_card, stack, reporter) for plan in in_order}
+        planned = [claimed[plan.name] for plan in planned]
+        require_disk(outdir, sum(plan.disk for plan in planned))
+        progress.total, repositories = sum(len(plan.steps) for plan in planned), {}
+        for plan in planned if upload else ():
+            to = Destination(str(upload).replace("{name}", plan.name), branch, public or None, replace_card, overwrite)
+            repositories[plan.name] = uploading.open_destination(plan, to, base_model, progress)
         executor = stack.enter_context(cluster.joined(ray)) if ray else Executor()
         executor.require_shared(outdir, [])
         stocks, refused = _read(planned, strict, stack, progress)
         executor.require_shared(outdir, [path for stock in stocks.values() for path in stock.inputs])
-        repos = {name: upload.replace("{name}", name) for name in stocks if upload}
-        places = {name: Destination(repo, branch, public, replace_card).opened() for name, repo in repos.items()}
         rounds.make(stocks, executor, progress)
-    records = {name: summarise(stock, base_model) for name, stock in stocks.items()}
-    for name, record in records.items():
-        describing.describe(stocks[name], record, replace_card)
-    results = []
-    for plan in planned:
-        if (stock := stocks.get(plan.name)) is None:
-            results.append(Released(plan.folder, None, (), dict.fromkeys(plan.types, refused[plan.name]), ()))
-            continue
-        to = places.get(plan.name) if (record := records[plan.name]).files else None
-        repo, commit = (to.repo, describing.upload(stock, record, to, progress)) if to else (None, None)
-        warnings = tuple(progress.warnings)
-        results.append(Released(plan.folder, record, tuple(stock.made), stock.failed, warnings, repo, commit))
+        records = {
+            name: describing.describe(stock.plan, summarise(stock, base_model), replace_card, progress)
+            for name, stock in stocks.items()
+        }
+        results = []
+        for plan in planned:
+            if (stock := stocks.get(plan.name)) is None:
+                results.append(Released(plan.folder, None, (), dict.fromkeys(plan.types, refused[plan.name]), ()))
+                continue
+            repository = repositories.get(plan.name) if (record := records[plan.name]).files else None
+            commit = uploading.upload(stock, record, repository, base_model) if repository else None
+            repo, warnings = repository.repo if repository else None, tuple(progress.warnings)
+            results.append(Released(plan.folder, record, tuple(stock.made), stock.failed, warnings, repo, commit))
     return results
+
+
+def _claim_folder(plan: Plan, replace_card: bool, stack: ExitStack, reporter: Reporter) -> Plan:
+    """Wait for any other release into the plan's folder, and refuse to replace a file there that isn't portkit's."""
+    prepare_folder(plan.folder, "--outdir")
+    waiting = partial(reporter.step, f"Waiting for another release into {plan.folder}")
+    stack.enter_context(locked(f"release-{hash_inputs(str(plan.folder))[:16]}", waiting))
+    recover(plan.folder)
+    describing.local_rule(plan, replace_card).require_replaceable()
+    plan, folder = with_earlier_run(plan), Folder(plan.folder)
+    if plan.options.overwrite:
+        return plan
+    if plan.earlier and plan.earlier.name != plan.name:
+        raise refusal(folder, RECORD, f"it describes another model, {plan.earlier.name}")
+    for whole, names in plan.outputs(folder).items():
+        require_replaceable(folder, whole, names)
+    return plan
+
+
+def _require_same_source(plan: Plan, origin: Origin) -> None:
+    """Refuse to replace what `convert` wrote into the folder from another source, which is no part of a release."""
+    folder, listed = Folder(plan.folder), plan.earlier.outputs if plan.earlier else {}
+    for whole, names in {} if plan.options.overwrite else plan.outputs(folder).items():
+        if whole not in listed and (manifest := read_manifest(folder, whole)) and not manifest.fingerprint:
+            require_replaceable(folder, whole, names, origins=lambda: [origin])
 
 
 def _read(
@@ -143,8 +181,9 @@ def _read(
                 reading = pipeline.checked(reading, stack, plan.folder)
                 progress.step("Hashing the source")
                 origin = hashes.origin()
+            _require_same_source(plan, origin)
             reading = replace(reading, shared=stack.enter_context(workspace(plan.folder)))
-            stocks[plan.name] = Stock(plan, reading, origin, read_terms(plan.target, progress))
+            stocks[plan.name] = Stock(plan, reading, origin, open_runtime(None, progress))
         except PortkitError as error:
             if not planned[1:]:
                 raise

@@ -1,6 +1,7 @@
 """A release's README.md and Modelfile."""
 
 import hashlib
+import json
 import re
 from collections import defaultdict
 from typing import Any
@@ -30,7 +31,17 @@ def signed(text: str, comment: str = "<!-- {} -->") -> str:
     return f"{text}\n{comment.format(SIGNATURE + hashlib.sha256(text.encode()).hexdigest()[:16])}\n"
 
 
+def is_signed(data: bytes) -> bool:
+    return SIGNATURE in data.decode(json.detect_encoding(data), "replace")
+
+
+def is_edited(data: bytes) -> bool:
+    """Return whether this is a card or a Modelfile that portkit wrote and someone then changed."""
+    return is_signed(data) and not is_ours(data)
+
+
 def is_ours(data: bytes) -> bool:
+    """Return whether this is a card or a Modelfile just as portkit wrote it."""
     text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n").rstrip("\n")
     body, _, last = text.rpartition("\n")
     return SIGNATURE + hashlib.sha256(body.encode()).hexdigest()[:16] in last

@@ -13,7 +13,8 @@ from portkit.errors import ConversionError, InputError, Killed, first_line, some
 from portkit.releases import jobs
 from portkit.releases.executors import Executor, Progress
 from portkit.releases.jobs import Job, Outcome
-from portkit.system.machine import library_versions
+from portkit.system.fingerprint import code_hash
+from portkit.system.machine import THREADS, library_versions
 from portkit.system.workspace import workspace
 
 LOCAL = "local"
@@ -67,9 +68,20 @@ def joined(address: str) -> Iterator[Executor]:
             ray.shutdown()
 
 
+def _installation() -> dict[str, str]:
+    versions = library_versions()
+    return versions | {"portkit": f"{versions['portkit']} with the code {code_hash()[:12]}"}
+
+
+def _run_on(cores: int, job: Job) -> Outcome:
+    """Run a job on a node, with no more threads than the cores that Ray has set aside for it."""
+    os.environ.update(dict.fromkeys((THREADS, "OMP_NUM_THREADS"), str(cores)))
+    return jobs.run(job)
+
+
 def _lacking(versions: dict[str, str], folder: Path, sizes: dict[Path, int]) -> list[str]:
     """On a node."""
-    found = library_versions()
+    found = _installation()
     faults = [
         f"has {name} {found.get(name)}, not {versions[name]}" for name in versions if found.get(name) != versions[name]
     ]
@@ -88,9 +100,7 @@ class Cluster(Executor):
 
     def require_shared(self, writable: Path, readable: Sequence[Path]) -> None:
         pinned = importlib.import_module("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy
-        versions = {
-            name: version for name, version in library_versions().items() if name in ("portkit", "transformers")
-        }
+        versions = {name: version for name, version in _installation().items() if name in ("portkit", "transformers")}
         sizes, ask = {path: path.stat().st_size for path in readable}, self.ray.remote(num_cpus=0)(_lacking)
         with workspace(writable) as folder:  # a new name, which a node's own folder of that path wouldn't have
             places = (ask.options(scheduling_strategy=pinned(node["NodeID"], soft=False)) for node in self.nodes)
@@ -109,8 +119,9 @@ class Cluster(Executor):
         # No job asks for more than the largest node has, or it would wait for ever.
         largest = max((node["Resources"] for node in self.nodes), key=lambda each: each.get("memory", 0))
         cores = min(MOST_CORES, *(node["Resources"]["CPU"] for node in self.nodes))
-        run = self.ray.remote(num_cpus=cores, max_retries=RETRIES, retry_exceptions=[Killed])(jobs.run)
-        waiting = {run.options(memory=int(min(job.memory, largest.get("memory", 0)))).remote(job): job for job in work}
+        run = self.ray.remote(num_cpus=cores, max_retries=RETRIES, retry_exceptions=[Killed])(_run_on)
+        memory, threads = largest.get("memory", 0), max(1, int(cores))
+        waiting = {run.options(memory=int(min(job.memory, memory))).remote(threads, job): job for job in work}
         while waiting:
             progress.step(f"Waiting for Ray. Jobs left in this round: {len(waiting)}")
             (ended,), _ = self.ray.wait(list(waiting))

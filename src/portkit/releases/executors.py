@@ -13,8 +13,8 @@ from portkit.releases.plan import label
 class Progress(Reporter):
     """Puts the place in the whole release before whatever a job says."""
 
-    def __init__(self, reporter: Reporter, total: int) -> None:
-        self.reporter, self.total, self.done, self.doing, self.warnings = reporter, total, 0, "", list[str]()
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter, self.total, self.done, self.doing, self.warnings = reporter, 0, 0, "", list[str]()
 
     def _placed(self, text: str) -> str:
         return f"[{self.done}/{self.total}] {self.doing}{text}"

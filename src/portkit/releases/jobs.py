@@ -1,6 +1,5 @@
 """A release's work, in parts that pickle. Each publishes its own files, so that no failure loses another's."""
 
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ from portkit.conversion import calibration, pipeline, projector, prove, publish
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.fit import Search, require_fittable
 from portkit.conversion.hashing import watching
-from portkit.conversion.manifest import Origin, OutputFile
+from portkit.conversion.manifest import Origin
 from portkit.conversion.menu import Menu
 from portkit.conversion.outtypes import is_size
 from portkit.conversion.quantize import link_finished
@@ -21,12 +20,10 @@ from portkit.errors import ConversionError, Killed, PortkitError, first_line
 from portkit.events import SILENT, Reporter
 from portkit.findings import FAILED, NOT_RUN, Verdict
 from portkit.fitting.budget import Size
-from portkit.fitting.text import DEFAULT
+from portkit.gguf_file.imatrix import ImatrixFile
 from portkit.releases.plan import MATRIX, PROJECTOR, Plan
-from portkit.releases.record import Matrix
 from portkit.system import workspace as workspaces
 from portkit.system.files import for_links
-from portkit.system.machine import file_sha256
 from portkit.system.workspace import workspace
 from portkit.upstream.sync import ensure
 from portkit.verification.tasks.vision import check_projector
@@ -39,6 +36,7 @@ class Job:
     plan: Plan
     reading: Reading  # made once for the source, as is its origin
     origin: Origin
+    fingerprints: dict[str, str]  # by type
     model: Path | None = None  # a finished file, to run the projector with
 
     @property
@@ -112,6 +110,7 @@ def _origins(job: Job, reading: Reading) -> list[Origin]:
 
 
 def _publish(job: Job, reading: Reading, artifact: Artifact, search: Search | None = None) -> None:
+    reading = replace(reading, fingerprint=job.fingerprints[artifact.outtype])
     artifact = pipeline.finished(reading, artifact, search, partial(_origins, job, reading))
     if max(shard.scan.size for shard in artifact.shards) > (job.request.options.largest_file or 0):
         raise ConversionError("A shard came out larger than a file may be. Raise --split-max-size.")
@@ -137,27 +136,19 @@ def _model(job: Job, reading: Reading, folder: Path) -> None:
 def _matrix(job: Job, reading: Reading, folder: Path) -> None:
     given, name = job.plan.options.imatrix, job.plan.path(MATRIX).name
     if given:
-        shutil.copyfile(given, folder / name)
+        ImatrixFile.read(given).copy_without_paths(folder / name)
     else:
         with calibration.prepared(reading.with_options(largest_file=None), job.plan.folder) as prepared:
             calibration.importance_matrix(prepared, reading).replace(folder / name)
-    manifest = Matrix(
-        source=_origins(job, reading)[0],
-        upstream_commit=reading.commit,
-        calibration_sha256=calibration_hash(job.plan),
-        output=OutputFile(file=name, size=(folder / name).stat().st_size, sha256=file_sha256(folder / name)),
-    )
-    (folder / "manifest").write_bytes(manifest.text().encode())
+    reading = replace(reading, fingerprint=job.fingerprints[MATRIX])
+    manifest = publish.imatrix_manifest(reading, folder / name, name, _origins(job, reading), given=bool(given))
+    (folder / "manifest").write_bytes(manifest.encode())
     workspaces.publish(folder, {name: name, "manifest": job.plan.manifest(MATRIX).name})
-
-
-def calibration_hash(plan: Plan) -> str | None:
-    return None if plan.options.imatrix else file_sha256(plan.options.calibration or DEFAULT)
 
 
 def _projector(job: Job, reading: Reading, folder: Path) -> None:
     assert job.model
-    reading = reading.with_options(outtype="f16", largest_file=None)
+    reading = replace(reading.with_options(outtype="f16", largest_file=None), fingerprint=job.fingerprints[PROJECTOR])
     artifact = projector.write_projector(reading, Artifact("f16", job.plan.path("f16"), folder))
     trial, standard = prove.trial_and_standard(reading)
     with workspace(for_links(folder)) as scratch:

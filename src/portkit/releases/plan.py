@@ -15,20 +15,24 @@ from portkit.checkpoint.weights import choose_weights
 from portkit.conversion.held import with_port
 from portkit.conversion.manifest import MATRIX_SUFFIX, SUFFIX
 from portkit.conversion.outtypes import by_converter, check_guidance, check_type, is_size, needs_matrix
+from portkit.conversion.replacing import Folder, Store
 from portkit.conversion.request import Request
-from portkit.errors import ConversionError, InputError
+from portkit.errors import InputError
 from portkit.events import Reporter
 from portkit.findings import Findings
 from portkit.fitting.budget import Size
+from portkit.gguf_file.header import is_shard_of
 from portkit.gguf_file.types import tensor_type
 from portkit.intake.options import Options
 from portkit.intake.targets import Target, read_target
-from portkit.releases.record import RECORD, Release
-from portkit.system.text import parse_object, read_text
+from portkit.releases.record import CARD, CHART, MODELFILE, RECORD, Release
+from portkit.releases.terms import Terms, read_terms
 from portkit.system.workspace import workspace
 
 DEFAULT_TYPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "iq4_xs", "q3_k_m")
 LARGEST_FILE = "48GB"  # huggingface_hub downloads no more than 50 GB over plain HTTP
+BYTES_PER_TOKEN = 44  # in the header: its text, its type, and its merge or score
+DISK_MARGIN = 1.05  # a mix's size is only estimated
 PROJECTOR, MATRIX = "mmproj", "imatrix"  # they stand where a type does
 
 
@@ -47,7 +51,8 @@ class Plan:
     folder: Path
     name: str
     types: tuple[str, ...]
-    earlier: Release | None  # what the folder held
+    terms: Terms
+    earlier: Release | None = None  # what the folder held
     steps: tuple[Step, ...] = ()
     parameters: int = 0
     lossless: int = 0  # bytes
@@ -59,6 +64,29 @@ class Plan:
 
     def manifest(self, outtype: str) -> Path:
         return self.folder / (self.path(outtype).name + SUFFIX)
+
+    @property
+    def other_types(self) -> list[str]:
+        """The types that earlier runs have left in the folder, and that this run wasn't asked for."""
+        pattern = re.compile(rf"{re.escape(self.name)}-([\w.]+)\.gguf{re.escape(SUFFIX)}")
+        found = (match[1].lower() for match in map(pattern.fullmatch, sorted(Folder(self.folder).names)) if match)
+        return [each for each in found if each not in self.types and self.manifest(each).exists()]
+
+    @property
+    def files(self) -> list[str]:
+        """Every file that the release may hold, and so upload, with those of earlier runs."""
+        earlier = [*self.other_types, *(each for each in (PROJECTOR, MATRIX) if self.manifest(each).exists())]
+        outputs = dict.fromkeys([*(step.file for step in self.steps), *(self.path(each).name for each in earlier)])
+        return [*outputs, *(name + SUFFIX for name in outputs), *self.terms.files, CHART, MODELFILE, RECORD, CARD]
+
+    def outputs(self, store: Store) -> dict[str, list[str]]:
+        """Return the names that each step may write in a folder or a repository, by the name without shard numbers."""
+
+        def names(step: Step) -> list[str]:
+            may_split = DISK_MARGIN * step.size > (self.options.largest_file or 0)
+            return [step.file, *(name for name in store.names if may_split and is_shard_of(name, step.file))]
+
+        return {step.file: names(step) for step in self.steps}
 
     def makes(self, outtype: str) -> bool:
         return any(step.type == outtype for step in self.steps)
@@ -79,7 +107,7 @@ class Plan:
         missing = [step for step in self.steps if not step.exists]
         again = max((step.size for step in self.steps if step.exists), default=0)
         measures = any(is_size(step.type) or (step.type == MATRIX and not self.options.imatrix) for step in missing)
-        return sum(step.size for step in missing) + self.lossless * measures + again
+        return math.ceil(DISK_MARGIN * (sum(step.size for step in missing) + self.lossless * measures + again))
 
 
 def label(outtype: str) -> str:
@@ -97,8 +125,12 @@ def chosen_types(types: str | Iterable[str] | None, reporter: Reporter) -> tuple
     return found
 
 
-def plans(targets: Sequence[Target], options: Options, types: tuple[str, ...], outdir: Path) -> list[Plan]:
-    names = [re.sub(r"[^\w.-]+", "-", target.file_stem).strip("-.") or "model" for target in targets]
+def plans(
+    targets: Sequence[Target], options: Options, types: tuple[str, ...], outdir: Path, reporter: Reporter
+) -> list[Plan]:
+    # Other weights than a port's own are released under their own name.
+    stems = ((target if target.ports_own_source else Target(target.source, None)).file_stem for target in targets)
+    names = [re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "model" for stem in stems]
     if twice := [name for name in names if [each.lower() for each in names].count(name.lower()) > 1]:
         raise InputError(f"Two targets are named {twice[0]}, and would share a folder. Release them one at a time.")
     found = []
@@ -109,35 +141,33 @@ def plans(targets: Sequence[Target], options: Options, types: tuple[str, ...], o
                 f"{folder} holds a checkpoint or a port, with a README of its own. Choose another --outdir."
             )
         text = target.port.guided(options).calibration if target.port else options.calibration
-        plan = Plan(target, replace(options, calibration=text), folder, name, types, _earlier(folder / RECORD))
-        if (
-            plan.earlier
-            and plan.earlier.imatrix
-            and "--imatrix" in plan.earlier.command
-            and not (text or options.imatrix)
-        ):
-            takes_none = all(by_converter(each, options) for each in types)  # so the earlier files may keep theirs
-            if takes_none and plan.path(MATRIX).exists():
-                plan = replace(plan, options=replace(plan.options, imatrix=plan.path(MATRIX)))
-        found.append(_estimated(plan))
+        plan = Plan(target, replace(options, calibration=text), folder, name, types, read_terms(target, reporter))
+        found.append(_estimated(with_earlier_run(plan)))
     return found
 
 
-def _earlier(path: Path) -> Release | None:
-    """A damaged one is written again."""
-    try:
-        return Release.read(path)
-    except InputError as error:
-        with suppress(InputError):
-            if (found := parse_object(read_text(path), "")).get("format") != 1 or "upstream_commit" not in found:
-                raise ConversionError(
-                    f"{path} would be replaced, and is no release that this portkit wrote. Move it away."
-                ) from error
-        return None
+def with_earlier_run(plan: Plan) -> Plan:
+    """Return the plan with the record that its folder holds now."""
+    plan, options = replace(plan, earlier=read_record(Folder(plan.folder))), plan.options
+    guided = plan.earlier and plan.earlier.imatrix and "--imatrix" in plan.earlier.command
+    takes_none = all(by_converter(each, options) for each in plan.types)  # so the earlier files may keep theirs
+    if guided and takes_none and not (options.calibration or options.imatrix) and plan.path(MATRIX).exists():
+        return replace(plan, options=replace(options, imatrix=plan.path(MATRIX)))
+    return plan
+
+
+def read_record(store: Store) -> Release | None:
+    """Return the release.json of a folder or a repository, or None if there is none that portkit can read."""
+    with suppress(InputError):
+        return Release.read(store.path(RECORD)) if RECORD in store.names else None
+    return None
 
 
 def _estimated(plan: Plan) -> Plan:
     options, findings = plan.options, Findings(plan.options.skip_checks)
+    given = options.imatrix
+    if given and given == plan.path(MATRIX) and not plan.manifest(MATRIX).exists():
+        raise InputError(f"The release writes its own copy of the imatrix to {given}. Move yours out of that folder.")
     check_guidance((*plan.types, "q4_k_m"), options)  # a matrix may be for an earlier run's types
     with workspace() as scratch:
         checkpoint = read_target(plan.target, plan.target.with_defaults(options), findings, hollow=scratch)
@@ -149,16 +179,25 @@ def _estimated(plan: Plan) -> Plan:
         )
         shapes = {"all": (sum(stated) // 512, 256)}
     tower = sum(math.prod(shape) for name, shape in shapes.items() if OTHER_TOWERS.search(name))
-    own = [shape for name, shape in shapes.items() if not OTHER_TOWERS.search(name)]
-    parameters = sum(map(math.prod, own))
+    own = {name: shape for name, shape in shapes.items() if not OTHER_TOWERS.search(name)}
+    parameters = sum(map(math.prod, own.values()))
+    vocabulary = BYTES_PER_TOKEN * (checkpoint.settings.get("vocab_size") or 0)
 
     def estimate(outtype: str) -> int:
         if is_size(outtype):
             return Size.parse(outtype).in_bytes(parameters)
         whole, other = _bits(outtype)
-        return int(sum(math.prod(shape) * (other if shape[-1] % 256 else whole) for shape in own) / 8)
 
-    sizes = {MATRIX: 4 * sum(shape[-1] for shape in own)} if any(map(plan.is_guided, plan.types)) else {}
+        def bits(name: str, shape: tuple[int, ...]) -> float:
+            """Vectors stay in float32, and a mix keeps the output head at Q6_K, or else Q8_0."""
+            if len(shape) < 2:
+                return 32
+            least = 6.6 if name == (checkpoint.head or checkpoint.embeddings) else 0
+            return max(other, least and 8.5) if shape[-1] % 256 else max(whole, least)
+
+        return vocabulary + int(sum(math.prod(shape) * bits(name, shape) for name, shape in own.items()) / 8)
+
+    sizes = {MATRIX: 4 * sum(shape[-1] for shape in own.values())} if any(map(plan.is_guided, plan.types)) else {}
     sizes |= {outtype: estimate(outtype) for outtype in plan.types}
     sizes |= {PROJECTOR: 2 * tower} if options.mmproj and kind.towers(checkpoint) else {}
     steps = (Step(each, plan.path(each).name, size, plan.manifest(each).exists()) for each, size in sizes.items())

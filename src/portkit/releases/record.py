@@ -1,6 +1,8 @@
 """release.json: a release as data. The card, the chart and the Modelfile are made from it alone."""
 
-from portkit.conversion.manifest import Origin, OutputFile
+from typing import ClassVar
+
+from portkit.conversion.manifest import SUFFIX, Origin, OutputFile
 from portkit.findings import Verdict
 from portkit.stored import Commit, Record, Sha256, Stored
 
@@ -32,16 +34,10 @@ class Entry(Record):
         return "Mean KL" if self.mean_kl is not None else "1 - cosine" if self.cosine is not None else "Worst score"
 
 
-class Matrix(Stored):
-    """NAME.imatrix.manifest.json."""
-
-    source: Origin
-    upstream_commit: Commit
-    calibration_sha256: Sha256 | None  # none, if the matrix was given
-    output: OutputFile
-
-
 class Release(Stored):
+    FORMAT: ClassVar[int] = 2
+
+    format: int = FORMAT
     name: str
     source: Origin
     base_model: str | None
@@ -61,6 +57,20 @@ class Release(Stored):
     sampling: dict[str, int | float] = {}
     largest_file: int
     command: str  # that gives the same bytes
+    code: Sha256 | None = None  # a hash of portkit's code and of a port's patches
+    generated: dict[str, Sha256] = {}  # the card, the chart, the Modelfile and the licences, as portkit wrote them
+    edits: list[Sha256] = []  # every version of the card or the Modelfile that the user's edits have made
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [*self.files, *filter(None, [self.projector])]
+
+    @property
+    def outputs(self) -> dict[str, list[OutputFile]]:
+        """The files of each type and of the imatrix, by the name that their manifest goes by, smallest type first."""
+        entries = [*reversed(self.files), *filter(None, [self.projector])]
+        found = {entry.manifest.removesuffix(SUFFIX): entry.outputs for entry in entries}
+        return found | ({self.imatrix.file: [self.imatrix]} if self.imatrix else {})
 
     def entry(self, outtype: str | None) -> Entry:
         return next(each for each in self.files if each.type == outtype)

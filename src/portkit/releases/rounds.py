@@ -26,7 +26,8 @@ def _job(stock: Stock, outtype: str, *more: str, model: Path | None = None) -> J
         plan.options_for(outtype), imatrix=plan.path(MATRIX) if guided else None, asked=reading.options.asked
     )
     request = replace(reading.request, options=options, more_types=more)
-    return Job(request, plan, replace(reading, findings=reading.findings.fresh()), stock.origin, model)
+    fingerprints = {each: stock.fingerprint(each) for each in request.outtypes}
+    return Job(request, plan, replace(reading, findings=reading.findings.fresh()), stock.origin, fingerprints, model)
 
 
 def _matrix_job(stock: Stock, progress: Progress) -> Iterator[Job]:

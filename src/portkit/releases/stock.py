@@ -1,20 +1,20 @@
-"""Which of a release's files are there, whole, proven, and made from this source in this way."""
+"""Decides which of a release's files are current, so that a later run keeps them."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from portkit.checkpoint.source import Source
-from portkit.conversion.hashing import Input, hashing
-from portkit.conversion.manifest import Manifest, Origin, OutputFile
+from portkit.conversion.manifest import ImatrixManifest, Manifest, Origin, OutputFile
+from portkit.conversion.outtypes import is_size
 from portkit.conversion.reading import Reading
+from portkit.conversion.replacing import Folder
 from portkit.errors import PortkitError
 from portkit.findings import NOT_RUN
-from portkit.releases.jobs import calibration_hash
+from portkit.intake.port import wrapper_files
 from portkit.releases.plan import MATRIX, PROJECTOR, Plan
-from portkit.releases.record import Matrix
-from portkit.releases.terms import Terms
-from portkit.system.machine import file_sha256, library_versions
+from portkit.system.fingerprint import fingerprint
+from portkit.system.hashes import cached_sha256
+from portkit.upstream.runtime import Runtime
 
 
 @dataclass
@@ -22,10 +22,9 @@ class Stock:
     plan: Plan
     reading: Reading
     origin: Origin
-    terms: Terms
+    runtime: Runtime
     failed: dict[str, str] = field(default_factory=dict)
     made: list[str] = field(default_factory=list)
-    _whole: set[OutputFile] = field(default_factory=set)
 
     @property
     def inputs(self) -> list[Path]:
@@ -33,57 +32,56 @@ class Stock:
         given = (options.calibration, options.imatrix, self.reading.options.wrapper)
         return [*self.reading.inputs[0].files.values(), *(path for path in given if path)]
 
-    def matrix(self) -> Matrix | None:
+    def fingerprint(self, outtype: str) -> str:
+        """Return the fingerprint of everything that goes into a type, the projector or the imatrix."""
         plan = self.plan
+        if outtype == MATRIX and plan.options.imatrix:
+            return fingerprint(plan.options.imatrix)
+        guided = outtype not in (MATRIX, PROJECTOR) and plan.is_guided(outtype)
+        options = replace(
+            plan.options_for(outtype),
+            imatrix=plan.path(MATRIX) if guided else None,
+            calibration=plan.options.calibration if outtype == MATRIX or is_size(outtype) else None,
+            largest_file=None,  # it changes only the files that it splits
+            mmproj=True,  # neither of these changes a file
+            overwrite=False,
+        )
+        port = (plan.target.name, wrapper_files(options.wrapper))
+        return fingerprint(self.origin, self.reading.commit, options, port, self.runtime.binaries)
+
+    def matrix(self) -> ImatrixManifest | None:
+        """Return the imatrix's manifest, if the imatrix is current."""
+        given = self.plan.options.imatrix
         with suppress(PortkitError):
-            found = Matrix.read(plan.manifest(MATRIX))
-            if plan.options.imatrix:
-                alike = found.output.sha256 == file_sha256(plan.options.imatrix)
-            else:
-                wanted = (self.origin, self.reading.commit, calibration_hash(plan))
-                alike = (found.source, found.upstream_commit, found.calibration_sha256) == wanted
-            return found if alike and self._are_whole([found.output]) else None
+            found = ImatrixManifest.read(self.plan.manifest(MATRIX))
+            # One from before there were fingerprints may hold paths.
+            is_given = given and found.fingerprint and cached_sha256(given) == found.output.sha256
+            if (is_given or found.fingerprint == self.fingerprint(MATRIX)) and self._are_unchanged(found.outputs):
+                return found
         return None
 
     def manifest(self, outtype: str) -> Manifest | None:
+        """Return the manifest of a type or of the projector, if its files are current."""
         with suppress(PortkitError):
             found = Manifest.read(self.plan.manifest(outtype))
-            return found if self._is_current(found, outtype) and self._are_whole(found.outputs) else None
+            return found if self._is_current(found, outtype) and self._are_unchanged(found.outputs) else None
         return None
 
     def _is_current(self, found: Manifest, outtype: str) -> bool:
-        plan, is_model = self.plan, outtype != PROJECTOR
-        options, matrix = plan.options_for(outtype), self.matrix() if is_model and plan.is_guided(outtype) else None
-        choices = {
-            "source": self.origin,
-            "upstream_commit": self.reading.commit,
-            "outtype": outtype if is_model else "f16",
-            "imatrix_sha256": matrix and matrix.output.sha256,
-            "type_flags": list(options.type_flags),
-            "model_name": options.model_name,
-            "pre_tokenizer": options.pre_tokenizer,
-            "skipped_checks": sorted(options.skip_checks),
-            "without": [],
-            "adapter": None,
-        }
-        proof = found.checks.get("tensors" if is_model else "projector")
+        is_model, files = outtype != PROJECTOR, self.reading.source.files
+        opened = {name: digest for name, digest in found.source.files.items() if name not in self.origin.files}
         return (
-            all(getattr(found, key) == value for key, value in choices.items())
-            and (bool(matrix) or not is_model or not plan.is_guided(outtype))
-            and found.libraries.get("portkit") == library_versions()["portkit"]
-            and bool(proof and (proof.result != NOT_RUN or "--verify" not in proof.reason))
+            not (is_model and self.plan.is_guided(outtype) and not self.matrix())
+            and found.fingerprint == self.fingerprint(outtype)
+            and all(name in files and cached_sha256(files[name]) == digest for name, digest in opened.items())
             and not (self.reading.request.strict and any(each.result == NOT_RUN for each in found.checks.values()))
-            and (not is_model or outtype in self.made or self._is_split_alike(found.outputs))
-            and not (options.wrapper and options.wrapper.stat().st_mtime > plan.manifest(outtype).stat().st_mtime)
+            and (not is_model or outtype in self.made or self._is_split_as_asked(found.outputs))
         )
 
-    def _are_whole(self, outputs: list[OutputFile]) -> bool:
-        wanted = {each.file: each.sha256 for each in outputs if each not in self._whole}
-        with suppress(OSError), hashing(Input(Source(()), {name: self.plan.folder / name for name in wanted})) as found:
-            self._whole.update(outputs if found.origin().files == wanted else ())
-        return self._whole.issuperset(outputs)
+    def _are_unchanged(self, outputs: list[OutputFile]) -> bool:
+        return all(Folder(self.plan.folder).sha256(each.file) == each.sha256 for each in outputs)
 
-    def _is_split_alike(self, outputs: list[OutputFile]) -> bool:
+    def _is_split_as_asked(self, outputs: list[OutputFile]) -> bool:
         most, earlier = self.plan.options.largest_file or 0, self.plan.earlier
         is_as_asked = not outputs[1:] or not earlier or earlier.largest_file == most
         return is_as_asked and max(each.size for each in outputs) <= most

@@ -13,49 +13,55 @@ from portkit.conversion.usage import usage
 from portkit.fitting.budget import Size
 from portkit.gguf_file.header import Header
 from portkit.gguf_file.model import Model
+from portkit.intake.port import wrapper_files
 from portkit.releases.plan import LARGEST_FILE, MATRIX, PROJECTOR, label
 from portkit.releases.record import Entry, Release
 from portkit.releases.stock import Stock
+from portkit.system.fingerprint import code_hash, hash_inputs
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 CONTEXT, WORKING_MEMORY = 4096, 3 * 10**8
+NOT_MADE = "It could not be made or proven."  # the error itself may hold local paths
 USUAL_BITS = 4.9  # Q4_K_M's
 
 
-def summarise(stock: Stock, base_model: str | None) -> Release:
+def summarise(stock: Stock, base_model: str | None, uploaded: Release | None = None) -> Release:
+    """Return the record of the folder's current files. `uploaded` adds those that only the hub has."""
     plan, source = stock.plan, stock.reading.source
-    earlier = [each.type for each in plan.earlier.files] if plan.earlier else []  # a release grows with each run
-    found = {each: stock.manifest(each) for each in (*plan.types, *earlier) if each not in stock.failed}
+    found = {each: stock.manifest(each) for each in (*plan.types, *plan.other_types) if each not in stock.failed}
     if stale := [label(each) for each, manifest in found.items() if not manifest]:
         stock.reading.findings.warn(
-            f"{', '.join(stale)} of an earlier run had another source or other choices, and left the card."
+            f"{', '.join(stale)} in {plan.folder} came from another source, other options or another portkit. "
+            "The card leaves that out, and nothing of it is uploaded. Add it to --types, or delete it."
         )
     manifests = {each: manifest for each, manifest in found.items() if manifest}
     tower = stock.manifest(PROJECTOR) if plan.options.mmproj else None
     matrix = stock.matrix() if any(each.imatrix_sha256 for each in manifests.values()) else None
-    projector = _entry(stock, PROJECTOR, tower, 0) if tower else None
-    own = plan.target.port.settings.source if plan.target.port else None
+    projector = _entry(stock, PROJECTOR, tower, 0) if tower else uploaded.projector if uploaded else None
+    elsewhere = uploaded.files if uploaded else []
     record = Release(
         name=plan.name,
         source=stock.origin,
-        base_model=base_model or source.source.repo or (own.repo if own else None),
-        card=stock.terms.fields,
+        base_model=base_model or source.source.repo,
+        card=plan.terms.fields,
         kind="",
         upstream_commit=stock.reading.commit,
         files=[],
         projector=projector,
-        imatrix=matrix.output if matrix else None,
-        licence_files=sorted(stock.terms.files),
-        failed={each: _without_paths(text, stock) for each, text in stock.failed.items()},
+        imatrix=matrix.output if matrix else uploaded.imatrix if uploaded else None,
+        licence_files=sorted(plan.terms.files),
+        failed=dict.fromkeys(stock.failed, NOT_MADE),
         largest_file=plan.options.largest_file or 0,
-        command=_command(stock, list(manifests), bool(matrix)),
+        command=_command(stock, sorted([*manifests, *(each.type for each in elsewhere)]), bool(matrix)),
+        code=hash_inputs(code_hash(), wrapper_files(stock.reading.options.wrapper)),
     )
     if not manifests:
         return record
     model = Model.read(plan.folder / next(iter(manifests.values())).outputs[0].file)
     context = min(CONTEXT, model.header.setting("context_length") or CONTEXT)
     beside = WORKING_MEMORY + context * _cache_per_token(model.header) + (projector.size if projector else 0)
-    files = sorted((_entry(stock, *each, beside) for each in manifests.items()), key=lambda each: -each.size)
+    files = [*(_entry(stock, *each, beside) for each in manifests.items()), *elsewhere]
+    files.sort(key=lambda each: (-each.size, each.type))
     usual = min(files, key=lambda each: (each.type != "q4_k_m", abs(8 * each.size - USUAL_BITS * plan.parameters)))
     how = usage(
         source, model.tensors, Path(usual.outputs[0].file), Path(projector.outputs[0].file) if projector else None
@@ -108,16 +114,10 @@ def _sampling(source: Checkpoint) -> dict[str, int | float]:
     return found | ({"temperature": 0} if stated.get("do_sample") is False else {})
 
 
-def _without_paths(text: str, stock: Stock) -> str:
-    for path in filter(None, (stock.plan.folder, stock.plan.target.source.folder)):
-        text = text.replace(str(path), path.name)
-    return text
-
-
 def _command(stock: Stock, types: list[str], has_matrix: bool) -> str:
     plan, options = stock.plan, stock.plan.options
     source, port = plan.target.source, plan.target.port
-    origin = source.repo or f"./{plan.target.file_stem}"
+    origin = source.repo or f"./{plan.name}"
     words = ["portkit", "release", *([port.name, "--source", origin] if port else [origin])]
     given = has_matrix and (options.calibration or options.imatrix)
     largest = None if options.largest_file == Size.parse(LARGEST_FILE).in_bytes(0) else options.largest_file
@@ -126,7 +126,7 @@ def _command(stock: Stock, types: list[str], has_matrix: bool) -> str:
         ("--subfolder", source.subfolder),
         ("--types", ",".join(types)),
         ("--imatrix", given and plan.path(MATRIX).name),
-        ("--calibration", options.calibration.name if options.calibration and any(map(is_size, types)) else None),
+        ("--calibration", "CALIBRATION_FILE" if options.calibration and any(map(is_size, types)) else None),
         ("--model-name", options.model_name),
         ("--pre-tokenizer", options.pre_tokenizer),
         ("--split-max-size", largest),

@@ -1,88 +1,85 @@
-"""Sends files to the hub, a commit for each set, so that a second run sends only what is still missing."""
+"""Uploads a release, and adds it to whatever earlier uploads of the same source have left in the repository."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
 
-from portkit.checkpoint import hub
-from portkit.checkpoint.listing import fresh_listing
-from portkit.errors import ConversionError, InputError, some
+from portkit.conversion.manifest import SUFFIX, OutputFile
+from portkit.conversion.replacing import Folder, read_manifest, refusal
+from portkit.errors import some
 from portkit.events import Reporter
-from portkit.releases.card import is_ours
-from portkit.releases.record import CARD
-from portkit.system.machine import file_sha256, pieces_of
+from portkit.releases import card, describing
+from portkit.releases.describing import TextRule
+from portkit.releases.plan import Plan, read_record
+from portkit.releases.record import CARD, RECORD, Release
+from portkit.releases.repository import Destination, Repository
+from portkit.releases.stock import Stock
+from portkit.releases.summary import summarise
+from portkit.system.text import decode
 
 
-@dataclass(frozen=True)
-class Destination:
-    repo: str
-    branch: str | None = None
-    public: bool = False  # if it has to be made
-    replace_card: bool = False
-
-    def opened(self) -> "Destination":
-        """It is made if need be. The result has the owner's name, which the user may have left out."""
-        from huggingface_hub import HfApi
-
-        if not hub.REPO_ID.fullmatch(self.repo):
-            raise InputError(f"{self.repo} is no name for a repository. Give one such as owner/name-GGUF.")
-        with hub.explained(self.repo, self.branch, writing=True):
-            made = hub.patiently(lambda: HfApi().create_repo(self.repo, private=not self.public, exist_ok=True))
-            repo = self.repo if "/" in self.repo else made.repo_id
-            if self.branch not in (None, "main"):
-                hub.patiently(lambda: HfApi().create_branch(repo, branch=str(self.branch), exist_ok=True))
-        return replace(self, repo=repo)
+def open_destination(plan: Plan, to: Destination, base_model: str | None, reporter: Reporter) -> Repository:
+    """Check what the hub could refuse at the end: write access, the card, and files that may not be replaced."""
+    cards = [card.model_card(base_model or plan.target.source.repo, plan.terms.fields, "")]
+    if not to.replace_card and (edited := describing.edited_texts(plan).get(CARD)):
+        cards.append(decode(edited, CARD))
+    repository = to.open(cards, reporter)
+    rule = _text_rule(repository)
+    rule.require_replaceable()
+    if rule.earlier and rule.earlier.name != plan.name and not to.overwrite:
+        raise refusal(repository, RECORD, f"it describes another model, {rule.earlier.name}")
+    for whole, names in plan.outputs(repository).items():
+        local = read_manifest(Folder(plan.folder), whole)
+        hashes = {each.file: each.sha256 for each in local.outputs} if local else {}
+        repository.require_replaceable(whole, {name: hashes.get(name) for name in names})
+    return repository
 
 
-def _is_there(path: Path, etag: str, sha256: str | None) -> bool:
-    """The hub states a large file's sha256, and a small one's id in git."""
-    if len(etag) == 64:
-        return etag == (sha256 or file_sha256(path))
-    blob = hashlib.sha1(b"blob %d\0" % path.stat().st_size)
-    for piece in pieces_of(path):
-        blob.update(piece)
-    return etag == blob.hexdigest()
+def upload(stock: Stock, record: Release, repository: Repository, base_model: str | None) -> str:
+    """Send the release's files, and return the last commit. An edited card or Modelfile goes as it is."""
+    plan, reporter = stock.plan, repository.reporter
+    repository.refresh()
+    for whole, outputs in record.outputs.items():
+        files = {each.file: plan.folder / each.file for each in outputs}
+        repository.send_output(whole, files, plan.folder / (whole + SUFFIX))
+    repository.refresh()
+    edited = describing.edited_texts(plan)
+    rule = replace(_text_rule(repository), edited=edited.keys(), own_edits=record.edits)
+    merged = summarise(stock, base_model, _only_on_the_hub(rule.earlier, record, plan, repository))
+    merged, texts = describing.generate(plan, merged)
+    texts |= {name: data for name, data in edited.items() if name in texts}
+    repository.send_texts(*rule.changes(texts, reporter))
+    listed = {
+        name for whole, outputs in merged.outputs.items() for name in (whole + SUFFIX, *(o.file for o in outputs))
+    }
+    if others := sorted(set(repository.names) - listed - texts.keys() - {".gitattributes"}):
+        reporter.warn(
+            f"{repository.repo} also holds {some(others, 50)}, which this release doesn't list. "
+            "Remove what is outdated on the hub."
+        )
+    return repository.head.commit
 
 
-def upload(
-    to: Destination,
-    sets: Iterable[Mapping[str, Path]],
-    texts: Mapping[str, Path],
-    hashes: Mapping[str, str],
-    reporter: Reporter,
-    is_replaceable: Callable[[str, bytes], bool] = lambda _, data: is_ours(data),
-) -> str:
-    """`texts` follow the sets, and the card last of all. `hashes` are those already known. Returns the last commit."""
-    from huggingface_hub import CommitOperationAdd, HfApi
+def _text_rule(repository: Repository) -> TextRule:
+    to = repository.to
+    return TextRule(repository, read_record(repository), to.overwrite, to.replace_card)
 
-    commit, names, _ = fresh_listing(to.repo, to.branch)
 
-    def differing(files: Mapping[str, Path]) -> dict[str, Path]:
-        stated = {name: hub.HubFile.at(to.repo, commit, name).stated()[1] for name in files if name in names}
-        return {
-            n: path for n, path in files.items() if n not in stated or not _is_there(path, stated[n], hashes.get(n))
+def _only_on_the_hub(theirs: Release | None, ours: Release, plan: Plan, repository: Repository) -> Release | None:
+    """Return the hub's record with only the files that another folder has uploaded from the same source."""
+    if not theirs or theirs.name != ours.name or not ours.source.is_same_as(theirs.source):
+        return None
+    if theirs.code != ours.code:  # they are from before a fix, or from other patches
+        return None
+
+    def is_kept(outputs: list[OutputFile], manifest: str) -> bool:
+        # A type that this folder has too was either just sent, or is known here to be stale.
+        is_whole = all(repository.sha256(each.file) == each.sha256 for each in outputs)
+        return is_whole and not (plan.folder / manifest).exists()
+
+    projector, imatrix = theirs.projector, theirs.imatrix
+    return theirs.model_copy(
+        update={
+            "files": [each for each in theirs.files if is_kept(each.outputs, each.manifest)],
+            "projector": projector if projector and is_kept(projector.outputs, projector.manifest) else None,
+            "imatrix": imatrix if imatrix and is_kept([imatrix], imatrix.file + SUFFIX) else None,
         }
-
-    def send(files: Mapping[str, Path]) -> None:
-        operations = [CommitOperationAdd(name, path) for name, path in files.items()]
-        HfApi().create_commit(to.repo, operations, commit_message=f"Add {some(files, 1)}", revision=to.branch)
-
-    texts = dict(texts)
-    for name in differing({name: path for name, path in texts.items() if name in names and not to.replace_card}):
-        if not is_replaceable(name, hub.download(to.repo, commit, name).read_bytes()):
-            reporter.warn(f"{to.repo} has a {name} of its own, which stays. --replace-card replaces it.")
-            del texts[name]
-    last = {CARD: texts.pop(CARD)} if CARD in texts else {}
-    sets = list(filter(None, [*sets, texts, last]))
-    for number, files in enumerate(sets):
-        if missing := differing(files):
-            reporter.step(f"Uploading {some(missing, 1)} to {to.repo} ({number + 1} of {len(sets)})")
-            with hub.explained(to.repo, to.branch, writing=True):
-                hub.patiently(partial(send, missing))
-    reporter.step("Checking the hub's hashes")
-    commit, names, _ = fresh_listing(to.repo, to.branch)
-    if wrong := [name for files in sets for name in differing(files)]:
-        raise ConversionError(f"After the upload, {to.repo} has other bytes for {some(wrong)}. Run it again.")
-    return commit
+    )

@@ -13,10 +13,14 @@ from pathlib import Path
 
 from portkit.errors import ConversionError, size
 
+THREADS = "PORTKIT_THREADS"
 LIBRARIES = ("portkit", "numpy", "peft", "safetensors", "sentencepiece", "tokenizers", "torch", "transformers")
 
 
 def cores() -> int:
+    """Return how many threads to run: PORTKIT_THREADS, or else one for each core that this process may use."""
+    if (stated := os.environ.get(THREADS, "")).isdecimal() and int(stated):
+        return int(stated)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

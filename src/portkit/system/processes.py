@@ -11,9 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from portkit.errors import Killed
+from portkit.errors import DiskFull, Killed, mentions_full_disk
 from portkit.system.children import adopt
-from portkit.system.signals import KILLED
+from portkit.system.machine import THREADS, cores
+from portkit.system.signals import FILE_TOO_LARGE, KILLED
 
 HOLD_SECONDS = 20
 WINDOWS = sys.platform == "win32"
@@ -63,6 +64,8 @@ def stream(
     """
     # llama.cpp reads any of its flags from LLAMA_ARG_* too, and a stray one would change results unseen.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
+    if THREADS in os.environ:
+        inherited["LLAMA_ARG_THREADS"] = str(cores())
     lines = []
     with (
         (stdout or Path(os.devnull)).open("wb") as apart,
@@ -92,6 +95,9 @@ def stream(
             raise
         finally:
             release.cancel()
-    if process.returncode in KILLED:
-        raise Killed(f"llama.cpp's runtime ({Path(command[0]).name})", "".join(lines))
-    return process.returncode, "".join(lines)
+    code, log, what = process.returncode, "".join(lines), f"llama.cpp's runtime ({Path(command[0]).name})"
+    if code in KILLED:
+        raise Killed(what, log)
+    if code == FILE_TOO_LARGE or (code and mentions_full_disk(log)):
+        raise DiskFull(what, log)
+    return code, log

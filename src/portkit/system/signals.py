@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 KILLED = (-9, 128 + 9)  # a child's status after SIGKILL, and what a shell makes of it
+FILE_TOO_LARGE = -getattr(signal, "SIGXFSZ", 25)  # a child's status after it wrote past `ulimit -f`
 REQUESTS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
 

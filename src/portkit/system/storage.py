@@ -2,14 +2,14 @@
 
 import atexit
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import platformdirs
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from portkit.system.files import roomy
 
@@ -38,11 +38,16 @@ def stand_in() -> Path:
 
 
 @contextmanager
-def locked(name: str) -> Iterator[None]:
-    """Against other runs. Nobody writes to a read-only cache, so there it needs no lock."""
+def locked(name: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Keep other runs out of the block. Nobody writes to a read-only cache, so there it needs no lock."""
     with ExitStack() as stack:
         with suppress(OSError):
-            stack.enter_context(FileLock(cache_dir("locks") / name))
+            lock = FileLock(cache_dir("locks") / name)
+            try:
+                stack.enter_context(lock.acquire(timeout=0))
+            except Timeout:
+                on_wait()
+                stack.enter_context(lock)
         yield
 
 

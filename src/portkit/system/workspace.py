@@ -20,7 +20,7 @@ JOURNAL = "publishing.json"
 STARTING_SECONDS = 60
 
 
-def _sweep(parent: Path) -> None:
+def recover(parent: Path) -> None:
     """Clear up after killed runs. A live run holds the lock on its ALIVE file, and takes it before it writes."""
     for folder in parent.glob(PREFIX + "*"):
         with suppress(OSError, ValueError):  # filelock's Timeout is an OSError
@@ -35,7 +35,7 @@ def _sweep(parent: Path) -> None:
 def workspace(parent: Path | None = None) -> Iterator[Path]:
     """A private folder in `parent` (by default the system's), removed afterwards."""
     parent = real(parent or Path(tempfile.gettempdir()))
-    _sweep(parent)
+    recover(parent)
     folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
     try:
         with ExitStack() as stack:
@@ -58,7 +58,7 @@ def publish(folder: Path, names: Mapping[str, str], entry: str | None = None) ->
         flush(folder / part)
     (folder / "journal").write_text(json.dumps({"names": dict(names), "entry": entry}))
     flush(folder / "journal")
-    _sweep(folder.parent)
+    recover(folder.parent)
     with uninterrupted():
         (folder / "journal").rename(folder / JOURNAL)
         try:

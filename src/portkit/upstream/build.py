@@ -9,7 +9,8 @@ from portkit.errors import ConversionError, InputError
 from portkit.events import SILENT, Reporter
 from portkit.system import toolchain
 from portkit.system.files import remove_tree
-from portkit.system.machine import cores, file_sha256
+from portkit.system.fingerprint import hash_inputs
+from portkit.system.machine import cores
 from portkit.system.processes import executable, stream
 from portkit.system.storage import cache_dir, is_intact, is_writable, locked, seal, stand_in
 from portkit.system.workspace import workspace
@@ -20,13 +21,19 @@ TOOLS = ("llama-perplexity", "llama-quantize", "llama-tokenize")
 CUDA = "-cuda"  # it ends the name of such a build's folder
 CAUSE = re.compile(r"(?i)\berror\b( \w+)?:|CMake Error|undefined reference")
 PROBE_SOURCE = Path(__file__).with_name("probe")
-# Each version of portkit has its own.
-PROBE = executable(f"portkit-probe-{file_sha256(PROBE_SOURCE / 'probe.cpp')[:8]}")
+
+
+def _versioned(name: str, source: Path) -> str:
+    """Return a probe's name with a hash of its source, so that no version of portkit runs another's."""
+    return f"{name}-{hash_inputs(source / 'probe.cpp', source / 'CMakeLists.txt')[:8]}"
+
+
+PROBE = executable(_versioned("portkit-probe", PROBE_SOURCE))
 VISION_SOURCE = PROBE_SOURCE / "vision"
-VISION_PROBE = f"portkit-vision-probe-{file_sha256(VISION_SOURCE / 'probe.cpp')[:8]}"
+VISION_PROBE = _versioned("portkit-vision-probe", VISION_SOURCE)
 IMATRIX_TOOL = "llama-imatrix"
 PLANNER_SOURCE = PROBE_SOURCE / "planner"
-PLANNER = executable(f"portkit-planner-{file_sha256(PLANNER_SOURCE / 'probe.cpp')[:8]}")
+PLANNER = executable(_versioned("portkit-planner", PLANNER_SOURCE))
 FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DLLAMA_OPENSSL=OFF",

@@ -212,4 +212,5 @@ FILES_READ = (
     "calibration.json", "hadamard_packing.json", "lev_release.json", "mtl_tokenizer.json", "score_bias.json",
     "superbpe8192.json",
 )  # fmt: skip
+WEIGHTS_READ = ("decision_head.safetensors", "joint_head.safetensors", "readout.safetensors")
 FOLDERS_READ = re.compile(r"additional_chat_templates|(audio_|speech_)?tokenizer|embeddings|encoder|vae|1_Dense")

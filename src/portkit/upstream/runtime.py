@@ -10,8 +10,9 @@ from pathlib import Path
 
 from portkit.errors import InputError
 from portkit.events import Reporter
+from portkit.system import toolchain
 from portkit.system.processes import executable, stream
-from portkit.upstream.build import build
+from portkit.upstream.build import PROBE, TOOLS, build
 from portkit.upstream.tree import pin
 
 # On a crowded machine a tiny model loses the end in most runs, but takes no time to run. A large one is slow to exit.
@@ -57,6 +58,13 @@ class Runtime:
                 break
             code, log = repeat
         return code, log
+
+    @property
+    def binaries(self) -> list[Path]:
+        """The libraries and programs that decide what this runtime computes, for a fingerprint."""
+        programs = {PROBE, *map(executable, TOOLS)}
+        files = sorted(filter(Path.is_file, self.folder.iterdir()))
+        return [path for path in files if path.name in programs or toolchain.LIBRARY.fullmatch(path.name)]
 
     def version(self) -> str:
         _, log = self.run("llama-perplexity", "--version")

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from portkit.errors import ConversionError, Killed, PortkitError, some
+from portkit.errors import ConversionError, OutOfResources, PortkitError, some
 from portkit.findings import FAILED, NOT_RUN, PASSED
 from portkit.gguf_file.header import GgufTensor, read_header, shards
 from portkit.gguf_file.model import Model
@@ -108,7 +108,7 @@ class _Examination:
         step("Comparing tokens")
         try:
             yield from self._check_text(model, task)
-        except Killed:
+        except OutOfResources:
             raise
         except ConversionError as error:
             yield Check("tokens", FAILED if evaluation.loaded else NOT_RUN, detail=str(error))
@@ -159,7 +159,7 @@ class _Examination:
                 self.restored = f"The lossless model fits neither in memory nor in TMPDIR. {error}"
         try:
             found = tensors.compare(model, original.lossless, copy)
-        except Killed:
+        except OutOfResources:
             raise
         except PortkitError as error:
             reason = f"The source can't be converted to compare with. {error}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from portkit.errors import ConversionError, Killed
+from portkit.errors import ConversionError, OutOfResources
 from portkit.upstream.build import PROBE
 from portkit.upstream.runtime import load_failure
 from portkit.verification.evaluation import (
@@ -72,7 +72,7 @@ class Probe(Engine):
 
         try:
             bos, ids = self.split(gguf, text)
-        except Killed:
+        except OutOfResources:
             raise
         except ConversionError as error:
             return Evaluation(error.detail, False, str(error))

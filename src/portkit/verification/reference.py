@@ -1,7 +1,8 @@
 """The right answers, from transformers and peft in float32. For workers only."""
 
 import inspect
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from portkit.checkpoint import Adapter, Checkpoint, kind
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.quantization import quantized_modules
 from portkit.checkpoint.stage import stage
-from portkit.errors import InputError, first_line
+from portkit.errors import InputError, first_line, raise_if_disk_full
 from portkit.findings import FAILED, NOT_RUN, Verdict
 from portkit.reference import images, loading, modeling, sentences
 from portkit.system.machine import usable_memory
@@ -65,16 +66,32 @@ def render(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, entri
         )
     (tokenizer, named), texts = _chat_tokenizer(checkpoint, scratch, trust_remote_code), []
     options = {"chat_template": templates.get("default") or next(iter(templates.values())), **named, **VARIABLES}
+    render_turns = partial(tokenizer.apply_chat_template, tokenize=False, **options)
     for number, entry in enumerate(entries, 1):
         try:
-            texts.append(
-                entry if isinstance(entry, str) else tokenizer.apply_chat_template(entry, tokenize=False, **options)
-            )
+            texts.append(entry if isinstance(entry, str) else _render_conversation(entry, render_turns))
         except Exception as error:
             raise InputError(
                 f"The chat template refuses entry {number} of the calibration file: {first_line(error)} Mend it."
             ) from error
     return texts
+
+
+def _render_conversation(turns: list[dict[str, Any]], render_turns: Callable[[Any], str]) -> str:
+    """Render with each turn's content as a string, or else as a list of parts, which multimodal templates expect."""
+    asked = next((turn["content"] for turn in turns if turn["role"] == "user"), turns[-1]["content"])
+    word = max(re.findall(r"[A-Za-z0-9]+", asked) or asked.split(), key=len, default="")
+    try:
+        if word in (text := render_turns(turns)):
+            return text
+        failure: Exception = ValueError("it leaves out the turns' text. Check the names of their roles.")
+    except Exception as error:
+        failure = error
+    with suppress(Exception):
+        text = render_turns([turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns])
+        if word in text and "'type': 'text'" not in text:
+            return text
+    raise failure
 
 
 def _render_chats(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> Iterator[Chat]:
@@ -105,6 +122,7 @@ def _load(checkpoint: Checkpoint, adapter: Adapter | None, scratch: Path, trust_
 
 
 def _unavailable(error: loading.Unavailable) -> Verdict:
+    raise_if_disk_full(error, "Loading the source in transformers")
     return Verdict(NOT_RUN if isinstance(error, loading.NoReference) else FAILED, str(error))
 
 
@@ -196,6 +214,7 @@ def vectors(
     except loading.Unavailable as error:
         return _unavailable(error)
     except Exception as error:
+        raise_if_disk_full(error, "Loading the source in transformers")
         return Verdict(FAILED, f"transformers can't run the source: {first_line(error)}")
 
 
@@ -216,6 +235,7 @@ def see(
         with torch.no_grad():
             return images.embeddings(checkpoint, model, pixels).numpy(), errors
     except Exception as error:
+        raise_if_disk_full(error, "Loading the source in transformers")
         return Verdict(NOT_RUN, f"portkit can't hand an image to this tower in transformers: {first_line(error)}")
 
 

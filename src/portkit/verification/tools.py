@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from portkit.errors import ConversionError
+from portkit.errors import ConversionError, DiskFull
 from portkit.upstream.runtime import load_failure
 from portkit.verification.evaluation import (
     CHUNKS,
@@ -102,6 +103,8 @@ class Tools(Engine):
     def evaluate(self, gguf: Path, text: str, context: int, exact: bool = True) -> Evaluation:
         code, log, path = self._perplexity(gguf, text, context, exact)
         failed = Evaluation(log, path.exists(), load_failure(log))
+        if not shutil.disk_usage(self.scratch).free:  # llama-perplexity doesn't notice that its dump is cut short
+            raise DiskFull("llama-perplexity", log)
         if code or not path.exists():
             return failed
         if path.stat().st_size <= EMPTY_DUMP:

@@ -14,9 +14,10 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from portkit.errors import ConversionError, Killed, PortkitError, first_line
+from portkit.errors import ConversionError, DiskFull, Killed, PortkitError, first_line, raise_if_disk_full
 from portkit.events import Reporter
 from portkit.system import children
+from portkit.system.machine import THREADS, cores
 from portkit.system.signals import KILLED
 from portkit.worker import outside_code
 
@@ -101,6 +102,10 @@ class Relay(Reporter):
 
 
 def _fail(error: BaseException, what: str) -> None:
+    try:
+        raise_if_disk_full(error, "The worker process")
+    except DiskFull as full:
+        error = full
     if not isinstance(error, PortkitError):
         error = ConversionError(f"{what}: {type(error).__name__}: {first_line(error)}")
     error.detail = error.detail or traceback.format_exc()
@@ -166,6 +171,8 @@ def serve() -> None:
             os.umask(mask)
             os.environ.clear()
             os.environ.update(environment | ENVIRONMENT)
+            if THREADS in os.environ:
+                sys.modules["torch"].set_num_threads(cores())
             with tempfile.TemporaryFile("w+") as imported:
                 _job = (lifeline, imported)
                 if last or (child := children.fork()) == 0:

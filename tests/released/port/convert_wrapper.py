@@ -1,7 +1,7 @@
 """A user's port, written against the released portkit, with imports copied from its built-in patches."""
 
+from portkit.checkpoint.adapter import pairs
 from portkit.checkpoint.quantization import has_nvfp4
-from portkit.checks.adapter import pairs
 from portkit.errors import InputError
 from portkit.patches import gpt2_masks
 from portkit.patching import Ours, Patch, Pending, always, current, editing_metadata, stand_aside
@@ -9,8 +9,8 @@ from portkit.wrappers import hf
 
 
 def sign(metadata):
-    from portkit import modeling
-    from portkit.checks.adapter_fit import pattern_keys
+    from portkit.reference import modeling
+    from portkit.reference.adapter_fit import pattern_keys
 
     if has_nvfp4(checkpoint := current().checkpoint) or not (callable(pairs) and callable(pattern_keys)):
         raise InputError("Not for this model.")

@@ -38,11 +38,20 @@ static std::vector<int> integers(const json & array) {
     return values;
 }
 
-static void append(const std::string & path, const float * values, size_t count) {
-    std::ofstream file(path, std::ios::binary | std::ios::app);
-    if (!values || !file.write(reinterpret_cast<const char *>(values), count * sizeof(float)).flush()) {
-        throw std::runtime_error(values ? "failed to write " + path : "the model gives no such output");
+// A write that fails is no answer about the model, so it ends the program with the system's message.
+static void require_written(std::ostream & file) {
+    if (!file.flush()) {
+        perror("failed to write");
+        std::_Exit(3);
     }
+}
+
+static void append(const std::string & path, const float * values, size_t count) {
+    if (!values) {
+        throw std::runtime_error("the model gives no such output");
+    }
+    std::ofstream file(path, std::ios::binary | std::ios::app);
+    require_written(file.write(reinterpret_cast<const char *>(values), count * sizeof(float)));
 }
 
 // The layer whose output a node is, or -1. One that ends in a norm has no name, and is known by the bias that it adds.
@@ -258,7 +267,10 @@ int main(int argc, char ** argv) {
     }
     const json request = json::parse((std::stringstream() << std::ifstream(argv[1]).rdbuf()).str());
     json       answer  = json::object();
-    const auto save    = [&answer, path = std::string(argv[2])] { std::ofstream(path) << answer.dump_safe(); };
+    const auto save    = [&answer, path = std::string(argv[2])] {
+        std::ofstream file(path);
+        require_written(file << answer.dump_safe());
+    };
 
     common_params params;
     Watcher       watcher;

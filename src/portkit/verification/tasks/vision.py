@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from portkit.errors import Killed, PortkitError, some
+from portkit.errors import OutOfResources, PortkitError, some
 from portkit.findings import FAILED, NOT_RUN, PASSED, Verdict
 from portkit.gguf_file.model import Model
 from portkit.gguf_file.scan import scan
@@ -96,7 +96,7 @@ def _check_tensors(model: Model, standard: Standard) -> Check:
     lossless = standard.original.lossless
     try:
         found = tensors.compare(model, replace(lossless, stream=lossless.projector or lossless.stream), None)
-    except Killed:
+    except OutOfResources:
         raise
     except PortkitError as error:
         return Check("projector", NOT_RUN, detail=f"The source's tower can't be converted to compare with. {error}")

@@ -18,6 +18,7 @@
 
 static void save(const std::string & path, const void * data, size_t size) {
     if (!std::ofstream(path, std::ios::binary).write(static_cast<const char *>(data), size).flush()) {
+        perror("failed to write");
         throw std::runtime_error("failed to write " + path);
     }
 }

@@ -1,0 +1,87 @@
+"""Reads an imatrix file, in llama.cpp's GGUF format or its older one, and copies it without its text's path."""
+
+import io
+import re
+import shutil
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from portkit.errors import InputError
+from portkit.gguf_file.header import ARRAY, STRING, read_header
+
+DATASETS = "imatrix.datasets"
+TEXT_NAME = "calibration.txt"  # what every imatrix that portkit passes on calls its text
+NEUTRAL_NAME = re.compile(r"(calibration|text)(\.txt)?")
+
+
+@dataclass(frozen=True)
+class ImatrixFile:
+    path: Path
+    tensors: frozenset[str]  # the names of the model's tensors that it has values for
+    draft_layers: int
+    datasets: list[str]  # llama-imatrix records the path of each text
+    span: tuple[int, int]  # where in the file those paths lie
+    padding: tuple[int, int] | None = None  # in a GGUF: where the header ends, and the alignment of what follows
+
+    @classmethod
+    def read(cls, path: Path) -> "ImatrixFile":
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                return _read_legacy(path)
+        header = read_header(path)
+        tensors = frozenset(each.name.removesuffix(".counts") for each in header.tensors if ".counts" in each.name)
+        if not tensors or not isinstance(datasets := header.metadata.get(DATASETS), list):
+            raise _not_an_imatrix(path)
+        drafts, alignment = (
+            header.metadata.get("imatrix.n_layer_nextn", 0),
+            header.metadata.get("general.alignment", 32),
+        )
+        return cls(path, tensors, drafts, datasets, header.spans[DATASETS], (header.length, alignment))
+
+    def copy_without_paths(self, copy: Path) -> Path:
+        """Write a copy that calls its text TEXT_NAME. llama-quantize would put the real name into the model."""
+        if all(NEUTRAL_NAME.fullmatch(str(name)) for name in self.datasets):
+            return Path(shutil.copyfile(self.path, copy))
+        name, (start, end) = TEXT_NAME.encode(), self.span
+        with self.path.open("rb") as source, copy.open("wb") as target:
+            target.write(source.read(start))
+            source.seek(end)
+            if not self.padding:
+                target.write(struct.pack("<i", len(name)) + name)
+                return copy
+            (length, alignment), key = self.padding, DATASETS.encode()
+            target.write(struct.pack("<Q", len(key)) + key + struct.pack("<IIQQ", ARRAY, STRING, 1, len(name)) + name)
+            target.write(source.read(length - end))
+            target.write(bytes(-target.tell() % alignment))
+            source.seek(-length % alignment, io.SEEK_CUR)
+            shutil.copyfileobj(source, target)
+        return copy
+
+
+def _not_an_imatrix(path: Path) -> InputError:
+    return InputError(f"{path.name} is not an imatrix, or is damaged. Make one with `portkit imatrix`.")
+
+
+def _read_legacy(path: Path) -> ImatrixFile:
+    """Read the format from before GGUF: a count, each entry's name and values, and perhaps the text's path."""
+    size, tensors = path.stat().st_size, set[str]()
+    with path.open("rb") as file:
+
+        def number() -> int:
+            if len(data := file.read(4)) < 4 or (value := int.from_bytes(data, "little")) >= 2**31:
+                raise _not_an_imatrix(path)
+            return value
+
+        def text() -> str:
+            return file.read(min(number(), size)).decode(errors="replace")
+
+        for _ in range(number()):
+            tensors.add(name := text())
+            _, count = number(), number()
+            if not name or file.seek(4 * count, io.SEEK_CUR) > size:
+                raise _not_an_imatrix(path)
+        if not tensors:
+            raise _not_an_imatrix(path)
+        start = file.seek(4, io.SEEK_CUR)  # past the number of chunks
+        return ImatrixFile(path, frozenset(tensors), 0, [text()] if start + 4 < size else [], (start, size))
