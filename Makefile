@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv/lowest
+GROUPS := .venv/transformers4 .venv/sentence-transformers .venv/formats
 QUICK := -m pytest -p tests.offline.plugin -m quick
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Packages are installed uncompiled, so with this set every run would compile torch again.
@@ -14,6 +15,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	@echo "Installing into .venv (1/3): the environment"
 	@$(PYTHON) -m venv .venv
+	@$(PIP) 'pip>=25.1'  # the first with dependency groups
 	@# torch comes first, so that no other package pulls in a different build of it.
 	@echo "Installing into .venv (2/3): torch, which is large and can take minutes"
 	@$(PIP) --no-compile torch
@@ -21,22 +23,11 @@ install: .venv/installed
 	@$(PIP) --no-compile --editable '.[dev]'
 	@touch $@
 
-# Conversion supports transformers 4.57.6 too. Tests put this folder ahead of the installed version.
-.venv/transformers4: .venv/installed constraints-transformers4.txt
+# A dependency group stays out of the environment, where it would change what transformers does or how fast it starts.
+# The tests that need one put its folder first on their path.
+$(GROUPS): .venv/%: .venv/installed
 	rm -rf $@ $@.part
-	$(BIN)/pip install --quiet --no-compile --no-deps --target $@.part --requirement constraints-transformers4.txt
-	mv $@.part $@
-
-# The reference for embeddings. It stays apart, because transformers starts slower when it finds scikit-learn.
-.venv/sentence-transformers: .venv/installed constraints-sentence-transformers.txt
-	rm -rf $@ $@.part
-	$(BIN)/pip install --quiet --no-compile --no-deps --target $@.part --requirement constraints-sentence-transformers.txt
-	mv $@.part $@
-
-# The quantizers' own libraries, which write the tests' checkpoints. transformers would use them if it found them.
-.venv/formats: .venv/installed constraints-formats.txt
-	rm -rf $@ $@.part
-	$(BIN)/pip install --quiet --no-compile --no-deps --target $@.part --requirement constraints-formats.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@.part --group $*
 	mv $@.part $@
 
 $(LOWEST)/installed: pyproject.toml
@@ -53,7 +44,7 @@ demo: install
 quick: install
 	$(BIN)/python $(QUICK) $(ARGS)
 
-test: install .venv/transformers4 .venv/sentence-transformers .venv/formats
+test: install $(GROUPS)
 	$(BIN)/portkit upstream build
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 

@@ -10,19 +10,25 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measure import measure, published
-from portkit.upstream.build import build
+from portkit.runtime.build import build
 from portkit.upstream.tree import pin
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-410m", "openai-community/gpt2")
 COLOURS = {"llama.cpp's mixes": "#bc4c00", "--fit": "#1a7f37"}
 CONVERT = """
 import sys
-from portkit.conversion import pipeline, request
-from portkit.fitting.text import DEFAULT
-from portkit.intake import options, targets
-source, outfile, first, *more = sys.argv[1:]
-chosen = options.Options(outtype=first, outfile=outfile, calibration=DEFAULT)
-pipeline.run(request.Request(targets.resolve(source), chosen, more_types=tuple(more)))
+from contextlib import ExitStack
+from portkit.conversion.context import new_context
+from portkit.conversion.destination import plan_output
+from portkit.conversion.target import resolve_target
+from portkit.fitting.calibration_text import DEFAULT_TEXT
+from portkit.options import Options
+from portkit.pipeline import stages
+source, outfile, *types = sys.argv[1:]
+options = Options(outtype=types[0], outfile=outfile, calibration=DEFAULT_TEXT)
+with ExitStack() as stack:
+    context, _ = stages.prepare(new_context(resolve_target(source, options), options), stack)
+    stages.produce(context, [plan_output(context.with_options(outtype=each), str) for each in types])
 """
 Curves = dict[str, list[tuple[str, int, float]]]  # by who chose the types: each file's label, size and mean KL
 

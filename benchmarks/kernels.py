@@ -7,8 +7,8 @@ from timeit import repeat
 import numpy as np
 import torch
 
-from portkit.fast import quantizers
-from portkit.upstream.build import build_planner
+from portkit.quantization import quantizers
+from portkit.runtime.build import build_planner
 
 TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
 

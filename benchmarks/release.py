@@ -6,12 +6,12 @@ from pathlib import Path
 
 from benchmarks.measure import PORTKIT, measure, published
 from benchmarks.speed import checksums, converters
-from portkit.upstream.build import build
+from portkit.runtime.build import build
 from portkit.upstream.tree import pin
-from portkit.verification import standards
+from portkit.verification import reference
 
 TYPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "iq4_xs")
-CORPUS = Path(standards.__file__).with_name("corpus.txt")
+CORPUS = Path(reference.__file__).with_name("corpus.txt")
 
 
 def upstreams(source: Path, folder: Path) -> tuple[float, float]:

@@ -20,11 +20,11 @@ from benchmarks import nemotron_4b
 from benchmarks.measure import PORTKIT, Cost, measure, published
 from portkit.conversion.outtypes import CONVERTER_TYPES
 from portkit.gguf_file.header import read_header
+from portkit.runtime.build import build
 from portkit.system.hashes import SETTLED_NS
 from portkit.system.machine import cores
 from portkit.system.workspace import workspace
-from portkit.upstream.build import build
-from portkit.upstream.sync import ensure
+from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import pin
 
 TOKENIZER, REAL = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-410m"
@@ -45,7 +45,7 @@ def checksums(gguf: Path) -> dict[str, tuple[object, ...]]:
 
 def converters(folder: Path) -> tuple[list[object], list[object]]:
     raw = Path(__file__).with_name("raw_upstream.py")
-    return [*PORTKIT, "convert"], [sys.executable, "-P", raw, ensure(pin()), folder / "bytecode"]
+    return [*PORTKIT, "convert"], [sys.executable, "-P", raw, ensure_tree(pin()), folder / "bytecode"]
 
 
 def one_round(source: Path, outtype: str, folder: Path) -> tuple[dict[str, Cost], int]:

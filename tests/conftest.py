@@ -11,12 +11,13 @@ from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 import portkit
-from portkit import worker
-from portkit.checkpoint import listing
+from portkit.checkpoint.hub import listing
 from portkit.cli import main
+from portkit.system import worker
+from portkit.system.cache import DiskCache
 from tests.hub import serving
 from tests.inputs import nemotron, qwen35, reported
-from tests.support import ROOT, edit_json
+from tests.support import ROOT, edit_json, read_gguf
 
 # Test processes share the cores, and threads that spin while they wait would starve each other.
 os.environ.update(OMP_WAIT_POLICY="passive", HF_HUB_DISABLE_PROGRESS_BARS="1")
@@ -66,9 +67,7 @@ def convert_lora(tmp_path):
 @pytest.fixture
 def run(capsys, monkeypatch):
     """The command line in this process, which spares the start of a new worker."""
-
-    job = worker.run
-    monkeypatch.setattr(worker, "run", lambda *arguments, **options: job(*arguments, **options | {"last": False}))
+    monkeypatch.setattr(worker, "set_single_use", lambda: None)
 
     def command(*arguments):
         monkeypatch.setattr(sys, "argv", ["portkit", *map(str, arguments)])
@@ -95,8 +94,8 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(hf_api.api, "endpoint", served.url)
-        monkeypatch.setattr(listing, "cache_dir", lambda *_: tmp_path)
-        monkeypatch.setattr("portkit.checkpoint.hub.FIRST_WAIT", 0.01)
+        monkeypatch.setattr(listing, "_listings", lambda: DiskCache(str(tmp_path / "listings")))
+        monkeypatch.setattr("portkit.checkpoint.hub.client.FIRST_WAIT", 0.01)
         monkeypatch.setenv("HF_TOKEN", "reader")
         yield served
 
@@ -128,6 +127,19 @@ def llama(good, tmp_path):
 @pytest.fixture(scope="session")
 def good_gguf(good, tmp_path_factory):
     return portkit.convert(good, outtype="f32", outfile=tmp_path_factory.mktemp("gguf") / "good.gguf").path
+
+
+@pytest.fixture
+def spoil(tmp_path):
+    """A copy of a GGUF, changed in place by a function of gguf-py's reader."""
+
+    def apply(gguf, edit):
+        reader = read_gguf(path := shutil.copy(gguf, tmp_path / "damaged.gguf"), "r+")
+        edit(reader)
+        reader.data.flush()
+        return path
+
+    return apply
 
 
 @pytest.fixture

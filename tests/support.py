@@ -15,8 +15,8 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
-from portkit.upstream.build import build
-from portkit.upstream.sync import ensure
+from portkit.runtime.build import build
+from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import pin
 
 ROOT = Path(__file__).parents[1]
@@ -59,7 +59,7 @@ def tool(name):
 def gguf_py():
     """The pinned gguf-py, which knows tensor types that the installed one doesn't."""
     installed = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "gguf"}
-    sys.path.insert(0, str(ensure(pin()) / "gguf-py"))
+    sys.path.insert(0, str(ensure_tree(pin()) / "gguf-py"))
     writes, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         return __import__("gguf")
@@ -112,7 +112,7 @@ def imports_of(*arguments):
 
 
 def raw_upstream(folder, output, outtype):
-    script = ensure(pin()) / "convert_hf_to_gguf.py"
+    script = ensure_tree(pin()) / "convert_hf_to_gguf.py"
     command = [sys.executable, "-B", script, folder, "--outtype", outtype, "--outfile", output]
     return subprocess.run(command, capture_output=True, text=True)
 

@@ -15,12 +15,15 @@ from portkit import InputError
 from portkit.checkpoint.adapter import check_adapter
 from portkit.checkpoint.read import read_adapter
 from portkit.checkpoint.source import open_source
+from portkit.checks import Findings
+from portkit.conversion.context import new_context
 from portkit.conversion.manifest import Manifest
-from portkit.findings import Findings
-from portkit.intake.options import Options
-from portkit.intake.port import PortSettings
-from portkit.intake.targets import read_target, resolve
+from portkit.conversion.port import PortSettings
+from portkit.conversion.reading import read_checkpoint
+from portkit.conversion.target import resolve_target
+from portkit.options import Options
 from portkit.ports.lock import Lock
+from portkit.upstream.tree import pin
 from portkit.verification.oracle import Oracle
 from tests.support import ROOT
 
@@ -30,7 +33,8 @@ VALUES = [None, True, -1, 0, 10**30, 1.5, float("nan"), "", "x", "\ud800", [], [
 
 
 def read_model(path):
-    read_target(resolve(path.parent), Options(upstream="any"), Findings())  # with that option, no worker is asked
+    options = Options(upstream=pin())  # with that option, no worker is asked
+    read_checkpoint(new_context(resolve_target(path.parent, options), options))
 
 
 def read_lora(path):

@@ -6,11 +6,11 @@ import runpy
 import sys
 
 from portkit.errors import InputError
-from portkit.intake.options import Asked
+from portkit.upstream.flags import UpstreamFlags
 from portkit.wrappers import vendor
 
 
-def parse(words: tuple[str, ...], adapter: bool) -> Asked:
+def parse(words: tuple[str, ...], adapter: bool) -> UpstreamFlags:
     script = vendor.script(adapter)
     parse_args, said = runpy.run_path(str(script))["parse_args"], io.StringIO()
     sys.argv = [script.name, "FOLDER"]
@@ -24,4 +24,4 @@ def parse(words: tuple[str, ...], adapter: bool) -> Asked:
             raise InputError(f"These are the flags that can follow `--`.\n{said.getvalue().strip()}") from None
         reason = said.getvalue().partition("error: ")[2].strip()
         raise InputError(f"llama.cpp's converter rejects the words after `--`: {reason}.") from None
-    return Asked(frozenset(name for name, value in given.items() if value != defaults[name]))
+    return UpstreamFlags(frozenset(name for name, value in given.items() if value != defaults[name]))

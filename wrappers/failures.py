@@ -10,12 +10,12 @@ from pathlib import Path
 from portkit.checkpoint import Checkpoint, kind
 from portkit.checkpoint.adapter import MERGE
 from portkit.checkpoint.quantization import decoded_shapes
-from portkit.checkpoint.static import NO_VOCABULARY, has_vocabulary
+from portkit.checkpoint.validation.structure import NO_VOCABULARY, has_vocabulary
 from portkit.errors import ConversionError, InputError, PortkitError, first_line, raise_if_disk_full
 from portkit.patching.session import Session
 from portkit.reference import modeling
 from portkit.reference.shapes import purpose
-from portkit.wrappers.job import Job
+from portkit.wrappers.job import ConverterJob
 
 QUOTED = re.compile(r"""["']([\w.]+)["']""")
 AT_FAULT = "transformers loads this model's config and weights, so they are not at fault."
@@ -26,7 +26,7 @@ NO_PROCESSOR = (
 NEXT = "--verbose shows its log; RECIPE.md explains how to write a patch."
 
 
-def explain(error: BaseException, job: Job, session: Session, log: list[str]) -> PortkitError:
+def explain(error: BaseException, job: ConverterJob, session: Session, log: list[str]) -> PortkitError:
     checkpoint, frames = job.checkpoint, traceback.extract_tb(error.__traceback__)
     text = first_line(error)
     if isinstance(error, SystemExit):
@@ -36,7 +36,7 @@ def explain(error: BaseException, job: Job, session: Session, log: list[str]) ->
         return ConversionError("The conversion ran out of memory. Free some, and run it again.")
     if re.fullmatch(r"Model \S+ is not supported|Failed to detect model architecture", text):
         return InputError(_unknown_architecture(job, session))
-    if "mmproj" in job.options.asked and isinstance(error, KeyError) and not kind.image_settings(checkpoint):
+    if "mmproj" in job.flags and isinstance(error, KeyError) and not kind.image_settings(checkpoint):
         return InputError(NO_PROCESSOR)
     if kind.has_task_head(checkpoint) and re.search(r"Can not map tensor '(score|classifier|v_head)", text):
         return InputError(kind.LOST_HEAD.format(checkpoint.architecture))
@@ -110,11 +110,11 @@ def _about_key(checkpoint: Checkpoint, text: str) -> str:
     return "config.json has no such key. Compare it with the config of the published model; --verbose shows the log."
 
 
-def _unknown_architecture(job: Job, session: Session) -> str:
+def _unknown_architecture(job: ConverterJob, session: Session) -> str:
     name = job.checkpoint.architecture
     registry = {sort.name: names for sort, names in session.upstream["ModelBase"]._model_classes.items()}
-    if "mmproj" in job.options.asked:
-        return f"llama.cpp has no multimodal projector for {name}. Leave out --mmproj."
+    if "mmproj" in job.flags:
+        return f"llama.cpp has no multimodal projector for {name}."
     if kind.has_task_head(job.checkpoint):
         return f"llama.cpp doesn't support the architecture {name}. {kind.LOST_HEAD.format('It')}"
     if not name:

@@ -3,13 +3,13 @@
 from typing import Any
 
 from portkit.checkpoint import Checkpoint, kind, tensors
-from portkit.errors import some
-from portkit.findings import Findings
+from portkit.checks import Findings
+from portkit.errors import list_some
 
 
 def check_task(checkpoint: Checkpoint, shapes: dict[str, Any], findings: Findings) -> None:
     if (dense := checkpoint.sentence.of("Dense")) and not any(name.startswith("dense_") for name in shapes):
-        paths = some(each.path for each in dense)
+        paths = list_some(each.path for each in dense)
         findings.refuse(
             f"modules.json has a Dense module ({paths}), and llama.cpp's {checkpoint.model_type} has no place "
             "for one of its shape, so the embeddings would be wrong. Override this only if you apply it yourself.",
@@ -30,4 +30,4 @@ def check_task(checkpoint: Checkpoint, shapes: dict[str, Any], findings: Finding
 
 def _types_differ(checkpoint: Checkpoint) -> bool:
     tables = [info for name, info in checkpoint.tensors.items() if name.endswith("token_type_embeddings.weight")]
-    return checkpoint.hollow or any(not (rows := tensors.load(table))[0].equal(rows[1]) for table in tables)
+    return checkpoint.headers_only or any(not (rows := tensors.load(table))[0].equal(rows[1]) for table in tables)

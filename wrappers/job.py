@@ -1,23 +1,25 @@
 """What passes between the caller and the worker that runs upstream."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from portkit.checkpoint import Checkpoint
-from portkit.errors import InputError, size
+from portkit.errors import InputError, format_size
 from portkit.gguf_file.scan import Scan
-from portkit.intake.options import Options
+from portkit.options import Options
 from portkit.patching.registry import all_patches
-from portkit.upstream.planner import Recipe
+from portkit.quantization.sizes import SIZE_MARGIN, estimate_size
+from portkit.runtime.quantize_settings import QuantizeSettings
+from portkit.upstream.flags import UpstreamFlags
 
 PART = ".part"
 
 
 class TooLarge(InputError):
-    """A shard would be larger than `Options.largest_file`."""
+    """A shard would be larger than a file may be."""
 
     split = 0  # a value of upstream's --split-max-size that may do, if any can
 
@@ -29,10 +31,6 @@ class PlannedTensor:
     shape: tuple[int, ...]
     nbytes: int
 
-    def size(self, bits: float, fallback_bits: float) -> int:
-        """llama-quantize falls back to a wider type where a row doesn't fill a K-quant's blocks."""
-        return int(math.prod(self.shape) * (fallback_bits if self.shape and self.shape[-1] % 256 else bits) / 8)
-
 
 @dataclass(frozen=True)
 class PlannedFile:
@@ -40,40 +38,47 @@ class PlannedFile:
     tensors: tuple[PlannedTensor, ...]
     header_bytes: int  # an estimate
 
-    def size(self, bits: tuple[float, float] | None = None) -> int:
-        """As planned, or with the matrices that are not kept in F32 at these many bits a weight."""
-        if bits is None:
-            return self.header_bytes + sum(tensor.nbytes for tensor in self.tensors)
-        resized = [tensor for tensor in self.tensors if tensor.type in ("F16", "BF16", "Q8_0")]
-        return self.size() + sum(tensor.size(*bits) - tensor.nbytes for tensor in resized)
+    def size(self, outtype: str | None = None) -> int:
+        """Return the size as planned, or an estimate of it with the matrices in another output type."""
+        resized = {each.name: each for each in self.tensors if outtype and each.type in ("F32", "F16", "BF16", "Q8_0")}
+        resized = {name: each for name, each in resized.items() if each.type != "F32" or self.is_all_float32}
+        kept = sum(each.nbytes for each in self.tensors if each.name not in resized)
+        head = "output.weight" if "output.weight" in resized else "token_embd.weight"
+        shapes = {name: each.shape for name, each in resized.items()}
+        return self.header_bytes + kept + (estimate_size(shapes, outtype, head) if outtype else 0)
+
+    @property
+    def is_all_float32(self) -> bool:
+        return all(each.type == "F32" for each in self.tensors)
 
 
 @dataclass(frozen=True)
 class Quantizing:
     """The type to make of the lossless tensors as they are written."""
 
-    recipe: Recipe
+    recipe: QuantizeSettings
     folder: Path  # of the planner and libggml-base
     keeps_levels: bool = False
 
 
 @dataclass(frozen=True)
-class Job:
+class ConverterJob:
     checkpoint: Checkpoint
     folder: Path
     arguments: tuple[str, ...]
     patches: tuple[str, ...]
     options: Options
-    then_bits: float = 0  # bits a weight of a second file that will be made from this one
+    flags: UpstreamFlags
+    largest_file: int | None = None  # bytes
+    then_type: str | None = None  # of a second file that llama-quantize will make from this one
     miniature: bool = False  # it has no tokenizer, and the runtime is its judge
-    by_atlas: bool = False  # no miniature of it has run
     consumer: Callable[[Iterator[memoryview]], Any] | None = None  # it gets each file's bytes, and nothing is stored
     adapted: Mapping[str, bool] = field(default_factory=dict)  # whether the runtime adapts each kind of matrix
     quantizing: Quantizing | None = None
 
     @property
     def final(self) -> bool:
-        return not self.then_bits and not self.miniature
+        return not self.then_type and not self.miniature
 
     @property
     def checked(self) -> bool:
@@ -82,32 +87,38 @@ class Job:
     @property
     def excuse(self) -> str | None:
         """Why a check that doesn't ask the runtime may only warn. It can't know what a port's own patch mends."""
-        own = next((name for name in self.patches if name not in all_patches()), None)
-        return self.options.excuse or (own and f"the port's own patch {own}. Prove the file with --verify")
+        return reason_to_only_warn(self.options, self.patches)
 
     @property
     def plan_only(self) -> bool:
-        return "dry_run" in self.options.asked
+        return "dry_run" in self.flags
 
     def check_sizes(self, plan: tuple[PlannedFile, ...], sizes: list[int]) -> None:
         planned, file = max(zip(sizes, plan, strict=True), key=lambda each: each[0])
-        if (most := self.options.largest_file) and planned > most and self.final and not self.consumer:
+        if (most := self.largest_file) and planned > most and self.final and not self.consumer:
             what = "A shard" if file.tensors[1:] or not file.tensors else f"{file.tensors[0].name} alone"
-            error = TooLarge(f"{what} takes {size(planned)}, and a file may have {size(most)}. Raise --split-max-size.")
+            error = TooLarge(
+                f"{what} takes {format_size(planned)}, and a file may have {format_size(most)}. Raise --split-max-size."
+            )
             if file.tensors[1:]:
                 error.split = int(0.95 * most / planned * sum(each.nbytes for each in file.tensors))
             raise error
 
     def disk_needed(self, plan: tuple[PlannedFile, ...]) -> int:
-        needed = sum(file.size() for file in plan)
-        if self.then_bits:
-            bits = (self.then_bits, max(self.then_bits, 8.5))
-            needed += sum(tensor.size(*bits) for file in plan for tensor in file.tensors)
-        return needed
+        second = sum(file.size(self.then_type) for file in plan) if self.then_type else 0
+        return sum(file.size() for file in plan) + math.ceil(SIZE_MARGIN * second)
+
+
+def reason_to_only_warn(options: Options, patches: Iterable[str] = ()) -> str | None:
+    """Return why a failed check only warns: a patch was left out on purpose, or one of a port's own may mend it."""
+    if options.without:
+        return f"--without {options.without[0]}. Don't use this file"
+    own = next((name for name in patches if name not in all_patches()), None)
+    return own and f"the port's own patch {own}. Prove the file with --verify"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ConverterResult:
     plan: tuple[PlannedFile, ...]
     scans: tuple[Scan, ...]  # one for each file that was written
     fired: tuple[str, ...]

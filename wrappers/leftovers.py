@@ -10,12 +10,12 @@ from portkit.checkpoint import Checkpoint, tensors
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.quantization import quantized_modules
 from portkit.checkpoint.schemes import FLOATS
-from portkit.errors import PortkitError, some
-from portkit.findings import Findings
-from portkit.intake.options import PARTS
+from portkit.checks import Findings
+from portkit.errors import PortkitError, list_some
 from portkit.patching import Original, Upstream, hooked
-from portkit.reference import modeling, usage
-from portkit.wrappers.job import Job
+from portkit.reference import modeling, used_tensors
+from portkit.upstream.flags import PARTS
+from portkit.wrappers.job import ConverterJob
 
 ORIGIN = "portkit_origin"
 # These are often left, and rightly. Asking transformers about them would only cost time.
@@ -66,9 +66,9 @@ class Ledger:
                 left += value._args
 
 
-def check_leftovers(ledger: Ledger, job: Job, findings: Findings) -> None:
+def check_leftovers(ledger: Ledger, job: ConverterJob, findings: Findings) -> None:
     checkpoint = job.checkpoint
-    if flag := job.options.asked.flag(*PARTS):
+    if flag := job.flags.first(*PARTS):
         findings.not_run(f"With {flag} only a part of a model is written.", "leftovers")
     elif not ledger.offered:
         findings.not_run("This converter reads the tensors in a way that portkit doesn't follow.", "leftovers")
@@ -76,13 +76,13 @@ def check_leftovers(ledger: Ledger, job: Job, findings: Findings) -> None:
         findings.not_run(modeling.unknown(checkpoint), "leftovers")
     else:
         try:
-            lost = usage.used(checkpoint, left) if left else []
+            lost = used_tensors.used(checkpoint, left) if left else []
         except PortkitError as error:
-            findings.not_run(f"The converter leaves out {some(left)}, and {error}", "leftovers")
+            findings.not_run(f"The converter leaves out {list_some(left)}, and {error}", "leftovers")
             return
         findings.ran("leftovers")
         if lost:
-            fault = f"llama.cpp's converter leaves out {some(lost)}, which transformers uses."
+            fault = f"llama.cpp's converter leaves out {list_some(lost)}, which transformers uses."
             cure = "The checkpoint is sound; llama.cpp doesn't support this variant of the architecture."
             findings.refuse_unless(job.excuse, fault, cure, "leftovers", "miniature")
 

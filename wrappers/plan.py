@@ -10,16 +10,15 @@ from typing import Any
 
 from portkit.checkpoint import Checkpoint, tensors
 from portkit.checkpoint.adapter import MERGE
-from portkit.checkpoint.static import unread
-from portkit.errors import some
-from portkit.findings import Findings
+from portkit.checkpoint.validation.structure import unread
+from portkit.checks import Findings, Stage, checks_of
+from portkit.errors import list_some
 from portkit.gguf_file.imatrix import ImatrixFile
 from portkit.patching import Metadata
-from portkit.reference import effective, modeling
+from portkit.reference import effective_config, modeling
 from portkit.upstream import quirks
 from portkit.wrappers.heads import check_task
 
-CHECKS = ("settings", "head", "metadata")
 ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function", "mlp_hidden_act", "mamba_hidden_act")
 SAME_ACTIVATION = dict.fromkeys(
     ("gelu_new", "gelu_fast", "gelu_python", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate"), "gelu"
@@ -37,9 +36,9 @@ def check_plan(model: Any, writer: Any, checkpoint: Checkpoint, part: str | None
         check_task(checkpoint, shapes, findings)
     if part or not checkpoint.tensors or not modeling.is_known(checkpoint):
         reason = modeling.unknown(checkpoint) if checkpoint.tensors else unread(checkpoint)
-        findings.not_run(f"With {part} only a part of a model is written." if part else reason, *CHECKS)
+        findings.not_run(f"With {part} only a part of a model is written." if part else reason, *checks_of(Stage.PLAN))
         return
-    findings.ran(*CHECKS)
+    findings.ran(*checks_of(Stage.PLAN))
     metadata = Metadata(writer)
     _check_agreement(metadata, shapes, findings)
     _check_head(checkpoint, shapes, findings)
@@ -102,7 +101,9 @@ def check_targets(writer: Any, adapted: Mapping[str, bool], findings: Findings) 
     if ignored := [
         name for name, kind in kinds.items() if not adapted.get(kind, quirks.applies_adapter(writer.arch, kind))
     ]:
-        findings.refuse(f"llama.cpp's {writer.arch} would ignore the adapter on {some(ignored)}. {MERGE}", "targets")
+        findings.refuse(
+            f"llama.cpp's {writer.arch} would ignore the adapter on {list_some(ignored)}. {MERGE}", "targets"
+        )
 
 
 def _check_agreement(metadata: Metadata, shapes: dict[str, Any], findings: Findings) -> None:
@@ -124,7 +125,7 @@ def _check_agreement(metadata: Metadata, shapes: dict[str, Any], findings: Findi
 def _check_head(checkpoint: Checkpoint, shapes: dict[str, Any], findings: Findings) -> None:
     if not checkpoint.head or not checkpoint.embeddings or "output.weight" in shapes:
         return
-    if checkpoint.hollow:
+    if checkpoint.headers_only:
         findings.not_run("Only the weights' headers were read.", "head")
         return
     head, embeddings = checkpoint.tensors[checkpoint.head], checkpoint.tensors[checkpoint.embeddings]
@@ -140,7 +141,7 @@ def _check_backbone(checkpoint: Checkpoint, metadata: Metadata, defaults: dict[s
     """A decoder saved through AutoModel has lost its head. A model for embeddings needs none."""
     embeds = "{arch}.pooling_type" in metadata or metadata.get("{arch}.attention.causal") is False
     untied = (defaults | checkpoint.settings).get("tie_word_embeddings") is False
-    if untied and not embeds and not metadata.shape("output.weight") and effective.is_backbone(checkpoint):
+    if untied and not embeds and not metadata.shape("output.weight") and effective_config.is_backbone(checkpoint):
         findings.refuse(
             f"lm_head.weight is missing: the checkpoint was saved as {checkpoint.architecture}, without its untied "
             "head, and llama.cpp can't generate text without it. Save it through AutoModelForCausalLM. If it is only "

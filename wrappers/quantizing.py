@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from portkit.checkpoint.values import explain_value
+from portkit.checkpoint.validation.weight_values import explain_value
 from portkit.errors import InputError
-from portkit.fast import levels, quantizers
-from portkit.fast.stream import InOrder
 from portkit.gguf_file.header import GgufTensor, Header, parse_header
 from portkit.gguf_file.scan import Scan, is_finite, scan
-from portkit.gguf_file.types import EXPONENTS, tensor_type
-from portkit.upstream.build import ggml_library
-from portkit.upstream.planner import plan
-from portkit.wrappers.job import Job
+from portkit.gguf_file.types import tensor_type
+from portkit.quantization import levels, quantizers
+from portkit.quantization.parallel import InOrder
+from portkit.runtime.build import ggml_library
+from portkit.runtime.planner import plan
+from portkit.wrappers.job import ConverterJob
 from portkit.wrappers.sink import Outlet, Receiver
 
 ALIGNMENT = 32
@@ -27,15 +27,15 @@ PIECE = 2**20  # values
 
 
 @dataclass(frozen=True)
-class Quantized:
+class QuantizedOutput:
     """llama.cpp's plan for the output."""
 
-    job: Job
+    job: ConverterJob
     folder: Path  # with the planner's files
     headers: list[Header]
 
     @classmethod
-    def planned(cls, job: Job, lossless: list[bytes]) -> "Quantized":
+    def planned(cls, job: ConverterJob, lossless: list[bytes]) -> "QuantizedOutput":
         assert job.quantizing
         folder = Path(tempfile.mkdtemp())
         found = plan(job.quantizing.folder, lossless, job.quantizing.recipe, folder)
@@ -83,11 +83,11 @@ class Quantized:
         importance = np.fromfile(path, np.float32).reshape(-1, tensor.shape[-1]) if path.exists() else None
 
         def encode(rows: Any, expert: int) -> Any:
-            if source in EXPONENTS and not is_finite(rows.data, source):  # a block's search could pass over it
+            if tensor_type(source).floats and not is_finite(rows.data, source):  # a block's search could pass over it
                 raise InputError(explain_value(self.job.checkpoint.tensors, tensor.name, source))
             blocks = quantize(rows, None if importance is None else importance[expert])
-            if settings.keeps_levels and tensor.type in levels.TYPES:
-                levels.keep(quantizers.widened(library, source, rows), blocks, tensor.type)
+            if settings.keeps_levels and tensor_type(tensor.type).holds_source_levels:
+                levels.keep(quantizers.to_float32(library, source, rows), blocks, tensor.type)
             return blocks
 
         return encode

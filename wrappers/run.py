@@ -10,32 +10,32 @@ import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
-from portkit.checkpoint.static import unread
-from portkit.checkpoint.values import check_zeros
+from portkit.checkpoint.validation.structure import unread
+from portkit.checkpoint.validation.weight_values import check_zeros
+from portkit.checks import Findings
 from portkit.errors import InputError, PortkitError
-from portkit.fast.belt import Belt
-from portkit.findings import LIMITED, Findings
 from portkit.gguf_file.scan import Scan
-from portkit.intake.options import PARTS
 from portkit.patching import Metadata, Original, hooked
 from portkit.patching.registry import all_patches
 from portkit.patching.session import Session
 from portkit.patching.state import installed
 from portkit.reference.adapter_fit import check_fit
 from portkit.reference.shapes import check_shapes
-from portkit.system.machine import require_disk, yield_to_others
-from portkit.worker import inside
+from portkit.system.machine import lower_thread_priority, require_disk
+from portkit.system.private_apis import replaced
+from portkit.system.worker import server
+from portkit.upstream.flags import PARTS
 from portkit.wrappers import failures, vendor
-from portkit.wrappers.job import PART, Job, Outcome, PlannedFile, PlannedTensor
+from portkit.wrappers.job import PART, ConverterJob, ConverterResult, PlannedFile, PlannedTensor
 from portkit.wrappers.leftovers import Ledger, check_leftovers
 from portkit.wrappers.plan import check_finite_metadata, check_imatrix, check_patterns, check_plan, check_targets
-from portkit.wrappers.quantizing import Quantized
+from portkit.wrappers.quantizing import QuantizedOutput
 from portkit.wrappers.serving import served
 from portkit.wrappers.sink import Outlet, Sink, place_tensors
+from portkit.wrappers.tee import Tee
 
 
 class _Planned(BaseException):
@@ -50,19 +50,19 @@ class _Log(io.TextIOBase):
         for line in text.splitlines():
             if line.strip() and not line.startswith(("Writing:", "Shard (", "Loading weights")):
                 self.lines.append(line)
-                inside.send("log", line)
+                server.send("log", line)
         return len(text)
 
 
 class _Observer:
     """Watches upstream open its output: the moment when everything is decided and nothing is written."""
 
-    def __init__(self, job: Job, session: Session) -> None:
+    def __init__(self, job: ConverterJob, session: Session) -> None:
         self.job, self.session = job, session
         self.model: Any = None
         self.ledger = Ledger(session.upstream)
         self.plan: tuple[PlannedFile, ...] = ()
-        self.belt, self.sinks = Belt(partial(inside.send, "wrote")), list[Outlet]()
+        self.tee, self.sinks = Tee(partial(server.send, "wrote")), list[Outlet]()
         self.quantized: list[Path] = []
         self.scans: list[Scan] = []  # of the files that went through no sink
 
@@ -84,10 +84,10 @@ class _Observer:
         if job.checkpoint.adapter:
             check_targets(writer, job.adapted, findings)
         elif not self.plan and not job.consumer:
-            check_plan(self.model, writer, job.checkpoint, job.options.asked.flag(*PARTS), findings)
+            check_plan(self.model, writer, job.checkpoint, job.flags.first(*PARTS), findings)
         if not self.plan and not job.consumer:
             check_patterns(writer, job.options.tensor_types, findings)
-        if job.options.imatrix and job.checked and not self.plan and not job.options.asked.flag(*PARTS):
+        if job.options.imatrix and job.checked and not self.plan and not job.flags.first(*PARTS):
             check_imatrix(writer, job.options.imatrix, findings)
         plan = tuple(
             PlannedFile(
@@ -108,17 +108,17 @@ class _Observer:
             raise _Planned
         if not job.consumer and not job.quantizing:
             require_disk(plan[0].path.parent.parent, job.disk_needed(plan))
-        with mock.patch.object(sys.modules[type(writer).__module__], "open", lambda name, _: Path(name), create=True):
+        with replaced(sys.modules[type(writer).__module__], "open", lambda name, _: Path(name)):
             original(path)  # it would hold every shard open
         if job.quantizing:  # upstream's headers are only for the planner
             self.quantized, writer.fout = writer.fout, [io.BytesIO() for _ in plan]
         else:
             writer.fout = list(map(self._outlet, writer.fout))
-            inside.send("planned", sum(file.size() for file in plan))
+            server.send("planned", sum(file.size() for file in plan))
 
     def _outlet(self, path: Path) -> Outlet:
         job = self.job
-        self.sinks.append(Outlet(path, self.belt, job.consumer) if job.consumer else Sink(path, self.belt, job.final))
+        self.sinks.append(Outlet(path, self.tee, job.consumer) if job.consumer else Sink(path, self.tee, job.final))
         return self.sinks[-1]
 
     def end_headers(self, original: Original, writer: Any) -> None:
@@ -132,13 +132,13 @@ class _Observer:
             original(**options)
             return
         writer.write_ti_data_to_file()
-        output = Quantized.planned(self.job, [header.getvalue() for header in writer.fout])
+        output = QuantizedOutput.planned(self.job, [header.getvalue() for header in writer.fout])
         self.job.check_sizes(self.plan[-len(writer.fout) :], [header.end + 32 for header in output.headers])
         require_disk(self.plan[0].path.parent.parent, output.size)
-        inside.send("planned", output.size)
+        server.send("planned", output.size)
         for number, (path, shard) in enumerate(zip(self.quantized, writer.tensors, strict=True)):
             if self.job.checkpoint.streamed:
-                self.scans.append(output.scatter(number, shard, path, partial(inside.send, "wrote")))
+                self.scans.append(output.scatter(number, shard, path, partial(server.send, "wrote")))
             else:
                 output.write(number, shard, self._outlet(path))
 
@@ -158,7 +158,7 @@ def _arrays_size(writer: Any) -> int:
     return sum(8 + len(text) if isinstance(text, bytes) else 4 for text in texts)
 
 
-def _watch_opened_files(job: Job) -> set[str]:
+def _watch_opened_files(job: ConverterJob) -> set[str]:
     """Return a set that gets the name of each of the checkpoint's files that this process opens from now on."""
     files = job.checkpoint.files
     names = {str(path): name for name, own in files.items() for path in (own, job.folder / name)}
@@ -172,18 +172,18 @@ def _watch_opened_files(job: Job) -> set[str]:
     return opened
 
 
-def convert(job: Job) -> Outcome:
+def convert(job: ConverterJob) -> ConverterResult:
     opened = _watch_opened_files(job)
     upstream, checkpoint, options, log = vendor.loaded[0], job.checkpoint, job.options, _Log()
-    findings = Findings(options.skip_checks, inside.Relay(), partial(inside.send, "check"))
+    findings = Findings(options.skip_checks, server.Relay(), partial(server.send, "check"))
     session = Session(upstream, checkpoint, job.folder, findings, options.pre_tokenizer, options.trust_remote_code)
-    logging.basicConfig(stream=log, level=logging.DEBUG if "verbose" in options.asked else logging.INFO)
+    logging.basicConfig(stream=log, level=logging.DEBUG if "verbose" in job.flags else logging.INFO)
     warnings.simplefilter("ignore")  # numpy warns about tiny blocks that quantize correctly to zero
     torch.set_num_threads(1)  # how work is divided among threads must not reach the bytes
     tempfile.tempdir = str(job.folder.parent)  # removed by the caller, however this process ends
     with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log), _checking_source(job, session):
         observer = _Observer(job, session)
-        if "remote" in options.asked:  # upstream would fetch the small files again, and read them unstaged
+        if "remote" in job.flags:  # upstream would fetch the small files again, and read them unstaged
             upstream["huggingface_hub"].snapshot_download = lambda *_, **__: job.folder
         patches = all_patches(options.wrapper)
         writer = upstream["gguf.GGUFWriter"]
@@ -208,13 +208,13 @@ def convert(job: Job) -> Outcome:
                     findings.raise_problems()
                     raise failures.explain(error, job, session, log.lines) from error
         written = bool(observer.sinks or observer.scans)
-        for remote in checkpoint.streamed.values() if written and "mmproj" not in options.asked else ():
+        for remote in checkpoint.streamed.values() if written and "mmproj" not in job.flags else ():
             remote.sha256()  # here, most of it has been hashed already
         if job.checked and written and not checkpoint.adapter:
             check_leftovers(observer.ledger, job, findings)
             findings.raise_problems()
     fired = tuple(name for name in job.patches if session.calls[name] > 0)
-    return Outcome(
+    return ConverterResult(
         observer.plan,
         (*observer.scans, *(sink.scan() for sink in observer.sinks if isinstance(sink, Sink))),
         fired,
@@ -224,7 +224,7 @@ def convert(job: Job) -> Outcome:
     )
 
 
-def _checking_source(job: Job, session: Session) -> contextlib.AbstractContextManager[None]:
+def _checking_source(job: ConverterJob, session: Session) -> contextlib.AbstractContextManager[None]:
     """The checks need transformers' models, which take seconds to import, so upstream doesn't wait for them."""
     if not job.checked:
         return contextlib.nullcontext()
@@ -233,14 +233,14 @@ def _checking_source(job: Job, session: Session) -> contextlib.AbstractContextMa
         return contextlib.nullcontext()
 
     def check() -> None:
-        yield_to_others()
+        lower_thread_priority()
         _check_source(job, session)
         session.findings.raise_problems()
 
-    return inside.beside(check)
+    return server.run_in_parallel(check)
 
 
-def _check_source(job: Job, session: Session) -> None:
+def _check_source(job: ConverterJob, session: Session) -> None:
     checkpoint, findings = job.checkpoint, session.findings
     if checkpoint.unrecognised:
         guess = getattr(session.upstream["ModelBase"], "load_hparams_guess", None)
@@ -250,26 +250,12 @@ def _check_source(job: Job, session: Session) -> None:
     elif checkpoint.adapter:
         check_fit(checkpoint, findings)
     else:
-        check_shapes(checkpoint, findings, towers="mmproj" in job.options.asked)
-        if not checkpoint.hollow and not checkpoint.streamed:  # the hash will show an unfinished download
+        check_shapes(checkpoint, findings, towers="mmproj" in job.flags)
+        if not checkpoint.headers_only and not checkpoint.streamed:  # the hash will show an unfinished download
             check_zeros(checkpoint, findings)
-        if job.by_atlas and not findings.problems:
-            _check_by_atlas(job, findings)
 
 
-def _check_by_atlas(job: Job, findings: Findings) -> None:
-    from portkit.verification import known
-    from portkit.verification.agreement import CANNOT_RUN, SLIGHT
-
-    for verdict in known.verdicts(job.checkpoint):
-        if verdict.result == LIMITED:
-            findings.record("settings", verdict)
-            findings.warn(f"{verdict.reason} {SLIGHT}")
-        else:
-            findings.refuse_unless(job.excuse, verdict.reason, CANNOT_RUN, "settings", "miniature")
-
-
-def _run_script(job: Job) -> None:
+def _run_script(job: ConverterJob) -> None:
     script = vendor.script(bool(job.checkpoint.adapter))
     sys.argv = [str(script), *job.arguments]
     if job.checkpoint.adapter:

@@ -13,7 +13,7 @@ import torch
 
 from portkit.checkpoint import Checkpoint, tensors
 from portkit.checkpoint.model import TensorInfo
-from portkit.checkpoint.stage import STAND_IN, unlinked
+from portkit.checkpoint.staging import STAND_IN, unlinked
 from portkit.patching import Original, Upstream
 
 

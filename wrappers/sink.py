@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from portkit.errors import ConversionError
-from portkit.fast.belt import Belt, Reader
 from portkit.gguf_file.header import GgufTensor
 from portkit.gguf_file.scan import Scan, not_finite
 from portkit.system.files import store
-from portkit.system.machine import yield_to_others
+from portkit.system.machine import lower_thread_priority
+from portkit.wrappers.tee import Reader, Tee
 
 PIECE = 2**20
 
@@ -70,10 +70,10 @@ class Outlet(Receiver):
     the readers, each with its thread, live only while this shard's tensors come.
     """
 
-    def __init__(self, path: Path, belt: Belt, *readers: Callable[[Iterator[memoryview]], Any]) -> None:
+    def __init__(self, path: Path, tee: Tee, *readers: Callable[[Iterator[memoryview]], Any]) -> None:
         super().__init__(path.parent)
         self.tensors = range(sys.maxsize, sys.maxsize)  # where they lie, once that is known
-        self._belt, self._functions, self._readers = belt, readers, tuple[Reader[Any], ...]()
+        self._tee, self._functions, self._readers = tee, readers, tuple[Reader[Any], ...]()
         self._held, self._ended = bytearray(), False
 
     def receive(self, view: memoryview) -> None:
@@ -84,20 +84,20 @@ class Outlet(Receiver):
             raise ConversionError("The output is longer than its header says. Report this with --verbose.")
         self._start()
         self._raise_failure()
-        self._belt.put(self._readers, self._position, view)
+        self._tee.put(self._readers, self._position, view)
         if end == self.tensors.stop:
             self._end()
 
     def _start(self) -> None:
         if not self._readers:
             self._readers, held, self._held = tuple(map(Reader, self._functions)), self._held, bytearray()
-            self._belt.put(self._readers, 0, memoryview(held))
+            self._tee.put(self._readers, 0, memoryview(held))
 
     def _end(self) -> None:
         if not self._ended:
             self._ended = True
             self._start()
-            self._belt.hand_over()
+            self._tee.hand_over()
             for reader in self._readers:
                 reader.end()
         self._raise_failure()
@@ -117,9 +117,9 @@ class Outlet(Receiver):
 
 
 class Sink(Outlet):
-    def __init__(self, path: Path, belt: Belt, final: bool) -> None:
+    def __init__(self, path: Path, tee: Tee, final: bool) -> None:
         """A file that isn't `final` is about to be read and removed, and gets no hash."""
-        super().__init__(path, belt, partial(_store, path, final), _check, _sha256 if final else lambda _: "")
+        super().__init__(path, tee, partial(_store, path, final), _check, _sha256 if final else lambda _: "")
 
     def scan(self) -> Scan:
         _, faulty, sha256 = self.results()
@@ -143,7 +143,7 @@ def _store(path: Path, final: bool, chunks: Iterator[memoryview]) -> None:
 
 
 def _check(chunks: Iterator[memoryview]) -> tuple[GgufTensor, ...]:
-    yield_to_others()
+    lower_thread_priority()
     return not_finite(chunks)
 
 

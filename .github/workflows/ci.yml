@@ -28,7 +28,7 @@ jobs:
             ~/.cache/huggingface
             ~/.cache/pip
             ~/.cache/portkit/llama.cpp
-          key: downloads-${{ hashFiles('constraints*.txt', 'ported_models/*/port.toml') }}
+          key: downloads-${{ hashFiles('constraints.txt', 'pyproject.toml', 'ported_models/*/port.toml') }}
       - run: bash .ci/run
 
   systems:
@@ -67,4 +67,4 @@ jobs:
         run: |
           head=$(git ls-remote https://github.com/ggml-org/llama.cpp HEAD | cut -f1)
           .venv/bin/portkit upstream pin "$head" --force
-      - run: make test ARGS="tests/patches tests/checkpoint tests/wrappers tests/tokenization tests/fast"
+      - run: make test ARGS="tests/patches tests/checkpoint tests/wrappers tests/quantization"

@@ -2,34 +2,36 @@
 
 import importlib.util
 
-from portkit.system import moved as moved
+from portkit.version import __version__ as __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from portkit.atlas.catalogue import Architecture, architectures
-    from portkit.conversion.api import convert, convert_lora
-    from portkit.conversion.artifact import Conversion
-    from portkit.conversion.imatrix import Imatrix, imatrix
-    from portkit.conversion.inspection import Inspection, inspect
-    from portkit.conversion.verifying import verify
+    from portkit.atlas.verdicts import Architecture, architectures
+    from portkit.checks import Check
     from portkit.errors import ConversionError, InputError, PortkitError
     from portkit.events import Reporter
     from portkit.gguf_file.diff import Diff, diff
+    from portkit.pipeline.calibrating import Imatrix, imatrix
+    from portkit.pipeline.converting import convert, convert_lora
+    from portkit.pipeline.inspecting import Inspection, inspect
+    from portkit.pipeline.result import Conversion
+    from portkit.pipeline.verifying import verify
     from portkit.releases.api import Released, release
-    from portkit.verification.report import Check, Report
+    from portkit.verification.report import Report
 
 _HOMES = {
-    "atlas.catalogue": ("Architecture", "architectures"),
-    "conversion.api": ("convert", "convert_lora"),
-    "conversion.artifact": ("Conversion",),
-    "conversion.imatrix": ("Imatrix", "imatrix"),
-    "conversion.inspection": ("Inspection", "inspect"),
-    "conversion.verifying": ("verify",),
+    "atlas.verdicts": ("Architecture", "architectures"),
+    "checks": ("Check",),
     "errors": ("ConversionError", "InputError", "PortkitError"),
     "events": ("Reporter",),
     "gguf_file.diff": ("Diff", "diff"),
+    "pipeline.calibrating": ("Imatrix", "imatrix"),
+    "pipeline.converting": ("convert", "convert_lora"),
+    "pipeline.inspecting": ("Inspection", "inspect"),
+    "pipeline.result": ("Conversion",),
+    "pipeline.verifying": ("verify",),
     "releases.api": ("Released", "release"),
-    "verification.report": ("Check", "Report"),
+    "verification.report": ("Report",),
 }
 __all__ = [
     "Architecture",

@@ -73,7 +73,7 @@ def raise_if_disk_full(error: BaseException, what: str) -> None:
         cause = cause.__cause__
 
 
-def some(items: Iterable[str], most: int = 3, between: str = ", ") -> str:
+def list_some(items: Iterable[str], most: int = 3, between: str = ", ") -> str:
     """The first few items, for a message."""
     names = list(items)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
@@ -84,7 +84,7 @@ def first_line(error: BaseException) -> str:
     return " ".join(str(error).strip().split("\n\n")[0].split())[:400] or type(error).__name__
 
 
-def size(count: float) -> str:
+def format_size(count: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
             return f"{count / scale:,.1f} {unit}"

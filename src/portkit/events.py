@@ -17,4 +17,11 @@ class Reporter:
         """A line of llama.cpp's own log."""
 
 
+class WithoutWarnings(Reporter):
+    """Passes everything but the warnings on to another reporter."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        vars(self).update(step=reporter.step, progress=reporter.progress, log=reporter.log)
+
+
 SILENT = Reporter()

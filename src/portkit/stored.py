@@ -6,14 +6,37 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, StringConstraints, ValidationError
 
+from portkit.checks import Check
 from portkit.errors import InputError
 from portkit.system.text import parse_object, read_text
 from portkit.system.workspace import write_atomically
 
 Commit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+
+
+class _StoredCheck(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    result: str
+    reason: str = ""
+
+
+def _read_checks(value: Any) -> dict[str, Check]:
+    if not isinstance(value, dict):
+        raise ValueError("it must be an object")
+    found = {name: each.stored() if isinstance(each, Check) else each for name, each in value.items()}
+    stored = {name: _StoredCheck.model_validate(each) for name, each in found.items()}
+    return {name: Check(name, each.result, detail=each.reason) for name, each in stored.items()}
+
+
+def _write_checks(checks: dict[str, Check]) -> dict[str, dict[str, str]]:
+    return {name: check.stored() for name, check in checks.items()}
+
+
+Checks = Annotated[dict[str, Check], BeforeValidator(_read_checks), PlainSerializer(_write_checks)]
 
 
 class Record(BaseModel):
@@ -48,7 +71,9 @@ class Stored(Record):
         key = ".".join(map(str, error["loc"]))
         if error["type"] == "extra_forbidden":
             schema = cls.model_json_schema()
-            known = {name for part in (schema, *schema.get("$defs", {}).values()) for name in part["properties"]}
+            known = {
+                name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())
+            }
             near = difflib.get_close_matches(str(error["loc"][-1]).lower(), known, 1)
             return f"`{key}` is not a known key. " + (f"Did you mean `{near[0]}`?" if near else "Remove it.")
         if error["type"] == "missing":

@@ -17,7 +17,7 @@ from portkit.checkpoint import tensors
 from portkit.checkpoint.quantization import decoded
 from portkit.checkpoint.read import read_settings, with_weights
 from portkit.checkpoint.source import open_source
-from portkit.findings import Findings
+from portkit.checks import Findings
 from tests.inputs import formats, reported
 from tests.support import (
     ROOT,

@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 
 import portkit
-from portkit.fitting.text import DEFAULT, read_calibration
+from portkit.fitting.calibration_text import DEFAULT_TEXT, read_calibration
 from portkit.system.machine import file_sha256
 from tests.inputs import reported
 from tests.support import ROOT, gguf_py, quantize, source_tokens, tensor
@@ -40,7 +40,7 @@ def test_a_text_that_wont_do(content, words, good, run, tmp_path):
 
 @pytest.mark.quick
 def test_the_default_text_shares_no_six_words_with_the_corpus():
-    texts = (path.read_text("utf-8").split() for path in (DEFAULT, ROOT / "src/portkit/verification/corpus.txt"))
+    texts = (path.read_text("utf-8").split() for path in (DEFAULT_TEXT, ROOT / "src/portkit/verification/corpus.txt"))
     ours, theirs = ({tuple(words[i : i + 6]) for i in range(len(words) - 5)} for words in texts)
     assert ours and theirs and not ours & theirs
 
@@ -88,7 +88,7 @@ def test_experts_that_are_never_reached_are_named(run, tmp_path):
 @pytest.mark.sweep
 def test_a_type_that_needs_a_matrix_gets_the_default_text(wide, convert):
     result = convert(wide, outtype="q2_k_s")
-    assert result.sha256 == convert(wide, outtype="q2_k_s", calibration=DEFAULT).sha256 and result.imatrix.exists()
+    assert result.sha256 == convert(wide, outtype="q2_k_s", calibration=DEFAULT_TEXT).sha256 and result.imatrix.exists()
 
 
 @pytest.mark.quick

@@ -4,10 +4,10 @@ import re
 import pytest
 
 import portkit
-from portkit.intake.port import Port
+from portkit.conversion.port import Port
 from portkit.ports.lock import Lock
+from portkit.runtime.binaries import open_runtime
 from portkit.system.machine import file_sha256
-from portkit.upstream.runtime import open_runtime
 from tests.inputs import reported
 from tests.support import gguf_py, quantize
 
@@ -99,10 +99,10 @@ def test_a_port_holds_its_matrix_and_plan(wide, text, hub, run, convert, tmp_pat
     (tmp_path / "port/text.txt").write_text(text.read_text())
     assert (done := run("lock", tmp_path / "port")).code == 0, done.err
     lock = Lock.read((port := Port.read(tmp_path / "port")).lock_path)
-    assert lock.imatrix_sha256 == file_sha256(port.matrix_path) and lock.plan.types["blk.0.attn_v.weight"] == "Q8_0"
+    assert lock.imatrix_sha256 == file_sha256(port.imatrix_path) and lock.plan.types["blk.0.attn_v.weight"] == "Q8_0"
 
     (tmp_path / "port/text.txt").write_text(text.read_text().upper())  # as if this machine measured otherwise
     assert (done := run("reproduce", port.folder)).code == 0, done.out + done.err
     assert convert(port.folder, outtype=None).sha256 == lock.output.sha256
-    port.matrix_path.write_bytes(port.matrix_path.read_bytes()[:-4] + bytes(4 * [1]))
+    port.imatrix_path.write_bytes(port.imatrix_path.read_bytes()[:-4] + bytes(4 * [1]))
     assert (done := run("reproduce", port.folder)).code == 2 and "not the importance matrix that was" in done.err

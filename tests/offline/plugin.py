@@ -35,11 +35,11 @@ warming = []
 def pytest_load_initial_conftests(early_config):
     """Importing torch is half of a quick run, and pytest and the worker both do it. So they do it side by side."""
     if early_config.known_args_namespace.markexpr == "quick":
-        from portkit import worker
+        from portkit.system.worker import Worker
         from portkit.upstream import sync, tree
 
-        job = {"target": worker.run, "args": ["builtins:int"], "kwargs": {"tree": sync.ensure(tree.pin())}}
-        warming.append(threading.Thread(**job, daemon=True))
+        worker = Worker(sync.ensure_tree(tree.pin()))
+        warming.append(threading.Thread(target=worker.run, args=[int], daemon=True))
         warming[0].start()
     gc.disable()
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 from portkit.checkpoint.read import read_adapter, read_settings, with_weights
 from portkit.checkpoint.source import open_source
-from portkit.findings import Findings
+from portkit.checks import Findings
 from portkit.patching import Upstream, hooked, trials
 from portkit.patching.registry import all_patches
 from portkit.patching.session import Session

@@ -3,13 +3,9 @@ from pathlib import Path
 import pytest
 
 import portkit
-from portkit import worker
-from portkit.conversion import pipeline
-from portkit.conversion.request import Request
-from portkit.intake.options import Options
-from portkit.intake.targets import resolve
 from portkit.patching.registry import all_patches
-from portkit.upstream.sync import ensure
+from portkit.system.worker import Worker
+from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import pin, recorded_states
 from tests.support import BEFORE_LORA_RENAME
 
@@ -19,7 +15,7 @@ MENDING = [name for name, patch in all_patches().items() if patch.standing != "o
 @pytest.fixture(scope="module")
 def tried():
     call = f"__import__('runpy').run_path({str(Path(__file__).with_name('mending.py'))!r})['answers']()"
-    return worker.run("builtins:eval", call, {}, tree=ensure(pin()))
+    return Worker(ensure_tree(pin())).run(eval, call, {})
 
 
 def test_every_patch_that_mends_a_defect_can_retire():
@@ -45,13 +41,12 @@ def test_trials_leave_nothing_behind(tried):
 @pytest.mark.sweep
 def test_a_conversion_runs_the_built_in_trials_only_away_from_the_pin(good, tmp_path):
     (wrapper := tmp_path / "convert_wrapper.py").write_text(
-        "from portkit.patching import Sample\nfrom portkit.worker import inside\n"
-        "if inside._parent:\n    Sample.convert = None\nPATCHES = ()\n"
+        "from portkit.patching import Sample\nfrom portkit.system.worker import server\n"
+        "if server._parent:\n    Sample.convert = None\nPATCHES = ()\n"
     )
 
     def convert(commit):
-        options = Options(wrapper=wrapper, outfile=str(tmp_path / f"{commit}.gguf"), upstream=commit)
-        return pipeline.run(Request(resolve(good), options))[0]
+        return portkit.convert(good, wrapper=wrapper, outfile=tmp_path / f"{commit}.gguf", upstream=commit)
 
     assert "tokenizer_splitting" in convert(pin()).patches
     with pytest.raises(portkit.ConversionError, match="its trial of upstream's code failed"):

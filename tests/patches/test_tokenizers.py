@@ -6,7 +6,7 @@ import transformers as tf
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
 
 import portkit
-from portkit.tokenization.probes import PROBES, random_texts
+from portkit.checkpoint.tokenizer.probes import PROBES, random_texts
 from tests.inputs import reported
 from tests.support import SMOL, edit_json, metadata, published, runtime_stops, runtime_tokens, source_tokens
 

@@ -2,12 +2,8 @@
 
 import pytest
 
-from portkit.conversion import pipeline
-from portkit.conversion.request import Request
-from portkit.intake.adapters import Base
-from portkit.intake.options import Options
-from portkit.intake.port import builtin_ports, open_port
-from portkit.intake.targets import resolve
+import portkit
+from portkit.conversion.port import builtin_ports, open_port
 from portkit.patching.registry import all_patches, wrapper_patches
 from portkit.ports.lock import read_lock
 from tests.inputs import nemotron
@@ -61,8 +57,8 @@ def test_the_nemotron_ports_list_what_fires(make_nemotron, convert, tmp_path):
     base = make_nemotron("dense")
     assert of_the_model(convert("nemotron_h_4b_base", source=base)) == listed("nemotron_h_4b_base")
     nemotron.make_adapter(tmp_path / "adapter", base)
-    options = Options(wrapper=open_port("nemotron_h_lora").wrapper, outfile=str(tmp_path))
-    (result,) = pipeline.run(Request(resolve(tmp_path / "adapter"), options, Base(base)))
+    wrapper = open_port("nemotron_h_lora").wrapper
+    result = portkit.convert_lora(tmp_path / "adapter", base=base, wrapper=wrapper, outfile=tmp_path)
     assert of_the_model(result) == listed("nemotron_h_lora") | {"nemotron_h_dense"}
 
 

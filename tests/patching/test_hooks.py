@@ -3,13 +3,9 @@ import json
 import pytest
 
 import portkit
-from portkit.conversion import pipeline
-from portkit.conversion.request import Request
-from portkit.intake.options import Options
-from portkit.intake.targets import resolve
 from portkit.patching import hooked
 from portkit.patching.registry import all_patches
-from tests.support import ROOT, imports_of, metadata
+from tests.support import ROOT, metadata
 
 
 class Base:
@@ -64,7 +60,7 @@ def with_own_patch(folder, hooks, fixed="None"):
         "from portkit.patching import *\n"
         f"PATCHES = (Patch(name='mine', status=Ours(), applies=always, hooks={hooks}, fixed={fixed}),)\n"
     )
-    return Options(wrapper=folder / "convert_wrapper.py", outfile=str(folder / "m.gguf"))
+    return dict(wrapper=folder / "convert_wrapper.py", outfile=str(folder / "m.gguf"))
 
 
 @pytest.mark.parametrize("fixed", [False, True])
@@ -72,7 +68,7 @@ def test_a_wrappers_own_patch_fires_unless_upstream_is_fixed(fixed, good, tmp_pa
     options = with_own_patch(
         tmp_path, "editing_metadata(lambda m: m.update({'general.author': 'me'}))", f"lambda _: {fixed}"
     )
-    result = pipeline.run(Request(resolve(good), options))[0]
+    result = portkit.convert(good, **options)
     assert ("mine" in result.patches) == ("general.author" in metadata(result.path)) == (not fixed)
 
 
@@ -85,20 +81,13 @@ def test_a_wrappers_own_patch_fires_unless_upstream_is_fixed(fixed, good, tmp_pa
 )
 def test_a_drifted_target_stops_the_run(hooks, words, good, tmp_path):
     with pytest.raises(portkit.ConversionError, match=f"mine is broken.*{words}"):
-        pipeline.run(Request(resolve(good), with_own_patch(tmp_path, hooks)))
+        portkit.convert(good, **with_own_patch(tmp_path, hooks))
 
 
 def test_every_patch_states_its_defect_and_imports_no_other():
     for name, patch in all_patches().items():
         assert patch.name == name and patch.defect.endswith(".")
         assert "portkit.patches" not in (ROOT / f"patches/{name}.py").read_text()
-
-
-@pytest.mark.parametrize("command", ["--help", "list", "patches"])
-def test_listing_commands_never_load_torch(command):
-    done, imported = imports_of(command)
-    assert done.returncode == 0 and ("convert-lora" if command == "--help" else "gpt2") in done.stdout
-    assert "portkit" in imported and "torch" not in imported
 
 
 @pytest.mark.sweep

@@ -5,11 +5,6 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, pre_tokenizers
 
 import portkit
-from portkit.conversion import pipeline
-from portkit.conversion.request import Request
-from portkit.intake.adapters import Base
-from portkit.intake.options import Options
-from portkit.intake.targets import resolve
 from portkit.patching import Ours, Patch, always
 from portkit.patching.registry import all_patches, nesting_order
 from tests.inputs import nemotron, reported
@@ -19,7 +14,7 @@ from tests.support import edit_json, edit_weights, metadata
 SHUFFLING = """
 import dataclasses, random
 from portkit.patching import registry, state
-from portkit.worker import inside
+from portkit.system.worker import server
 
 def shuffled(patches):
     names = list(patches)[::-1]
@@ -28,7 +23,7 @@ def shuffled(patches):
     loosened = {{name: dataclasses.replace(patches[name], after=()) for name in {loose}}}
     return registry.nesting_order({{name: patches[name] for name in names}} | loosened)
 
-if inside._parent:
+if server._parent:
     state.nesting_order = shuffled
 PATCHES = ()
 """
@@ -61,12 +56,12 @@ def wrapper_with(folder, **after):
         for name in after
     ]
     (folder / "convert_wrapper.py").write_text(f"from portkit.patching import *\nPATCHES = ({', '.join(lines)},)\n")
-    return Options(wrapper=folder / "convert_wrapper.py", outfile=str(folder / "m.gguf"))
+    return dict(wrapper=folder / "convert_wrapper.py", outfile=str(folder / "m.gguf"))
 
 
 def test_after_holds_across_a_patch_that_is_not_selected_and_does_not_reach_the_report(good, tmp_path):
     options = wrapper_with(tmp_path, a=["idle"], b=[], idle=["b"])
-    result = pipeline.run(Request(resolve(good), options))[0]
+    result = portkit.convert(good, **options)
     assert metadata(result.path)["general.author"] == "a" and result.patches[-2:] == ("a", "b")
 
 
@@ -80,7 +75,7 @@ def test_after_holds_across_a_patch_that_is_not_selected_and_does_not_reach_the_
 )
 def test_an_unknown_name_or_a_circle_is_refused(after, words, good, tmp_path):
     with pytest.raises(portkit.InputError, match=words):
-        pipeline.run(Request(resolve(good), wrapper_with(tmp_path, **after)))[0]
+        portkit.convert(good, **wrapper_with(tmp_path, **after))
 
 
 def add_metadata_trouble(folder):
@@ -151,10 +146,10 @@ def test_no_order_that_after_allows_reaches_the_bytes(build, bound, good, tmp_pa
 
     def convert(seed=None, loose=()):
         wrapper.write_text("PATCHES = ()" if seed is None else SHUFFLING.format(seed=seed, loose=loose))
-        options = Options(wrapper=wrapper, outtype="f32", outfile=str(tmp_path / f"{seed}-{len(loose)}.gguf"))
+        options = dict(wrapper=wrapper, outtype="f32", outfile=str(tmp_path / f"{seed}-{len(loose)}.gguf"))
         if (folder / "adapter").exists():
-            return pipeline.run(Request(resolve(folder / "adapter"), options, Base(folder / "base")))[0]
-        return pipeline.run(Request(resolve(folder), options))[0]
+            return portkit.convert_lora(folder / "adapter", base=folder / "base", **options)
+        return portkit.convert(folder, **options)
 
     usual = convert()
     assert set(usual.patches) >= expected

@@ -16,7 +16,8 @@ set(CMAKE_RC_COMPILER x86_64-w64-mingw32-windres)
 
 if __name__ == "__main__":
     processes.WINDOWS = toolchain.WINDOWS = True
-    from portkit.upstream import build, tree
+    from portkit.runtime import build
+    from portkit.upstream import tree
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "mingw.cmake").write_text(TOOLCHAIN)

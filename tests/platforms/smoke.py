@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from portkit.system.files import remove_tree, roomy
+from portkit.system.files import long_path, remove_tree
 
 RELEASED = Path(__file__).parents[1] / "released"
 
@@ -56,4 +56,4 @@ if __name__ == "__main__":
         copy = shutil.copytree(RELEASED, scratch / "mes modèles 模型")
         print(json.dumps(proven(copy) if "--compile" in sys.argv else converted(copy), indent=1))
     finally:
-        remove_tree(roomy(scratch, always=True))
+        remove_tree(long_path(scratch, always=True))

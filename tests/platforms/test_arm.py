@@ -9,9 +9,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from portkit.fast import compiler, kernels, quantizers
 from portkit.gguf_file.types import tensor_type
-from tests.fast import test_kernels, test_quantizers
+from portkit.quantization import compiler, encoders, quantizers
+from tests.quantization import test_kernels, test_quantizers
 
 pytestmark = [pytest.mark.platforms, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -50,5 +50,5 @@ def test_each_kernel_gives_the_bytes_of_ggml_on_x86(on_arm, monkeypatch, seed, s
 @settings(max_examples=200)
 @given(test_kernels.blocks())
 def test_q8_0_gives_upstreams_bytes(on_arm, values):
-    found = on_arm(kernels.NAMES[values.dtype], "Q8_0")(values.view(torch.uint8).numpy()[None], None)
+    found = on_arm(encoders.NAMES[values.dtype], "Q8_0")(values.view(torch.uint8).numpy()[None], None)
     assert found.tobytes() == test_kernels.upstream(values, "Q8_0")

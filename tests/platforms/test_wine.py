@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from portkit.system.storage import cache_dir
-from portkit.upstream.sync import ensure
+from portkit.system.cache import cache_dir
+from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import pin
 from tests.support import ROOT
 
@@ -35,7 +35,7 @@ def wine(tmp_path_factory):
 
     def run(cache, *arguments, **env):
         if not (tree := cache / "llama.cpp" / pin()).exists():
-            shutil.copytree(ensure(pin()), tree, ignore=shutil.ignore_patterns(".git"))
+            shutil.copytree(ensure_tree(pin()), tree, ignore=shutil.ignore_patterns(".git"))
         return json.loads(output(HERE / "wine", *arguments, PORTKIT_CACHE=f"Z:{cache}", **env))
 
     return run

@@ -8,10 +8,10 @@ import pytest
 from huggingface_hub import ModelCard
 
 from portkit import InputError
-from portkit.intake.port import Port, PortSettings, builtin_ports
+from portkit.conversion.port import Port, PortSettings, builtin_ports
 from portkit.patching.registry import wrapper_patches
 from portkit.ports.lock import RECIPE_BLOCK, Lock, recipe_block
-from portkit.upstream import runtime
+from portkit.runtime import binaries
 from portkit.upstream.tree import pin
 from portkit.verification.oracle import MAX_BYTES
 from tests.support import BEFORE_LORA_RENAME, ROOT, edit_json, edit_weights, tool
@@ -115,7 +115,7 @@ def test_the_quantizer_is_recorded_and_reproduce_asks_for_the_locks(port, good, 
     assert run("lock", port.folder).code == 0 and Lock.read(port.lock_path).quantizer.commit == pin()
     edit_json(port.lock_path, quantizer={"commit": BEFORE_LORA_RENAME})
     asked = []  # a second runtime takes minutes to build, so the pin's stands in for it
-    monkeypatch.setattr(runtime, "build", lambda commit, *_: asked.append(commit) or tool("llama-quantize").parent)
+    monkeypatch.setattr(binaries, "build", lambda commit, *_: asked.append(commit) or tool("llama-quantize").parent)
     assert run("reproduce", port.folder).code == 0 and BEFORE_LORA_RENAME in asked
 
 

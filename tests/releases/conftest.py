@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 import portkit
-from portkit import worker
+from portkit.system.worker import Worker
 
 CARD = "---\nlicense: other\nlicense_name: '<b>[x](y)</b> | *mine*'\nlanguage: [no]\n---\n"
 SAME = dict(types="q4_0,Q8_0", base_model="a/b", skip_checks=["miniature"])
@@ -12,11 +12,11 @@ SAME = dict(types="q4_0,Q8_0", base_model="a/b", skip_checks=["miniature"])
 @pytest.fixture(scope="session")
 def made(good, tmp_path_factory):
     """The source, the result, and the jobs that went to workers."""
-    source, jobs, run = shutil.copytree(good, tmp_path_factory.mktemp("made") / "Tiny"), [], worker.run
+    source, jobs, run = shutil.copytree(good, tmp_path_factory.mktemp("made") / "Tiny"), [], Worker.run
     (source / "README.md").write_text(CARD)
     (source / "LICENSE").write_text("Mine.")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(worker, "run", lambda job, *args, **options: jobs.append(job) or run(job, *args, **options))
+        patch.setattr(Worker, "run", lambda *call, **named: jobs.append(call[1].__qualname__) or run(*call, **named))
         (result,) = portkit.release(source, outdir=source.with_name("out"), **SAME)
     return source, result, jobs
 

@@ -76,7 +76,10 @@ def test_a_job_starts_only_the_threads_that_it_reserved(two_nodes, good, tmp_pat
         while not finished.wait(0.05):
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
-                    if "portkit.worker" in " ".join(process.cmdline()) and "ray::" in process.parent().cmdline()[0]:
+                    if (
+                        "portkit.system.worker" in " ".join(process.cmdline())
+                        and "ray::" in process.parent().cmdline()[0]
+                    ):
                         seen.add(process.environ().get("PORTKIT_THREADS"))
 
     threading.Thread(target=watch, daemon=True).start()

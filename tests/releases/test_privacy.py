@@ -9,7 +9,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 import portkit
-from portkit.intake.port import Port
+from portkit.conversion.port import Port
 from tests.support import edit_json, edit_weights, gguf_py, metadata, quantize, tensor_bytes, write_imatrix
 
 MARK = "zqsecret"

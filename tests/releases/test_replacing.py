@@ -9,6 +9,7 @@ from huggingface_hub import ModelCard
 
 import portkit
 from portkit.system import fingerprint
+from portkit.system.worker import Worker
 from tests.inputs import reported
 from tests.support import edit_json, edit_weights, metadata, write_imatrix
 
@@ -31,7 +32,7 @@ def retrain(source):
 def test_someones_file_in_the_folder_stops_the_release_before_any_work(name, again, out, monkeypatch):
     (out / name).write_bytes(mine := (out / "quality.svg").read_bytes() + b"<!-- mine -->")
     with monkeypatch.context() as patch, pytest.raises(portkit.InputError, match=f"{name} would be.*--overwrite"):
-        patch.setattr(portkit.worker, "run", None)
+        patch.setattr(Worker, "run", None)
         again(types="f16")
     assert (out / name).read_bytes() == mine
 

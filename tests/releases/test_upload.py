@@ -3,12 +3,13 @@
 import pytest
 
 import portkit
-from portkit.releases.terms import licence_fields
+from portkit.releases.license import licence_fields
+from portkit.system.worker import Worker
 
 
 @pytest.fixture
 def no_work(monkeypatch):
-    monkeypatch.setattr(portkit.worker, "run", None)
+    monkeypatch.setattr(Worker, "run", None)
 
 
 def test_a_full_quota_is_reported_in_the_hubs_words(again, hub, uploaded):

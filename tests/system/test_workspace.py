@@ -26,7 +26,7 @@ def test_a_kill_between_renames_never_mixes_shards_and_is_completed_later(tmp_pa
     with pytest.raises(SystemExit), workspace.workspace(tmp_path) as folder:
         for name in names:
             (folder / name).write_text("new")
-        workspace.publish(folder, {name: name for name in names}, entry="m-1")
+        workspace.move_into_place(folder, {name: name for name in names}, entry="m-1")
     assert not (tmp_path / "m-1").exists()
     monkeypatch.undo()
     with workspace.workspace(tmp_path):
@@ -62,7 +62,7 @@ def test_a_run_that_publishes_meanwhile_waits_for_the_whole_set(tmp_path, monkey
         with workspace.workspace(tmp_path) as folder:
             for name in "ab":
                 (folder / name).write_text(text)
-            workspace.publish(folder, {name: name for name in "ab"})
+            workspace.move_into_place(folder, {name: name for name in "ab"})
 
     def let_the_other_in(source, target):
         landed.append(rename(source, target).read_text())
@@ -82,7 +82,7 @@ def test_runs_side_by_side_keep_their_folders_and_publish_whole_sets(tmp_path):
         with workspace.workspace(tmp_path) as folder:
             for name in "abc":
                 (folder / name).write_text(str(number))
-            workspace.publish(folder, {name: name for name in "abc"})
+            workspace.move_into_place(folder, {name: name for name in "abc"})
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(publish, range(60)))

@@ -10,8 +10,9 @@ import pytest
 
 from portkit import ConversionError, InputError, Reporter
 from portkit.ports import bump
-from portkit.system import storage
-from portkit.upstream import build, sync, tree
+from portkit.runtime import build
+from portkit.system import cache
+from portkit.upstream import sync, tree
 from tests.support import BEFORE_LORA_RENAME, BEFORE_NVFP4_FIX, ROOT, cli
 
 
@@ -66,11 +67,11 @@ def test_status_shows_the_pin_and_the_tree(run):
 @pytest.mark.quick
 def test_an_unknown_commit_comes_from_the_remote_and_then_needs_it_no_more(mirror):
     remote, commits = mirror
-    assert (sync.ensure(commits[0]) / "file").read_text() == "first"
+    assert (sync.ensure_tree(commits[0]) / "file").read_text() == "first"
     shutil.rmtree(remote)
-    assert (sync.ensure(commits[0]) / "file").read_text() == "first"
+    assert (sync.ensure_tree(commits[0]) / "file").read_text() == "first"
     with pytest.raises(ConversionError, match="PORTKIT_UPSTREAM_REMOTE"):
-        sync.ensure(commits[1])
+        sync.ensure_tree(commits[1])
     assert not tree.location(commits[1]).exists()
 
 
@@ -78,8 +79,8 @@ def test_an_unknown_commit_comes_from_the_remote_and_then_needs_it_no_more(mirro
 @pytest.mark.parametrize("name", ["file", "untracked.py"])
 def test_an_edited_tree_is_refused_and_kept(name, mirror):
     commit = mirror[1][0]
-    (edited := sync.ensure(commit) / name).write_text("mine")
-    for obtain in (sync.ensure, sync.sync):
+    (edited := sync.ensure_tree(commit) / name).write_text("mine")
+    for obtain in (sync.ensure_tree, sync.sync):
         with pytest.raises(InputError, match=f"edited \\({name}\\)"):
             obtain(commit)
     assert edited.read_text() == "mine"
@@ -88,23 +89,23 @@ def test_an_edited_tree_is_refused_and_kept(name, mirror):
 @pytest.mark.quick
 @pytest.mark.parametrize("pattern", [".git/index", ".git/HEAD", "file", "**/*"])
 def test_a_cached_tree_that_is_cut_short_is_restored(pattern, mirror):
-    folder = sync.ensure(commit := mirror[1][0])
+    folder = sync.ensure_tree(commit := mirror[1][0])
     for path in filter(lambda each: each.is_file(), folder.glob(pattern)):
         path.chmod(0o644)
         os.truncate(path, path.stat().st_size // 2)
-    assert (sync.ensure(commit) / "file").read_text() == "first" and tree.status(commit).state == "clean"
+    assert (sync.ensure_tree(commit) / "file").read_text() == "first" and tree.status(commit).state == "clean"
 
 
 @pytest.mark.skipif(os.geteuid(), reason="only root can give a folder away")
 def test_another_users_tree_is_not_taken_for_a_damaged_one(mirror):
-    os.chown(folder := sync.ensure(commit := mirror[1][0]), 1, 1)
+    os.chown(folder := sync.ensure_tree(commit := mirror[1][0]), 1, 1)
     with pytest.raises(InputError, match=r"safe\.directory"):
-        sync.ensure(commit)
+        sync.ensure_tree(commit)
     assert (folder / "file").exists()
 
 
 def test_without_git_the_pin_is_told_by_its_files_whatever_their_line_ends(tmp_path, monkeypatch):
-    folder = shutil.copytree(sync.ensure(tree.pin()), tmp_path / "tree", ignore=shutil.ignore_patterns(".git"))
+    folder = shutil.copytree(sync.ensure_tree(tree.pin()), tmp_path / "tree", ignore=shutil.ignore_patterns(".git"))
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("PORTKIT_CACHE", str(tmp_path))
     (script := folder / "convert_hf_to_gguf.py").write_bytes(script.read_bytes().replace(b"\n", b"\r\n"))
@@ -123,28 +124,28 @@ def test_a_machine_with_neither_git_nor_a_compiler_converts(good, convert, tmp_p
 
 
 def test_a_runtime_with_a_cut_library_is_not_built(mirror):
-    folder = storage.cache_dir("runtime", "a")
+    folder = cache.cache_dir("runtime", "a")
     for name in (*build.TOOLS, "libllama.so.0"):
         (folder / name).write_text("whole")
-    storage.seal(*folder.iterdir())
-    assert build.built("a") == folder
+    cache.seal(*folder.iterdir())
+    assert build.built_runtime("a") == folder
     os.truncate(folder / "libllama.so.0", 2)
-    assert build.built("a") is None
+    assert build.built_runtime("a") is None
 
 
 def test_a_file_with_a_new_time_is_read_once_and_not_by_every_command(mirror):
-    folder = sync.ensure(commit := mirror[1][0])
+    folder = sync.ensure_tree(commit := mirror[1][0])
     os.utime(folder / "file", (1e9, 1e9))
     assert git(folder, "diff-files", "--name-only") == "file"
-    sync.ensure(commit)
+    sync.ensure_tree(commit)
     assert git(folder, "diff-files", "--name-only") == ""
 
 
 def test_a_tree_at_another_commit_is_refused_until_it_is_synced(mirror):
     first, second = mirror[1]
-    sync.ensure(second).rename(tree.location(first))
+    sync.ensure_tree(second).rename(tree.location(first))
     with pytest.raises(InputError, match=f"at commit {second[:9]}"):
-        sync.ensure(first)
+        sync.ensure_tree(first)
     assert (sync.sync(first) / "file").read_text() == "first"
 
 
@@ -169,7 +170,7 @@ def test_a_package_with_another_hash_is_not_used(mirror, monkeypatch):
     monkeypatch.setitem(tree.PACKAGES, commit, ("0.3.17", "0" * 64))
     reporter = Reporter()
     reporter.warn = warnings.append
-    assert (sync.ensure(commit, reporter) / "file").read_text() == "first"
+    assert (sync.ensure_tree(commit, reporter) / "file").read_text() == "first"
     assert "HASHES" in warnings[0]
 
 
@@ -202,7 +203,7 @@ def test_a_forecast_tells_needed_from_fixed_and_names_changed_functions():
 
 @pytest.mark.sweep
 def test_the_pin_moves_with_the_gitlink_and_not_while_a_patch_is_broken(clone, monkeypatch, run):
-    sync.ensure(BEFORE_NVFP4_FIX)
+    sync.ensure_tree(BEFORE_NVFP4_FIX)
     monkeypatch.setattr(bump, "builtin_ports", lambda: {"gpt2": ROOT / "ported_models/gpt2"})
     refused = run("upstream", "pin", BEFORE_NVFP4_FIX, "--dry-run")
     assert refused.code == 0 and "NemotronHModel.filter_tensors is gone" in refused.out and "lock gpt2" in refused.out

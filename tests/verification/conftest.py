@@ -1,24 +1,10 @@
-import shutil
 import socket
 import subprocess
 import time
 
 import pytest
 
-from tests.support import read_gguf, tool
-
-
-@pytest.fixture
-def spoil(tmp_path):
-    """A copy of a GGUF, changed in place by a function of gguf-py's reader."""
-
-    def apply(gguf, edit):
-        reader = read_gguf(path := shutil.copy(gguf, tmp_path / "damaged.gguf"), "r+")
-        edit(reader)
-        reader.data.flush()
-        return path
-
-    return apply
+from tests.support import tool
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, processors
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import portkit
-from portkit.tokenization import templates
+from portkit.checkpoint.tokenizer import templates
 from tests.support import edit_json, failed, metadata
 
 TURNS = (

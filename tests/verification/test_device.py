@@ -6,8 +6,8 @@ import pytest
 
 import portkit
 from portkit.verification.device import check_device
+from tests.runtime.test_binaries import wrapped
 from tests.support import PYTHIA, published
-from tests.verification.test_tools import wrapped
 
 NODE = (
     "node #  2 (   MUL_MAT):               Qcur-0 (  32K) [{0:>5}         ] use=1,c=1:  blk.0.attn_q.weight (  16K)\n"

@@ -10,7 +10,7 @@ import torch
 
 import portkit
 from portkit.conversion.outtypes import NEED_IMATRIX, quantizer_types
-from portkit.upstream.sync import ensure
+from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import pin
 from tests.inputs import reported
 from tests.support import (
@@ -188,7 +188,9 @@ def test_a_file_without_the_sources_draft_layer_is_right(make_qwen, convert):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("guided", [False, True])
-@pytest.mark.parametrize("outtype", [*quantizer_types(ensure(pin())), "q8_0", "tq1_0", "tq2_0", "f32", "f16", "bf16"])
+@pytest.mark.parametrize(
+    "outtype", [*quantizer_types(ensure_tree(pin())), "q8_0", "tq1_0", "tq2_0", "f32", "f16", "bf16"]
+)
 def test_no_type_of_llama_quantize_raises_a_false_alarm(outtype, guided, made, source):
     if outtype in NEED_IMATRIX and not guided:
         pytest.skip("llama-quantize refuses it")

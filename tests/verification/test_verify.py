@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import portkit
-from portkit import worker
-from portkit.findings import Findings
-from portkit.intake.options import Options
-from portkit.intake.port import builtin_ports
-from portkit.intake.targets import read_target, resolve
+from portkit.conversion.context import new_context
+from portkit.conversion.port import builtin_ports
+from portkit.conversion.reading import read_checkpoint
+from portkit.conversion.target import resolve_target
+from portkit.options import Options
+from portkit.system import worker
+from portkit.verification.reference import Loader
 from tests.inputs import reported
 from tests.support import (
     BEFORE_NVFP4_FIX,
@@ -103,9 +105,9 @@ def test_a_reference_that_does_not_fit_is_offloaded(make_nemotron, convert, monk
     monkeypatch.setenv("PORTKIT_MEMORY_GB", "0.008")
     report = convert(folder := make_nemotron("dense"), verify=True, upstream_args=["--split-max-tensors", "20"]).report
     assert report["logits"].status == report["tensors"].status == "passed" and len(report.sha256) > 1
-    checkpoint = read_target(resolve(folder), Options(), Findings())
-    placed = "__import__('pkgutil').resolve_name('portkit.verification.reference:_load')(*given).hf_device_map"
-    assert "disk" in worker.run("builtins:eval", placed, {"given": (checkpoint, None, tmp_path, False)}).values()
+    checkpoint = read_checkpoint(new_context(resolve_target(folder, Options()), Options()))
+    placed = "__import__('pkgutil').resolve_name('portkit.verification.reference_jobs:_load')(loader).hf_device_map"
+    assert "disk" in worker.Worker().run(eval, placed, {"loader": Loader(checkpoint, None, tmp_path, False)}).values()
 
 
 def test_corpus_and_threshold(good_gguf, good, tmp_path):

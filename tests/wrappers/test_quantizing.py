@@ -11,16 +11,17 @@ import transformers as tf
 
 import portkit
 from portkit.conversion.outtypes import NEED_IMATRIX, quantizer_types
+from portkit.runtime.binaries import Runtime
 from portkit.system.machine import file_sha256
-from portkit.upstream.sync import ensure
+from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import pin
 from tests.inputs import reported
-from tests.support import BEFORE_LORA_RENAME, edit_weights, quantize, slow, tool, write_imatrix
+from tests.support import BEFORE_LORA_RENAME, edit_weights, quantize, read_gguf, slow, tool, write_imatrix
 
 SIZES = dict(hidden_size=256, intermediate_size=288, head_dim=64, initializer_range=0.03)  # ffn_down falls back
 TUNED = ["q2_k", "q3_k_m", "q4_k_s", "q4_k_m", "q5_k_m", "q6_k", "Q4_0", "iq4_xs"]
 # Q1_0 has no fallback for the odd rows.
-OTHERS = [name for name in quantizer_types(ensure(pin())) if name not in (*map(str.lower, TUNED), "q1_0")]
+OTHERS = [name for name in quantizer_types(ensure_tree(pin())) if name not in (*map(str.lower, TUNED), "q1_0")]
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +35,11 @@ def wide(tmp_path_factory):
 
 
 @pytest.fixture
-def both_ways(convert):
+def both_ways(convert, monkeypatch):
     def run(target, **options):
-        ours = convert(target, **options)
+        with monkeypatch.context() as changed:  # or llama-quantize would be compared with itself
+            changed.setattr(Runtime, "quantize", None)
+            ours = convert(target, **options)
         theirs = convert(target, **options, runtime=tool("llama-quantize").parent)
         assert ours.manifest.quantizer.commit == pin() and theirs.manifest.quantizer.sha256
         assert [file_sha256(path) for path in ours.files] == [file_sha256(path) for path in theirs.files]
@@ -70,13 +73,22 @@ def test_experts_each_have_their_own_importances_in_a_split_file(both_ways, conv
     [
         dict(without=["fast_write"]),
         slow(dict(upstream_args=["--no-lazy"])),
-        slow(dict(upstream_args=["--vocab-only"])),
-        slow(dict(upstream_args=["--use-temp-file"])),
         slow(dict(upstream=BEFORE_LORA_RENAME)),
     ],
 )
 def test_however_upstream_is_run(options, wide, both_ways):
     both_ways(wide[0], outtype="q4_k_m", **options)
+
+
+@pytest.mark.sweep
+def test_a_flag_that_needs_llama_quantize_gives_the_writers_bytes(wide, convert):
+    usual = convert(wide[0], outtype="q4_k_m")
+    assert convert(wide[0], outtype="q4_k_m", upstream_args=["--use-temp-file"]).sha256 == usual.sha256
+
+
+def test_a_quantized_type_with_only_the_vocabulary_has_no_tensors(wide, convert):
+    file = read_gguf(convert(wide[0], outtype="q4_k_m", upstream_args=["--vocab-only"]).path)
+    assert not file.tensors and "tokenizer.ggml.tokens" in file.fields
 
 
 def test_nvfp4_weights_and_tensors_of_other_ranks(make_qwen, both_ways):

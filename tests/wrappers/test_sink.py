@@ -11,16 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import portkit
-from portkit.fast import belt
 from portkit.system import files
-from portkit.wrappers import sink
+from portkit.wrappers import sink, tee
 from tests.support import gguf_py
 
 
 @pytest.fixture(autouse=True)
 def small_buffers(monkeypatch):
-    monkeypatch.setattr(belt, "BUFFER", 2 * files.PAGE)
-    monkeypatch.setattr(belt, "BUFFERS", 3)
+    monkeypatch.setattr(tee, "BUFFER", 2 * files.PAGE)
+    monkeypatch.setattr(tee, "BUFFERS", 3)
 
 
 def write(path, tensors, through=None, **options):
@@ -52,7 +51,7 @@ def test_the_files_are_those_of_plain_writing_and_every_bad_value_is_found(tmp_p
     for number in spoilt:
         tensors[number][chance.randrange(sizes[number])] = chance.choice([np.nan, -np.nan, np.inf, -np.inf])
     plain = [path.read_bytes() for path in write(tmp_path / "a.gguf", tensors, split_max_tensors=split)[0]]
-    paths, sinks = write(tmp_path / "b.gguf", tensors, belt.Belt(), split_max_tensors=split)
+    paths, sinks = write(tmp_path / "b.gguf", tensors, tee.Tee(), split_max_tensors=split)
     scans = [each.scan() for each in sinks]
     assert [path.read_bytes() for path in paths] == plain
     assert [(scan.size, scan.sha256) for scan in scans] == [(len(x), hashlib.sha256(x).hexdigest()) for x in plain]
@@ -70,7 +69,7 @@ def test_short_writes_and_a_file_system_without_direct_writing(tmp_path, monkeyp
         return real(descriptor, data[: chance.randint(1, len(data))])
 
     monkeypatch.setattr(os, "write", grudging)
-    assert write(tmp_path / "b.gguf", tensors, belt.Belt())[0][0].read_bytes() == plain
+    assert write(tmp_path / "b.gguf", tensors, tee.Tee())[0][0].read_bytes() == plain
 
 
 @pytest.mark.quick
@@ -81,7 +80,7 @@ def test_a_full_disk_reaches_the_writer(size, tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "write", full)
     with pytest.raises(OSError, match="No space"):
-        write(tmp_path / "a.gguf", random_tensors([size]), belt.Belt())
+        write(tmp_path / "a.gguf", random_tensors([size]), tee.Tee())
 
 
 @pytest.mark.quick
@@ -92,6 +91,6 @@ def test_a_full_disk_reaches_the_writer(size, tmp_path, monkeypatch):
 def test_an_output_that_disagrees_with_its_header_fails(change, words, tmp_path):
     whole = write(tmp_path / "a.gguf", random_tensors([10_000]))[0][0].read_bytes()
     with pytest.raises(portkit.ConversionError, match=words):
-        output = sink.Sink(tmp_path / "b.gguf", belt.Belt(), True)
+        output = sink.Sink(tmp_path / "b.gguf", tee.Tee(), True)
         output.write(change(whole))
         output.close()

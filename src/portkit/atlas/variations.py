@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from portkit.atlas.specimens import model_class, settings
 from portkit.atlas.survey import Variation
+from portkit.atlas.tiny_configs import model_class, settings
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.model import text_level
-from portkit.checkpoint.narrow import WINDOWS
-from portkit.reference.effective import BOOKKEEPING
+from portkit.checkpoint.shrink import WINDOWS
+from portkit.reference.effective_config import BOOKKEEPING
 from portkit.upstream.atlas import BOUNDARY, DEPTH, HEAD_SIZE, ORDER, Flat, is_per_layer
 
 ACTIVATIONS = ("silu", "gelu_pytorch_tanh", "relu")

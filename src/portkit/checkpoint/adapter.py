@@ -5,8 +5,8 @@ import re
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.model import EMBEDDINGS, OTHER_TOWERS
 from portkit.checkpoint.patterns import Patterns
-from portkit.errors import some
-from portkit.findings import Findings
+from portkit.checks import Findings
+from portkit.errors import list_some
 
 MERGE = "Merge it into the base instead: `portkit convert BASE --merge-lora ADAPTER`."
 PAIR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_(?:embedding_([AB])|([AB])\.weight)")
@@ -101,7 +101,7 @@ def check_adapter(adapter: Adapter, findings: Findings) -> None:
     # peft saves a targeted embedding's unchanged base_layer too.
     others = [name for name in adapter.tensors if not PAIR.fullmatch(name) and ".base_layer.weight" not in name]
     if others and not features:
-        features.append(f"whole tensors ({some(others, 2)})")
+        features.append(f"whole tensors ({list_some(others, 2)})")
     for feature in features:
         findings.refuse(f"A GGUF adapter can't express {feature}. {MERGE}")
     for module, pair in pairs(adapter).items():

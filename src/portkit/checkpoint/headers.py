@@ -8,15 +8,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from portkit import worker
-from portkit.checkpoint import hub
+from portkit.checkpoint.hub import client as hub
+from portkit.checkpoint.hub.streaming import RemoteFile
 from portkit.checkpoint.model import BITS, TensorInfo
-from portkit.checkpoint.remote import Remote
 from portkit.checkpoint.source import Source
-from portkit.errors import InputError, size
+from portkit.errors import InputError, format_size
+from portkit.system import worker
 from portkit.system.text import check_download, parse_object
+from portkit.system.worker import Worker
+
+if TYPE_CHECKING:
+    from portkit.checkpoint import tensors as torch_tensors
+else:
+    torch_tensors = worker.module("portkit.checkpoint.tensors")
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 MAX_TENSORS = 1_000_000
@@ -38,11 +44,10 @@ def read_tensors(path: Path, name: str) -> list[TensorInfo]:
         raise InputError(f"{name} is cut short: its archive has no end. {AGAIN}")
     if start not in (b"PK", b"\x80\x02"):
         raise InputError(f"{name} is not a PyTorch weight file. {AGAIN}")
-    tensors: list[TensorInfo] = worker.run("portkit.checkpoint.tensors:list_pickled", path, name)
-    return tensors
+    return Worker().run(torch_tensors.list_pickled, path, name)
 
 
-def remote_tensors(remote: Remote, name: str) -> list[TensorInfo]:
+def remote_tensors(remote: RemoteFile, name: str) -> list[TensorInfo]:
     found = _read_safetensors(remote.peek, Path(name), name, remote.size)
     return [replace(info, remote=remote) for info in _with_notes(found, remote.peek)]
 
@@ -67,7 +72,8 @@ def _read_safetensors(read: ReadAt, path: Path, name: str, length: int) -> list[
     header_length = int.from_bytes(read(0, 8), "little")
     if header_length > MAX_HEADER_BYTES:
         raise InputError(
-            f"{name} is not a safetensors file: its header would be past the limit of {size(MAX_HEADER_BYTES)}. {AGAIN}"
+            f"{name} is not a safetensors file: its header would be past the limit of "
+            f"{format_size(MAX_HEADER_BYTES)}. {AGAIN}"
         )
     if length < 8 + header_length:
         raise InputError(f"{name} is cut short inside its header. {AGAIN}")
@@ -114,7 +120,7 @@ def _span(key: str, entry: Any, name: str) -> tuple[int, int]:
     raise InputError(f"{name} is damaged: the header's entry for {key} is malformed. {AGAIN}")
 
 
-def hollow_copy(source: Source, name: str, folder: Path) -> Path:
+def headers_only_copy(source: Source, name: str, folder: Path) -> Path:
     """A sparse stand-in for a file on the hub: its real header and notes, zeros for weights, and ones for scales."""
     length = (original := hub.HubFile.at(*source.on_hub(name))).stated()[0]
     start = original.read(0, min(length, 2**16))

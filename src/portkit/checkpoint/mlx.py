@@ -6,7 +6,7 @@ from typing import Any
 
 from portkit.checkpoint.model import Checkpoint, Read, TensorInfo
 from portkit.checkpoint.quantization import decoded
-from portkit.errors import InputError, some
+from portkit.errors import InputError, list_some
 from portkit.upstream import quirks
 
 ADAPTER = "adapters.safetensors"
@@ -56,7 +56,7 @@ def in_transformers_layout(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     if (family := checkpoint.model_type.removesuffix("_text")) not in quirks.MLX_LAYOUTS:
         raise InputError(
-            f"MLX lays {some(moved, 1)} out in its own way, and portkit can't undo that for {family}. "
+            f"MLX lays {list_some(moved, 1)} out in its own way, and portkit can't undo that for {family}. "
             "Convert the checkpoint that this one was made from."
         )
     plain, renames, tensors = decoded(checkpoint), quirks.MLX_LAYOUTS[family], {}

@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from portkit.checkpoint.remote import Remote
-from portkit.checkpoint.sentence import Sentence, read_sentence
+from portkit.checkpoint.hub.streaming import RemoteFile
+from portkit.checkpoint.sentence_modules import Sentence, read_sentence
 from portkit.checkpoint.source import Source
-from portkit.tokenization.vocabulary import Vocabulary
+from portkit.checkpoint.tokenizer.vocabulary import Vocabulary
 
 BITS = {
     "F64": 64, "I64": 64, "U64": 64, "F32": 32, "I32": 32, "U32": 32, "F16": 16, "BF16": 16, "I16": 16, "U16": 16,
@@ -33,7 +33,7 @@ class Read(Protocol):
         """A numpy matrix, with floats as float32. The rows run over all axes but the last; a vector is one column."""
 
 
-class Recipe(Protocol):
+class Computation(Protocol):
     def rows(self, read: Read, start: int, stop: int) -> Any:
         """These rows of a tensor that no file holds, as `read` would give them."""
 
@@ -45,10 +45,10 @@ class TensorInfo:
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
     offset: int | None = None  # None in a .bin file, and with a recipe
-    recipe: Recipe | None = None
+    recipe: Computation | None = None
     note: bytes = b""  # the content of a tiny tensor that describes another
     by_mlx: bool = False
-    remote: Remote | None = None  # it is read from there, and `file` is only a name
+    remote: RemoteFile | None = None  # it is read from there, and `file` is only a name
 
     @property
     def count(self) -> int:
@@ -81,12 +81,12 @@ class Checkpoint:
     files: dict[str, Path] = field(default_factory=dict)  # every other file that upstream may read
     texts: dict[str, str] = field(default_factory=dict)  # clean copies of the text files among those
     ignored: tuple[str, ...] = ()  # weight files that don't count
-    hollow: bool = False  # the weight files hold only their headers
+    headers_only: bool = False  # the weight files hold only their headers
     unrecognised: str | None = None  # why this is no transformers checkpoint; upstream may still know its layout
     adapter: Adapter | None = None  # set when an adapter for this base is being converted
     vocabulary: Vocabulary | None = None
     derived: bool = False  # `tensors` are a view of the files' own: decoded, merged, rearranged or streamed
-    streamed: dict[str, Remote] = field(default_factory=dict)  # the weight files that stay on the hub
+    streamed: dict[str, RemoteFile] = field(default_factory=dict)  # the weight files that stay on the hub
 
     def with_config(self, config: dict[str, Any]) -> "Checkpoint":
         return replace(self, config=config, texts=self.texts | {"config.json": json.dumps(config)})

@@ -44,4 +44,4 @@ def model_files(checkpoint: Checkpoint) -> dict[str, Path]:
         return is_model_file(name, modules)
 
     files = {name: path for name, path in checkpoint.files.items() if is_read(name)}
-    return files | ({} if checkpoint.hollow else checkpoint.weights)
+    return files | ({} if checkpoint.headers_only else checkpoint.weights)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from portkit.checkpoint.hub import REPO_ID
+from portkit.checkpoint.hub.client import REPO_ID
 from portkit.checkpoint.source import Source
 
 LICENSE_FILE = re.compile(

@@ -6,24 +6,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from portkit.checkpoint import hub, mlx
-from portkit.checkpoint.headers import MAX_TENSORS, hollow_copy, read_tensors, remote_tensors
+from portkit.checkpoint import mlx
+from portkit.checkpoint.headers import MAX_TENSORS, headers_only_copy, read_tensors, remote_tensors
+from portkit.checkpoint.hub import client as hub
+from portkit.checkpoint.hub.streaming import RemoteFile
 from portkit.checkpoint.model import Adapter, Checkpoint, TensorInfo
-from portkit.checkpoint.remote import Remote
 from portkit.checkpoint.small_files import (
     GENERATION,
+    files_the_converter_reads,
     is_extra,
     is_small,
     is_tokenizer_file,
     read_small_files,
-    those_read,
 )
 from portkit.checkpoint.source import Source
+from portkit.checkpoint.tokenizer.backtracking import check_expressions
+from portkit.checkpoint.tokenizer.vocabulary import Vocabulary, read_vocabulary
 from portkit.checkpoint.weights import ADAPTER_WEIGHTS, LEFTOVERS, WEIGHT_SUFFIXES, NoWeights, choose_weights
-from portkit.errors import InputError, some
-from portkit.findings import Findings
-from portkit.tokenization.backtracking import check_expressions
-from portkit.tokenization.vocabulary import Vocabulary, read_vocabulary
+from portkit.checks import Findings
+from portkit.errors import InputError, list_some
 from portkit.upstream import quirks
 
 # What torch.compile, distributed training, activation checkpointing, PEFT and TRL put into names.
@@ -41,7 +42,7 @@ def read_settings(
     Only what the pinned converter may read is fetched and parsed, unless other code may read `unforeseen` files.
     """
     names = [name for name in source.names if is_small(name) or (code and name.endswith(".py"))]
-    names = names if code or unforeseen else those_read(source, names)
+    names = names if code or unforeseen else files_the_converter_reads(source, names)
     files, texts, documents = read_small_files(source, names, findings)
     checkpoint = Checkpoint(source, documents.get(config, {}), files=files, texts=texts)
     if config not in source.names:
@@ -49,7 +50,7 @@ def read_settings(
             choose_weights(source)  # says what to do with an adapter
         inner = [name.removesuffix(f"/{config}") for name in source.names if name.endswith(f"/{config}")]
         cure = (
-            f"Did you mean its subfolder {some(inner)}? Give it with --subfolder."
+            f"Did you mean its subfolder {list_some(inner)}? Give it with --subfolder."
             if inner
             else "Download it, or give the folder that has it."
         )
@@ -75,7 +76,7 @@ def with_weights(
     checkpoint: Checkpoint,
     findings: Findings,
     *,
-    hollow: Path | None = None,
+    headers_only: Path | None = None,
     stream: Path | None = None,
     mistral: bool = False,
 ) -> Checkpoint:
@@ -93,27 +94,27 @@ def with_weights(
             checkpoint = replace(checkpoint, unrecognised=checkpoint.unrecognised or str(error))
     if checkpoint.unrecognised and (source.repo or findings.problems):
         findings.refuse(checkpoint.unrecognised)
-    if source.repo and findings.problems and not hollow:
+    if source.repo and findings.problems and not headers_only:
         findings.raise_problems()  # before the long download
 
     weights: dict[str, Path] = {}
     tensors: dict[str, TensorInfo] = {}
-    stand_ins, streamed = False, dict[str, Remote]()
+    stand_ins, streamed = False, dict[str, RemoteFile]()
     if stream and (pickled := [n for n in names if not n.endswith(".safetensors") and not source.is_here(n)]):
         raise InputError(f"{pickled[0]} can't be read in parts, as safetensors can. Leave out --stream.")
     for name in names:
         with findings.collecting():
             if stream and not source.is_here(name):
-                remote = Remote.open(hub.HubFile.at(*source.on_hub(name)), stream)
+                remote = RemoteFile.open(hub.HubFile.at(*source.on_hub(name)), stream)
                 _add(tensors, remote_tensors(remote, name), name, index)
                 streamed[name] = remote
                 continue
-            if hollow and not source.is_here(name):
+            if headers_only and not source.is_here(name):
                 stand_ins = True
                 if not name.endswith(".safetensors"):
                     findings.warn(f"{name} has no header to read without downloading it, so its tensors are unchecked.")
                     continue
-                path = hollow_copy(source, name, hollow)
+                path = headers_only_copy(source, name, headers_only)
             else:
                 path = source.path(name)
             _add(tensors, read_tensors(path, name), name, index)
@@ -122,11 +123,13 @@ def with_weights(
         keys = {tensor.key for tensor in tensors.values()}
         if absent := [key for key in index if key not in keys]:
             findings.refuse(
-                f"The index places {some(absent)} in {index[absent[0]]}, which doesn't hold it. "
+                f"The index places {list_some(absent)} in {index[absent[0]]}, which doesn't hold it. "
                 "The files come from different saves: download them again."
             )
-    read = those_read(source, list(filter(is_small, source.names)))
-    extras = {name: source.path(name) for name in source.names if _wanted(checkpoint, name, names, read, bool(hollow))}
+    read = files_the_converter_reads(source, list(filter(is_small, source.names)))
+    extras = {
+        name: source.path(name) for name in source.names if _wanted(checkpoint, name, names, read, bool(headers_only))
+    }
     ignored = [n for n in source.names if n.endswith(WEIGHT_SUFFIXES) and "/" not in n and n not in names]
     return replace(
         checkpoint,
@@ -134,7 +137,7 @@ def with_weights(
         weights=weights,
         files=checkpoint.files | extras,
         ignored=tuple(ignored),
-        hollow=stand_ins,
+        headers_only=stand_ins,
         streamed=streamed,
         derived=checkpoint.derived or bool(streamed),
     )
@@ -160,7 +163,7 @@ def _require_gathered(found: list[TensorInfo], file: str) -> None:
     empty = [info.key for info in found if info.shape == (0,) and re.search(r"weight$|_proj$|lora_embedding", info.key)]
     if empty or not found:
         raise InputError(
-            (f"In {file}, {some(empty, 2)} are empty" if empty else f"{file} is empty: it holds no tensors")
+            (f"In {file}, {list_some(empty, 2)} are empty" if empty else f"{file} is empty: it holds no tensors")
             + ", as after a DeepSpeed ZeRO-3 or FSDP save that didn't gather the weights. Run the zero_to_fp32.py in "
             "the trainer's checkpoint folder, or save again with stage3_gather_16bit_weights_on_model_save = true."
         )

@@ -10,8 +10,8 @@ from portkit.checkpoint.card import clean_card
 from portkit.checkpoint.settings import retyped, retyped_adapter
 from portkit.checkpoint.source import Source
 from portkit.checkpoint.weights import LEFTOVERS, WEIGHT_SUFFIXES
+from portkit.checks import Findings
 from portkit.errors import InputError
-from portkit.findings import Findings
 from portkit.system.text import MAX_SETTINGS_BYTES, MAX_TABLE_BYTES, check_download, parse_json, parse_object, read_text
 from portkit.upstream import quirks
 
@@ -40,7 +40,7 @@ def is_small(name: str) -> bool:
     return name.endswith(SMALL_SUFFIXES) and not name.endswith(".index.json") and not LEFTOVERS.fullmatch(name)
 
 
-def those_read(source: Source, names: list[str]) -> list[str]:
+def files_the_converter_reads(source: Source, names: list[str]) -> list[str]:
     """Of the small files, those that a conversion reads. A repository may hold a training set too, or other models."""
     modules: set[str] = set()
     with suppress(InputError, KeyError, TypeError, AttributeError):  # its own reader will say what is wrong

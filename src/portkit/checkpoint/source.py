@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
-from portkit.checkpoint import hub
-from portkit.checkpoint.listing import listing
-from portkit.errors import InputError, some
-from portkit.system.files import roomy
+from portkit.checkpoint.hub import client as hub
+from portkit.checkpoint.hub.listing import listing
+from portkit.errors import InputError, list_some
+from portkit.system.files import long_path
 
 # Other runs, other formats and bookkeeping: never part of the checkpoint itself.
 OTHER_FOLDERS = re.compile(r"\..*|checkpoint-\d+|global_step\d+|runs|wandb|onnx|openvino|coreml|original|__pycache__")
@@ -83,7 +83,7 @@ def _joined(*folders: str | None) -> str:
 
 def open_source(target: str | os.PathLike[str], revision: str | None = None, subfolder: str | None = None) -> Source:
     """A folder if there is one by that name, or else a hub id or its address."""
-    text, path = os.fspath(target), roomy(Path(target).expanduser())
+    text, path = os.fspath(target), long_path(Path(target).expanduser())
     if text and path.is_dir():
         if revision:
             raise InputError(f"--revision is for hub ids, and {text} is a folder. Leave it out.")
@@ -108,5 +108,5 @@ def open_source(target: str | os.PathLike[str], revision: str | None = None, sub
 
 def _no_subfolder(label: str, subfolder: str, names: list[str]) -> InputError:
     folders = sorted({name.rpartition("/")[0] for name in names if name.endswith("config.json") and "/" in name})
-    cure = f"These have a config: {some(folders, 8)}." if folders else "Leave out --subfolder."
+    cure = f"These have a config: {list_some(folders, 8)}." if folders else "Leave out --subfolder."
     return InputError(f"{label} has no subfolder {subfolder}. {cure}")

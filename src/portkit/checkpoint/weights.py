@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from portkit.checkpoint.source import Source
-from portkit.errors import InputError, some
+from portkit.errors import InputError, list_some
 from portkit.system.text import MAX_TABLE_BYTES, parse_object, read_text
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".nemo", ".npz")
@@ -40,7 +40,9 @@ def choose_weights(source: Source, stated: object = None) -> tuple[list[str], di
     others = [name for name in source.names if name.endswith(WEIGHT_SUFFIXES) and not LEFTOVERS.fullmatch(name)]
     missing = f"{source.label} has no model.safetensors, pytorch_model.bin or shards of them."
     if others:
-        raise NoWeights(f"{missing} Candidates: {some(others, 8)}. Give the right one that name, or give its folder.")
+        raise NoWeights(
+            f"{missing} Candidates: {list_some(others, 8)}. Give the right one that name, or give its folder."
+        )
     raise InputError(f"{missing} Download the weights.")
 
 
@@ -65,7 +67,7 @@ def _with_companions(source: Source, single: str, index: str) -> tuple[list[str]
 
 def _complete(source: Source, files: list[str], reason: str) -> list[str]:
     if missing := [name for name in files if name not in source.names]:
-        raise InputError(f"Missing: {some(missing)}, though {reason}. Download what is missing.")
+        raise InputError(f"Missing: {list_some(missing)}, though {reason}. Download what is missing.")
     return files
 
 

@@ -5,10 +5,11 @@ from typing import Annotated, TextIO
 
 import typer
 
-from portkit.atlas import catalogue, making
-from portkit.cli.console import Json, Verbose, print_json, print_rows, reporting, say
+from portkit.atlas import generate, verdicts
+from portkit.cli.console import echo, print_json, print_rows, reporting
+from portkit.cli.flags import Json, Verbose
 from portkit.errors import InputError
-from portkit.upstream.atlas import shipped
+from portkit.upstream.atlas import shipped_atlas
 from portkit.upstream.tree import clone_root
 
 LEGEND = """
@@ -24,7 +25,7 @@ def architectures(
 ) -> None:
     """Each architecture that llama.cpp converts: proven, proven except for some settings, refused, or untried."""
     found = [
-        each for each in catalogue.architectures() if word.lower() in f"{each.name} {each.model_type or ''}".lower()
+        each for each in verdicts.architectures() if word.lower() in f"{each.name} {each.model_type or ''}".lower()
     ]
     if not found:
         raise InputError(f"llama.cpp converts no architecture with {word} in its name. Leave it out to see them all.")
@@ -32,7 +33,7 @@ def architectures(
         print_json(found)
     else:
         print_rows([("architecture", "verdict", ""), *((each.name, each.verdict, each.detail) for each in found)])
-        say(LEGEND.format(catalogue.tally(found)), file=sys.stderr)
+        echo(LEGEND.format(verdicts.tally(found)), file=sys.stderr)
 
 
 def atlas(
@@ -44,11 +45,11 @@ def atlas(
     if not (root := clone_root()) and write:
         raise InputError("The atlas is stored only in a clone of portkit. Leave out --write.")
     with reporting(verbose) as reporter:
-        before, after = shipped(), making.make(reporter, model_types or ())
+        before, after = shipped_atlas(), generate.make(reporter, model_types or ())
     if root and write:
-        making.store(after, root)
-    print_changes(catalogue.changes(before, after), sys.stdout)
+        generate.store(after, root)
+    print_changes(verdicts.changes(before, after), sys.stdout)
 
 
 def print_changes(changes: dict[str, str], file: TextIO) -> None:
-    say("\n".join(f"{name}: {change}" for name, change in changes.items()) or "No verdict changed.", file=file)
+    echo("\n".join(f"{name}: {change}" for name, change in changes.items()) or "No verdict changed.", file=file)

@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import logging
+import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any, TextIO
@@ -16,65 +17,36 @@ from typing import Annotated, Any, TextIO
 import typer
 from pydantic import BaseModel
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from portkit.errors import size
+import portkit
+from portkit.checks import Check
+from portkit.cli.flags import Verbose
+from portkit.errors import format_size
 from portkit.events import Reporter
-from portkit.findings import SKIPPABLE
-
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show llama.cpp's log, and tracebacks.")]
-Overwrite = Annotated[
-    bool, typer.Option("--overwrite", help="Replace a file even if portkit didn't write it from this source.")
-]
-Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the checkpoint's own Python run.")]
-Revision = Annotated[str | None, typer.Option(metavar="REV", help="A hub id's branch, tag or commit.")]
-Subfolder = Annotated[
-    str | None, typer.Option(metavar="DIR", help="The folder in the source that holds the checkpoint.")
-]
-Commit = Annotated[
-    str | None, typer.Option("--upstream", metavar="COMMIT", help="Another llama.cpp commit than the pin.")
-]
-PortSource = Annotated[
-    str | None, typer.Option("--source", metavar="SOURCE", help="Other weights for a port: a folder or hub id.")
-]
-RuntimeDir = Annotated[
-    Path | None, typer.Option("--runtime", metavar="DIR", help="llama.cpp binaries. [default: a build of the pin]")
-]
-Strict = Annotated[bool, typer.Option("--strict", help="Verify, and fail unless every check ran.")]
-MaxKl = Annotated[float | None, typer.Option(metavar="KL", help="The threshold for mean KL. [default: by file type]")]
-Skip = Annotated[
-    list[str] | None, typer.Option(metavar="CHECK", help=f"Turn a refusal into a warning: {', '.join(SKIPPABLE)}.")
-]
-PreTokenizer = Annotated[str | None, typer.Option(metavar="NAME", help="Force one of llama.cpp's pre-tokenizers.")]
-MergeLora = Annotated[str | None, typer.Option(metavar="ADAPTER", help="Merge an adapter into the model.")]
-Calibration = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Text or JSONL to measure an importance matrix on.")
-]
 
 NOTHING_WRITTEN = "Nothing was written."
-TARGET = "A port's name, a port folder, a checkpoint folder or a hub id."
 SECONDS_BETWEEN_LINES = 10
 CONTROL = re.compile("[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\u202a-\u202e\u2066-\u2069]")
 state = SimpleNamespace(verbose=False, aftermath="")
 
 
-def shown(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Text from a checkpoint may hold what a terminal would obey."""
     return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def say(*texts: object, file: TextIO | None = None, end: str = "\n") -> None:
-    print(*(shown(str(text)) for text in texts), file=file, end=end, flush=True)
+def echo(*texts: object, file: TextIO | None = None, end: str = "\n") -> None:
+    print(*(escape_controls(str(text)) for text in texts), file=file, end=end, flush=True)
 
 
 def _version(wanted: bool) -> None:
     if wanted:
-        say(f"portkit {metadata.version('portkit')}")
+        echo(f"portkit {portkit.__version__}")
         raise typer.Exit
 
 
-def portkit(
+def main_options(
     version: Annotated[
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
     ] = False,
@@ -95,13 +67,30 @@ class _Terminal(Reporter):
         self.text, self.began, self.printed, self.finished = text, time.monotonic(), time.monotonic(), False
         if self.bar and self.task is not None:
             self.bar.remove_task(self.task)
-            self.task = self.bar.add_task(shown(text), total=None, pace="")
+            self.task = self.bar.add_task(escape_controls(text), total=None, pace="")
 
     def _say(self, line: str) -> None:
         if self.bar:
-            self.bar.console.print(shown(line), markup=False, highlight=False, emoji=False, soft_wrap=True)
+            self.bar.console.print(escape_controls(line), markup=False, highlight=False, emoji=False, soft_wrap=True)
         else:
-            say(line, file=sys.stderr)
+            echo(line, file=sys.stderr)
+
+    @contextmanager
+    def ticking(self) -> Iterator["_Terminal"]:
+        """In a log, say now and then how long a step that reports no progress has been running."""
+        stop = threading.Event()
+
+        def tick() -> None:
+            while not stop.wait(SECONDS_BETWEEN_LINES):
+                if self.text and (now := time.monotonic()) - self.printed > 3 * SECONDS_BETWEEN_LINES:
+                    self.printed, elapsed = now, round(now - self.began)
+                    self._say(f"{self.text}: {elapsed // 60}:{elapsed % 60:02} elapsed")
+
+        threading.Thread(target=tick, daemon=True).start()
+        try:
+            yield self
+        finally:
+            stop.set()
 
     def step(self, text: str) -> None:
         self._begin(text)
@@ -114,7 +103,11 @@ class _Terminal(Reporter):
         now = time.monotonic()
         rate = done / max(now - self.began, 1e-3)
         left = round((total - done) / rate) if rate else 0
-        amount = f"{size(done)} of {size(total)}, {size(rate)}/s" if unit == "bytes" else f"{done} of {total} {unit}"
+        amount = (
+            f"{format_size(done)} of {format_size(total)}, {format_size(rate)}/s"
+            if unit == "bytes"
+            else f"{done} of {total} {unit}"
+        )
         pace = f"{amount}, {left // 60}:{left % 60:02} left" if done else ""
         if self.bar and self.task is not None:
             self.bar.update(self.task, completed=done, total=total, pace=pace)
@@ -143,9 +136,12 @@ def _listening(reporter: Reporter) -> Reporter:
 def reporting(verbose: bool, aftermath: str = "") -> Iterator[Reporter]:
     """`aftermath` ends the message of any error in the block."""
     state.verbose, state.aftermath = state.verbose or verbose, aftermath
-    if not state.verbose:
-        from huggingface_hub.utils import logging as hub_logging
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+    from huggingface_hub.utils import logging as hub_logging
 
+    if os.environ.get("HF_HUB_DISABLE_PROGRESS_BARS") is None:  # its bars would cut through ours
+        disable_progress_bars()
+    if not state.verbose:
         hub_logging.set_verbosity(logging.ERROR)
     try:
         if sys.stderr.isatty():
@@ -153,12 +149,14 @@ def reporting(verbose: bool, aftermath: str = "") -> Iterator[Reporter]:
                 SpinnerColumn(),
                 TextColumn("{task.description}", markup=False),
                 BarColumn(),
+                TimeElapsedColumn(),
                 TextColumn("{task.fields[pace]}"),
             )
             with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
                 yield _listening(_Terminal(bar))
         else:
-            yield _listening(_Terminal(None))
+            with _Terminal(None).ticking() as terminal:
+                yield _listening(terminal)
     except KeyboardInterrupt:
         error("Interrupted.")
         raise typer.Exit(130) from None
@@ -166,16 +164,18 @@ def reporting(verbose: bool, aftermath: str = "") -> Iterator[Reporter]:
 
 
 def error(message: str) -> None:
-    say(f"error: {message}" + (f"\n{state.aftermath}" if state.aftermath else ""), file=sys.stderr)
+    echo(f"error: {message}" + (f"\n{state.aftermath}" if state.aftermath else ""), file=sys.stderr)
 
 
 def print_json(value: Any, **more: Any) -> None:
-    say(json.dumps(more | _plain(value) if more else _plain(value), indent=2))
+    echo(json.dumps(more | _plain(value) if more else _plain(value), indent=2))
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
+    if isinstance(value, dict) and value and all(isinstance(each, Check) for each in value.values()):
+        return {name: check.stored() for name, check in value.items()}
     if dataclasses.is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
@@ -189,7 +189,7 @@ def _plain(value: Any) -> Any:
 
 def print_rows(rows: Iterable[Sequence[str]], file: TextIO | None = None) -> None:
     """Aligned columns that are never cut or wrapped, so that hashes and names can be copied."""
-    rows = [[shown(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    rows = [[escape_controls(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip(), file=file)
+        echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip(), file=file)

@@ -1,32 +1,16 @@
 """list, new, lock, reproduce, host, fetch and claim."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from portkit.cli.console import (
-    NOTHING_WRITTEN,
-    Commit,
-    Json,
-    MaxKl,
-    Overwrite,
-    PortSource,
-    Revision,
-    RuntimeDir,
-    Subfolder,
-    Trust,
-    Verbose,
-    print_json,
-    print_rows,
-    reporting,
-    say,
-)
-from portkit.cli.releasing import ReplaceCard
+from portkit.cli.console import NOTHING_WRITTEN, echo, print_json, print_rows, reporting
+from portkit.cli.flags import Json, ReplaceCard, Verbose, with_flags
 from portkit.cli.verifying import print_report
-from portkit.errors import InputError, size
-from portkit.intake.options import Options
-from portkit.intake.port import Port, builtin_ports, open_port
+from portkit.conversion.port import Port, builtin_ports, open_port
+from portkit.errors import InputError, format_size
+from portkit.options import Options
 from portkit.ports import claim as claims
 from portkit.ports import hosting
 from portkit.ports.lock import evidence
@@ -57,70 +41,52 @@ def list_ports(as_json: Json = False, verbose: Verbose = False) -> None:
         print_rows([["port", "source", "type", "evidence"], *rows])
 
 
+@with_flags("revision", "subfolder")
 def new(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where the port goes. Its name is the port's name.")],
     source: Annotated[str, typer.Option("--source", metavar="HUB_ID", help="The model to port.")],
-    revision: Revision = None,
-    subfolder: Subfolder = None,
     outtype: Annotated[str, typer.Option(metavar="TYPE", help="The port's output type.")] = "q8_0",
     verbose: Verbose = False,
+    **options: Any,
 ) -> None:
     """Start a port of your own, anywhere on disk."""
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
-        port = new_port(folder, source, revision, outtype, reporter, subfolder)
-    say(f"Started {port.name} in {port.folder}: port.toml, convert_wrapper.py and RECIPE.md.")
-    say(f"Next: portkit lock {for_the_shell(port.folder)}")
+        port = new_port(folder, source, options["revision"], outtype, reporter, options["subfolder"])
+    echo(f"Started {port.name} in {port.folder}: port.toml, convert_wrapper.py and RECIPE.md.")
+    echo(f"Next: portkit lock {for_the_shell(port.folder)}")
 
 
-def lock(
-    port: PortName,
-    source: PortSource = None,
-    subfolder: Subfolder = None,
-    max_kl: MaxKl = None,
-    overwrite: Overwrite = False,
-    runtime: RuntimeDir = None,
-    trust_remote_code: Trust = False,
-    as_json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+@with_flags("source", "subfolder", "max_kl", "overwrite", "runtime", "trust_remote_code")
+def lock(port: PortName, as_json: Json = False, verbose: Verbose = False, **options: Any) -> None:
     """Prove a port at f32 and at its own type, and record its lock and its oracle."""
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
         opened = open_port(port)
-        options = Options(runtime=runtime, max_kl=max_kl, overwrite=overwrite, trust_remote_code=trust_remote_code)
-        locked = lock_port(opened, source, options, reporter, subfolder)
+        locked = lock_port(opened, Options(**options), reporter)
     if as_json:
         print_json(locked)
         return
     rows = [(each.outtype, each.figure or f"{each.summary} (threshold {each.max_kl:g})") for each in locked.measured]
-    rows += [("output", f"{locked.output.file}, {size(locked.output.size)}"), ("sha256", locked.output.sha256)]
+    rows += [("output", f"{locked.output.file}, {format_size(locked.output.size)}"), ("sha256", locked.output.sha256)]
     print_rows([*rows, ("wrote", str(opened.lock_path)), ("", str(opened.oracle_path))])
 
 
-def reproduce(
-    port: PortName,
-    source: PortSource = None,
-    subfolder: Subfolder = None,
-    runtime: RuntimeDir = None,
-    upstream: Commit = None,
-    trust_remote_code: Trust = False,
-    as_json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+@with_flags("source", "subfolder", "runtime", "upstream", "trust_remote_code")
+def reproduce(port: PortName, as_json: Json = False, verbose: Verbose = False, **options: Any) -> None:
     """Convert again from the lock, and fail unless the hash and the oracle hold."""
     with reporting(verbose) as reporter:
-        options = Options(runtime=runtime, upstream=upstream, trust_remote_code=trust_remote_code)
-        result = reproduce_port(open_port(port), source, options, reporter, subfolder)
+        result = reproduce_port(open_port(port), Options(**options), reporter)
     if as_json:
         print_json(result, passed=result.passed)
     elif result.passed:
         print_report(result.report)
-        say(f"{result.port} is reproduced: sha256 {result.sha256}")
+        echo(f"{result.port} is reproduced: sha256 {result.sha256}")
     else:
-        say("\n- ".join([f"{result.port} is NOT reproduced:", *result.differences]))
+        echo("\n- ".join([f"{result.port} is NOT reproduced:", *result.differences]))
     if not result.passed:
         raise typer.Exit(1)
 
 
+@with_flags("overwrite")
 def host(
     port: PortName,
     repo: Annotated[str, typer.Option("--repo", metavar="HUB_ID", help="The repository that holds the GGUF.")],
@@ -143,9 +109,9 @@ def host(
         bool | None, typer.Option("--public/--private", help="What a new repository is. [default: private]")
     ] = None,
     replace_card: ReplaceCard = False,
-    overwrite: Overwrite = False,
     as_json: Json = False,
     verbose: Verbose = False,
+    **options: Any,
 ) -> None:
     """Pin a hosted GGUF by commit and hash."""
     if (gguf and not upload) or (sha256 and upload):
@@ -153,7 +119,7 @@ def host(
     with reporting(verbose) as reporter:
         opened = open_port(port)
         if upload:
-            to = Destination(repo, revision, public, replace_card, overwrite)
+            to = Destination(repo, revision, public, replace_card, options["overwrite"])
             entry = hosting.upload(opened, to, file, gguf, reporter)
         else:
             entry = hosting.host(opened, repo, revision, file, sha256)
@@ -163,16 +129,11 @@ def host(
         print_rows([*entry.model_dump(exclude={"shards"}).items(), ("recorded in", str(opened.folder / "port.toml"))])
 
 
-def fetch(
-    port: PortName,
-    outfile: Annotated[str | None, typer.Option("--outfile", "-o", metavar="PATH", help="A file or a folder.")] = None,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+@with_flags("outfile", "overwrite")
+def fetch(port: PortName, as_json: Json = False, verbose: Verbose = False, **options: Any) -> None:
     """Download a port's hosted GGUF, and check its hash."""
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
-        path, entry = hosting.fetch(open_port(port), outfile, overwrite, reporter)
+        path, entry = hosting.fetch(open_port(port), options["outfile"], options["overwrite"], reporter)
     if as_json:
         print_json(entry, path=str(path))
     else:

@@ -4,49 +4,29 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+import portkit
 from portkit.cli import console
-from portkit.cli.console import (
-    Calibration,
-    Json,
-    Overwrite,
-    PortSource,
-    PreTokenizer,
-    Skip,
-    Subfolder,
-    Trust,
-    Verbose,
-    print_json,
-    print_rows,
-    reporting,
-    say,
-)
-from portkit.cli.converting import ModelName
-from portkit.errors import InputError, size
+from portkit.cli.console import echo, print_json, print_rows, reporting
+from portkit.cli.flags import Json, ReplaceCard, Verbose, with_flags
+from portkit.errors import InputError, format_size
 from portkit.releases import api
-from portkit.releases.plan import DEFAULT_TYPES, LARGEST_FILE, Plan, label
+from portkit.releases.plan import DEFAULT_TYPES, LARGEST_FILE, ReleasePlan, label
 from portkit.releases.record import CARD
 
-ReplaceCard = Annotated[
-    bool, typer.Option("--replace-card", help="Replace a README.md that isn't as portkit wrote it.")
-]
 
-
+@with_flags(portkit.release)
 def release(
-    targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help=console.TARGET)],
+    targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help="Ports, checkpoint folders or hub ids.")],
     outdir: Annotated[
         Path, typer.Option("--outdir", "-o", metavar="DIR", help="With several targets, each gets a folder in it.")
     ],
     types: Annotated[str, typer.Option(metavar="A,B", help="Output types, and sizes as for --fit.")] = ",".join(
         DEFAULT_TYPES
     ),
-    calibration: Calibration = None,
-    imatrix: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="An importance matrix, in place of a text.")
-    ] = None,
     upload: Annotated[
         str | None, typer.Option(metavar="REPO", help="Send it to the hub. {name} is a target's name.")
     ] = None,
@@ -59,59 +39,41 @@ def release(
     ] = None,
     public: Annotated[bool, typer.Option("--public", help="Create the repository as a public one.")] = False,
     replace_card: ReplaceCard = False,
-    overwrite: Overwrite = False,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster, or on a new `local` one.")
     ] = None,
-    source: PortSource = None,
-    subfolder: Subfolder = None,
-    model_name: ModelName = None,
     base_model: Annotated[
         str | None, typer.Option(metavar="HUB_ID", help="For the card, if the source is a folder.")
     ] = None,
     split_max_size: Annotated[str, typer.Option(metavar="SIZE", help="The largest file.")] = LARGEST_FILE,
-    no_mmproj: Annotated[bool, typer.Option("--no-mmproj", help="Leave a vision or audio tower out.")] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Publish only files on which every check ran.")] = False,
-    skip_check: Skip = None,
-    pre_tokenizer: PreTokenizer = None,
-    trust_remote_code: Trust = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
+    **options: Any,
 ) -> None:
-    """Make and prove many types of a model, with a card, a chart and a Modelfile, and upload them."""
+    """Make and prove many types of a model, write their card, and upload them."""
     if upload and revision:
         raise InputError(
             "With --upload, --revision is ambiguous. Give --source-revision for the source's revision, "
             "or --branch for the branch to upload to."
         )
     with reporting(verbose) as reporter:
-        results = api.release(
+        results = portkit.release(
             *targets,
             outdir=outdir,
             types=types,
-            calibration=calibration,
-            imatrix=imatrix,
-            source=source,
             revision=source_revision or revision,
-            subfolder=subfolder,
-            model_name=model_name,
             base_model=base_model,
             split_max_size=split_max_size,
-            mmproj=not no_mmproj,
-            strict=strict,
-            skip_checks=skip_check or (),
-            pre_tokenizer=pre_tokenizer,
-            trust_remote_code=trust_remote_code,
             upload=upload,
             branch=branch,
-            overwrite=overwrite,
             public=public,
             replace_card=replace_card,
             ray=ray,
             dry_run=dry_run,
             on_plan=partial(_print_plan, as_json, dry_run, upload),
             reporter=reporter,
+            **options,
         )
     if as_json and not dry_run:
         print_json({"releases": results}, passed=not any(each.failed for each in results))
@@ -124,7 +86,7 @@ def release(
         raise typer.Exit(1)
 
 
-def _print_plan(as_json: bool, dry_run: bool, upload: str | None, plans: Sequence[Plan]) -> None:
+def _print_plan(as_json: bool, dry_run: bool, upload: str | None, plans: Sequence[ReleasePlan]) -> None:
     if as_json and dry_run:
         print_json(
             {
@@ -137,16 +99,19 @@ def _print_plan(as_json: bool, dry_run: bool, upload: str | None, plans: Sequenc
         return
     file = sys.stderr if as_json else sys.stdout
     for plan in plans:
-        say(f"From {plan.target.source.label}, into {plan.folder}:", file=file)
+        echo(f"From {plan.target.source.label}, into {plan.folder}:", file=file)
         print_rows(
-            ((f"  {each.file}", f"about {size(each.size)}", "kept, if current" * each.exists) for each in plan.steps),
+            (
+                (f"  {each.file}", f"about {format_size(each.size)}", "kept, if current" * each.exists)
+                for each in plan.steps
+            ),
             file,
         )
         others = [name for name in plan.files if all(name != step.file for step in plan.steps)]
-        say(f"With them: {', '.join(others)}.", file=file)
+        echo(f"With them: {', '.join(others)}.", file=file)
         if upload:
-            say(f"These files, and no others, are uploaded to {upload.replace('{name}', plan.name)}.", file=file)
-    say(f"It needs about {size(sum(plan.disk for plan in plans))} of free disk there.\n", file=file)
+            echo(f"These files, and no others, are uploaded to {upload.replace('{name}', plan.name)}.", file=file)
+    echo(f"It needs about {format_size(sum(plan.disk for plan in plans))} of free disk there.\n", file=file)
 
 
 def _print_result(result: api.Released) -> None:
@@ -159,14 +124,14 @@ def _print_result(result: api.Released) -> None:
         rows.append(
             (
                 name,
-                size(each.size),
+                format_size(each.size),
                 loss,
                 "" if top is None else f"{top:.1%}",
                 "made" if each.type in result.made else "kept",
             )
         )
     print_rows(rows)
-    say()
+    echo()
     print_rows(
         [
             ("card", str(result.folder / CARD)),

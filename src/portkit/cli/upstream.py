@@ -6,14 +6,18 @@ from typing import Annotated
 import typer
 
 from portkit.cli.atlas import print_changes
-from portkit.cli.console import Commit, Json, Verbose, print_json, print_rows, reporting, say
+from portkit.cli.console import echo, print_json, print_rows, reporting
+from portkit.cli.flags import Json, Verbose
 from portkit.errors import ConversionError
 from portkit.patching.registry import all_patches
 from portkit.ports import bump
-from portkit.upstream import build as building
+from portkit.runtime import build as building
 from portkit.upstream import sync as syncing
 from portkit.upstream import tree
 
+Commit = Annotated[
+    str | None, typer.Option("--upstream", metavar="COMMIT", help="Another llama.cpp commit than the pinned one.")
+]
 CommitArgument = Annotated[str | None, typer.Argument(metavar="[COMMIT]", help="[default: the pin]")]
 
 LEGEND = """
@@ -34,13 +38,13 @@ def patches(upstream: Commit = None, as_json: Json = False, verbose: Verbose = F
         print_json([dict(zip(("name", "status", "state", "defect"), row, strict=True)) for row in rows])
     else:
         print_rows([("patch", "status", f"at {commit[:9]}", "defect"), *rows])
-        say(LEGEND, file=sys.stderr)
+        echo(LEGEND, file=sys.stderr)
 
 
 def status(upstream: Commit = None, as_json: Json = False, verbose: Verbose = False) -> None:
     """Show the pin, and where its tree and its runtime are."""
     found = tree.status(tree.full_commit(upstream))
-    runtime = building.built(found.commit)
+    runtime = building.built_runtime(found.commit)
     if as_json:
         print_json(found, pin=tree.pin(), runtime=runtime and str(runtime))
     else:
@@ -61,7 +65,7 @@ def sync(
     """Obtain llama.cpp. The first conversion does this by itself."""
     with reporting(verbose) as reporter:
         path = syncing.sync(tree.full_commit(commit or upstream), reporter, remote)
-    say(path)
+    echo(path)
 
 
 def build(
@@ -75,7 +79,7 @@ def build(
         path = building.build(chosen := tree.full_commit(commit or upstream), reporter, device)
         if chosen == tree.pin():
             building.build_planner(reporter)
-    say(path)
+    echo(path)
 
 
 def pin(
@@ -95,9 +99,9 @@ def pin(
     if as_json:
         print_json(forecast)
     else:
-        say(f"From {forecast.pin[:9]} to {forecast.commit[:9]}:\n")
+        echo(f"From {forecast.pin[:9]} to {forecast.commit[:9]}:\n")
         print_rows((name, state.state, state.reason) for name, state in forecast.patches.items())
-        say("\nHooked functions that changed:", ", ".join(forecast.changed_functions) or "none", end="\n\n")
+        echo("\nHooked functions that changed:", ", ".join(forecast.changed_functions) or "none", end="\n\n")
         print_rows((f"lock {name}", outcome) for name, outcome in forecast.locks.items())
     if dry_run:
         return

@@ -1,30 +1,19 @@
 """verify and diff."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from portkit.cli.console import (
-    Json,
-    MaxKl,
-    Revision,
-    RuntimeDir,
-    Strict,
-    Subfolder,
-    Trust,
-    Verbose,
-    print_json,
-    print_rows,
-    reporting,
-    say,
-)
-from portkit.conversion import verifying
-from portkit.findings import FAILED, LIMITED, NOT_RUN
+import portkit
+from portkit.checks import FAILED, LIMITED, NOT_RUN
+from portkit.cli.console import echo, print_json, print_rows, reporting
+from portkit.cli.flags import Json, Verbose, with_flags
 from portkit.gguf_file import diff as diffing
 from portkit.verification.report import Report
 
 
+@with_flags(portkit.verify)
 def verify(
     gguf: Annotated[Path, typer.Argument(metavar="GGUF", help="The file, whoever made it.")],
     words: Annotated[
@@ -37,42 +26,19 @@ def verify(
     port: Annotated[
         str | None, typer.Option("--port", metavar="PORT", help="Use this port's oracle; needs no weights.")
     ] = None,
-    revision: Revision = None,
-    subfolder: Subfolder = None,
     lora: Annotated[Path | None, typer.Option(metavar="FILE", help="A GGUF adapter to run on top of the file.")] = None,
     adapter: Annotated[
         str | None, typer.Option(metavar="DIR", help="The PEFT adapter that it, or a merged file, came from.")
     ] = None,
     mmproj: Annotated[Path | None, typer.Option(metavar="FILE", help="The model's projector, to prove too.")] = None,
-    strict: Strict = False,
-    max_kl: MaxKl = None,
-    corpus: Annotated[Path | None, typer.Option(metavar="FILE", help="Another text to compare logits on.")] = None,
-    device: Annotated[str | None, typer.Option(metavar="NAME", help="Run fully offloaded to this device.")] = None,
-    runtime: RuntimeDir = None,
-    trust_remote_code: Trust = False,
     as_json: Json = False,
     verbose: Verbose = False,
+    **options: Any,
 ) -> None:
     """Check that a GGUF is the same model as its source, or as a port's oracle."""
     with reporting(verbose) as reporter:
-        report = verifying.verify(
-            gguf,
-            source=source,
-            port=port,
-            revision=revision,
-            subfolder=subfolder,
-            lora=lora,
-            adapter=adapter,
-            mmproj=mmproj,
-            strict=strict,
-            max_kl=max_kl,
-            corpus=corpus,
-            device=device,
-            runtime=runtime,
-            trust_remote_code=trust_remote_code,
-            runtime_args=words or (),
-            reporter=reporter,
-        )
+        files: dict[str, Any] = dict(source=source, port=port, lora=lora, adapter=adapter, mmproj=mmproj)
+        report = portkit.verify(gguf, runtime_args=words, reporter=reporter, **files, **options)
     if as_json:
         print_json(report, passed=report.passed, complete=report.complete)
     else:
@@ -82,27 +48,27 @@ def verify(
 
 
 def print_report(report: Report) -> None:
-    say(f"{report.file} ({report.file_type}) on {report.device}, against {report.reference}\n")
+    echo(f"{report.file} ({report.file_type}) on {report.device}, against {report.reference}\n")
     print_rows(
         [
             ("check", "result", "threshold", "figure"),
             *((c.name, c.status, c.threshold, c.figure) for c in report.checks),
         ]
     )
-    say()
+    echo()
     for check in report.checks:
         if check.detail:
-            say(f"{check.name}: {check.detail}")
+            echo(f"{check.name}: {check.detail}")
 
     def named(status: str) -> str:
         return ", ".join(check.name for check in report.checks if check.status == status)
 
     if named(FAILED):
-        say(f"FAILED: {named(FAILED)}.")
+        echo(f"FAILED: {named(FAILED)}.")
     elif not report.complete:
-        say(f"NOT PROVEN: nothing failed, but these did not run: {named(NOT_RUN)}.")
+        echo(f"NOT PROVEN: nothing failed, but these did not run: {named(NOT_RUN)}.")
     else:
-        say(f"PASSED, within llama.cpp's own limits on {named(LIMITED)}." if named(LIMITED) else "PASSED.")
+        echo(f"PASSED, within llama.cpp's own limits on {named(LIMITED)}." if named(LIMITED) else "PASSED.")
 
 
 def diff(
@@ -113,7 +79,7 @@ def diff(
 ) -> None:
     """List the metadata and the tensors in which two GGUFs differ, the worst first. Exits 1 if there are any."""
     with reporting(verbose) as reporter:
-        found = diffing.diff(first, second, reporter=reporter)
+        found = portkit.diff(first, second, reporter=reporter)
     if as_json:
         print_json(found, same=found.same)
     else:
@@ -121,9 +87,9 @@ def diff(
         rows = [("metadata", each.name, _described(each)) for each in found.metadata]
         print_rows(rows + [("tensor", each.name, _described(each)) for each in found.tensors if each not in retyped])
         if retyped:
-            say(f"{len(retyped)} more tensors hold the same values in another type or shape.")
+            echo(f"{len(retyped)} more tensors hold the same values in another type or shape.")
         if found.same:
-            say("Nothing differs.")
+            echo("Nothing differs.")
     if not found.same:
         raise typer.Exit(1)
 

@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import ClassVar
 
-from portkit.findings import Verdict
-from portkit.fitting.plan import Plan
-from portkit.stored import Commit, Record, Sha256, Stored
+from portkit.quantization.plan import FitPlan
+from portkit.stored import Checks, Commit, Record, Sha256, Stored
 from portkit.system.machine import file_sha256
 
-SUFFIX, MATRIX_SUFFIX = ".manifest.json", ".imatrix"
+SUFFIX, IMATRIX_SUFFIX = ".manifest.json", ".imatrix"
 
 QUALITIES = ("mean_kl", "top1_agreement", "cosine", "worst_difference")
 
@@ -63,13 +62,13 @@ class Manifest(Stored):
     skipped_checks: list[str] = []
     outtype: str
     type_flags: list[str] = []
-    plan: Plan | None = None
+    plan: FitPlan | None = None
     model_name: str | None = None
     pre_tokenizer: str | None = None
     upstream_args: list[str] = []
     libraries: dict[str, str]
     outputs: list[OutputFile]
-    checks: dict[str, Verdict] = {}
+    checks: Checks = {}
     quality: dict[str, float] = {}  # of those that verifying measured
     fingerprint: Sha256 | None = None  # in a release, by which a later run knows whether the file is current
 

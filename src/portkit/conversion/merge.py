@@ -4,30 +4,36 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from portkit import worker
-from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.adapter import is_activated, is_plain
 from portkit.checkpoint.merging import with_pairs
 from portkit.checkpoint.quantization import can_decode, decoded
 from portkit.checkpoint.read import read_settings, with_adapters_tokenizer, with_weights
 from portkit.checkpoint.source import open_source
-from portkit.checkpoint.stage import stage
-from portkit.checkpoint.static import check_tensors
+from portkit.checkpoint.staging import stage
+from portkit.checkpoint.validation.structure import check_tensors
+from portkit.conversion.context import ConversionContext
 from portkit.errors import InputError
-from portkit.findings import Findings
-from portkit.intake.options import Options
+from portkit.system import worker
 from portkit.system.machine import require_disk
 from portkit.system.workspace import workspace
+
+if TYPE_CHECKING:
+    from portkit.reference import lora_pairs, merging
+else:
+    lora_pairs = worker.module("portkit.reference.lora_pairs")
+    merging = worker.module("portkit.reference.merging")
 
 REWRITTEN = ("config.json", "hf_quant_config.json")
 
 
 @contextmanager
-def merged(
-    base: Checkpoint, adapter: Adapter, options: Options, findings: Findings, tree: Path, parent: Path
-) -> Iterator[Checkpoint]:
+def merge_adapter(context: ConversionContext, parent: Path) -> Iterator[Checkpoint]:
     """`parent` is the folder for what peft saves. The system's temporary one is often small."""
+    base, adapter, options, findings = context.source, context.adapter_to_merge, context.options, context.findings
+    assert adapter
     if is_activated(adapter):
         raise InputError(
             "This aLoRA applies only after its invocation, and a merge would apply it everywhere. "
@@ -37,7 +43,7 @@ def merged(
     floats = decoded(base)
     if is_plain(adapter) and (not floats.derived or can_decode(base)):
         findings.reporter.step("Merging the adapter's pairs into the weights as they are read")
-        if pairs := worker.run("portkit.reference.pairing:plan", floats, adapter, tree=tree):
+        if pairs := context.worker().run(lora_pairs.plan, floats, adapter):
             check_tensors(checkpoint := with_pairs(floats, pairs), findings)
             findings.raise_problems()
             yield checkpoint
@@ -50,8 +56,7 @@ def merged(
         texts = {name: base.texts[name] for name in kept if name in base.texts}
         folder = stage(replace(base, weights={}, files=kept, texts=texts, derived=False), scratch / "merged", trust)
         findings.reporter.step("Merging the adapter with peft")
-        job = ("portkit.reference.merging:merge", base, adapter, folder, trust, exact)
-        worker.run(*job, tree=tree, trust=trust, listen=lambda _, text: findings.warn(text))
+        context.worker(lambda _, text: findings.warn(text)).run(merging.merge, base, adapter, folder, trust, exact)
         checkpoint = with_weights(read_settings(open_source(folder), findings, code=trust), findings)
         check_tensors(checkpoint, findings)
         findings.raise_problems()

@@ -1,20 +1,22 @@
 """The output types, and who writes each."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from portkit.errors import InputError
 from portkit.events import Reporter
-from portkit.fitting.budget import SIZE, Size
 from portkit.gguf_file.imatrix import ImatrixFile
-from portkit.gguf_file.types import ERRORS
-from portkit.intake.options import PARTS, Options
-from portkit.upstream.sync import ensure
+from portkit.gguf_file.types import known_types
+from portkit.options import Options
+from portkit.quantization.budget import SIZE, Size
+from portkit.upstream.flags import PARTS, UpstreamFlags
+from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import pin
 
 CONVERTER_TYPES = ("auto", "f32", "f16", "bf16", "q8_0", "tq1_0", "tq2_0")
 ADAPTER_TYPES = ("f32", "f16", "bf16", "q8_0", "auto")
-LEVEL_TYPES = ("q4_0", "q4_1")  # they can hold a 4-bit source's own levels
+PROJECTOR, IMATRIX = "mmproj", "imatrix"  # outputs that are no model. They stand where a type does.
 NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s")
 
 
@@ -29,41 +31,41 @@ def is_size(outtype: str) -> bool:
     return bool((match := SIZE.fullmatch(outtype)) and match[2])
 
 
-def needs_matrix(outtype: str) -> bool:
-    return outtype in NEED_IMATRIX or is_size(outtype)
+def needs_imatrix(outtype: str) -> bool:
+    return outtype in (*NEED_IMATRIX, IMATRIX) or is_size(outtype)
 
 
-def measures_matrix(outtypes: tuple[str, ...], options: Options) -> bool:
+def measures_imatrix(outtypes: tuple[str, ...], options: Options) -> bool:
     """Whether one is asked for or needed, and none is given."""
-    return not options.imatrix and bool(options.calibration or any(map(needs_matrix, outtypes)))
+    return not options.imatrix and bool(options.calibration or any(map(needs_imatrix, outtypes)))
 
 
-def by_converter(outtype: str, options: Options) -> bool:
+def is_converter_type(outtype: str, options: Options) -> bool:
     """Whether llama.cpp's converter chooses each tensor's type, and not its quantizer."""
     return outtype in CONVERTER_TYPES and not options.type_flags
 
 
-def chosen(outtype: str | None, fit: str | int | None) -> str | None:
-    """From --outtype and --fit."""
-    if fit is not None and outtype:
+def with_output_type(options: Options) -> Options:
+    """Return the options with --fit, and any of portkit's own flags after `--`, turned into plain ones."""
+    if options.fit is not None and options.outtype:
         raise InputError("--fit chooses the types itself. Leave out --outtype, or pin some with --tensor-type.")
-    if fit is None:
-        return outtype
-    Size.parse(size := str(fit).replace(" ", ""))
-    return size if is_size(size) else f"{size}b"
+    if options.fit is not None:
+        Size.parse(size := str(options.fit).replace(" ", ""))
+        options = replace(options, fit=None, outtype=size if is_size(size) else f"{size}b")
+    return options.with_own_flags_from_upstream_args()
 
 
 def check_type(outtype: str, reporter: Reporter, flag: str = "--outtype") -> None:
     if outtype in CONVERTER_TYPES or is_size(outtype):
         return
-    if outtype not in (others := quantizer_types(ensure(pin(), reporter))):
+    if outtype not in (others := quantizer_types(ensure_tree(pin(), reporter))):
         raise InputError(f"{outtype} is not an output type. {flag} takes: {', '.join([*CONVERTER_TYPES, *others])}.")
 
 
-def check_guidance(outtypes: tuple[str, ...], options: Options) -> None:
+def check_quantization_options(outtypes: tuple[str, ...], options: Options, flags: UpstreamFlags) -> None:
     """The flags that steer the quantizer."""
     for flag, path in (("--imatrix", options.imatrix), ("--calibration", options.calibration)):
-        if path and all(by_converter(each, options) for each in outtypes):
+        if path and all(is_converter_type(each, options) for each in outtypes):
             raise InputError(f"{flag} has no effect on {outtypes[0]}. Leave it out, or choose a type such as q4_k_m.")
         if path and not path.is_file():
             raise InputError(f"There is no file {path}. Check the path given to {flag}.")
@@ -71,9 +73,9 @@ def check_guidance(outtypes: tuple[str, ...], options: Options) -> None:
         ImatrixFile.read(options.imatrix)  # refuses any other file
     if options.imatrix and options.calibration and not any(map(is_size, outtypes)):
         raise InputError("--calibration makes an importance matrix, and --imatrix gives one. Leave one out.")
-    if measures_matrix(outtypes, options) and (part := options.asked.flag(*PARTS, "remote", "bigendian")):
+    if measures_imatrix(outtypes, options) and (part := flags.first(*PARTS, "remote", "bigendian")):
         raise InputError(f"With {part} there is no model to run for an importance matrix. Give --imatrix FILE.")
-    if any(map(is_size, outtypes)) and (part := options.asked.flag(*PARTS, "remote", "dry_run")):
+    if any(map(is_size, outtypes)) and (part := flags.first(*PARTS, "remote", "dry_run")):
         raise InputError(f"--fit has to write and run whole models, which {part} rules out. Leave one out.")
     if (options.type_flags and "auto" in outtypes) or (options.tensor_types and {"f32", "f16", "bf16"} & {*outtypes}):
         raise InputError(
@@ -89,16 +91,7 @@ def check_guidance(outtypes: tuple[str, ...], options: Options) -> None:
             ) from error
         if not pattern or not equals:
             raise InputError(f"--tensor-type takes PATTERN=TYPE, such as attn_v=q6_k, and not {each}.")
-    named = [
-        *(each.partition("=")[2] for each in options.tensor_types),
-        options.token_embedding_type,
-        options.output_tensor_type,
-    ]
-    known = [name.lower() for name in ERRORS if name not in ("F64", "F8_E4M3")]
-    if (unknown := next((each for each in named if each is not None and each.lower() not in known), None)) is not None:
+    named = [value.rpartition("=")[2] for value in options.type_flags[1::2]]
+    known = [each.name.lower() for each in known_types() if each.errors and each.can_be_chosen]
+    if (unknown := next((each for each in named if each.lower() not in known), None)) is not None:
         raise InputError(f"{unknown or 'Nothing'} is not a tensor's type. Those are: {', '.join(known)}.")
-
-
-def most_bits(outtype: str) -> float:
-    """An upper estimate for the disk check: mixes keep some tensors wider than their name says."""
-    return int(match[0]) + 2.5 if (match := re.search(r"\d", outtype)) and outtype != "mxfp4_moe" else 8.5

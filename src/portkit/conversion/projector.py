@@ -1,70 +1,55 @@
 """The stage that writes a vision or audio tower beside its language model."""
 
 from dataclasses import replace
-from pathlib import Path
 
-from portkit.checkpoint import Checkpoint, kind
+from portkit.checkpoint import kind
+from portkit.checks import Refusal
 from portkit.conversion import write
 from portkit.conversion.artifact import Artifact
+from portkit.conversion.context import ConversionContext
 from portkit.conversion.destination import guard
-from portkit.conversion.reading import Reading
 from portkit.errors import OutOfResources, PortkitError
-from portkit.findings import Findings, Refusal
-from portkit.intake.options import PARTS, Asked, Options
-from portkit.system.workspace import workspace
+from portkit.upstream.flags import PARTS
 
 TYPES = ("f32", "f16", "bf16", "auto")  # a tower loses more to quantizing than it saves, so the others get f16
 KEPT_FLAGS = ("verbose", "bigendian", "mistral_format", "no_lazy", "use_temp_file")
 
 
-def as_projector(options: Options, *more: str) -> Options:
-    """Of the words for upstream, it keeps those that don't choose a part of the language model or split it."""
-    names = ["mmproj", *more, *(name for name in KEPT_FLAGS if name in options.asked)]
-    words = tuple(f"--{name.replace('_', '-')}" for name in names)
-    return replace(
-        options,
-        upstream_args=words,
-        asked=Asked(frozenset(names)),
-        single_use=False,
-        tensor_types=(),
-        token_embedding_type=None,
-        output_tensor_type=None,
-    )
+def as_projector(context: ConversionContext) -> ConversionContext:
+    """Return the context for the tower, without the flags that choose a part of the language model or split it."""
+    tower = replace(context.without_flags(), largest_file=None)
+    tower = replace(tower, options=tower.options.without_type_flags())
+    for name in ("mmproj", *(name for name in KEPT_FLAGS if name in context.flags)):
+        tower = tower.with_flag(name)
+    return tower
 
 
-def is_wanted(checkpoint: Checkpoint, options: Options) -> bool:
-    whole = not checkpoint.adapter and not options.asked.flag(*PARTS, "remote", "dry_run")
-    return options.mmproj and whole and bool(kind.towers(checkpoint))
+def is_wanted(context: ConversionContext) -> bool:
+    is_whole = not context.checkpoint.adapter and not context.flags.first(*PARTS, "remote", "dry_run")
+    return context.options.mmproj and is_whole and bool(kind.towers(context.checkpoint))
 
 
-def obstacle(checkpoint: Checkpoint, options: Options, tree: Path) -> str | None:
-    """A warning, if the tower can't be converted. It raises Refusal if the tower itself is damaged."""
-    with workspace() as scratch:
-        planning = replace(as_projector(options, "dry_run"), outtype="f16")
-        try:
-            job = write.make_job(checkpoint, planning, None, scratch, scratch / "out/mmproj.gguf")
-            write.run_upstream(job, tree, Findings(options.skip_checks))
-        except OutOfResources:
-            raise
-        except Refusal as error:
-            raise Refusal("\n".join(f"{line} --no-mmproj leaves the tower out." for line in error.problems)) from error
-        except PortkitError as error:
-            towers, reason = " and ".join(kind.towers(checkpoint)), str(error).removesuffix(" Leave out --mmproj.")
-            return f"The {towers} tower is left out, so the model will take only text. {reason}"
-    return None
+def can_convert(context: ConversionContext) -> bool:
+    """Return whether llama.cpp converts the tower, and warn if not. Raise Refusal if the tower itself is damaged."""
+    try:
+        write.dry_run(write.quietly(as_projector(context)), "f16")
+    except OutOfResources:
+        raise
+    except Refusal as error:
+        raise Refusal("\n".join(f"{line} --no-mmproj leaves the tower out." for line in error.problems)) from error
+    except PortkitError as error:
+        towers = " and ".join(kind.towers(context.checkpoint))
+        context.findings.warn(f"The {towers} tower is left out, so the model will take only text. {error}")
+        return False
+    return True
 
 
-def for_model(reading: Reading, model: Artifact) -> tuple[Reading, Artifact]:
-    """Return the projector that goes with a model, in the same workspace so that they are published together."""
-    options = replace(as_projector(reading.options), outtype=model.outtype if model.outtype in TYPES else "f16")
+def for_model(context: ConversionContext, model: Artifact) -> tuple[ConversionContext, Artifact]:
+    """Return the projector that goes with a model, in the same workspace so that they are moved into place together."""
     name, template = model.destination.name, model.template and f"mmproj-{model.template}"
     if model.outtype not in TYPES:
         for spelling, ours in ((model.outtype.upper(), "F16"), (model.outtype, "f16")):
             name = name.replace(f"-{spelling}.gguf", f"-{ours}.gguf")
-    guard(place := model.destination.with_name(f"mmproj-{name}"), reading)
-    reading = replace(reading, request=replace(reading.request, options=options))
-    return reading, Artifact(str(options.outtype), place, model.folder, template)
-
-
-def write_projector(reading: Reading, model: Artifact) -> Artifact:
-    return write.write(*for_model(reading, model))
+    guard(place := model.destination.with_name(f"mmproj-{name}"), context)
+    projector = Artifact(model.outtype if model.outtype in TYPES else "f16", place, model.folder, template)
+    return as_projector(context), replace(projector, runs_with=model.runs_with, fingerprint=model.fingerprint)

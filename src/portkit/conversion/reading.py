@@ -1,138 +1,130 @@
-"""The first stage: settles a request's choices, reads its source, and refuses what is wrong with either."""
+"""The first stage: checks the options, reads the source, and finds what is wrong with it."""
 
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from portkit import worker
-from portkit.checkpoint import Adapter, Checkpoint
-from portkit.checkpoint.listing import listing
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.hub.listing import listing
+from portkit.checkpoint.mlx import in_transformers_layout
 from portkit.checkpoint.model_files import model_files
-from portkit.checkpoint.read import read_adapter
-from portkit.conversion.hashing import Input, identities
-from portkit.conversion.held import with_port
-from portkit.conversion.outtypes import (
-    ADAPTER_TYPES,
-    by_converter,
-    check_guidance,
-    check_type,
-    is_size,
-    measures_matrix,
-)
-from portkit.conversion.request import Request
+from portkit.checkpoint.read import read_adapter, read_settings, with_weights
+from portkit.checkpoint.source import open_source
+from portkit.checkpoint.validation.structure import check_settings, check_tensors
+from portkit.conversion.adapters import read_with_base
+from portkit.conversion.context import ConversionContext
+from portkit.conversion.outtypes import ADAPTER_TYPES, check_quantization_options, check_type, is_size, measures_imatrix
+from portkit.conversion.port import builtin_ports
+from portkit.conversion.source_files import SourceFiles, file_statuses, watching
+from portkit.conversion.trainer_layouts import with_context_length, without_wrapper_class
+from portkit.conversion.two_step import takes_two_steps
 from portkit.errors import InputError
-from portkit.events import Reporter
-from portkit.findings import Findings
-from portkit.intake.adapters import read_with_base
-from portkit.intake.options import Asked, Options
-from portkit.intake.targets import read_target
 from portkit.patching.registry import all_patches, check_names
-from portkit.upstream.runtime import open_runtime
-from portkit.upstream.sync import ensure
-from portkit.upstream.tree import full_commit, location
+from portkit.system import worker
+from portkit.system.workspace import workspace
 
 
-@dataclass(frozen=True)
-class Reading:
-    """What every later stage works from."""
-
-    request: Request  # with its options settled
-    findings: Findings
-    commit: str
-    tree: Path
-    source: Checkpoint  # as the user gave it
-    merging: Adapter | None
-    checkpoint: Checkpoint  # what upstream gets: the source, or the result of the merge
-    inputs: tuple[Input, ...]  # the source's files, and then the adapter's
-    adapted: dict[str, bool] = field(
-        default_factory=dict
-    )  # whether the runtime adapts each kind of the base's matrices
-    measured_matrix: bool = False  # the importance matrix is this run's own, and is published with the output
-    shared: Path | None = None  # a folder in which several proofs share what transformers computes
-
-    fingerprint: str | None = None  # set in a release, where it goes into the manifest
-
-    def with_options(self, **changes: Any) -> "Reading":
-        return replace(self, request=replace(self.request, options=replace(self.options, **changes)))
-
-    @property
-    def options(self) -> Options:
-        return self.request.options
-
-    @property
-    def reporter(self) -> Reporter:
-        return self.findings.reporter
-
-
-def ask(options: Options, reporter: Reporter, adapter: bool = False) -> Asked:
-    if not options.upstream_args:
-        return Asked()
-    tree = ensure(full_commit(options.upstream), reporter)
-    asked: Asked = worker.run("portkit.wrappers.arguments:parse", options.upstream_args, adapter, tree=tree)
-    return asked
-
-
-def read(request: Request, scratch: Path, reporter: Reporter) -> Reading:
-    target, options = request.target, with_port(request)
-    findings, commit = Findings(options.skip_checks, reporter), full_commit(options.upstream)
-    worker.prepare(location(commit))
-    check_names(options.without, all_patches(options.wrapper))
-    options = replace(options, outtype=options.outtype or ("f32" if request.base else "auto"))
-    for outtype in (str(options.outtype), *request.more_types):
-        if request.base and outtype not in ADAPTER_TYPES:
-            raise InputError(f"{outtype} is not a type for adapters. --outtype takes: {', '.join(ADAPTER_TYPES)}.")
-        check_type(outtype, reporter)
-    options = replace(options, asked=ask(options, reporter, bool(request.base)))
-    _check_asked(request, options.asked)
-    check_guidance((str(options.outtype), *request.more_types), options)
-    if options.stream:
-        _check_stream(replace(request, options=options))
-
-    reporter.step(f"Reading {target.source.label}")
-    seen = identities(target.source, request.merge)
-    merging = read_adapter(request.merge, findings) if request.merge else None
-    if request.base:
-        checkpoint = read_with_base(target.source, request.base, options, findings)
+def read_source(context: ConversionContext, stack: ExitStack) -> ConversionContext:
+    """Return the context with its checkpoint. The checkpoint's problems are left in the context's findings."""
+    target, findings = context.target, context.findings
+    worker.prepare(context.tree)
+    context = context.with_options(outtype=context.options.outtype or ("f32" if target.is_adapter else "auto"))
+    options, scratch = context.options, stack.enter_context(workspace())
+    if not context.inspecting:
+        _check_options(context)
+    context.reporter.step(f"Reading {target.source.label}")
+    merge = open_source(options.merge_lora) if options.merge_lora else None
+    seen = file_statuses(target.source, merge)
+    context = replace(context, adapter_to_merge=read_adapter(merge, findings) if merge else None)
+    if target.is_adapter:
+        checkpoint = read_with_base(target.source, options, findings)
     else:
-        hollow, stream = scratch if "remote" in options.asked else None, scratch if options.stream else None
-        checkpoint = read_target(target, options, findings, hollow=hollow, stream=stream, adapter=merging)
-    findings.raise_problems()
-    inputs = [Input(checkpoint.source, model_files(checkpoint), seen, checkpoint.streamed)]
-    inputs += [Input(adapter.source, adapter.files, seen) for adapter in (merging, checkpoint.adapter) if adapter]
-    tree = ensure(commit, reporter)
-    if request.proves:
-        open_runtime(options.runtime, reporter)  # if it can't be had, say so before the long work
-    request = replace(request, options=options)
-    return Reading(request, findings, commit, tree, checkpoint, merging, checkpoint, tuple(inputs))
+        headers_only = scratch if context.inspecting or "remote" in context.flags else None
+        checkpoint = read_checkpoint(context, headers_only=headers_only, stream=scratch if options.stream else None)
+    context = replace(context, source=checkpoint, checkpoint=checkpoint)
+    if findings.problems or context.inspecting:
+        return context
+    adapters = filter(None, (context.adapter_to_merge, checkpoint.adapter))
+    inputs = (
+        SourceFiles(checkpoint.source, model_files(checkpoint), seen, checkpoint.streamed),
+        *(SourceFiles(adapter.source, adapter.files, seen) for adapter in adapters),
+    )
+    stack.enter_context(watching(inputs))
+    return replace(context, inputs=inputs)
 
 
-def _check_stream(request: Request) -> None:
-    options, source = request.options, request.target.source
-    if not source.repo:
-        raise InputError(f"--stream is for hub ids, and {source.label} is a folder. Leave it out.")
-    needing = {
-        "Verifying": request.proves,
-        "Measuring an importance matrix": measures_matrix(request.outtypes, options),
-        "--fit": any(map(is_size, request.outtypes)) and not options.plan,
-        "Another llama-quantize": options.runtime and not all(by_converter(each, options) for each in request.outtypes),
-        str(flag := options.asked.flag("use_temp_file", "remote")): flag,
-    }
-    if what := next(filter(needing.get, needing), None):
-        raise InputError(f"{what} needs the weights or a copy of them, and --stream stores none. Leave one out.")
+def read_checkpoint(
+    context: ConversionContext, *, headers_only: Path | None = None, stream: Path | None = None
+) -> Checkpoint:
+    """Read the target's checkpoint. With a folder for `headers_only` or `stream`, a hub id's weights aren't stored."""
+    target, options, findings = context.target, context.options, context.findings
+    mistral = "mistral_format" in context.flags
+    config = "params.json" if mistral else "config.json"
+    foreign = bool(
+        options.upstream
+        or (options.wrapper and options.wrapper.parent not in map(Path.resolve, builtin_ports().values()))
+    )
+    checkpoint = read_settings(
+        target.source, findings, code=options.trust_remote_code, config=config, unforeseen=foreign
+    )
+    check_settings(checkpoint, findings, context.adapter_to_merge)
+    if mistral and "vocab_only" not in context.flags:
+        checkpoint = with_context_length(checkpoint, findings)
+    elif not (mistral or options.wrapper or options.upstream or findings.problems):  # they may know other classes
+        checkpoint = without_wrapper_class(checkpoint, findings)
+    if target.port and checkpoint.config and not checkpoint.model_type.startswith(target.port.settings.family):
+        findings.refuse(
+            f"The port {target.port.name} is for {target.port.settings.family} models, and {target.source.label} is "
+            f"{checkpoint.model_type or 'of no stated model_type'}. Convert it without the port."
+        )
+    if "vocab_only" in context.flags:
+        findings.not_run("With --vocab-only no weights are read.", "quantization", "tokenizer", "shapes")
+        return checkpoint
+    before = len(findings.problems)
+    checkpoint = with_weights(checkpoint, findings, headers_only=headers_only, stream=stream, mistral=mistral)
+    if len(findings.problems) == before:
+        check_tensors(checkpoint, findings)
+    if len(findings.problems) == before:
+        with findings.collecting():
+            checkpoint = in_transformers_layout(checkpoint)
+    return checkpoint
 
 
-def _check_asked(request: Request, asked: Asked) -> None:
-    source = request.target.source
-    if asked.flag("base", "base_model_id"):
+def _check_options(context: ConversionContext) -> None:
+    options, flags, source = context.options, context.flags, context.target.source
+    check_names(options.without, all_patches(options.wrapper))
+    if context.target.is_adapter and options.outtype not in ADAPTER_TYPES:
+        raise InputError(f"{options.outtype} is not a type for adapters. --outtype takes: {', '.join(ADAPTER_TYPES)}.")
+    check_type(str(options.outtype), context.reporter)
+    if flags.first("base", "base_model_id"):
         raise InputError("Give the base with portkit's own --base, before the `--`. It takes a hub id too.")
-    if "remote" in asked and (not source.repo or source.subfolder or source.revision != listing(source.repo, None)[0]):
+    if "remote" in flags and (not source.repo or source.subfolder or source.revision != listing(source.repo, None)[0]):
         raise InputError(
             "Upstream's --remote reads the main branch of a hub id. Give one, with no revision or subfolder."
         )
-    if request.strict and "dry_run" in asked:
+    if options.strict and "dry_run" in flags:
         raise InputError("With --dry-run there is no file for --strict to prove. Leave one out.")
-    if request.proves and (flag := asked.flag("vocab_only", "mmproj", "remote")):
-        ours = "--verify" if request.verify else "--strict"
+    if options.proves and (flag := flags.first("vocab_only", "mmproj", "remote")):
+        ours = "--verify" if options.verify else "--strict"
         raise InputError(
             f"{ours} needs a whole language model and its weights, and with {flag} there is none. Leave one out."
         )
+    check_quantization_options((str(options.outtype),), options, flags)
+    if options.stream:
+        _check_stream(context)
+
+
+def _check_stream(context: ConversionContext) -> None:
+    options, source, outtype = context.options, context.target.source, str(context.options.outtype)
+    if not source.repo:
+        raise InputError(f"--stream is for hub ids, and {source.label} is a folder. Leave it out.")
+    needing = {
+        "Verifying": options.proves,
+        "Measuring an imatrix": measures_imatrix((outtype,), options),
+        "--fit": is_size(outtype) and not context.locked.plan,
+        str(flag := context.flags.first("use_temp_file", "remote")): flag,
+        "Running llama-quantize": takes_two_steps(context, outtype)
+        and not context.flags.first("dry_run", "vocab_only"),
+    }
+    if what := next(filter(needing.get, needing), None):
+        raise InputError(f"{what} needs the weights or a copy of them, and --stream stores none. Leave one out.")

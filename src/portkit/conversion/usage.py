@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from portkit.checkpoint import Checkpoint, kind
-from portkit.checkpoint.sentence import read_dimensions, read_prompts
+from portkit.checkpoint.sentence_modules import read_dimensions, read_prompts
 from portkit.system.processes import for_the_shell
 
 ADAPTER = "adapter"

@@ -4,137 +4,140 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from portkit import worker
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.quantization import for_upstream, lossless_type, sources
-from portkit.checkpoint.stage import stage, stage_adapter
+from portkit.checkpoint.staging import stage, stage_adapter
+from portkit.checks import Findings
 from portkit.conversion.artifact import Artifact, Shard
+from portkit.conversion.context import ConversionContext
 from portkit.conversion.destination import as_template
 from portkit.conversion.manifest import Quantizer
-from portkit.conversion.outtypes import CONVERTER_TYPES, LEVEL_TYPES, by_converter, most_bits
-from portkit.conversion.reading import Reading
-from portkit.errors import InputError, size
-from portkit.findings import NOT_RUN, SKIPPABLE, Findings
+from portkit.conversion.outtypes import CONVERTER_TYPES, is_converter_type
+from portkit.conversion.two_step import quantizer_runtime, run_llama_quantize, takes_two_steps
+from portkit.errors import InputError, format_size
 from portkit.gguf_file.imatrix import ImatrixFile
-from portkit.intake.options import PARTS, Options
+from portkit.gguf_file.types import tensor_type
+from portkit.options import Options
 from portkit.patching.claims import check_claim
 from portkit.patching.registry import all_patches, select
+from portkit.runtime.build import build_planner
+from portkit.runtime.quantize_settings import QuantizeSettings
+from portkit.system import worker
 from portkit.system.machine import file_sha256
+from portkit.system.worker import Worker
 from portkit.system.workspace import workspace
-from portkit.upstream.build import build_planner
-from portkit.upstream.planner import Recipe
+from portkit.upstream.flags import PARTS
 from portkit.upstream.quirks import harmless_name
-from portkit.upstream.runtime import Runtime, open_runtime
-from portkit.upstream.tree import full_commit, pin
-from portkit.wrappers.job import PART, Job, Outcome, PlannedFile, Quantizing
+from portkit.upstream.tree import pin
+from portkit.wrappers.job import PART, ConverterJob, ConverterResult, Quantizing
+
+if TYPE_CHECKING:
+    from portkit.checkpoint.validation import weight_values
+    from portkit.wrappers import run
+else:
+    weight_values = worker.module("portkit.checkpoint.validation.weight_values")
+    run = worker.module("portkit.wrappers.run")
 
 
-def write(reading: Reading, artifact: Artifact) -> Artifact:
-    """A type that another llama-quantize is to make is written losslessly here."""
-    options, checkpoint, outtype = reading.options, reading.checkpoint, artifact.outtype
-    findings, two_steps = reading.findings.branch(), takes_two_steps(outtype, options)
-    keeps_levels = options.keeps_levels and outtype in LEVEL_TYPES and not two_steps
+def write(context: ConversionContext, artifact: Artifact, last: bool = False) -> Artifact:
+    """Write the artifact's files into its workspace. `last` says that no other worker job is expected."""
+    options, checkpoint, outtype = context.options, context.checkpoint, artifact.outtype
+    findings, two_steps = context.findings.branch(), takes_two_steps(context, outtype)
+    keeps_levels = context.locked.keeps_levels and tensor_type(outtype.upper()).holds_source_levels and not two_steps
     keeps_levels = keeps_levels and any(module.has_few_levels for module in sources(checkpoint))
     _warn_if_quantized_again(checkpoint, outtype, keeps_levels, findings)
-    if two_steps and "dry_run" not in options.asked:
-        quantizer_runtime(reading)  # if it can't be had, say so before the long work
-    first = replace(options, outtype=outtype if by_converter(outtype, options) else lossless_type(checkpoint))
-    written = artifact.folder / (
-        "lossless.gguf" if two_steps else artifact.template or as_template(artifact.destination.name)
-    )
-    last = options.single_use and not reading.request.proves and not reading.request.more_types
+    if two_steps and "dry_run" not in context.flags:
+        quantizer_runtime(context)  # if it can't be had, say so before the long work
+    name = "lossless.gguf" if two_steps else artifact.template or as_template(artifact.destination.name)
     with workspace() as scratch:
-        job = make_job(checkpoint, first, reading.request.target.name, scratch, written)
-        by_atlas = needs_atlas(checkpoint, options, findings)
-        job = replace(job, then_bits=most_bits(outtype) if two_steps else 0, by_atlas=by_atlas, adapted=reading.adapted)
-        if not by_converter(outtype, options) and not two_steps:
-            artifact, recipe = with_recipe(artifact, options, scratch)
-            artifact = replace(artifact, quantizer=Quantizer(commit=pin(), kept_levels=keeps_levels))
-            job = replace(job, quantizing=Quantizing(recipe, build_planner(reading.reporter), keeps_levels))
+        job = make_job(context, _first_type(context, outtype), scratch, artifact.folder / name, context.target.name)
+        job = replace(job, then_type=outtype if two_steps else None, adapted=context.adapted)
+        if not is_converter_type(outtype, options):
+            artifact, settings = _with_settings(artifact, options, scratch)
+            if not two_steps:
+                artifact = replace(artifact, quantizer=Quantizer(commit=pin(), kept_levels=keeps_levels))
+                job = replace(job, quantizing=Quantizing(settings, build_planner(context.reporter), keeps_levels))
         findings.reporter.step("Checking the checkpoint and starting llama.cpp's converter")
-        outcome = run_upstream(job, reading.tree, findings, last)
-    tensors = tuple(tensor.name for file in outcome.plan for tensor in file.tensors)
-    artifact = replace(artifact, tensors=tensors, patches=outcome.fired, checks=findings.checks, opened=outcome.opened)
-    if not outcome.scans:
-        planned = [
-            f"{file.path.name.removesuffix(PART)}: {len(file.tensors)} tensors, about {size(file.size())}"
-            for file in outcome.plan
-        ]
-        return replace(artifact, printed=(*outcome.printed, *planned))
-    if options.wrapper and not options.asked.flag(*PARTS):
-        check_claim(options.wrapper, outcome.fired, options.without, findings)
-    shards = tuple(Shard(file.path, scan) for file, scan in zip(outcome.plan, outcome.scans, strict=True))
-    return check_values(reading, replace(artifact, shards=shards))
+        result = run_converter(replace(context, findings=findings), job, last)
+        tensors = tuple(tensor.name for file in result.plan for tensor in file.tensors)
+        artifact = replace(
+            artifact, tensors=tensors, patches=result.fired, checks=findings.checks, opened=result.opened
+        )
+        if not result.scans:
+            planned = [
+                f"{file.path.name.removesuffix(PART)}: {len(file.tensors)} tensors, about {format_size(file.size())}"
+                for file in result.plan
+            ]
+            return replace(artifact, printed=(*result.printed, *planned))
+        if options.wrapper and not context.flags.first(*PARTS):
+            check_claim(options.wrapper, result.fired, options.without, findings)
+        shards = tuple(Shard(file.path, scan) for file, scan in zip(result.plan, result.scans, strict=True))
+        artifact = _check_values(context, replace(artifact, shards=shards))
+        return _check_values(context, run_llama_quantize(context, artifact, settings)) if two_steps else artifact
 
 
-def _dry_run(reading: Reading, outtype: str, name: str) -> tuple[PlannedFile, ...]:
-    options = replace(reading.options.asking("dry_run"), outtype=outtype)
+def _first_type(context: ConversionContext, outtype: str) -> str:
+    """Return the type that the converter itself is asked for. Any other is made from a lossless one."""
+    return outtype if is_converter_type(outtype, context.options) else lossless_type(context.checkpoint)
+
+
+def dry_run(context: ConversionContext, outtype: str, name: str = "planned.gguf") -> ConverterResult:
+    """Have the converter plan its files, with all of its checks, and write nothing."""
+    context = context.with_flag("dry_run")
     with workspace() as scratch:
-        job = make_job(reading.checkpoint, options, reading.request.target.name, scratch, scratch / name)
-        return run_upstream(job, reading.tree, Findings(SKIPPABLE)).plan
+        return run_converter(context, make_job(context, outtype, scratch, scratch / "out" / name, context.target.name))
 
 
-def guessed_type(reading: Reading) -> str:
-    """Return the type that upstream chooses for `auto`."""
-    plan = _dry_run(reading, str(reading.options.outtype), "planned.gguf")
+def quietly(context: ConversionContext) -> ConversionContext:
+    """Return the context with findings of its own, for work whose warnings and results the user shouldn't get twice."""
+    return replace(context, findings=Findings(context.options.skip_checks))
+
+
+def guess_auto_type(context: ConversionContext) -> str:
+    """Return the type that the converter chooses for `auto`."""
+    plan = dry_run(quietly(context), "auto").plan
     return "bf16" if any(tensor.type == "BF16" for file in plan for tensor in file.tensors) else "f16"
 
 
-def planned_names(reading: Reading, artifact: Artifact) -> list[str]:
-    """Return the names that upstream will give an output's files. It chooses the shards, and fills in a template."""
-    outtype = artifact.outtype if by_converter(artifact.outtype, reading.options) else lossless_type(reading.checkpoint)
-    plan = _dry_run(reading, outtype, artifact.template or as_template(artifact.destination.name))
+def planned_names(context: ConversionContext, artifact: Artifact) -> list[str]:
+    """Return the names that the converter will give an output's files. It chooses the shards, and fills a template."""
+    name = artifact.template or as_template(artifact.destination.name)
+    plan = dry_run(quietly(context), _first_type(context, artifact.outtype), name).plan
     return [file.path.name.removesuffix(PART) for file in plan]
 
 
-def takes_two_steps(outtype: str, options: Options) -> bool:
-    """The writer quantizes as the pin does. It needs the tensors one by one, in this machine's byte order."""
-    others = options.runtime or options.quantizer not in (None, pin())
-    return not by_converter(outtype, options) and bool(
-        others or options.asked.flag("dry_run", "vocab_only", "use_temp_file", "bigendian")
-    )
-
-
-def with_recipe(artifact: Artifact, options: Options, folder: Path) -> tuple[Artifact, Recipe]:
+def _with_settings(artifact: Artifact, options: Options, folder: Path) -> tuple[Artifact, QuantizeSettings]:
     """Return llama-quantize's settings. The imatrix is copied, so that its hash is of what was read."""
-    recipe = options.recipe(artifact.outtype, artifact.plan)
-    if not recipe.imatrix:
-        return artifact, recipe
-    given = Path(shutil.copyfile(recipe.imatrix, folder / "imatrix.given"))
+    mix, types = (artifact.plan.mix, artifact.plan.types) if artifact.plan else (artifact.outtype, {})
+    if not options.imatrix:
+        return artifact, QuantizeSettings(mix, None, options.type_flags, types)
+    given = Path(shutil.copyfile(options.imatrix, folder / "imatrix.given"))
     copy = ImatrixFile.read(given).copy_without_paths(folder / "imatrix.copy")
-    return replace(artifact, imatrix_sha256=file_sha256(given)), replace(recipe, imatrix=copy)
+    return replace(artifact, imatrix_sha256=file_sha256(given)), QuantizeSettings(mix, copy, options.type_flags, types)
 
 
-def needs_atlas(checkpoint: Checkpoint, options: Options, findings: Findings) -> bool:
-    """Whether the atlas has to stand in for a miniature that hasn't run."""
-    ran = "miniature" in findings.checks and findings.checks["miniature"].result != NOT_RUN
-    whole = not checkpoint.adapter and not options.asked.flag(*PARTS)
-    return whole and not ran and "miniature" not in options.skip_checks and full_commit(options.upstream) == pin()
-
-
-def quantizer_runtime(reading: Reading) -> Runtime:
-    return open_runtime(reading.options.runtime, reading.reporter, reading.options.quantizer)
-
-
-def make_job(checkpoint: Checkpoint, options: Options, name: str | None, scratch: Path, outfile: Path) -> Job:
-    """Stage the checkpoint and select its patches."""
-    # Upstream makes the model's name out of the folder's, so the folder gets one that doesn't depend on any path.
+def make_job(
+    context: ConversionContext, outtype: str, scratch: Path, outfile: Path, name: str | None = None
+) -> ConverterJob:
+    """Stage the context's checkpoint in `scratch`, and select its patches."""
+    checkpoint, options, flags = context.checkpoint, context.options, context.flags
+    # The converter makes the model's name out of the folder's, so the folder gets one that depends on no path.
     name = re.sub(r"[^\w.-]|^\.", "-", name or _plain_name(checkpoint), flags=re.ASCII)[:200]
-    if "remote" not in options.asked:
-        checkpoint = for_upstream(checkpoint, options.outtype == "auto" and "fp8_as_q8" not in options.asked)
+    if "remote" not in flags:
+        checkpoint = for_upstream(checkpoint, outtype == "auto" and "fp8_as_q8" not in flags)
     elif checkpoint.derived:
         raise InputError("Upstream's --remote would read the weights as they are stored, and not merged. Leave it out.")
     folder = stage(checkpoint, scratch / "model" / name, options.trust_remote_code)
     if checkpoint.adapter:
         arguments = [str(stage_adapter(checkpoint.adapter, scratch / "adapter" / name)), f"--base={folder}"]
     else:
-        arguments = [checkpoint.source.label if "remote" in options.asked else str(folder)]
+        arguments = [checkpoint.source.label if "remote" in flags else str(folder)]
         arguments += [f"--model-name={options.model_name}"] if options.model_name else []
-    arguments += [*options.upstream_args, f"--outtype={options.outtype}", f"--outfile={outfile}"]
-    patches = select(all_patches(options.wrapper), checkpoint, options.without)
-    return Job(checkpoint, folder, tuple(arguments), tuple(patch.name for patch in patches), options)
+    arguments += [*options.upstream_args, f"--outtype={outtype}", f"--outfile={outfile}"]
+    patches = tuple(patch.name for patch in select(all_patches(options.wrapper), checkpoint, options.without))
+    return ConverterJob(checkpoint, folder, tuple(arguments), patches, options, flags, context.largest_file)
 
 
 def _plain_name(checkpoint: Checkpoint) -> str:
@@ -142,8 +145,11 @@ def _plain_name(checkpoint: Checkpoint) -> str:
     return harmless_name(checkpoint.model_type, strips) or "model"
 
 
-def run_upstream(job: Job, tree: Path, findings: Findings, last: bool = False, label: str = "Writing") -> Outcome:
-    done = total = 0
+def run_converter(
+    context: ConversionContext, job: ConverterJob, last: bool = False, label: str = "Writing"
+) -> ConverterResult:
+    """Run the job in a worker, and pass its warnings, checks and progress on to the context's findings."""
+    findings, done, total = context.findings, 0, 0
 
     def listen(kind: str, value: Any) -> None:
         nonlocal done, total
@@ -152,25 +158,24 @@ def run_upstream(job: Job, tree: Path, findings: Findings, last: bool = False, l
         elif kind == "log":
             findings.reporter.log(value)
         elif kind == "check":
-            findings.record(*value)
+            findings.record(value)
         else:
             total, done = (total + value, done) if kind == "planned" else (total, done + value)
             findings.reporter.progress(label, min(done, total - 1), total)
 
-    trust = job.options.trust_remote_code
-    outcome: Outcome = worker.run("portkit.wrappers.run:convert", job, tree=tree, listen=listen, last=last, trust=trust)
+    outcome = context.worker(listen, last).run(run.convert, job)
     if total:  # an estimate, so only now is it known to be reached
         findings.reporter.progress(label, total, total)
     return outcome
 
 
-def check_values(reading: Reading, artifact: Artifact) -> Artifact:
-    findings, checkpoint = reading.findings.branch(artifact.checks), reading.checkpoint
+def _check_values(context: ConversionContext, artifact: Artifact) -> Artifact:
+    findings, checkpoint = context.findings.branch(artifact.checks), context.checkpoint
     findings.ran("values")
     if faulty := next((tensor for shard in artifact.shards for tensor in shard.scan.not_finite), None):
         findings.reporter.step("Looking for the cause of a value that is not finite")
         stored = checkpoint.adapter.tensors if checkpoint.adapter else checkpoint.tensors
-        cause = worker.run("portkit.checkpoint.values:explain_value", stored, faulty.name, faulty.type)
+        cause = Worker().run(weight_values.explain_value, stored, faulty.name, faulty.type)
         findings.refuse(cause, "values")
         findings.raise_problems()
     return replace(artifact, checks=findings.checks)

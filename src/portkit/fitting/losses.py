@@ -7,18 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from portkit.fast.quantizers import quantizer, widened
-from portkit.fitting.marginals import Weighting
-from portkit.gguf_file.model import Model
+from portkit.fitting.fisher_sums import Weighting
+from portkit.gguf_file.model import GgufModel
+from portkit.gguf_file.types import tensor_type
+from portkit.quantization.quantizers import quantizer, to_float32
 from portkit.system.machine import cores
-from portkit.worker import inside
+from portkit.system.worker import server
 
 SAMPLE, SLOW_SAMPLE = 2**18, 2**14  # values
-SLOW = ("IQ1", "IQ2", "IQ3")  # ggml searches a codebook for these
 
 
 def measure(
-    model: Model, types: Mapping[str, list[str]], curvatures: Mapping[str, Weighting], importances: Path, library: Path
+    model: GgufModel,
+    types: Mapping[str, list[str]],
+    curvatures: Mapping[str, Weighting],
+    importances: Path,
+    library: Path,
 ) -> dict[str, dict[str, tuple[float, float]]]:
     """By tensor and type: the error as a share of the tensor's output, and the KL by the curvatures."""
 
@@ -30,23 +34,23 @@ def measure(
         guide = np.fromfile(matrix, np.float32).reshape(-1, width) if matrix.exists() else None
         inputs = np.ones((len(stored) // height, width)) if guide is None else guide.astype("f8")
         pieces = (np.frombuffer(piece, np.uint8).reshape(-1, stored.shape[1]) for piece in model.pieces(name))
-        rows = (widened(library, tensor.type, piece) for piece in pieces)
+        rows = (to_float32(library, tensor.type, piece) for piece in pieces)
         energy = np.concatenate([np.square(each).sum(1, dtype="f8") for each in rows])
-        bent = curvatures.get(name, Weighting(np.zeros(len(stored)), inputs))
+        fisher_loss = curvatures.get(name, Weighting(np.zeros(len(stored)), inputs))
         # A row is drawn as often as it is likely to matter to either figure, and then counts so much the less.
-        odds = sum(_shares(each) for each in (energy, energy * bent.rows, np.ones(len(stored))))
+        odds = sum(_shares(each) for each in (energy, energy * fisher_loss.rows, np.ones(len(stored))))
         order = np.random.default_rng(0).choice(len(stored), max(8, SAMPLE // width), p=(odds := _shares(odds)))
         found = {}
         for kind in types[name]:
-            drawn = order[: max(8, SLOW_SAMPLE // width)] if kind.startswith(SLOW) else order
+            drawn = order[: max(8, SLOW_SAMPLE // width)] if tensor_type(kind).slow else order
             totals = np.zeros(3)
             for expert in np.unique(drawn // height):
                 chosen = drawn[drawn // height == expert]
                 sample = np.ascontiguousarray(stored[chosen])
                 blocks = quantizer(library, tensor.type, kind)(sample, None if guide is None else guide[expert])
-                values = widened(library, tensor.type, sample).astype("f8")
-                errors, counts = np.square(widened(library, kind, blocks) - values), 1 / (odds[chosen] * len(drawn))
-                by_curvature = errors @ bent.columns[expert] * bent.rows[chosen]
+                values = to_float32(library, tensor.type, sample).astype("f8")
+                errors, counts = np.square(to_float32(library, kind, blocks) - values), 1 / (odds[chosen] * len(drawn))
+                by_curvature = errors @ fisher_loss.columns[expert] * fisher_loss.rows[chosen]
                 totals += np.stack([errors @ inputs[expert], np.square(values) @ inputs[expert], by_curvature]) @ counts
             found[kind] = (totals[0] / max(totals[1], 1e-300), totals[2])
         return found
@@ -55,7 +59,7 @@ def measure(
     with ThreadPoolExecutor(cores()) as pool:
         for done, (name, found) in enumerate(zip(types, pool.map(one, types), strict=True), 1):
             results[name] = found
-            inside.send("done", done)
+            server.send("done", done)
     return results
 
 

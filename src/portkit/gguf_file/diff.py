@@ -11,7 +11,7 @@ from typing import Any
 
 from portkit.errors import InputError
 from portkit.events import SILENT, Reporter
-from portkit.gguf_file.model import Model, decode, same_shape
+from portkit.gguf_file.model import GgufModel, decode, same_shape
 from portkit.gguf_file.types import tensor_type
 
 ADDED, REMOVED, CHANGED = "only in the second", "only in the first", "changed"
@@ -45,11 +45,11 @@ def changes(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[Change]
     ]
 
 
-def metadata_hashes(model: Model) -> dict[str, str]:
+def metadata_hashes(model: GgufModel) -> dict[str, str]:
     return {key: hashlib.sha256(ascii(value).encode()).hexdigest() for key, value in model.header.metadata.items()}
 
 
-def tensor_hashes(model: Model, reporter: Reporter = SILENT) -> dict[str, str]:
+def tensor_hashes(model: GgufModel, reporter: Reporter = SILENT) -> dict[str, str]:
     """Of each tensor's type, shape and bytes."""
     hashes = {}
     for name, (_, tensor) in model.tensors.items():
@@ -84,7 +84,7 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, repor
     for path in (first, second):
         if not Path(path).is_file():
             raise InputError(f"There is no file {path}. Check the path.")
-    a, b = Model.read(Path(first)), Model.read(Path(second))
+    a, b = GgufModel.read(Path(first)), GgufModel.read(Path(second))
     for path, tensor in (*a.tensors.values(), *b.tensors.values()):
         if tensor_type(tensor.type).number < 0:
             raise InputError(
@@ -109,7 +109,7 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, repor
     return Diff(tuple(metadata), tuple(tensors))
 
 
-def _measure(name: str, a: Model, b: Model) -> Change:
+def _measure(name: str, a: GgufModel, b: GgufModel) -> Change:
     import numpy as np
 
     first, second = a.tensors[name][1], b.tensors[name][1]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from portkit.errors import InputError, size
+from portkit.errors import InputError, format_size
 from portkit.gguf_file.types import tensor_type
 
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -38,6 +38,7 @@ class Header:
     tensors: tuple[GgufTensor, ...]
     length: int
     byte_order: str
+    value_types: dict[str, tuple[int, int | None]]  # of each key: GGUF's number for its type, and for an array's items'
     spans: dict[str, tuple[int, int]]  # where each key starts and its value ends
 
     @property
@@ -56,6 +57,7 @@ class Header:
 class _Parser:
     def __init__(self, read: Read, name: str) -> None:
         self.read, self.name, self.position, self.order, self.nested = read, name, 0, "<", 0
+        self.item_kind: int | None = None  # of the last array that was read
 
     def damaged(self) -> InputError:
         return InputError(f"{self.name} has a damaged GGUF header. Convert or download it again.")
@@ -98,6 +100,7 @@ class _Parser:
         if kind != ARRAY or depth > 4:
             raise self.damaged()
         kind, count = self.number("I"), self.number("Q")
+        self.item_kind = self.item_kind if depth else kind
         self.nested += count * (kind == ARRAY)
         if count > MAX_ITEMS or self.nested > MAX_ENTRIES:
             raise self.damaged()
@@ -115,12 +118,13 @@ def parse_header(read: Read, name: str) -> Header:
     tensor_count, key_count = parser.numbers("Q", 2)
     if max(tensor_count, key_count) > MAX_ENTRIES:
         raise parser.damaged()
-    metadata, spans = {}, {}
+    metadata, value_types, spans = {}, {}, {}
     for _ in range(key_count):
         start, key = parser.position, parser.string()
         if not key:  # as in a stretch of zeros
             raise parser.damaged()
-        metadata[key], spans[key] = parser.value(parser.number("I")), (start, parser.position)
+        metadata[key], spans[key] = parser.value(kind := parser.number("I")), (start, parser.position)
+        value_types[key] = (kind, parser.item_kind if kind == ARRAY else None)
     entries = []
     for _ in range(tensor_count):
         tensor, rank = parser.string(), parser.number("I")
@@ -136,7 +140,7 @@ def parse_header(read: Read, name: str) -> Header:
         stored = tensor_type(kind)
         nbytes = math.prod(shape) // stored.block * stored.block_bytes
         tensors.append(GgufTensor(tensor, stored.name, shape, start + offset, nbytes))
-    return Header(metadata, tuple(tensors), parser.position, parser.order, spans)
+    return Header(metadata, tuple(tensors), parser.position, parser.order, value_types, spans)
 
 
 def read_header(path: Path) -> Header:
@@ -147,8 +151,8 @@ def read_header(path: Path) -> Header:
         header = parse_header(file.read, path.name)
     if (actual := path.stat().st_size) < header.end:
         raise InputError(
-            f"{path.name} is cut short: it lacks the last {size(header.end - actual)} of {size(header.end)}. "
-            "Convert or download it again."
+            f"{path.name} is cut short: it lacks the last {format_size(header.end - actual)} of "
+            f"{format_size(header.end)}. Convert or download it again."
         )
     return header
 
@@ -171,4 +175,5 @@ def shards(path: Path) -> list[Path]:
     """Every file of the model that `path` belongs to, in order."""
     if not (match := SHARD.fullmatch(path.name)):
         return [path]
-    return [path.with_name(f"{match[1]}-{i + 1:05}-of-{match[3]}.gguf") for i in range(int(match[3]))] or [path]
+    count = int(match[3])
+    return list(map(path.with_name, shard_names(f"{match[1]}.gguf", count))) if count > 1 else [path]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from portkit.errors import InputError
-from portkit.gguf_file.header import ARRAY, STRING, read_header
+from portkit.gguf_file.header import Header, read_header
+from portkit.gguf_file.writing import write_header
 
 DATASETS = "imatrix.datasets"
 TEXT_NAME = "calibration.txt"  # what every imatrix that portkit passes on calls its text
@@ -21,8 +22,8 @@ class ImatrixFile:
     tensors: frozenset[str]  # the names of the model's tensors that it has values for
     draft_layers: int
     datasets: list[str]  # llama-imatrix records the path of each text
-    span: tuple[int, int]  # where in the file those paths lie
-    padding: tuple[int, int] | None = None  # in a GGUF: where the header ends, and the alignment of what follows
+    header: Header | None = None  # of a GGUF
+    paths_start: int = 0  # in the older format, where the text's path ends the file
 
     @classmethod
     def read(cls, path: Path) -> "ImatrixFile":
@@ -33,29 +34,22 @@ class ImatrixFile:
         tensors = frozenset(each.name.removesuffix(".counts") for each in header.tensors if ".counts" in each.name)
         if not tensors or not isinstance(datasets := header.metadata.get(DATASETS), list):
             raise _not_an_imatrix(path)
-        drafts, alignment = (
-            header.metadata.get("imatrix.n_layer_nextn", 0),
-            header.metadata.get("general.alignment", 32),
-        )
-        return cls(path, tensors, drafts, datasets, header.spans[DATASETS], (header.length, alignment))
+        return cls(path, tensors, header.metadata.get("imatrix.n_layer_nextn", 0), datasets, header)
 
     def copy_without_paths(self, copy: Path) -> Path:
         """Write a copy that calls its text TEXT_NAME. llama-quantize would put the real name into the model."""
         if all(NEUTRAL_NAME.fullmatch(str(name)) for name in self.datasets):
             return Path(shutil.copyfile(self.path, copy))
-        name, (start, end) = TEXT_NAME.encode(), self.span
-        with self.path.open("rb") as source, copy.open("wb") as target:
-            target.write(source.read(start))
-            source.seek(end)
-            if not self.padding:
-                target.write(struct.pack("<i", len(name)) + name)
-                return copy
-            (length, alignment), key = self.padding, DATASETS.encode()
-            target.write(struct.pack("<Q", len(key)) + key + struct.pack("<IIQQ", ARRAY, STRING, 1, len(name)) + name)
-            target.write(source.read(length - end))
-            target.write(bytes(-target.tell() % alignment))
-            source.seek(-length % alignment, io.SEEK_CUR)
-            shutil.copyfileobj(source, target)
+        with self.path.open("rb") as source:
+            if self.header:
+                offsets = write_header(copy, self.header, self.header.tensors, {DATASETS: [TEXT_NAME]})
+                with copy.open("r+b") as target:
+                    for tensor in self.header.tensors:
+                        source.seek(tensor.offset)
+                        target.seek(offsets[tensor.name])
+                        target.write(source.read(tensor.nbytes))
+            else:
+                copy.write_bytes(source.read(self.paths_start) + struct.pack("<i", len(TEXT_NAME)) + TEXT_NAME.encode())
         return copy
 
 
@@ -84,4 +78,4 @@ def _read_legacy(path: Path) -> ImatrixFile:
         if not tensors:
             raise _not_an_imatrix(path)
         start = file.seek(4, io.SEEK_CUR)  # past the number of chunks
-        return ImatrixFile(path, frozenset(tensors), 0, [text()] if start + 4 < size else [], (start, size))
+        return ImatrixFile(path, frozenset(tensors), 0, [text()] if start + 4 < size else [], None, start)

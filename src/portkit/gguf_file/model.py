@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from portkit.gguf_file.header import GgufTensor, Header, read_header, shards
-from portkit.gguf_file.types import PLAIN, tensor_type
+from portkit.gguf_file.types import tensor_type
 from portkit.upstream import gguf_py
 
 PIECE = 2**20  # values
 
 
 @dataclass(frozen=True)
-class Model:
+class GgufModel:
     first: Path
     header: Header  # the first shard's, which has the metadata
     tensors: dict[str, tuple[Path, GgufTensor]]
 
     @classmethod
-    def read(cls, path: Path) -> "Model":
+    def read(cls, path: Path) -> "GgufModel":
         headers = {file: read_header(file) for file in shards(path)}
         tensors = {each.name: (file, each) for file, header in headers.items() for each in header.tensors}
         return cls(*next(iter(headers.items())), tensors)
@@ -57,8 +57,8 @@ def decode(data: bytes | memoryview, tensor: GgufTensor, dtype: str = "f4") -> A
     """A piece as rows of floats. It raises NotImplementedError for a type that gguf-py can't decode."""
     import numpy as np
 
-    if tensor.type in PLAIN:
-        values = np.frombuffer(data, PLAIN[tensor.type])
+    if plain := tensor_type(tensor.type).numpy:
+        values = np.frombuffer(data, plain)
     else:
         quants, number = gguf_py.quants(), tensor_type(tensor.type).number
         if number < 0:

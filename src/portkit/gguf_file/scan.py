@@ -4,11 +4,12 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from portkit.errors import ConversionError, InputError
 from portkit.gguf_file.header import GgufTensor, parse_header
-from portkit.gguf_file.types import EXPONENTS, tensor_type
-from portkit.system.machine import pieces_of
+from portkit.gguf_file.types import FloatFields, tensor_type
+from portkit.system.machine import read_chunks
 
 PIECE = 2**20
 
@@ -41,7 +42,7 @@ class Stream:
 def is_finite(data: bytes | memoryview, kind: str, byte_order: str = "<") -> bool:
     import numpy as np
 
-    item, floats, exponent = EXPONENTS[kind]
+    item, floats, exponent = cast(FloatFields, tensor_type(kind).floats)
     values = np.frombuffer(data, (byte_order if kind in ("F32", "F16") else "<") + item)
     if floats != slice(None):
         values = values.reshape(-1, tensor_type(kind).block_bytes // values.itemsize)[:, floats]
@@ -62,7 +63,9 @@ def not_finite(chunks: Iterable[memoryview], strict: bool = True) -> tuple[GgufT
     for tensor in sorted(header.tensors, key=lambda tensor: tensor.offset):
         stream.read(max(0, tensor.offset - stream.position))
         step = PIECE - PIECE % (tensor_type(tensor.type).block_bytes or 1)
-        checked = tensor.type in EXPONENTS and not tensor.name.endswith(("_min", "_max"))  # clamps may be infinite
+        checked = tensor_type(tensor.type).floats is not None and not tensor.name.endswith(
+            ("_min", "_max")
+        )  # clamps may be infinite
         for start in range(0, tensor.nbytes, step):
             data = stream.read(count := min(step, tensor.nbytes - start))
             if len(data) < count:
@@ -81,7 +84,7 @@ def scan(path: Path) -> Scan:
     digest = hashlib.sha256()
 
     def hashed() -> Iterator[memoryview]:
-        for piece in pieces_of(path):
+        for piece in read_chunks(path):
             digest.update(piece)
             yield piece
 

@@ -1,80 +1,115 @@
-"""The one table of what each tensor type is."""
+"""Holds every fact about each of ggml's tensor types, in one table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
-# (name, values a block, bytes a block) of the types that the pin has and the gguf package lacks or has wrong.
-NEWER = {
-    9: ("Q8_1", 32, 36),
-    40: ("NVFP4", 64, 36),
-    41: ("Q1_0", 128, 18),
-    42: ("Q2_0", 64, 18),
-    43: ("F8_E4M3", 1, 1),
-}
-# By type: the integer type to view a block as, which of its items are floats, and their exponent bits.
-EXPONENTS = {
-    "F32": ("u4", slice(None), 0x7F800000),
-    "F16": ("u2", slice(None), 0x7C00),
-    "BF16": ("u2", slice(None), 0x7F80),
-    "F8_E4M3": ("u1", slice(None), 0x7F),
-    **dict.fromkeys(
-        "Q8_0 Q5_0 Q4_0 Q2_0 Q1_0 IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S".split(),  # noqa: SIM905
-        ("u2", slice(0, 1), 0x7C00),
-    ),
-    **dict.fromkeys(("Q5_1", "Q4_1", "Q5_K", "Q4_K"), ("u2", slice(0, 2), 0x7C00)),
-    **dict.fromkeys(("Q6_K", "Q3_K", "TQ1_0", "TQ2_0"), ("u2", slice(-1, None), 0x7C00)),
-    "Q2_K": ("u2", slice(-2, None), 0x7C00),
-    "IQ1_M": ("u2", slice(-1, None), 0x7000),  # its scale is scattered, and this word has the exponent's top bits
-    "NVFP4": ("u1", slice(0, 4), 0x7F),
-}
-LARGEST = {"F16": 65504.0, "Q8_0": 127 * 65504.0, "TQ1_0": 65504.0, "TQ2_0": 65504.0, "BF16": 3.39e38}
-PLAIN = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1"}  # for numpy
-# The most error that a right row has, in verification/rows.py's measure: without an importance matrix, and with any.
-# Each lies a third or more above the worst that ggml's quantizers gave on real weights. docs/verify.md has more.
-ERRORS = {
-    "F64": (1e-5, 1e-5), "F32": (1e-5, 1e-5), "F16": (5e-4, 5e-4), "BF16": (4e-3, 4e-3), "F8_E4M3": (0.07, 0.07),
-    "Q8_0": (0.005, 0.005), "Q6_K": (0.016, 0.07),
-    "Q5_K": (0.035, 0.13), "Q5_1": (0.033, 0.08), "Q5_0": (0.035, 0.09),
-    "Q4_K": (0.065, 0.19), "Q4_1": (0.065, 0.15), "Q4_0": (0.07, 0.16),
-    "IQ4_NL": (0.075, 0.15), "IQ4_XS": (0.075, 0.15), "MXFP4": (0.16, 0.16), "NVFP4": (0.12, 0.12),
-    "Q3_K": (0.12, 0.21), "IQ3_S": (0.17, 0.27), "IQ3_XXS": (0.23, 0.45),
-    "Q2_K": (0.2, 0.33), "IQ2_S": (0.24, 0.45), "IQ2_XS": (0.33, 0.5), "IQ2_XXS": (0.42, 0.6), "Q2_0": (0.55, 0.55),
-    "IQ1_M": (0.42, 0.8), "IQ1_S": (0.55, 1.0), "Q1_0": (0.45, 0.45), "TQ1_0": (0.8, 0.8), "TQ2_0": (0.8, 0.8),
-}  # fmt: skip
+
+class FloatFields(NamedTuple):
+    """Says where a block's floats lie, so that NaN and Inf can be found without decoding it."""
+
+    view: str  # the integer type to view a block as
+    items: slice  # which of its items are floats
+    exponent: int  # their exponent bits
 
 
 @dataclass(frozen=True)
 class TensorType:
-    number: int
     name: str
-    block: int  # values
-    block_bytes: int
+    # The most error that a right row has, in verification/row_errors.py's measure: without an imatrix, and with any.
+    # Each lies a third or more above the worst that ggml's quantizers gave on real weights. docs/verify.md has more.
+    errors: tuple[float, float] | None = None
+    floats: FloatFields | None = None
+    numpy: str | None = None  # its dtype, if numpy reads it as it is
+    largest: float = float("inf")  # value
+    fit: bool = False  # --fit chooses among these
+    needs_imatrix: bool = False
+    slow: bool = False  # ggml searches a codebook for it
+    shrinks: bool = False  # it can lose most of a row's size
+    holds_source_levels: bool = False  # it can hold a 4-bit source's own values
+    source_format: bool = False  # it holds a quantized source's own values, and expands to F32 without loss
+    can_be_chosen: bool = True  # with --tensor-type
+    # These come from the gguf package, but for the types that it lacks or has wrong.
+    number: int = -1
+    block: int = 1  # values
+    block_bytes: int = 0
+
+    @property
+    def bits(self) -> float:
+        """Bits for each value."""
+        return 8 * self.block_bytes / self.block
+
+    @property
+    def is_integer(self) -> bool:
+        return bool(self.numpy and "i" in self.numpy)
 
     @property
     def least_error(self) -> float:
-        """However small the values: half the step of the smallest scale, times the integers stored beside it."""
-        if self.name in ("F8_E4M3", "NVFP4"):  # their smallest step is an E4M3's
+        """The error however small the values are: half the smallest scale's step, times the integers beside it."""
+        if self.source_format:  # their smallest step is an E4M3's
             return 2.0**-10 * (6 if self.block > 1 else 1)
         return 2.0**-25 * (4096 if self.block > 32 else 128 if self.block > 1 else 1)
 
+    def allowed_error(self, with_imatrix: bool = False) -> float:
+        return self.errors[with_imatrix] if self.errors else 0
+
+
+HALF, LARGEST_HALF = 0x7C00, 65504.0
+FIRST, FIRST_TWO = FloatFields("u2", slice(0, 1), HALF), FloatFields("u2", slice(0, 2), HALF)
+LAST, LAST_TWO = FloatFields("u2", slice(-1, None), HALF), FloatFields("u2", slice(-2, None), HALF)
+SCATTERED = FloatFields("u2", slice(-1, None), 0x7000)  # IQ1_M's last word has the top bits of its scale's exponent
+TYPES = (
+    TensorType("F64", (1e-5, 1e-5), numpy="<f8", can_be_chosen=False),
+    TensorType("F32", (1e-5, 1e-5), FloatFields("u4", slice(None), 0x7F800000), numpy="<f4"),
+    TensorType("F16", (5e-4, 5e-4), FloatFields("u2", slice(None), HALF), numpy="<f2", largest=LARGEST_HALF),
+    TensorType("BF16", (4e-3, 4e-3), FloatFields("u2", slice(None), 0x7F80), largest=3.39e38),
+    TensorType("F8_E4M3", (0.07, 0.07), FloatFields("u1", slice(None), 0x7F), source_format=True, can_be_chosen=False,
+               number=43, block_bytes=1),
+    TensorType("Q8_0", (0.005, 0.005), FIRST, fit=True, largest=127 * LARGEST_HALF),
+    TensorType("Q8_1", number=9, block=32, block_bytes=36),
+    TensorType("Q6_K", (0.016, 0.07), LAST, fit=True),
+    TensorType("Q5_K", (0.035, 0.13), FIRST_TWO, fit=True),
+    TensorType("Q5_1", (0.033, 0.08), FIRST_TWO, fit=True),
+    TensorType("Q5_0", (0.035, 0.09), FIRST, fit=True),
+    TensorType("Q4_K", (0.065, 0.19), FIRST_TWO, fit=True),
+    TensorType("Q4_1", (0.065, 0.15), FIRST_TWO, fit=True, holds_source_levels=True),
+    TensorType("Q4_0", (0.07, 0.16), FIRST, fit=True, holds_source_levels=True),
+    TensorType("IQ4_NL", (0.075, 0.15), FIRST, fit=True),
+    TensorType("IQ4_XS", (0.075, 0.15), FIRST, fit=True),
+    TensorType("MXFP4", (0.16, 0.16)),
+    TensorType("NVFP4", (0.12, 0.12), FloatFields("u1", slice(0, 4), 0x7F), source_format=True,
+               number=40, block=64, block_bytes=36),
+    TensorType("Q3_K", (0.12, 0.21), LAST, fit=True),
+    TensorType("IQ3_S", (0.17, 0.27), FIRST, fit=True, slow=True),
+    TensorType("Q2_K", (0.2, 0.33), LAST_TWO, fit=True),
+    TensorType("IQ3_XXS", (0.23, 0.45), FIRST, fit=True, needs_imatrix=True, slow=True),
+    TensorType("IQ2_S", (0.24, 0.45), FIRST, fit=True, needs_imatrix=True, slow=True),
+    TensorType("IQ2_XS", (0.33, 0.5), FIRST, fit=True, needs_imatrix=True, slow=True),
+    TensorType("IQ2_XXS", (0.42, 0.6), FIRST, fit=True, needs_imatrix=True, slow=True),
+    TensorType("Q2_0", (0.55, 0.55), FIRST, shrinks=True, number=42, block=64, block_bytes=18),
+    TensorType("IQ1_M", (0.42, 0.8), SCATTERED, fit=True, needs_imatrix=True, slow=True, shrinks=True),
+    TensorType("IQ1_S", (0.55, 1.0), FIRST, fit=True, needs_imatrix=True, slow=True, shrinks=True),
+    TensorType("Q1_0", (0.45, 0.45), FIRST, shrinks=True, number=41, block=128, block_bytes=18),
+    TensorType("TQ1_0", (0.8, 0.8), LAST, shrinks=True, largest=LARGEST_HALF),
+    TensorType("TQ2_0", (0.8, 0.8), LAST, shrinks=True, largest=LARGEST_HALF),
+    *(TensorType(f"I{8 * width}", numpy=f"<i{width}") for width in (1, 2, 4, 8)),
+)  # fmt: skip
+
 
 @cache
-def _table() -> dict[int | str, TensorType]:
+def known_types() -> tuple[TensorType, ...]:
+    """Return the table's types with their sizes, and any other that the gguf package knows."""
     from gguf import GGML_QUANT_SIZES
 
-    known = {int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()} | NEWER
-    return {key: TensorType(number, *facts) for number, facts in known.items() for key in (number, facts[0])}
+    found = {each.name: each for each in TYPES}
+    for kind, (block, block_bytes) in GGML_QUANT_SIZES.items():
+        if (facts := found.get(kind.name, TensorType(kind.name))).number < 0:
+            found[kind.name] = replace(facts, number=int(kind), block=block, block_bytes=block_bytes)
+    return tuple(found.values())
 
 
+@cache
 def tensor_type(key: int | str) -> TensorType:
-    """By ggml's number or name. A type that is newer than the pin takes no bytes, so its values are never read."""
-    return _table().get(key) or TensorType(-1, key if isinstance(key, str) else f"type {key}", 1, 0)
-
-
-def is_integer(name: str) -> bool:
-    return name in PLAIN and name.startswith("I")
-
-
-def bits(name: str) -> float:
-    """For each value."""
-    return 8 * tensor_type(name).block_bytes / tensor_type(name).block
+    """Return a type by ggml's number or name. One that is newer than the pin takes no bytes, so it is never read."""
+    unknown = TensorType(key if isinstance(key, str) else f"type {key}")
+    return next((each for each in known_types() if key in (each.number, each.name)), unknown)

@@ -6,6 +6,8 @@ from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.patterns import Patterns, pattern_value
 from portkit.checkpoint.quantization import has_nvfp4, quantized_modules
 from portkit.checkpoint.read import WRAPPERS
+from portkit.checkpoint.tokenizer import sentencepiece, splitting, templates, wordpiece
+from portkit.checkpoint.tokenizer.vocabulary import Vocabulary
 from portkit.errors import InputError
 from portkit.patching import samples
 from portkit.patching.helpers import (
@@ -22,8 +24,6 @@ from portkit.patching.hooks import Filter, Item, Original, hooked
 from portkit.patching.patch import Backport, Ours, Patch, Pending, Submitted, always
 from portkit.patching.session import Upstream, current, stand_aside
 from portkit.patching.trials import Sample, weight
-from portkit.tokenization import sentencepiece, splitting, templates, wordpiece
-from portkit.tokenization.vocabulary import Vocabulary
 from portkit.upstream import quirks
 
 __all__ = [

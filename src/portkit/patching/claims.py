@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from portkit.findings import Findings
+from portkit.checks import Findings
 from portkit.patching.patch import Ours
 from portkit.patching.registry import all_patches, wrapper_patches
 

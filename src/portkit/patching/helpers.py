@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
-from portkit.checkpoint.stage import INDEX
+from portkit.checkpoint.staging import INDEX
 from portkit.errors import InputError
 from portkit.patching.hooks import Hook, Original
 from portkit.patching.session import current, stand_aside

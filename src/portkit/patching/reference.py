@@ -1,7 +1,7 @@
 """transformers' and peft's view of a checkpoint, for hooks. It loads torch, so import it inside the hook."""
 
 from portkit.reference.adapter_fit import expert_parameter, pattern_keys
-from portkit.reference.effective import implied, rope, router_source, setting, windowed_layers
+from portkit.reference.effective_config import implied, rope, router_source, setting, windowed_layers
 from portkit.reference.modeling import attention_window, name_of, short, skeleton
 from portkit.reference.sentences import dense_weights
 from portkit.reference.shapes import purpose

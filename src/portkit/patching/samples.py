@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from portkit.checkpoint.tokenizer import sentencepiece
+from portkit.checkpoint.tokenizer.vocabulary import FLAGS, read_vocabulary
 from portkit.patching.trials import Sample, weight
-from portkit.tokenization import sentencepiece
-from portkit.tokenization.vocabulary import FLAGS, read_vocabulary
 
 WIDTH, TOKENS, EXPERTS = 64, 264, 2
 SPECIAL = ("<unk>", "<s>", "</s>")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from portkit.checkpoint import Checkpoint
-from portkit.findings import Findings
+from portkit.checks import Findings
 from portkit.patching.hooks import Hook, hooked
 
 

@@ -1,7 +1,7 @@
 """Upstream's lazy tensors in pieces, for hooks. It loads torch, so import it inside the hook."""
 
-from portkit.fast.graph import Pieces, evaluate, is_lazy, loader
-from portkit.fast.kernels import encoder
-from portkit.fast.stream import write
+from portkit.patching.lazy_tensors import Pieces, evaluate, is_lazy, loader
+from portkit.quantization.encoders import encoder
+from portkit.quantization.parallel import write
 
 __all__ = ["Pieces", "encoder", "evaluate", "is_lazy", "loader", "write"]

@@ -1,23 +1,30 @@
 """`portkit upstream pin`: what another llama.cpp commit would do to the patches and the locks, and the move to it."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import tomlkit
 
-from portkit import worker
-from portkit.atlas import catalogue, making
+from portkit.atlas import generate, verdicts
+from portkit.conversion.port import Port, builtin_ports
 from portkit.errors import InputError, PortkitError
 from portkit.events import Reporter
-from portkit.intake.options import Options
-from portkit.intake.port import Port, builtin_ports
+from portkit.options import Options
 from portkit.patching.state import BROKEN, NEEDED, State
 from portkit.ports.lock import read_lock
 from portkit.ports.locking import convert_locked, differences
+from portkit.system import worker
+from portkit.system.worker import Worker
 from portkit.system.workspace import workspace, write_atomically
 from portkit.upstream import contents
-from portkit.upstream.atlas import shipped
-from portkit.upstream.sync import ensure, sync
+from portkit.upstream.atlas import shipped_atlas
+from portkit.upstream.sync import ensure_tree, sync
 from portkit.upstream.tree import PIN_FILE, SUBMODULE, clone_root, git, pin
+
+if TYPE_CHECKING:
+    from portkit.wrappers import vendor
+else:
+    vendor = worker.module("portkit.wrappers.vendor")
 
 
 @dataclass(frozen=True)
@@ -34,10 +41,9 @@ class Forecast:
 
 
 def survey(commit: str, reporter: Reporter) -> tuple[dict[str, State], dict[str, str | None]]:
-    tree = ensure(commit, reporter)
+    tree = ensure_tree(commit, reporter)
     reporter.step(f"Trying the patches at {commit[:9]}")
-    result: tuple[dict[str, State], dict[str, str | None]] = worker.run("portkit.wrappers.vendor:survey", tree=tree)
-    return result
+    return Worker(tree).run(vendor.survey)
 
 
 def forecast(commit: str, reporter: Reporter, try_locks: bool = True) -> Forecast:
@@ -55,7 +61,7 @@ def _lock_at(port: Port, commit: str, reporter: Reporter) -> str:
     lock = read_lock(port)
     try:
         with workspace() as scratch:
-            found = differences(lock, convert_locked(port, lock, None, Options(upstream=commit), scratch, reporter))
+            found = differences(lock, convert_locked(port, lock, Options(upstream=commit), scratch, reporter))
     except PortkitError as error:
         return f"not converted: {error}"
     return f"would change: {'; '.join(found[1:])}" if found else "unchanged"
@@ -89,13 +95,13 @@ def move_pin(forecast: Forecast, reporter: Reporter) -> None:
 
 def renew_atlas(reporter: Reporter) -> dict[str, str] | None:
     """After a move: what became of each architecture whose verdict changed. A failure leaves the pin moved."""
-    root, before = clone_root(), shipped()
+    root, before = clone_root(), shipped_atlas()
     assert root
     worker.stop_idle()  # they have the old converter loaded
     try:
-        after = making.make(reporter)
+        after = generate.make(reporter)
     except PortkitError as error:
         reporter.warn(f"The atlas is still the old pin's, and isn't used until `make atlas` has run. {error}")
         return None
-    git(root).add("--", *map(str, making.store(after, root)))
-    return catalogue.changes(before, after)
+    git(root).add("--", *map(str, generate.store(after, root)))
+    return verdicts.changes(before, after)

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from portkit.errors import ConversionError, size
+from portkit.conversion.port import Port
+from portkit.errors import ConversionError, format_size
 from portkit.events import Reporter
-from portkit.intake.port import Port
 from portkit.ports.lock import Lock, staleness
 from portkit.system.text import parse_object, read_text
 
@@ -78,7 +78,7 @@ def _folder_faults(folder: Path) -> list[str]:
     if odd := [path for path in paths if path.is_symlink() or not (path.is_file() or path.is_dir())]:
         return [f"{odd[0]} is not a regular file, and a port's folder may hold no others. Replace or remove it."]
     sizes = [path.stat().st_size for path in paths if path.is_file()]
-    too_much = f"{folder} holds more than {MOST_FILES} files or {size(MOST_BYTES)}. Move some out."
+    too_much = f"{folder} holds more than {MOST_FILES} files or {format_size(MOST_BYTES)}. Move some out."
     return [too_much] * (len(sizes) > MOST_FILES or sum(sizes) > MOST_BYTES)
 
 

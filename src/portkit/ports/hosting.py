@@ -1,37 +1,37 @@
 """`portkit host` and `portkit fetch`: a GGUF on the hub, pinned by commit and hash."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import tomlkit
 
-from portkit.checkpoint import hub
-from portkit.checkpoint.listing import fresh_listing
+from portkit.checkpoint.hub import client as hub
+from portkit.checkpoint.hub.listing import fresh_listing
 from portkit.checkpoint.model_files import is_model_file
 from portkit.checkpoint.privacy import public_arguments, public_message
+from portkit.checks import Check
 from portkit.conversion.destination import destination, prepare_folder
 from portkit.conversion.manifest import SUFFIX, Manifest, OutputFile
+from portkit.conversion.port import Hosted, Port
 from portkit.conversion.replacing import Folder, refusal
-from portkit.errors import ConversionError, InputError, some
+from portkit.errors import ConversionError, InputError, list_some
 from portkit.events import Reporter
-from portkit.fitting.budget import Size
 from portkit.gguf_file.diff import metadata_hashes, tensor_hashes
 from portkit.gguf_file.header import shard_names, shards, whole_name
-from portkit.gguf_file.model import Model
-from portkit.intake.options import Options
-from portkit.intake.port import Hosted, Port
+from portkit.gguf_file.model import GgufModel
+from portkit.options import Options
 from portkit.ports.lock import Lock, read_lock, recipe_block
 from portkit.ports.locking import convert_locked
+from portkit.quantization.budget import Size
 from portkit.releases import card
-from portkit.releases.describing import TextRule
+from portkit.releases.descriptions import TextRule
+from portkit.releases.license import licence_fields
 from portkit.releases.plan import LARGEST_FILE
 from portkit.releases.record import CARD
 from portkit.releases.repository import Destination
-from portkit.releases.terms import licence_fields
 from portkit.system.machine import file_sha256
 from portkit.system.text import read_text
-from portkit.system.workspace import publish, workspace, write_atomically
+from portkit.system.workspace import move_into_place, workspace, write_atomically
 
 
 def host(port: Port, repo: str, revision: str | None, file: str | None, sha256: str | None) -> Hosted:
@@ -47,7 +47,7 @@ def host(port: Port, repo: str, revision: str | None, file: str | None, sha256: 
     file = file or (models[0] if len(models) == 1 else locked.file if locked else None)
     if file is None or file not in names:
         raise InputError(
-            f"{repo} has no {file or 'single GGUF'} at {commit}. Choose with --file: {some(models, 8) or 'none'}."
+            f"{repo} has no {file or 'single GGUF'} at {commit}. Choose with --file: {list_some(models, 8) or 'none'}."
         )
     if (actual := hub.stated_sha256(repo, commit, file)) != wanted:
         raise ConversionError(
@@ -79,7 +79,7 @@ def upload(port: Port, to: Destination, file: str | None, gguf: Path | None, rep
         repository.require_replaceable(file, {file: lock.output.sha256}, lambda: [lock.source])
     with workspace() as scratch:
         split = Options(upstream_args=(f"--split-max-size={most}",) * (lock.output.size > most))
-        gguf = gguf or convert_locked(port, lock, None, split, scratch, reporter).path
+        gguf = gguf or convert_locked(port, lock, split, scratch, reporter).path
         if not _is_locked(paths := shards(gguf), lock):
             raise ConversionError(f"{gguf.name} is not the file that {port.name} locked. `portkit reproduce` says why.")
         files = dict(zip(shard_names(file, len(paths)), paths, strict=True))
@@ -103,7 +103,8 @@ def _public_manifest(manifest: Manifest, files: dict[str, Path]) -> Manifest:
             "outputs": [OutputFile.of(path, name) for name, path in files.items()],
             "upstream_args": public_arguments(manifest.upstream_args),
             "checks": {
-                name: replace(each, reason=public_message(each.reason, ())) for name, each in manifest.checks.items()
+                name: Check(name, each.status, detail=public_message(each.reason, ()))
+                for name, each in manifest.checks.items()
             },
         }
     )
@@ -113,7 +114,7 @@ def _is_locked(paths: list[Path], lock: Lock) -> bool:
     """A split model has other bytes, and the same tensors and metadata."""
     if not paths[1:] or not all(path.is_file() for path in paths):
         return not paths[1:] and paths[0].is_file() and file_sha256(paths[0]) == lock.output.sha256
-    keys = metadata_hashes(model := Model.read(paths[0]))
+    keys = metadata_hashes(model := GgufModel.read(paths[0]))
     own = {key: value for key, value in keys.items() if not key.startswith("split.")}
     return own == lock.metadata and tensor_hashes(model) == lock.tensors
 
@@ -164,5 +165,5 @@ def fetch(port: Port, outfile: str | None, overwrite: bool, reporter: Reporter) 
                     f"{name} in {entry.repo} has the sha256 {actual}, and port.toml pins {sha256}. "
                     "It was discarded. Try again, and if it persists don't trust that file."
                 )
-        publish(folder, {str(number): path.name for number, (_, path, _) in enumerate(missing)})
+        move_into_place(folder, {str(number): path.name for number, (_, path, _) in enumerate(missing)})
     return paths[0], entry

@@ -4,11 +4,11 @@ import re
 
 from pydantic import ConfigDict
 
-from portkit.conversion.held import Held
+from portkit.conversion.locked import LockedRecipe
 from portkit.conversion.manifest import OutputFile, Quantizer
+from portkit.conversion.port import Port
 from portkit.errors import InputError
-from portkit.intake.options import Options
-from portkit.intake.port import Port
+from portkit.options import Options
 from portkit.stored import Commit, Record, Sha256
 from portkit.upstream.tree import pin
 
@@ -31,7 +31,7 @@ class Measured(Record):
         return self.figure or f"mean KL {self.mean_kl:.1e}"
 
 
-class Lock(Held):
+class Lock(LockedRecipe):
     model_config = ConfigDict(extra="forbid")
 
     upstream_commit: Commit

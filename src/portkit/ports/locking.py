@@ -4,39 +4,43 @@ import hashlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from portkit.checkpoint import Checkpoint, kind
+from portkit.checkpoint import kind
 from portkit.checkpoint.source import open_source
-from portkit.conversion import pipeline
-from portkit.conversion.artifact import Conversion
-from portkit.conversion.lossless import lossless
+from portkit.checks import FAILED, NOT_RUN
+from portkit.conversion.context import LockedChoices, new_context
 from portkit.conversion.manifest import OutputFile
-from portkit.conversion.outtypes import needs_matrix
+from portkit.conversion.outtypes import needs_imatrix
+from portkit.conversion.port import Port
 from portkit.conversion.replacing import Folder, refusal
-from portkit.conversion.request import Request
-from portkit.errors import ConversionError, InputError, some
-from portkit.events import Reporter
-from portkit.findings import FAILED, NOT_RUN, Findings
-from portkit.fitting.text import DEFAULT
+from portkit.conversion.target import Target, resolve_target
+from portkit.errors import ConversionError, InputError, list_some
+from portkit.events import Reporter, WithoutWarnings
+from portkit.fitting.calibration_text import DEFAULT_TEXT
 from portkit.gguf_file.diff import ADDED, REMOVED, changes, metadata_hashes, tensor_hashes
-from portkit.gguf_file.model import Model
-from portkit.intake.options import Options, PathLike
-from portkit.intake.port import Port
-from portkit.intake.targets import Target, read_target, resolve
+from portkit.gguf_file.model import GgufModel
+from portkit.options import Options
+from portkit.pipeline import stages
+from portkit.pipeline.result import Conversion
+from portkit.pipeline.verifying import source_reference
 from portkit.ports.lock import RECIPE_BLOCK, Lock, Measured, read_lock, recipe_block, staleness
+from portkit.runtime.binaries import Runtime, open_runtime
+from portkit.system import worker
 from portkit.system.machine import file_sha256
 from portkit.system.text import read_text
-from portkit.system.workspace import publish, workspace
-from portkit.upstream.runtime import open_runtime
-from portkit.upstream.sync import ensure
-from portkit.upstream.tree import full_commit, pin
-from portkit.verification.evaluation import Trial
-from portkit.verification.examine import examine
+from portkit.system.workspace import move_into_place, workspace
+from portkit.upstream.tree import full_commit
 from portkit.verification.oracle import Oracle
+from portkit.verification.reference import Reference, from_oracle
 from portkit.verification.report import Report, VerificationFailed
-from portkit.verification.standards import from_oracle, from_source
+from portkit.verification.run_checks import verify_file
 from portkit.verification.tasks import vectors, vision
+
+if TYPE_CHECKING:
+    from portkit.verification import reference_jobs
+else:
+    reference_jobs = worker.module("portkit.verification.reference_jobs")
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,10 @@ class Reproduction:
         return not self.differences and self.report.passed and self.report.complete
 
 
-def lock_port(
-    port: Port, source: PathLike | None, options: Options, reporter: Reporter, subfolder: str | None = None
-) -> Lock:
+def lock_port(port: Port, options: Options, reporter: Reporter) -> Lock:
     if not options.overwrite:
         _require_replaceable(port)
-    target, measured = resolve(port, source, None, subfolder), []
+    target, measured = resolve_target(port, options), []
     with workspace() as scratch:
         for outtype in dict.fromkeys(("f32", port.settings.outtype.lower())):
             for earlier in scratch.glob("*.gguf"):
@@ -66,24 +68,27 @@ def lock_port(
             chosen = replace(
                 options, outtype=outtype, outfile=str(scratch), max_kl=None if outtype == "f32" else options.max_kl
             )
-            if needs_matrix(outtype):  # naming the text has it measured afresh, whatever an earlier lock holds
-                chosen = replace(chosen, calibration=DEFAULT)
+            if needs_imatrix(outtype):  # naming the text has it measured afresh, whatever an earlier lock holds
+                chosen = replace(chosen, calibration=DEFAULT_TEXT)
             if outtype != "f32" and port.settings.calibration:
                 chosen = replace(chosen, calibration=port.folder / port.settings.calibration)
-            (result,) = pipeline.run(Request(target, chosen, verify=True), reporter)
+            result = stages.run(new_context(target, replace(chosen, verify=True), reporter))
             measured.append(_measured(outtype, result))
         assert result.manifest and result.report
         reporter.step("Making the oracle")
-        trial = Trial(open_runtime(options.runtime, reporter), options.trust_remote_code)
-        trial = replace(trial, projector=result.projector.path if result.projector else None)
-        oracle = _make_oracle(read_target(target, options, Findings()), result.path, trial, options, scratch)
+        runtime, projector = (
+            open_runtime(options.runtime, reporter),
+            result.projector.path if result.projector else None,
+        )
+        reference = source_reference(new_context(target, options, WithoutWarnings(reporter)))
+        oracle = _make_oracle(reference, runtime, result.path, projector, scratch)
         oracle = oracle.model_copy(update={"max_kl": oracle.max_kl | {result.report.file_type: measured[-1].max_kl}})
-        report = examine(result.path, trial, from_oracle(oracle, port.name))
+        report = verify_file(result.path, runtime, from_oracle(oracle, port.name), Options(), projector=projector)
         if not report.passed:
             raise VerificationFailed(report)
-        model = Model.read(result.path)
+        model = GgufModel.read(result.path)
         metadata, tensors = metadata_hashes(model), tensor_hashes(model)
-        matrix = {port.matrix_path.name: result.imatrix.read_bytes()} if result.imatrix else {}
+        matrix = {port.imatrix_path.name: result.imatrix.read_bytes()} if result.imatrix else {}
     lock = Lock(
         source=result.manifest.source,
         upstream_commit=result.manifest.upstream_commit,
@@ -108,7 +113,7 @@ def lock_port(
     with workspace(port.folder) as folder:
         for name, data in files.items():
             (folder / name).write_bytes(data)
-        publish(folder, {name: name for name in files})
+        move_into_place(folder, {name: name for name in files})
     return lock
 
 
@@ -121,9 +126,9 @@ def _require_replaceable(port: Port) -> None:
         raise refusal(folder, port.lock_path.name)
     if port.oracle_path.exists() and not (lock and _oracle_sha256(port) == lock.oracle_sha256):
         raise refusal(folder, port.oracle_path.name)
-    measures = port.settings.calibration or needs_matrix(port.settings.outtype.lower())
-    if measures and folder.sha256(port.matrix_path.name) not in (None, lock and lock.imatrix_sha256):
-        raise refusal(folder, port.matrix_path.name)
+    measures = port.settings.calibration or needs_imatrix(port.settings.outtype.lower())
+    if measures and folder.sha256(port.imatrix_path.name) not in (None, lock and lock.imatrix_sha256):
+        raise refusal(folder, port.imatrix_path.name)
 
 
 def _oracle_sha256(port: Port) -> str:
@@ -135,24 +140,20 @@ def _projector(result: Conversion) -> OutputFile | None:
     return result.projector.manifest.outputs[0] if result.projector and result.projector.manifest else None
 
 
-def _make_oracle(checkpoint: Checkpoint, gguf: Path, trial: Trial, options: Options, scratch: Path) -> Oracle:
+def _make_oracle(reference: Reference, runtime: Runtime, gguf: Path, projector: Path | None, scratch: Path) -> Oracle:
     """The file only tells which kind of model it is, and how libmtmd prepares the image."""
-    reporter, more = trial.runtime.reporter, dict[str, Any]()
-    standard = from_source(
-        checkpoint, None, trial, lossless(checkpoint, None, options, reporter, ensure(pin(), reporter))
-    )
-    assert standard.original
-    if asked := vectors.questions(Model.read(gguf), standard):
-        outputs = standard.vectors(asked, trial)
+    more = dict[str, Any]()
+    assert reference.original
+    if asked := vectors.plan_vectors(GgufModel.read(gguf), reference):
+        outputs = reference.vectors(asked)
         assert isinstance(outputs, list)  # they have just been compared
         more["vectors"] = asked.model_copy(update={"outputs": [[float(f"{x:.5g}") for x in row] for row in outputs]})
-    if trial.projector and kind.VISION in kind.towers(checkpoint):
-        sight = vision.look(trial.runtime, gguf, trial.projector, scratch)
-        seen = vision.expect(sight, standard, trial.runtime)
+    if projector and kind.VISION in kind.towers(reference.original.checkpoint):
+        sight = vision.encode_image(runtime, gguf, projector, scratch)
+        seen = vision.reference_embeddings(sight, reference)
         assert isinstance(seen, tuple)
         more["image"] = vision.as_oracle(seen[0])
-    oracle: Oracle = standard.original.run("make_oracle", standard.corpus, more)
-    return oracle
+    return reference.original.run(reference_jobs.make_oracle, reference.corpus, more)
 
 
 def _measured(outtype: str, result: Conversion) -> Measured:
@@ -173,21 +174,14 @@ def _measured(outtype: str, result: Conversion) -> Measured:
     )
 
 
-def convert_locked(
-    port: Port,
-    lock: Lock,
-    source: PathLike | None,
-    options: Options,
-    folder: Path,
-    reporter: Reporter,
-    subfolder: str | None = None,
-) -> Conversion:
-    if source is not None or subfolder:
-        target = resolve(port, source, None, subfolder)
+def convert_locked(port: Port, lock: Lock, options: Options, folder: Path, reporter: Reporter) -> Conversion:
+    """Convert the port into `folder` with its lock's source, commits and choices, unless the options name others."""
+    if options.source is not None or options.subfolder:
+        target = resolve_target(port, options)
     elif lock.source.repo:
         target = Target(open_source(lock.source.repo, lock.source.revision, lock.source.subfolder), port)
     elif port.settings.source:
-        target = resolve(port)
+        target = resolve_target(port, options)
     else:
         raise InputError(f"{port.name} was locked on local files. Give them with --source.")
     # A lock of format 1 names no quantizer. It was the build of the pin of its day.
@@ -198,23 +192,21 @@ def convert_locked(
         outfile=str(folder),
         mmproj=lock.projector is not None,
         upstream=options.upstream or lock.upstream_commit,
-        quantizer=full_commit(options.upstream or quantizer),
-        keeps_levels=bool(lock.quantizer and lock.quantizer.kept_levels),
-        **lock.choices(port),
+        imatrix=lock.imatrix(port),
     )
-    return pipeline.run(Request(target, chosen), reporter)[0]
+    keeps_levels = bool(lock.quantizer and lock.quantizer.kept_levels)
+    locked = LockedChoices(lock.plan, full_commit(options.upstream or quantizer), keeps_levels)
+    return stages.run(replace(new_context(target, chosen, reporter), locked=locked))
 
 
-def reproduce_port(
-    port: Port, source: PathLike | None, options: Options, reporter: Reporter, subfolder: str | None = None
-) -> Reproduction:
+def reproduce_port(port: Port, options: Options, reporter: Reporter) -> Reproduction:
     lock, oracle = read_lock(port), Oracle.read(port.oracle_path)
-    trial = Trial(open_runtime(options.runtime, reporter))
+    runtime = open_runtime(options.runtime, reporter)
     with workspace() as scratch:
-        result = convert_locked(port, lock, source, options, scratch, reporter, subfolder)
+        result = convert_locked(port, lock, options, scratch, reporter)
         found = [*staleness(port, lock), *differences(lock, result)]
-        trial = replace(trial, projector=result.projector.path if result.projector and oracle.image else None)
-        report = examine(result.path, trial, from_oracle(oracle, port.name))
+        projector = result.projector.path if result.projector and oracle.image else None
+        report = verify_file(result.path, runtime, from_oracle(oracle, port.name), Options(), projector=projector)
     if _oracle_sha256(port) != lock.oracle_sha256:
         found.append(f"oracle.json (sha256 {file_sha256(port.oracle_path)[:12]}) is not the one that was locked")
     found += report.summary(FAILED, NOT_RUN).splitlines()
@@ -228,7 +220,7 @@ def differences(lock: Lock, result: Conversion) -> list[str]:
     if result.sha256 == lock.output.sha256:
         ours, theirs = (each and each.sha256 for each in (_projector(result), lock.projector))
         return [f"the projector's sha256 is {ours}, and the lock's is {theirs}"] * (ours != theirs)
-    model = Model.read(result.path)
+    model = GgufModel.read(result.path)
     found = [f"the output's sha256 is {result.sha256}, and the lock's is {lock.output.sha256}"]
     for label, locked, now in (
         ("source files", lock.source.files, manifest.source.files),
@@ -239,7 +231,7 @@ def differences(lock: Lock, result: Conversion) -> list[str]:
         changed = [
             each.name + {ADDED: " (new)", REMOVED: " (gone)"}.get(each.kind, "") for each in changes(locked, now)
         ]
-        found += [f"{label} that differ: {some(changed, 6)}"] if changed else []
+        found += [f"{label} that differ: {list_some(changed, 6)}"] if changed else []
     versions = {"llama.cpp": (lock.upstream_commit[:9], manifest.upstream_commit[:9])}
     if lock.quantizer and manifest.quantizer:
         versions["llama-quantize"] = (lock.quantizer.label, manifest.quantizer.label)

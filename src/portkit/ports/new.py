@@ -8,14 +8,14 @@ import tomlkit
 from portkit.checkpoint.card import front_matter
 from portkit.checkpoint.read import read_settings
 from portkit.checkpoint.source import open_source
-from portkit.conversion.inspection import inspect
+from portkit.checks import Findings
 from portkit.conversion.outtypes import check_type
+from portkit.conversion.port import Port, PortSource
 from portkit.errors import InputError
 from portkit.events import Reporter
-from portkit.findings import Findings
-from portkit.intake.port import Port, PortSource
 from portkit.patching.registry import all_patches
-from portkit.system.workspace import publish, workspace
+from portkit.pipeline.inspecting import inspect
+from portkit.system.workspace import move_into_place, workspace
 
 WRAPPER = '''\
 """Converts the model that port.toml names. RECIPE.md says why it needs these patches."""
@@ -104,5 +104,5 @@ def new_port(
     with workspace(folder) as scratch:
         for name, text in texts.items():
             (scratch / name).write_text(text, encoding="utf-8", errors="replace", newline="")
-        publish(scratch, {name: name for name in texts})
+        move_into_place(scratch, {name: name for name in texts})
     return Port.read(folder)

@@ -8,8 +8,8 @@ from portkit.checkpoint import Adapter, Checkpoint, tensors
 from portkit.checkpoint.adapter import MERGE, pairs
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.patterns import Patterns
-from portkit.errors import some
-from portkit.findings import Findings
+from portkit.checks import Findings
+from portkit.errors import list_some
 from portkit.reference import modeling
 from portkit.reference.modeling import short
 
@@ -56,7 +56,7 @@ def check_fit(checkpoint: Checkpoint, findings: Findings) -> None:
         findings.warn("Every lora_B is all zero, so this adapter changes nothing. Was it saved before training?")
     if towers := [name for name in live if OTHER_TOWERS.search(name)]:
         findings.refuse(
-            f"llama.cpp applies adapters to the language model only, not to {some(towers, 1)}. {MERGE}", "targets"
+            f"llama.cpp applies adapters to the language model only, not to {list_some(towers, 1)}. {MERGE}", "targets"
         )
     _check_saved_layers(checkpoint, adapter, findings)
     if (model := modeling.skeleton(checkpoint)) is None:

@@ -2,12 +2,10 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import AbstractContextManager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -18,11 +16,12 @@ from portkit.checkpoint.model import OTHER_TOWERS, TensorInfo
 from portkit.checkpoint.patterns import Patterns
 from portkit.checkpoint.quantization import can_decode, decoded, decoded_shapes, quantization_config
 from portkit.checkpoint.read import with_adapters_tokenizer
-from portkit.checkpoint.stage import INDEX, stage, stage_adapter, unlinked
-from portkit.errors import InputError, first_line, some
+from portkit.checkpoint.staging import INDEX, stage, stage_adapter, unlinked
+from portkit.checkpoint.tokenizer.vocabulary import MOST_TOKENS
+from portkit.errors import InputError, first_line, list_some
 from portkit.reference import modeling
 from portkit.reference.shapes import used_parameters
-from portkit.tokenization.vocabulary import MOST_TOKENS
+from portkit.system.private_apis import peft_pattern_lookup
 
 SHARD = 2**28  # values
 AUTO_CLASSES = {kind.EMBEDDING: "AutoModel"} | dict.fromkeys(kind.SCORING, "AutoModelForSequenceClassification")
@@ -77,7 +76,7 @@ def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, *
     if missing := sorted(name for name in needed.intersection(report["missing_keys"]) if not OTHER_TOWERS.search(name)):
         # A checkpoint with code of its own may share no more than a name with transformers' class.
         fault = NoReference if cls and "auto_map" in checkpoint.config and report["unexpected_keys"] else Unavailable
-        raise fault(f"transformers finds no weights for {some(missing)} in the source.")
+        raise fault(f"transformers finds no weights for {list_some(missing)} in the source.")
     return model.eval()
 
 
@@ -105,19 +104,15 @@ def _resize(model: Any, rows: int) -> None:
             table.data[before:] = table.data[:before].mean(0, dtype=torch.float64)
 
 
-@contextmanager
-def quick_patterns() -> Iterator[None]:
-    """peft tries each key of rank_pattern on each module. Here it is shown only the one that it would arrive at."""
-    from peft.tuners.lora import model
+def quick_patterns() -> AbstractContextManager[None]:
+    """Show peft only the key of rank_pattern that it would arrive at, since it tries each key on each module."""
+    index = cache(lambda keys: Patterns(dict.fromkeys(keys)))
 
-    original, index = model.get_pattern_key, cache(lambda keys: Patterns(dict.fromkeys(keys)))
-
-    def find(keys: Any, module: str) -> Any:
+    def find(original: Any, keys: Any, module: str) -> Any:
         key = index(tuple(keys)).key(module)
         return original([] if key is None else [key], module)
 
-    with mock.patch.object(model, "get_pattern_key", find):
-        yield
+    return peft_pattern_lookup(lambda original: partial(find, original))
 
 
 def load_adapter(model: Any, base: Checkpoint, adapter: Adapter, scratch: Path) -> Any:
@@ -140,5 +135,5 @@ def load_adapter(model: Any, base: Checkpoint, adapter: Adapter, scratch: Path) 
             f"peft can't put this adapter on this base: {first_line(error)} Check that it was trained on this model."
         ) from error
     if unused := [name for name in unused if ".lora_" in name]:
-        raise InputError(f"The base has no place for {some(unused, 2)}. Check that the adapter was trained on it.")
+        raise InputError(f"The base has no place for {list_some(unused, 2)}. Check that the adapter was trained on it.")
     return wrapped.eval()

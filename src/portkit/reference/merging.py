@@ -7,10 +7,11 @@ import torch
 
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.quantization import lossless_type
-from portkit.errors import InputError, first_line, size
+from portkit.errors import InputError, first_line, format_size
 from portkit.reference import loading
+from portkit.runtime.metrics import kl_divergence
+from portkit.system.worker.server import Relay
 from portkit.system.workspace import workspace
-from portkit.worker.inside import Relay
 
 MOST_IN_FLOAT32 = 10**10
 MAX_KL = {torch.float32: 1e-5, torch.float16: 5e-2, torch.bfloat16: 5e-2}
@@ -22,12 +23,12 @@ def merge(base: Checkpoint, adapter: Adapter, folder: Path, trust_remote_code: b
     narrow = {"bf16": torch.bfloat16, "f16": torch.float16}.get(lossless_type(base), torch.float32)
     dtype = torch.float32 if exact or needed <= MOST_IN_FLOAT32 else narrow
     if dtype != torch.float32:
-        Relay().warn(f"Merging in the base's own 16-bit type, since float32 would take {size(needed)}.")
+        Relay().warn(f"Merging in the base's own 16-bit type, since float32 would take {format_size(needed)}.")
     with workspace(folder.parent) as scratch, torch.no_grad():
         wrapped = loading.load_adapter(
             loading.load_model(base, scratch, trust_remote_code, dtype=dtype), base, adapter, scratch
         )
-        before = _log_probabilities(wrapped)
+        before = _logits(wrapped)
         head = _plain(wrapped.get_base_model().get_output_embeddings())
         if head is not None:  # or else merging into one of a tied pair would change the other
             head.weight = torch.nn.Parameter(head.weight.clone())
@@ -38,8 +39,8 @@ def merge(base: Checkpoint, adapter: Adapter, folder: Path, trust_remote_code: b
             raise InputError(f"peft can't merge this adapter: {first_line(error)}") from error
         if tied:
             _retie_if_equal(model)
-        after = _log_probabilities(model)
-        if before.shape != after.shape or not (before.exp() * (before - after)).sum(-1).mean() <= MAX_KL[dtype]:
+        after = _logits(model)
+        if before.shape != after.shape or not kl_divergence(before, after).mean() <= MAX_KL[dtype]:
             raise InputError("Merged by peft, this adapter no longer computes the same, so it can't be made a GGUF.")
         # Not straight into the folder, which has links to the base's own files.
         model.save_pretrained(scratch / "saved", max_shard_size="2GB")
@@ -62,8 +63,8 @@ def _retie_if_equal(model: Any) -> None:
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = equal
 
 
-def _log_probabilities(model: Any) -> Any:
+def _logits(model: Any) -> Any:
     rows = model.config.get_text_config().vocab_size
     ids = torch.randint(rows, (1, 16), generator=torch.Generator().manual_seed(0))
     output = model(input_ids=ids)
-    return output[0].float().log_softmax(-1)
+    return output[0].float().numpy()

@@ -13,11 +13,12 @@ import torch
 
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.model import text_level
-from portkit.checkpoint.narrow import SMALL
+from portkit.checkpoint.shrink import SMALL
 from portkit.errors import first_line
 from portkit.reference import modeling
 from portkit.reference.loading import Unavailable
 from portkit.system.machine import cores
+from portkit.system.private_apis import model_from_config
 
 MOST_PARAMETERS = 5 * 10**8
 SPREAD = 1.2  # of a matrix's outputs, and the least of the logits': flat predictions would hide a fault
@@ -36,7 +37,7 @@ def build(checkpoint: Checkpoint, seed: int) -> Any:
         torch.set_num_threads(1 if count <= SMALL else cores())
         torch.manual_seed(seed)
         with torch.no_grad():
-            _randomise(model := cls._from_config(config, dtype=torch.float32, attn_implementation="eager").eval())
+            _randomise(model := model_from_config(cls, config, dtype=torch.float32, attn_implementation="eager").eval())
     except Exception as error:
         raise Unavailable(f"transformers can't build a miniature of it: {first_line(error)}") from error
     return model
@@ -45,7 +46,7 @@ def build(checkpoint: Checkpoint, seed: int) -> Any:
 def twin(model: Any, checkpoint: Checkpoint) -> Any:
     """The same weights, under another config."""
     config = modeling.load_config(modeling.raw_config(checkpoint))
-    other = type(model)._from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+    other = model_from_config(type(model), config, dtype=torch.float32, attn_implementation="eager").eval()
     other.load_state_dict(model.state_dict(), assign=True)
     return other
 

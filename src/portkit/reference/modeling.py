@@ -11,6 +11,7 @@ import transformers
 
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.model import text_level
+from portkit.system.private_apis import model_from_config
 
 VERSION = transformers.__version__
 LOADING = {"use_kernels": False}
@@ -100,7 +101,7 @@ def load_config(raw: dict[str, Any], warn: Callable[[str], None] = lambda _: Non
 
 def weightless(cls: Any, config: Any) -> Any:
     with torch.device("meta"):
-        return cls._from_config(copy.deepcopy(config))
+        return model_from_config(cls, copy.deepcopy(config))
 
 
 def skeleton(checkpoint: Checkpoint) -> Any:

@@ -12,17 +12,19 @@ import torch
 
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.quantization import decoded
-from portkit.errors import first_line, size
+from portkit.errors import first_line, format_size
 from portkit.reference import loading, miniature, modeling
 from portkit.system.machine import cores, usable_memory
+from portkit.system.worker import server
 from portkit.system.workspace import workspace
-from portkit.worker import inside
 
 
 def save_curvatures(checkpoint: Checkpoint, passages: list[list[int]], folder: Path, trust_remote_code: bool) -> None:
     """As a checkpoint with them in place of its matrices, so that the converter can put each where its weight goes."""
     if (needed := loading.float32_bytes(checkpoint)) > usable_memory():
-        raise loading.Unavailable(f"Its gradients need {size(needed)} of memory, and {size(usable_memory())} is free.")
+        raise loading.Unavailable(
+            f"Its gradients need {format_size(needed)} of memory, and {format_size(usable_memory())} is free."
+        )
     torch.set_num_threads(cores())
     with workspace(folder.parent) as scratch:
         model = loading.load_model(checkpoint, scratch, trust_remote_code).requires_grad_(False)
@@ -35,7 +37,7 @@ def save_curvatures(checkpoint: Checkpoint, passages: list[list[int]], folder: P
                 predicted = modeling.outputs(model, input_ids=torch.tensor([ids]))[0].log_softmax(-1)
                 drawn = torch.multinomial(predicted.detach().exp(), 1, generator=chance)
                 (predicted.gather(1, drawn).sum() / (2 * len(ids) * len(passages)) ** 0.5).backward()
-                inside.send("done", done)
+                server.send("done", done)
         except Exception as error:
             raise loading.Unavailable(f"transformers gives no gradients for it: {first_line(error)}") from error
         for matrix, (rows, columns) in sums.items():

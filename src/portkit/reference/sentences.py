@@ -7,7 +7,7 @@ import torch
 
 from portkit.checkpoint import Checkpoint, tensors
 from portkit.checkpoint.headers import read_tensors
-from portkit.checkpoint.sentence import Module
+from portkit.checkpoint.sentence_modules import Module
 from portkit.errors import InputError
 from portkit.reference import modeling
 

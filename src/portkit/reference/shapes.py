@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import Any
 
 from portkit.checkpoint import Checkpoint, kind
-from portkit.checkpoint.limits import LAYER_COUNTS
 from portkit.checkpoint.model import OTHER_TOWERS, text_level
 from portkit.checkpoint.quantization import decoded_shapes
-from portkit.checkpoint.static import unread
-from portkit.errors import first_line, some
-from portkit.findings import Findings
+from portkit.checkpoint.validation.limits import LAYER_COUNTS
+from portkit.checkpoint.validation.structure import unread
+from portkit.checks import Findings
+from portkit.errors import first_line, list_some
 from portkit.reference import modeling
 
 Shapes = dict[str, tuple[int, ...]]
@@ -187,7 +187,7 @@ def _report_missing(
     )
     keys = explain.layer_count if whole_layer else explain.keys(missing[0])
     findings.refuse(
-        f"Missing tensors: {some(missing)}. config.json calls for them{f' ({keys})' if keys else ''}. "
+        f"Missing tensors: {list_some(missing)}. config.json calls for them{f' ({keys})' if keys else ''}. "
         "Download the weights again, or restore the config that was saved with them.",
         "shapes",
     )
@@ -208,14 +208,14 @@ def _report_surplus(surplus: list[str], checkpoint: Checkpoint, explain: _Explai
     ]
     if beyond and not drafts:
         findings.refuse(
-            f"{some(beyond, 1)} belong to layers that config.json doesn't have ({explain.layer_count}). "
+            f"{list_some(beyond, 1)} belong to layers that config.json doesn't have ({explain.layer_count}). "
             "Mend the config, or restore the one that was saved with these weights.",
             "shapes",
         )
     biases = [name for name in surplus if name.endswith(".bias") and name[:-4] + "weight" in explain.expected]
     if biases and (keys := explain.keys(biases[0])):
         findings.refuse(
-            f"{some(biases, 1)} are ignored by transformers ({keys}), but llama.cpp would apply them. "
+            f"{list_some(biases, 1)} are ignored by transformers ({keys}), but llama.cpp would apply them. "
             "Mend the config, or remove the tensors.",
             "shapes",
         )

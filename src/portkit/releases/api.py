@@ -5,33 +5,32 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from portkit.checkpoint import hub
-from portkit.conversion import pipeline
-from portkit.conversion import reading as reader
+from portkit.checkpoint.hub import client as hub
+from portkit.conversion.context import new_context
 from portkit.conversion.destination import prepare_folder
-from portkit.conversion.hashing import hashing, watching
 from portkit.conversion.manifest import Origin
 from portkit.conversion.replacing import Folder, read_manifest, refusal, require_replaceable
-from portkit.conversion.request import Request
+from portkit.conversion.target import resolve_target
 from portkit.errors import InputError, PortkitError
 from portkit.events import SILENT, Reporter
-from portkit.fitting.budget import SIZE, Size
-from portkit.intake.options import Options, PathLike
-from portkit.intake.targets import resolve
-from portkit.releases import cluster, describing, rounds, uploading
+from portkit.options import Options, PathLike, ReadingOptions, SourceOptions, takes_options
+from portkit.pipeline import stages
+from portkit.quantization.budget import SIZE, Size
+from portkit.releases import cluster, descriptions, schedule, uploading
 from portkit.releases.executors import Executor, Progress
-from portkit.releases.plan import LARGEST_FILE, Plan, chosen_types, plans, with_earlier_run
+from portkit.releases.plan import LARGEST_FILE, ReleasePlan, chosen_types, plans, with_earlier_run
 from portkit.releases.record import RECORD, Release
 from portkit.releases.repository import Destination
-from portkit.releases.stock import Stock
+from portkit.releases.resume import ReleaseState
 from portkit.releases.summary import summarise
-from portkit.system.files import real
+from portkit.runtime.binaries import open_runtime
+from portkit.system.cache import exclusive_lock
+from portkit.system.files import real_path
 from portkit.system.fingerprint import hash_inputs
 from portkit.system.machine import require_disk
-from portkit.system.storage import locked
 from portkit.system.workspace import recover, workspace
-from portkit.upstream.runtime import open_runtime
 
 
 @dataclass(frozen=True)
@@ -47,38 +46,46 @@ class Released:
     commit: str | None = None  # of the upload
 
 
+@takes_options("calibration", "imatrix", SourceOptions, "model_name", "mmproj", "overwrite", "strict", ReadingOptions)
 def release(
     *targets: PathLike,
     outdir: PathLike,
     types: str | Iterable[str] | None = None,
-    calibration: PathLike | None = None,
-    imatrix: PathLike | None = None,
-    source: PathLike | None = None,
-    revision: str | None = None,
-    subfolder: str | None = None,
-    model_name: str | None = None,
     base_model: str | None = None,
     split_max_size: str | int = LARGEST_FILE,
-    mmproj: bool = True,
-    strict: bool = False,
-    skip_checks: Iterable[str] = (),
-    pre_tokenizer: str | None = None,
-    trust_remote_code: bool = False,
     upload: str | None = None,
     branch: str | None = None,
     public: bool = False,
     replace_card: bool = False,
-    overwrite: bool = False,
     ray: str | None = None,
     dry_run: bool = False,
-    on_plan: Callable[[Sequence[Plan]], None] = lambda _: None,
+    on_plan: Callable[[Sequence[ReleasePlan]], None] = lambda _: None,
     reporter: Reporter = SILENT,
+    **options: Any,
 ) -> list[Released]:
-    """Make, prove and describe many types of each target. The arguments are those of `portkit release`.
+    """Make and prove many types of each target, write their card, and upload them. Return a result for each target.
 
     A type that fails raises nothing: it is in its result's `failed`.
+
+    Args:
+        targets: Ports, checkpoint folders or hub ids.
+        outdir: The release's folder. With several targets, each gets a folder in it.
+        types: Output types, and sizes as for `fit`, as a list or separated by commas.
+        base_model: The hub id that the card names as its base, if the source is a folder.
+        split_max_size: The size of the largest file.
+        upload: The repository to upload to. `{name}` stands for a target's name.
+        branch: The branch to upload to.
+        public: Create the repository as a public one.
+        replace_card: Replace a card, a Modelfile, a chart or a licence that isn't as portkit wrote it.
+        ray: The address of a Ray cluster to run on, or `local` for a new one.
+        dry_run: Only make the plans.
+        on_plan: Gets the plans before anything is written.
+        reporter: Gets the progress and the warnings.
     """
-    if not targets or (targets[1:] and (source or model_name or base_model or (upload and "{name}" not in upload))):
+    chosen = Options(verify=True, **options)
+    if not targets or (
+        targets[1:] and (chosen.source or chosen.model_name or base_model or (upload and "{name}" not in upload))
+    ):
         raise InputError(
             "Give one target or several. With several, --upload needs {name} in it, as in owner/{name}-GGUF, "
             "and --source, --model-name and --base-model can't be given."
@@ -89,23 +96,11 @@ def release(
         raise InputError(f"--base-model is {base_model}. Give a hub id, such as owner/name.")
     if (largest := SIZE.fullmatch(str(split_max_size)) and Size.parse(str(split_max_size)).in_bytes(0)) in (None, 0):
         raise InputError(f"--split-max-size is {split_max_size}. Give a size such as {LARGEST_FILE}.")
-    options = Options(
-        calibration=Path(calibration).absolute() if calibration else None,
-        imatrix=Path(imatrix).absolute() if imatrix else None,
-        overwrite=overwrite,
-        model_name=model_name,
-        largest_file=largest or None,
-        mmproj=mmproj,
-        skip_checks=tuple(skip_checks),
-        pre_tokenizer=pre_tokenizer,
-        trust_remote_code=trust_remote_code,
-    )
-    outdir, resolved = (
-        real(Path(outdir).expanduser()),
-        [resolve(each, source, revision, subfolder) for each in targets],
-    )
+    calibration, imatrix = (path and path.absolute() for path in (chosen.calibration, chosen.imatrix))
+    chosen, outdir = replace(chosen, calibration=calibration, imatrix=imatrix), real_path(Path(outdir).expanduser())
+    resolved = [resolve_target(each, chosen) for each in targets]
     progress = Progress(reporter)
-    on_plan(planned := plans(resolved, options, chosen_types(types, reporter), outdir, progress))
+    on_plan(planned := plans(resolved, chosen, chosen_types(types, reporter), outdir, largest or 0, progress))
     if dry_run:
         return []
     with ExitStack() as stack:
@@ -115,36 +110,38 @@ def release(
         require_disk(outdir, sum(plan.disk for plan in planned))
         progress.total, repositories = sum(len(plan.steps) for plan in planned), {}
         for plan in planned if upload else ():
-            to = Destination(str(upload).replace("{name}", plan.name), branch, public or None, replace_card, overwrite)
+            to = Destination(
+                str(upload).replace("{name}", plan.name), branch, public or None, replace_card, chosen.overwrite
+            )
             repositories[plan.name] = uploading.open_destination(plan, to, base_model, progress)
         executor = stack.enter_context(cluster.joined(ray)) if ray else Executor()
         executor.require_shared(outdir, [])
-        stocks, refused = _read(planned, strict, stack, progress)
-        executor.require_shared(outdir, [path for stock in stocks.values() for path in stock.inputs])
-        rounds.make(stocks, executor, progress)
+        states, refused = _read(planned, stack, progress)
+        executor.require_shared(outdir, [path for state in states.values() for path in state.inputs])
+        schedule.make(states, executor, progress)
         records = {
-            name: describing.describe(stock.plan, summarise(stock, base_model), replace_card, progress)
-            for name, stock in stocks.items()
+            name: descriptions.describe(state.plan, summarise(state, base_model), replace_card, progress)
+            for name, state in states.items()
         }
         results = []
         for plan in planned:
-            if (stock := stocks.get(plan.name)) is None:
+            if (state := states.get(plan.name)) is None:
                 results.append(Released(plan.folder, None, (), dict.fromkeys(plan.types, refused[plan.name]), ()))
                 continue
             repository = repositories.get(plan.name) if (record := records[plan.name]).files else None
-            commit = uploading.upload(stock, record, repository, base_model) if repository else None
+            commit = uploading.upload(state, record, repository, base_model) if repository else None
             repo, warnings = repository.repo if repository else None, tuple(progress.warnings)
-            results.append(Released(plan.folder, record, tuple(stock.made), stock.failed, warnings, repo, commit))
+            results.append(Released(plan.folder, record, tuple(state.made), state.failed, warnings, repo, commit))
     return results
 
 
-def _claim_folder(plan: Plan, replace_card: bool, stack: ExitStack, reporter: Reporter) -> Plan:
+def _claim_folder(plan: ReleasePlan, replace_card: bool, stack: ExitStack, reporter: Reporter) -> ReleasePlan:
     """Wait for any other release into the plan's folder, and refuse to replace a file there that isn't portkit's."""
     prepare_folder(plan.folder, "--outdir")
     waiting = partial(reporter.step, f"Waiting for another release into {plan.folder}")
-    stack.enter_context(locked(f"release-{hash_inputs(str(plan.folder))[:16]}", waiting))
+    stack.enter_context(exclusive_lock(f"release-{hash_inputs(str(plan.folder))[:16]}", waiting))
     recover(plan.folder)
-    describing.local_rule(plan, replace_card).require_replaceable()
+    descriptions.local_rule(plan, replace_card).require_replaceable()
     plan, folder = with_earlier_run(plan), Folder(plan.folder)
     if plan.options.overwrite:
         return plan
@@ -155,7 +152,7 @@ def _claim_folder(plan: Plan, replace_card: bool, stack: ExitStack, reporter: Re
     return plan
 
 
-def _require_same_source(plan: Plan, origin: Origin) -> None:
+def _require_same_source(plan: ReleasePlan, origin: Origin) -> None:
     """Refuse to replace what `convert` wrote into the folder from another source, which is no part of a release."""
     folder, listed = Folder(plan.folder), plan.earlier.outputs if plan.earlier else {}
     for whole, names in {} if plan.options.overwrite else plan.outputs(folder).items():
@@ -164,29 +161,23 @@ def _require_same_source(plan: Plan, origin: Origin) -> None:
 
 
 def _read(
-    planned: list[Plan], strict: bool, stack: ExitStack, progress: Progress
-) -> tuple[dict[str, Stock], dict[str, str]]:
+    planned: list[ReleasePlan], stack: ExitStack, progress: Progress
+) -> tuple[dict[str, ReleaseState], dict[str, str]]:
     """Each source is read, tried as a miniature and hashed here, once. With several, a refusal stops only its own."""
-    stocks, refused = {}, {}
+    states, refused = {}, {}
     for plan in planned:
         try:
-            request = Request(
-                plan.target,
-                replace(plan.options, outtype="f32", imatrix=None, calibration=None),
-                verify=True,
-                strict=strict,
-            )
-            reading = reader.read(request, stack.enter_context(workspace()), progress)
-            with watching(reading.inputs), hashing(reading.inputs[0]) as hashes:
-                reading = pipeline.checked(reading, stack, plan.folder)
-                progress.step("Hashing the source")
-                origin = hashes.origin()
+            options = replace(plan.options, outtype="f32", imatrix=None, calibration=None)
+            context = new_context(plan.target, options, progress).with_options(calibration=None)
+            context, _ = stages.prepare(context, stack)
+            progress.step("Hashing the source")
+            (origin,) = context.origins()
             _require_same_source(plan, origin)
-            reading = replace(reading, shared=stack.enter_context(workspace(plan.folder)))
-            stocks[plan.name] = Stock(plan, reading, origin, open_runtime(None, progress))
+            context = replace(context, shared=stack.enter_context(workspace(plan.folder)))
+            states[plan.name] = ReleaseState(plan, context, origin, open_runtime(None, progress))
         except PortkitError as error:
             if not planned[1:]:
                 raise
             refused[plan.name] = str(error)
             progress.done += len(plan.steps)
-    return stocks, refused
+    return states, refused

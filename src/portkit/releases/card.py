@@ -7,23 +7,12 @@ from collections import defaultdict
 from typing import Any
 from urllib.parse import quote
 
-from portkit.checkpoint import kind
-from portkit.errors import size
-from portkit.findings import PASSED
+from portkit.checks import CHECKS, PASSED
+from portkit.errors import format_size
 from portkit.releases.plan import label
-from portkit.releases.record import CHART, Entry, Release
+from portkit.releases.record import CHART, Release, ReleaseEntry
 
 SIGNATURE = "Written by portkit, which leaves this file alone once it is edited: "
-PROVEN = {
-    "tensors": "every row of every tensor is the source's, within its type's own error",
-    "lossless": "with its weights unquantized, it computes what transformers computes",
-    "logits": "its outputs were compared with transformers'",
-    "tokens": "text is split into the source's tokens",
-    "chat": "the chat template renders as in transformers",
-    "range": "they agree at far positions too",
-    "projector": "the projector's tensors are the source's",
-    "image": "an image gives the source's embeddings",
-}
 OLLAMA_NAMES = {"repetition_penalty": "repeat_penalty"}
 
 
@@ -115,10 +104,15 @@ def _files(release: Release) -> list[str]:
     measured = next((each for each in release.files if each.loss is not None), None)
     has_top = any(each.top1_agreement is not None for each in release.files)
 
-    def row(each: Entry) -> list[str]:
+    def row(each: ReleaseEntry) -> list[str]:
         figures = ["" if each.loss is None else f"{each.loss:.3g}"] * bool(measured)
         figures += ["" if each.top1_agreement is None else f"{each.top1_agreement:.1%}"] * has_top
-        return [", ".join(_link(output.file) for output in each.outputs), label(each.type), size(each.size), *figures]
+        return [
+            ", ".join(_link(output.file) for output in each.outputs),
+            label(each.type),
+            format_size(each.size),
+            *figures,
+        ]
 
     heads = ["File", "Type", "Size", *([measured.measure] if measured else []), *["Top-1 agreement"] * has_top]
     parts = [_table(heads, *map(row, [*release.files, *filter(None, [release.projector])]))]
@@ -133,12 +127,12 @@ def _files(release: Release) -> list[str]:
 
 def _advice(release: Release) -> list[str]:
     """A file that is no better than a smaller one is never the one to take."""
-    worth: list[Entry] = []
+    worth: list[ReleaseEntry] = []
     for each in reversed(release.files):
         if not worth or each.loss is None or worth[-1].loss is None or each.loss < worth[-1].loss:
             worth.append(each)
     return [
-        _table(["Free memory", "Take"], *([size(each.memory), label(each.type)] for each in reversed(worth))),
+        _table(["Free memory", "Take"], *([format_size(each.memory), label(each.type)] for each in reversed(worth))),
         f"Take the first that fits. These are estimates for a context of {release.context:,} tokens.",
     ]
 
@@ -150,7 +144,7 @@ def _proofs(release: Release) -> list[str]:
             if verdict.result != PASSED:
                 others[name, verdict.result, verdict.reason].append(label(entry.type))
     passed = {name for entry in entries for name in entry.checks} - {name for name, _, _ in others}
-    proven = [f"- `{name}`: {text}." for name, text in PROVEN.items() if name in passed]
+    proven = [f"- `{name}`: {each.meaning}" for name, each in CHECKS.items() if each.on_card and name in passed]
     unproven = [
         f"- `{name}`, {result} ({', '.join(types)}): {plain(why)}" for (name, result, why), types in others.items()
     ]
@@ -165,7 +159,7 @@ def _proofs(release: Release) -> list[str]:
 def modelfile(release: Release) -> str | None:
     """Ollama's format has no escapes, so a stop that would need one is left to the GGUF's own."""
     whole = [each for each in release.files if len(each.outputs) == 1]  # Ollama imports no shards
-    if not whole or not release.kind.startswith((kind.GENERATION, kind.EMBEDDING)):
+    if not whole or not release.runs_in_ollama:
         return None
     chosen = next((each for each in whole if each.type == release.recommended), whole[0])
     lines = [f"FROM ./{each.outputs[0].file}" for each in (chosen, *filter(None, [release.projector]))]

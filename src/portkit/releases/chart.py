@@ -3,7 +3,7 @@
 import math
 from xml.sax.saxutils import escape
 
-from portkit.errors import size
+from portkit.errors import format_size
 from portkit.releases.plan import label
 from portkit.releases.record import Release
 
@@ -49,7 +49,10 @@ def chart(release: Release) -> str | None:
     rough = 10 ** math.floor(math.log10((last - first) / 6))
     step = next(rough * each for each in (1, 2, 5, 10) if (last - first) / (rough * each) <= 6)
     for tick in range(math.ceil(first / step) * step, int(last) + 1, step):
-        parts += [_line(x := across(tick), TOP, x, BOTTOM), _text(x, BOTTOM + 18, size(tick).replace(".0 ", " "))]
+        parts += [
+            _line(x := across(tick), TOP, x, BOTTOM),
+            _text(x, BOTTOM + 18, format_size(tick).replace(".0 ", " ")),
+        ]
     parts.append(_text((LEFT + RIGHT) / 2, HEIGHT - 12, "File size"))
     placed: list[tuple[float, float]] = []
     for x, y, each in sorted(((across(a), down(b), each) for a, b, each in points), key=lambda point: point[1]):

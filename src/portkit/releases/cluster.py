@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from portkit.errors import ConversionError, InputError, Killed, first_line, some
+from portkit.errors import ConversionError, InputError, Killed, first_line, list_some
 from portkit.releases import jobs
 from portkit.releases.executors import Executor, Progress
-from portkit.releases.jobs import Job, Outcome
+from portkit.releases.jobs import JobResult, ReleaseJob
 from portkit.system.fingerprint import code_hash
 from portkit.system.machine import THREADS, library_versions
+from portkit.system.private_apis import ray_without_dashboard
 from portkit.system.workspace import workspace
 
 LOCAL = "local"
@@ -32,19 +32,17 @@ def _ray() -> Any:
 
 @contextmanager
 def privately() -> Iterator[Any]:
-    """Ray, such that a cluster that it starts in the block talks to nobody else.
-
-    With its dashboard and its reports off, the dashboard's process still asks the clouds' metadata addresses where it
-    runs. So that process isn't started.
-    """
-    with mock.patch.dict(os.environ, PRIVATE):
+    """Yield Ray, set up so that a cluster that starts in the block talks to nobody else."""
+    before = {name: os.environ[name] for name in PRIVATE if name in os.environ}
+    os.environ.update(PRIVATE)
+    try:
         ray = _ray()
-        node, constants = (importlib.import_module(f"ray._private.{name}") for name in ("node", "ray_constants"))
-        with (
-            mock.patch.object(node.Node, "start_api_server"),
-            mock.patch.object(constants, "ENABLE_RAY_CLUSTER", False),
-        ):
+        with ray_without_dashboard():
             yield ray
+    finally:
+        for name in PRIVATE:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextmanager
@@ -73,7 +71,7 @@ def _installation() -> dict[str, str]:
     return versions | {"portkit": f"{versions['portkit']} with the code {code_hash()[:12]}"}
 
 
-def _run_on(cores: int, job: Job) -> Outcome:
+def _run_on(cores: int, job: ReleaseJob) -> JobResult:
     """Run a job on a node, with no more threads than the cores that Ray has set aside for it."""
     os.environ.update(dict.fromkeys((THREADS, "OMP_NUM_THREADS"), str(cores)))
     return jobs.run(job)
@@ -111,11 +109,12 @@ class Cluster(Executor):
                     faults = [f"can't run portkit ({first_line(getattr(error, 'cause', error))})"]
                 if faults:
                     raise InputError(
-                        f"The node {node['NodeManagerAddress']} {some(faults, 2, ', and ')}. Every node needs the same "
-                        "portkit, and must share --outdir and the source (for a hub id, HF_HOME) under the same paths."
+                        f"The node {node['NodeManagerAddress']} {list_some(faults, 2, ', and ')}. Every node needs "
+                        "the same portkit, and must share --outdir and the source (for a hub id, HF_HOME) under the "
+                        "same paths."
                     )
 
-    def map(self, work: Sequence[Job], progress: Progress) -> Iterator[tuple[Job, Outcome]]:
+    def map(self, work: Sequence[ReleaseJob], progress: Progress) -> Iterator[tuple[ReleaseJob, JobResult]]:
         # No job asks for more than the largest node has, or it would wait for ever.
         largest = max((node["Resources"] for node in self.nodes), key=lambda each: each.get("memory", 0))
         cores = min(MOST_CORES, *(node["Resources"]["CPU"] for node in self.nodes))
@@ -129,5 +128,5 @@ class Cluster(Executor):
             try:
                 outcome = self.ray.get(ended)
             except self.ray.exceptions.RayError as error:
-                outcome = Outcome.of(job, getattr(error, "cause", error))
+                outcome = JobResult.of(job, getattr(error, "cause", error))
             yield job, outcome

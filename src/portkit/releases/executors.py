@@ -6,7 +6,7 @@ from pathlib import Path
 from portkit.errors import Killed
 from portkit.events import Reporter
 from portkit.releases import jobs
-from portkit.releases.jobs import Job, Outcome
+from portkit.releases.jobs import JobResult, ReleaseJob
 from portkit.releases.plan import label
 
 
@@ -40,13 +40,13 @@ class Executor:
     def require_shared(self, writable: Path, readable: Sequence[Path]) -> None:
         """That every job will find these."""
 
-    def map(self, work: Sequence[Job], progress: Progress) -> Iterator[tuple[Job, Outcome]]:
+    def map(self, work: Sequence[ReleaseJob], progress: Progress) -> Iterator[tuple[ReleaseJob, JobResult]]:
         """In the order in which they end."""
         for job in work:
-            progress.doing = f"{job.plan.name} {', '.join(map(label, job.request.outtypes))}: "
+            progress.doing = f"{job.plan.name} {', '.join(map(label, job.outtypes))}: "
             try:
                 outcome = jobs.run(job, progress)
             except Killed as error:
-                outcome = Outcome.of(job, error)
+                outcome = JobResult.of(job, error)
             progress.doing = ""
             yield job, outcome

@@ -8,32 +8,37 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from portkit.checkpoint import kind
-from portkit.checkpoint.hub import HubFile
+from portkit.checkpoint.hub.client import HubFile
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.quantization import decoded_shapes, lossless_type
 from portkit.checkpoint.weights import choose_weights
-from portkit.conversion.held import with_port
-from portkit.conversion.manifest import MATRIX_SUFFIX, SUFFIX
-from portkit.conversion.outtypes import by_converter, check_guidance, check_type, is_size, needs_matrix
+from portkit.conversion.context import new_context
+from portkit.conversion.manifest import IMATRIX_SUFFIX, SUFFIX
+from portkit.conversion.outtypes import (
+    IMATRIX,
+    PROJECTOR,
+    check_quantization_options,
+    check_type,
+    is_converter_type,
+    is_size,
+    needs_imatrix,
+)
+from portkit.conversion.reading import read_checkpoint
 from portkit.conversion.replacing import Folder, Store
-from portkit.conversion.request import Request
+from portkit.conversion.target import Target
 from portkit.errors import InputError
 from portkit.events import Reporter
-from portkit.findings import Findings
-from portkit.fitting.budget import Size
 from portkit.gguf_file.header import is_shard_of
-from portkit.gguf_file.types import tensor_type
-from portkit.intake.options import Options
-from portkit.intake.targets import Target, read_target
+from portkit.options import Options
+from portkit.quantization.budget import Size
+from portkit.quantization.sizes import SIZE_MARGIN, estimate_size
+from portkit.releases.license import License, read_license
 from portkit.releases.record import CARD, CHART, MODELFILE, RECORD, Release
-from portkit.releases.terms import Terms, read_terms
 from portkit.system.workspace import workspace
 
 DEFAULT_TYPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "iq4_xs", "q3_k_m")
 LARGEST_FILE = "48GB"  # huggingface_hub downloads no more than 50 GB over plain HTTP
 BYTES_PER_TOKEN = 44  # in the header: its text, its type, and its merge or score
-DISK_MARGIN = 1.05  # a mix's size is only estimated
-PROJECTOR, MATRIX = "mmproj", "imatrix"  # they stand where a type does
 
 
 @dataclass(frozen=True)
@@ -45,13 +50,14 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReleasePlan:
     target: Target
     options: Options
     folder: Path
     name: str
     types: tuple[str, ...]
-    terms: Terms
+    terms: License
+    largest_file: int  # bytes
     earlier: Release | None = None  # what the folder held
     steps: tuple[Step, ...] = ()
     parameters: int = 0
@@ -59,7 +65,7 @@ class Plan:
 
     def path(self, outtype: str) -> Path:
         """Of the whole file, whatever its shards are called."""
-        own = {PROJECTOR: f"mmproj-{self.name}-F16.gguf", MATRIX: self.name + MATRIX_SUFFIX}
+        own = {PROJECTOR: f"mmproj-{self.name}-F16.gguf", IMATRIX: self.name + IMATRIX_SUFFIX}
         return self.folder / own.get(outtype, f"{self.name}-{label(outtype)}.gguf")
 
     def manifest(self, outtype: str) -> Path:
@@ -75,7 +81,7 @@ class Plan:
     @property
     def files(self) -> list[str]:
         """Every file that the release may hold, and so upload, with those of earlier runs."""
-        earlier = [*self.other_types, *(each for each in (PROJECTOR, MATRIX) if self.manifest(each).exists())]
+        earlier = [*self.other_types, *(each for each in (PROJECTOR, IMATRIX) if self.manifest(each).exists())]
         outputs = dict.fromkeys([*(step.file for step in self.steps), *(self.path(each).name for each in earlier)])
         return [*outputs, *(name + SUFFIX for name in outputs), *self.terms.files, CHART, MODELFILE, RECORD, CARD]
 
@@ -83,7 +89,7 @@ class Plan:
         """Return the names that each step may write in a folder or a repository, by the name without shard numbers."""
 
         def names(step: Step) -> list[str]:
-            may_split = DISK_MARGIN * step.size > (self.options.largest_file or 0)
+            may_split = SIZE_MARGIN * step.size > self.largest_file
             return [step.file, *(name for name in store.names if may_split and is_shard_of(name, step.file))]
 
         return {step.file: names(step) for step in self.steps}
@@ -94,24 +100,25 @@ class Plan:
     def is_guided(self, outtype: str) -> bool:
         """A matrix that only some type needs changes no other, so each has the bytes that `convert` gives it."""
         given = self.options.calibration or self.options.imatrix
-        return needs_matrix(outtype) or bool(given and not by_converter(outtype, self.options_for(outtype)))
+        return needs_imatrix(outtype) or bool(given and not is_converter_type(outtype, self.options_for(outtype)))
 
     def options_for(self, outtype: str) -> Options:
         """A port's own type gets its tensors' types. The matrix is the release's, whatever a lock holds."""
-        options = with_port(Request(self.target, replace(self.options, outtype=outtype)))
-        return replace(options, imatrix=None, plan=None, calibration=self.options.calibration)
+        return replace(
+            self.target.with_defaults(replace(self.options, outtype=outtype)), calibration=self.options.calibration
+        )
 
     @property
     def disk(self) -> int:
         """With the lossless copy that measuring takes, and room to make a stale file again."""
         missing = [step for step in self.steps if not step.exists]
         again = max((step.size for step in self.steps if step.exists), default=0)
-        measures = any(is_size(step.type) or (step.type == MATRIX and not self.options.imatrix) for step in missing)
-        return math.ceil(DISK_MARGIN * (sum(step.size for step in missing) + self.lossless * measures + again))
+        measures = any(is_size(step.type) or (step.type == IMATRIX and not self.options.imatrix) for step in missing)
+        return math.ceil(SIZE_MARGIN * (sum(step.size for step in missing) + self.lossless * measures + again))
 
 
 def label(outtype: str) -> str:
-    return outtype if outtype in (PROJECTOR, MATRIX) else outtype.upper().replace("BPW", "bpw")
+    return outtype if outtype in (PROJECTOR, IMATRIX) else outtype.upper().replace("BPW", "bpw")
 
 
 def chosen_types(types: str | Iterable[str] | None, reporter: Reporter) -> tuple[str, ...]:
@@ -126,8 +133,13 @@ def chosen_types(types: str | Iterable[str] | None, reporter: Reporter) -> tuple
 
 
 def plans(
-    targets: Sequence[Target], options: Options, types: tuple[str, ...], outdir: Path, reporter: Reporter
-) -> list[Plan]:
+    targets: Sequence[Target],
+    options: Options,
+    types: tuple[str, ...],
+    outdir: Path,
+    largest_file: int,
+    reporter: Reporter,
+) -> list[ReleasePlan]:
     # Other weights than a port's own are released under their own name.
     stems = ((target if target.ports_own_source else Target(target.source, None)).file_stem for target in targets)
     names = [re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "model" for stem in stems]
@@ -141,18 +153,26 @@ def plans(
                 f"{folder} holds a checkpoint or a port, with a README of its own. Choose another --outdir."
             )
         text = target.port.guided(options).calibration if target.port else options.calibration
-        plan = Plan(target, replace(options, calibration=text), folder, name, types, read_terms(target, reporter))
+        plan = ReleasePlan(
+            target,
+            replace(options, calibration=text),
+            folder,
+            name,
+            types,
+            read_license(target, reporter),
+            largest_file,
+        )
         found.append(_estimated(with_earlier_run(plan)))
     return found
 
 
-def with_earlier_run(plan: Plan) -> Plan:
+def with_earlier_run(plan: ReleasePlan) -> ReleasePlan:
     """Return the plan with the record that its folder holds now."""
     plan, options = replace(plan, earlier=read_record(Folder(plan.folder))), plan.options
-    guided = plan.earlier and plan.earlier.imatrix and "--imatrix" in plan.earlier.command
-    takes_none = all(by_converter(each, options) for each in plan.types)  # so the earlier files may keep theirs
-    if guided and takes_none and not (options.calibration or options.imatrix) and plan.path(MATRIX).exists():
-        return replace(plan, options=replace(options, imatrix=plan.path(MATRIX)))
+    guided = plan.earlier and plan.earlier.all_use_imatrix
+    takes_none = all(is_converter_type(each, options) for each in plan.types)  # so the earlier files may keep theirs
+    if guided and takes_none and not (options.calibration or options.imatrix) and plan.path(IMATRIX).exists():
+        return replace(plan, options=replace(options, imatrix=plan.path(IMATRIX)))
     return plan
 
 
@@ -163,17 +183,19 @@ def read_record(store: Store) -> Release | None:
     return None
 
 
-def _estimated(plan: Plan) -> Plan:
-    options, findings = plan.options, Findings(plan.options.skip_checks)
+def _estimated(plan: ReleasePlan) -> ReleasePlan:
+    options, context = plan.options, new_context(plan.target, plan.options)
     given = options.imatrix
-    if given and given == plan.path(MATRIX) and not plan.manifest(MATRIX).exists():
+    if given and given == plan.path(IMATRIX) and not plan.manifest(IMATRIX).exists():
         raise InputError(f"The release writes its own copy of the imatrix to {given}. Move yours out of that folder.")
-    check_guidance((*plan.types, "q4_k_m"), options)  # a matrix may be for an earlier run's types
+    check_quantization_options(
+        (*plan.types, "q4_k_m"), options, context.flags
+    )  # a matrix may be for an earlier run's types
     with workspace() as scratch:
-        checkpoint = read_target(plan.target, plan.target.with_defaults(options), findings, hollow=scratch)
-    findings.raise_problems()
+        checkpoint = read_checkpoint(context, headers_only=scratch)
+    context.findings.raise_problems()
     shapes = {name: shape for name, shape in decoded_shapes(checkpoint).items() if shape}
-    if checkpoint.hollow and not shapes:  # pickled weights have no header. They are taken to have 16 bits.
+    if checkpoint.headers_only and not shapes:  # pickled weights have no header. They are taken to have 16 bits.
         stated = (
             HubFile.at(*checkpoint.source.on_hub(name)).stated()[0] for name in choose_weights(checkpoint.source)[0]
         )
@@ -186,30 +208,12 @@ def _estimated(plan: Plan) -> Plan:
     def estimate(outtype: str) -> int:
         if is_size(outtype):
             return Size.parse(outtype).in_bytes(parameters)
-        whole, other = _bits(outtype)
+        return vocabulary + estimate_size(own, outtype, checkpoint.head or checkpoint.embeddings)
 
-        def bits(name: str, shape: tuple[int, ...]) -> float:
-            """Vectors stay in float32, and a mix keeps the output head at Q6_K, or else Q8_0."""
-            if len(shape) < 2:
-                return 32
-            least = 6.6 if name == (checkpoint.head or checkpoint.embeddings) else 0
-            return max(other, least and 8.5) if shape[-1] % 256 else max(whole, least)
-
-        return vocabulary + int(sum(math.prod(shape) * bits(name, shape) for name, shape in own.items()) / 8)
-
-    sizes = {MATRIX: 4 * sum(shape[-1] for shape in own.values())} if any(map(plan.is_guided, plan.types)) else {}
+    sizes = {IMATRIX: 4 * sum(shape[-1] for shape in own.values())} if any(map(plan.is_guided, plan.types)) else {}
     sizes |= {outtype: estimate(outtype) for outtype in plan.types}
     sizes |= {PROJECTOR: 2 * tower} if options.mmproj and kind.towers(checkpoint) else {}
     steps = (Step(each, plan.path(each).name, size, plan.manifest(each).exists()) for each, size in sizes.items())
     return replace(
         plan, steps=tuple(steps), parameters=parameters + tower, lossless=estimate(lossless_type(checkpoint))
     )
-
-
-def _bits(outtype: str) -> tuple[float, float]:
-    """For a weight in a row of whole K-quant blocks, and in another. A mix keeps some tensors wider than its name."""
-    if outtype in ("f32", "f16", "bf16", "q8_0"):
-        stored = tensor_type(outtype.upper())
-        return (bits := 8 * stored.block_bytes / stored.block), bits
-    digit = int(re.findall(r"\d", outtype)[0])
-    return digit + (0.5 if outtype.startswith(("iq", "q6")) else 0.9), min(8.5, max(4.5, 1.6 * digit))

@@ -3,13 +3,12 @@
 from typing import ClassVar
 
 from portkit.conversion.manifest import SUFFIX, Origin, OutputFile
-from portkit.findings import Verdict
-from portkit.stored import Commit, Record, Sha256, Stored
+from portkit.stored import Checks, Commit, Record, Sha256, Stored
 
 RECORD, CARD, CHART, MODELFILE = "release.json", "README.md", "quality.svg", "Modelfile"
 
 
-class Entry(Record):
+class ReleaseEntry(Record):
     """One type."""
 
     type: str
@@ -21,7 +20,7 @@ class Entry(Record):
     top1_agreement: float | None = None
     cosine: float | None = None
     worst_difference: float | None = None
-    checks: dict[str, Verdict]
+    checks: Checks
 
     @property
     def loss(self) -> float | None:
@@ -44,8 +43,8 @@ class Release(Stored):
     card: dict[str, str | list[str]]  # taken from the source's: its licence, languages and task
     kind: str
     upstream_commit: Commit
-    files: list[Entry]  # the largest first
-    projector: Entry | None = None
+    files: list[ReleaseEntry]  # the largest first
+    projector: ReleaseEntry | None = None
     imatrix: OutputFile | None = None
     licence_files: list[str] = []
     failed: dict[str, str] = {}
@@ -57,12 +56,14 @@ class Release(Stored):
     sampling: dict[str, int | float] = {}
     largest_file: int
     command: str  # that gives the same bytes
+    runs_in_ollama: bool = False
+    all_use_imatrix: bool = False  # an imatrix or a text was given, so every type that can use one does
     code: Sha256 | None = None  # a hash of portkit's code and of a port's patches
     generated: dict[str, Sha256] = {}  # the card, the chart, the Modelfile and the licences, as portkit wrote them
     edits: list[Sha256] = []  # every version of the card or the Modelfile that the user's edits have made
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ReleaseEntry]:
         return [*self.files, *filter(None, [self.projector])]
 
     @property
@@ -72,5 +73,5 @@ class Release(Stored):
         found = {entry.manifest.removesuffix(SUFFIX): entry.outputs for entry in entries}
         return found | ({self.imatrix.file: [self.imatrix]} if self.imatrix else {})
 
-    def entry(self, outtype: str | None) -> Entry:
+    def entry(self, outtype: str | None) -> ReleaseEntry:
         return next(each for each in self.files if each.type == outtype)

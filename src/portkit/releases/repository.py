@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from portkit.checkpoint import hub
-from portkit.checkpoint.listing import Listing, fresh_listing
+from portkit.checkpoint.hub import client as hub
+from portkit.checkpoint.hub.listing import Listing, fresh_listing
 from portkit.conversion.manifest import SUFFIX, Origin
 from portkit.conversion.replacing import require_replaceable, unchanged_outputs
-from portkit.errors import ConversionError, InputError, some
+from portkit.errors import ConversionError, InputError, list_some
 from portkit.events import Reporter
 from portkit.releases.record import CARD
 from portkit.system.hashes import cached_sha256
@@ -31,14 +31,14 @@ class Destination:
         if not hub.REPO_ID.fullmatch(self.repo):
             raise InputError(f"{self.repo} is no name for a repository. Give one such as owner/name-GGUF.")
         api = HfApi()
-        with hub.explained(self.repo, self.branch, writing=True):
+        with hub.explain_errors(self.repo, self.branch, writing=True):
             for text in cards:
-                hub.patiently(ModelCard(text, ignore_metadata_errors=True).validate)
-            made = hub.patiently(lambda: api.create_repo(self.repo, private=not self.public, exist_ok=True))
+                hub.with_retries(ModelCard(text, ignore_metadata_errors=True).validate)
+            made = hub.with_retries(lambda: api.create_repo(self.repo, private=not self.public, exist_ok=True))
             repo = self.repo if "/" in self.repo else made.repo_id
             # create_repo hides a refusal if the repository can be read. This needs write access, and sends no file.
-            hub.patiently(lambda: api.preupload_lfs_files(repo, [CommitOperationAdd(CARD, b"\n")]))
-            private = hub.patiently(lambda: api.model_info(repo, timeout=30)).private
+            hub.with_retries(lambda: api.preupload_lfs_files(repo, [CommitOperationAdd(CARD, b"\n")]))
+            private = hub.with_retries(lambda: api.model_info(repo, timeout=30)).private
             if private is not None and self.public == private:
                 state, flag = ("private", "--public") if private else ("public", "--private")
                 raise InputError(
@@ -46,7 +46,7 @@ class Destination:
                     f"Change it at https://huggingface.co/{repo}/settings, or leave out {flag}."
                 )
             if self.branch not in (None, "main"):
-                hub.patiently(lambda: api.create_branch(repo, branch=str(self.branch), exist_ok=True))
+                hub.with_retries(lambda: api.create_branch(repo, branch=str(self.branch), exist_ok=True))
         reporter.step(f"The upload goes to the {'private' if private else 'public'} repository {repo}")
         return Repository(repo, self, reporter, fresh_listing(repo, self.branch))
 
@@ -110,7 +110,8 @@ class Repository:
         if wrong := [name for name in missing if self.sha256(name) != hashes[name]]:
             self._create_commit({}, [name for name in wrong if name in self.names])
             raise ConversionError(
-                f"After the upload, {self.repo} had other bytes for {some(wrong)}, so that was removed. Run it again."
+                f"After the upload, {self.repo} had other bytes for {list_some(wrong)}, so that was removed. "
+                "Run it again."
             )
 
     def _create_commit(self, files: Mapping[str, Path], removed: Sequence[str]) -> None:
@@ -119,7 +120,7 @@ class Repository:
         def send() -> None:
             added = [CommitOperationAdd(name, path) for name, path in files.items()]
             operations: list[Any] = [*added, *map(CommitOperationDelete, removed)]
-            message = f"Add {some(files, 1)}" if files else f"Remove {some(removed, 1)}"
+            message = f"Add {list_some(files, 1)}" if files else f"Remove {list_some(removed, 1)}"
             HfApi().create_commit(self.repo, operations, commit_message=message, revision=self.to.branch)
 
         if removed:
@@ -127,6 +128,6 @@ class Repository:
         if files:
             self.reporter.step(f"Uploading {', '.join(files)} to {self.repo}")
         if files or removed:
-            with hub.explained(self.repo, self.to.branch, writing=True):
-                hub.patiently(send)
+            with hub.explain_errors(self.repo, self.to.branch, writing=True):
+                hub.with_retries(send)
             self.refresh()

@@ -8,15 +8,15 @@ from pathlib import Path
 from portkit.checkpoint import Checkpoint, kind
 from portkit.checkpoint.small_files import GENERATION
 from portkit.conversion.manifest import Manifest
-from portkit.conversion.outtypes import is_size
+from portkit.conversion.outtypes import IMATRIX, PROJECTOR, is_size
+from portkit.conversion.port import wrapper_files
 from portkit.conversion.usage import usage
-from portkit.fitting.budget import Size
 from portkit.gguf_file.header import Header
-from portkit.gguf_file.model import Model
-from portkit.intake.port import wrapper_files
-from portkit.releases.plan import LARGEST_FILE, MATRIX, PROJECTOR, label
-from portkit.releases.record import Entry, Release
-from portkit.releases.stock import Stock
+from portkit.gguf_file.model import GgufModel
+from portkit.quantization.budget import Size
+from portkit.releases.plan import LARGEST_FILE, label
+from portkit.releases.record import Release, ReleaseEntry
+from portkit.releases.resume import ReleaseState
 from portkit.system.fingerprint import code_hash, hash_inputs
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -25,42 +25,43 @@ NOT_MADE = "It could not be made or proven."  # the error itself may hold local 
 USUAL_BITS = 4.9  # Q4_K_M's
 
 
-def summarise(stock: Stock, base_model: str | None, uploaded: Release | None = None) -> Release:
+def summarise(state: ReleaseState, base_model: str | None, uploaded: Release | None = None) -> Release:
     """Return the record of the folder's current files. `uploaded` adds those that only the hub has."""
-    plan, source = stock.plan, stock.reading.source
-    found = {each: stock.manifest(each) for each in (*plan.types, *plan.other_types) if each not in stock.failed}
+    plan, source = state.plan, state.context.source
+    found = {each: state.manifest(each) for each in (*plan.types, *plan.other_types) if each not in state.failed}
     if stale := [label(each) for each, manifest in found.items() if not manifest]:
-        stock.reading.findings.warn(
+        state.context.findings.warn(
             f"{', '.join(stale)} in {plan.folder} came from another source, other options or another portkit. "
             "The card leaves that out, and nothing of it is uploaded. Add it to --types, or delete it."
         )
     manifests = {each: manifest for each, manifest in found.items() if manifest}
-    tower = stock.manifest(PROJECTOR) if plan.options.mmproj else None
-    matrix = stock.matrix() if any(each.imatrix_sha256 for each in manifests.values()) else None
-    projector = _entry(stock, PROJECTOR, tower, 0) if tower else uploaded.projector if uploaded else None
+    tower = state.manifest(PROJECTOR) if plan.options.mmproj else None
+    matrix = state.matrix() if any(each.imatrix_sha256 for each in manifests.values()) else None
+    projector = _entry(state, PROJECTOR, tower, 0) if tower else uploaded.projector if uploaded else None
     elsewhere = uploaded.files if uploaded else []
     record = Release(
         name=plan.name,
-        source=stock.origin,
+        source=state.origin,
         base_model=base_model or source.source.repo,
         card=plan.terms.fields,
         kind="",
-        upstream_commit=stock.reading.commit,
+        upstream_commit=state.context.commit,
         files=[],
         projector=projector,
         imatrix=matrix.output if matrix else uploaded.imatrix if uploaded else None,
         licence_files=sorted(plan.terms.files),
-        failed=dict.fromkeys(stock.failed, NOT_MADE),
-        largest_file=plan.options.largest_file or 0,
-        command=_command(stock, sorted([*manifests, *(each.type for each in elsewhere)]), bool(matrix)),
-        code=hash_inputs(code_hash(), wrapper_files(stock.reading.options.wrapper)),
+        failed=dict.fromkeys(state.failed, NOT_MADE),
+        largest_file=plan.largest_file,
+        command=_command(state, sorted([*manifests, *(each.type for each in elsewhere)]), bool(matrix)),
+        all_use_imatrix=bool(matrix and (plan.options.calibration or plan.options.imatrix)),
+        code=hash_inputs(code_hash(), wrapper_files(state.context.options.wrapper)),
     )
     if not manifests:
         return record
-    model = Model.read(plan.folder / next(iter(manifests.values())).outputs[0].file)
+    model = GgufModel.read(plan.folder / next(iter(manifests.values())).outputs[0].file)
     context = min(CONTEXT, model.header.setting("context_length") or CONTEXT)
     beside = WORKING_MEMORY + context * _cache_per_token(model.header) + (projector.size if projector else 0)
-    files = [*(_entry(stock, *each, beside) for each in manifests.items()), *elsewhere]
+    files = [*(_entry(state, *each, beside) for each in manifests.items()), *elsewhere]
     files.sort(key=lambda each: (-each.size, each.type))
     usual = min(files, key=lambda each: (each.type != "q4_k_m", abs(8 * each.size - USUAL_BITS * plan.parameters)))
     how = usage(
@@ -70,6 +71,7 @@ def summarise(stock: Stock, base_model: str | None, uploaded: Release | None = N
     return record.model_copy(
         update=dict(
             kind=how.kind,
+            runs_in_ollama=kind.kind_of(source, model.tensors) in (kind.GENERATION, kind.EMBEDDING),
             files=files,
             recommended=usual.type,
             context=context,
@@ -81,10 +83,10 @@ def summarise(stock: Stock, base_model: str | None, uploaded: Release | None = N
     )
 
 
-def _entry(stock: Stock, outtype: str, manifest: Manifest, beside: int) -> Entry:
-    size, name = sum(each.size for each in manifest.outputs), stock.plan.manifest(outtype).name
+def _entry(state: ReleaseState, outtype: str, manifest: Manifest, beside: int) -> ReleaseEntry:
+    size, name = sum(each.size for each in manifest.outputs), state.plan.manifest(outtype).name
     facts = {"outputs": manifest.outputs, "size": size, "memory": size + beside, "checks": manifest.checks}
-    return Entry.model_validate({"type": outtype, "manifest": name, **facts, **manifest.quality})
+    return ReleaseEntry.model_validate({"type": outtype, "manifest": name, **facts, **manifest.quality})
 
 
 def _cache_per_token(header: Header) -> int:
@@ -114,18 +116,18 @@ def _sampling(source: Checkpoint) -> dict[str, int | float]:
     return found | ({"temperature": 0} if stated.get("do_sample") is False else {})
 
 
-def _command(stock: Stock, types: list[str], has_matrix: bool) -> str:
-    plan, options = stock.plan, stock.plan.options
+def _command(state: ReleaseState, types: list[str], has_matrix: bool) -> str:
+    plan, options = state.plan, state.plan.options
     source, port = plan.target.source, plan.target.port
     origin = source.repo or f"./{plan.name}"
     words = ["portkit", "release", *([port.name, "--source", origin] if port else [origin])]
     given = has_matrix and (options.calibration or options.imatrix)
-    largest = None if options.largest_file == Size.parse(LARGEST_FILE).in_bytes(0) else options.largest_file
+    largest = None if plan.largest_file == Size.parse(LARGEST_FILE).in_bytes(0) else plan.largest_file
     flags = [
         ("--source-revision", source.revision),
         ("--subfolder", source.subfolder),
         ("--types", ",".join(types)),
-        ("--imatrix", given and plan.path(MATRIX).name),
+        ("--imatrix", given and plan.path(IMATRIX).name),
         ("--calibration", "CALIBRATION_FILE" if options.calibration and any(map(is_size, types)) else None),
         ("--model-name", options.model_name),
         ("--pre-tokenizer", options.pre_tokenizer),

@@ -4,22 +4,22 @@ from dataclasses import replace
 
 from portkit.conversion.manifest import SUFFIX, OutputFile
 from portkit.conversion.replacing import Folder, read_manifest, refusal
-from portkit.errors import some
+from portkit.errors import list_some
 from portkit.events import Reporter
-from portkit.releases import card, describing
-from portkit.releases.describing import TextRule
-from portkit.releases.plan import Plan, read_record
+from portkit.releases import card, descriptions
+from portkit.releases.descriptions import TextRule
+from portkit.releases.plan import ReleasePlan, read_record
 from portkit.releases.record import CARD, RECORD, Release
 from portkit.releases.repository import Destination, Repository
-from portkit.releases.stock import Stock
+from portkit.releases.resume import ReleaseState
 from portkit.releases.summary import summarise
 from portkit.system.text import decode
 
 
-def open_destination(plan: Plan, to: Destination, base_model: str | None, reporter: Reporter) -> Repository:
+def open_destination(plan: ReleasePlan, to: Destination, base_model: str | None, reporter: Reporter) -> Repository:
     """Check what the hub could refuse at the end: write access, the card, and files that may not be replaced."""
     cards = [card.model_card(base_model or plan.target.source.repo, plan.terms.fields, "")]
-    if not to.replace_card and (edited := describing.edited_texts(plan).get(CARD)):
+    if not to.replace_card and (edited := descriptions.edited_texts(plan).get(CARD)):
         cards.append(decode(edited, CARD))
     repository = to.open(cards, reporter)
     rule = _text_rule(repository)
@@ -33,18 +33,18 @@ def open_destination(plan: Plan, to: Destination, base_model: str | None, report
     return repository
 
 
-def upload(stock: Stock, record: Release, repository: Repository, base_model: str | None) -> str:
+def upload(state: ReleaseState, record: Release, repository: Repository, base_model: str | None) -> str:
     """Send the release's files, and return the last commit. An edited card or Modelfile goes as it is."""
-    plan, reporter = stock.plan, repository.reporter
+    plan, reporter = state.plan, repository.reporter
     repository.refresh()
     for whole, outputs in record.outputs.items():
         files = {each.file: plan.folder / each.file for each in outputs}
         repository.send_output(whole, files, plan.folder / (whole + SUFFIX))
     repository.refresh()
-    edited = describing.edited_texts(plan)
+    edited = descriptions.edited_texts(plan)
     rule = replace(_text_rule(repository), edited=edited.keys(), own_edits=record.edits)
-    merged = summarise(stock, base_model, _only_on_the_hub(rule.earlier, record, plan, repository))
-    merged, texts = describing.generate(plan, merged)
+    merged = summarise(state, base_model, _only_on_the_hub(rule.earlier, record, plan, repository))
+    merged, texts = descriptions.generate(plan, merged)
     texts |= {name: data for name, data in edited.items() if name in texts}
     repository.send_texts(*rule.changes(texts, reporter))
     listed = {
@@ -52,7 +52,7 @@ def upload(stock: Stock, record: Release, repository: Repository, base_model: st
     }
     if others := sorted(set(repository.names) - listed - texts.keys() - {".gitattributes"}):
         reporter.warn(
-            f"{repository.repo} also holds {some(others, 50)}, which this release doesn't list. "
+            f"{repository.repo} also holds {list_some(others, 50)}, which this release doesn't list. "
             "Remove what is outdated on the hub."
         )
     return repository.head.commit
@@ -63,7 +63,9 @@ def _text_rule(repository: Repository) -> TextRule:
     return TextRule(repository, read_record(repository), to.overwrite, to.replace_card)
 
 
-def _only_on_the_hub(theirs: Release | None, ours: Release, plan: Plan, repository: Repository) -> Release | None:
+def _only_on_the_hub(
+    theirs: Release | None, ours: Release, plan: ReleasePlan, repository: Repository
+) -> Release | None:
     """Return the hub's record with only the files that another folder has uploaded from the same source."""
     if not theirs or theirs.name != ours.name or not ours.source.is_same_as(theirs.source):
         return None

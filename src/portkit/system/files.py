@@ -36,12 +36,12 @@ def link(path: Path, target: Path, ours: bool = True) -> Path:
     return Path(shutil.copyfile(target, path))
 
 
-def for_links(near: Path) -> Path | None:
+def links_folder(near: Path) -> Path | None:
     """The parent for a workspace of links to files in that folder. Hard links stay on their own disk."""
     return None if HAS_SYMLINKS else near
 
 
-def roomy(path: Path, always: bool = False) -> Path:
+def long_path(path: Path, always: bool = False) -> Path:
     """An absolute path, spelt so that Windows lets it grow past 260 characters."""
     text = os.path.abspath(path)  # noqa: PTH100
     if sys.platform != "win32" or (len(text) <= SHORT_PATH and not always) or text.startswith("\\\\?\\"):
@@ -49,9 +49,9 @@ def roomy(path: Path, always: bool = False) -> Path:
     return Path("\\\\?\\" + (f"UNC{text[1:]}" if text.startswith("\\\\") else text))
 
 
-def real(path: Path) -> Path:
+def real_path(path: Path) -> Path:
     """With its links resolved. On Windows that would turn a mapped drive into a share, and can fail on a long path."""
-    return roomy(Path(os.path.abspath(path))) if sys.platform == "win32" else path.resolve()  # noqa: PTH100
+    return long_path(Path(os.path.abspath(path))) if sys.platform == "win32" else path.resolve()  # noqa: PTH100
 
 
 def change_time(path: Path, status: os.stat_result) -> int:
@@ -71,7 +71,7 @@ def remove_tree(folder: Path) -> None:
 
 
 @contextmanager
-def spare_file(size: int, folder: Path) -> Iterator[Path]:
+def memory_file(size: int, folder: Path) -> Iterator[Path]:
     """A file of zeros that other processes can open. It is in `folder` only if it can't be in memory."""
     if hasattr(os, "memfd_create") and size <= usable_memory():
         with os.fdopen(os.memfd_create("portkit"), "r+b") as file:

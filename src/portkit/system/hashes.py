@@ -1,7 +1,6 @@
 """Hashes files, and caches the hashes of large ones for as long as they don't change."""
 
 import hashlib
-import re
 import threading
 import time
 from contextlib import suppress
@@ -9,13 +8,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from portkit.system.files import change_time, real
-from portkit.system.machine import pieces_of
-from portkit.system.storage import cache_dir
-from portkit.system.workspace import write_atomically
+from portkit.system.cache import DiskCache
+from portkit.system.files import change_time, real_path
+from portkit.system.machine import read_chunks
 
 CACHED_FROM = 2**26  # bytes
-MOST_CACHED = 2000  # files
+HASHES = DiskCache("hashes")
 SETTLED_NS = 3 * 10**9  # a file changed more recently could change again within its clock's resolution
 
 _hashed_in_this_process: dict[str, str] = {}
@@ -43,25 +41,17 @@ class FileStatus(NamedTuple):
 def cached_sha256(path: Path, stop: threading.Event | None = None) -> str:
     """Return a file's sha256, from the cache if the file is unchanged. Once `stop` is set, the result is useless."""
     began, before = time.time_ns(), FileStatus.of(path)
-    key = hashlib.sha256(ascii((real(path), before and before[:5])).encode()).hexdigest()
+    key = hashlib.sha256(ascii((real_path(path), before and before[:5])).encode()).hexdigest()
     if key in _hashed_in_this_process:
         return _hashed_in_this_process[key]
     is_large = before is not None and before.size >= CACHED_FROM
-    with suppress(OSError, ValueError):
-        if is_large and re.fullmatch(r"[0-9a-f]{64}", known := (cache_dir("hashes") / key).read_text()):
-            return known
+    if is_large and isinstance(known := HASHES.get(key), str):
+        return known
     digest, stop = hashlib.sha256(), stop or threading.Event()
-    for piece in takewhile(lambda _: not stop.is_set(), pieces_of(path)):
+    for piece in takewhile(lambda _: not stop.is_set(), read_chunks(path)):
         digest.update(piece)
     if before and began - before.changed > SETTLED_NS and FileStatus.of(path) == before and not stop.is_set():
         _hashed_in_this_process[key] = digest.hexdigest()
-        with suppress(OSError):
-            if is_large:
-                _store(cache_dir("hashes") / key, digest.hexdigest())
+        if is_large:
+            HASHES.put(key, digest.hexdigest())
     return digest.hexdigest()
-
-
-def _store(entry: Path, digest: str) -> None:
-    write_atomically(entry, digest)
-    for old in sorted(entry.parent.glob("[0-9a-f]*"), key=lambda path: path.stat().st_mtime)[:-MOST_CACHED]:
-        old.unlink()

@@ -11,10 +11,11 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from portkit.errors import ConversionError, size
+from portkit.errors import ConversionError, format_size
+from portkit.version import __version__
 
 THREADS = "PORTKIT_THREADS"
-LIBRARIES = ("portkit", "numpy", "peft", "safetensors", "sentencepiece", "tokenizers", "torch", "transformers")
+LIBRARIES = ("numpy", "peft", "safetensors", "sentencepiece", "tokenizers", "torch", "transformers")
 
 
 def cores() -> int:
@@ -24,7 +25,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def yield_to_others() -> None:
+def lower_thread_priority() -> None:
     """Lower this thread's priority. Importing and hashing the output can't be spread over cores, so they go first."""
     if sys.platform == "linux":  # where a thread has a priority of its own
         with suppress(OSError):
@@ -40,7 +41,7 @@ def page_aligned(count: int) -> memoryview:
     return memoryview(pages)
 
 
-def pieces_of(path: Path) -> Iterator[memoryview]:
+def read_chunks(path: Path) -> Iterator[memoryview]:
     """A file's bytes, in one buffer that each piece overwrites."""
     buffer = memoryview(bytearray(2**19))
     with path.open("rb", buffering=0) as file:
@@ -65,13 +66,13 @@ def require_disk(folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed:
         raise ConversionError(
-            f"Too little disk space: this needs {size(needed)}, and {folder} has {size(free)} free. "
+            f"Too little disk space: this needs {format_size(needed)}, and {folder} has {format_size(free)} free. "
             "Free some space, or write to another disk."
         )
 
 
 def library_versions() -> dict[str, str]:
-    versions = {}
+    versions = {"portkit": __version__}
     for name in LIBRARIES:
         try:
             versions[name] = metadata.version(name).partition("+")[0]  # torch adds its kind of build

@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -15,9 +14,9 @@ from portkit.errors import DiskFull, Killed, mentions_full_disk
 from portkit.system.children import adopt
 from portkit.system.machine import THREADS, cores
 from portkit.system.signals import FILE_TOO_LARGE, KILLED
+from portkit.system.toolchain import WINDOWS
 
 HOLD_SECONDS = 20
-WINDOWS = sys.platform == "win32"
 
 
 def executable(name: str) -> str:

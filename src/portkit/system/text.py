@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from portkit.errors import InputError, size
+from portkit.errors import InputError, format_size
 
 MAX_SETTINGS_BYTES = 32 * 2**20
 MAX_TABLE_BYTES = 256 * 2**20  # vocabularies and shard indexes
@@ -45,7 +45,9 @@ def decode(data: bytes, name: str) -> str:
 def read_text(path: Path, name: str | None = None, limit: int = MAX_SETTINGS_BYTES) -> str:
     name = name or str(path)
     if (length := check_download(path, name)) > limit:
-        raise InputError(f"{name} has {size(length)}, past the limit of {size(limit)}. Check that it's the right file.")
+        raise InputError(
+            f"{name} has {format_size(length)}, past the limit of {format_size(limit)}. Check that it's the right file."
+        )
     return decode(path.read_bytes(), name)
 
 

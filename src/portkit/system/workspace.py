@@ -10,9 +10,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from portkit.errors import ConversionError
-from portkit.system.files import flush, is_ours, real, remove_tree
+from portkit.system.cache import exclusive_lock
+from portkit.system.files import flush, is_ours, real_path, remove_tree
 from portkit.system.signals import uninterrupted
-from portkit.system.storage import locked
 
 PREFIX = ".portkit-tmp-"
 ALIVE = ".alive"
@@ -34,7 +34,7 @@ def recover(parent: Path) -> None:
 @contextmanager
 def workspace(parent: Path | None = None) -> Iterator[Path]:
     """A private folder in `parent` (by default the system's), removed afterwards."""
-    parent = real(parent or Path(tempfile.gettempdir()))
+    parent = real_path(parent or Path(tempfile.gettempdir()))
     recover(parent)
     folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
     try:
@@ -47,7 +47,7 @@ def workspace(parent: Path | None = None) -> Iterator[Path]:
             remove_tree(folder)
 
 
-def publish(folder: Path, names: Mapping[str, str], entry: str | None = None) -> None:
+def move_into_place(folder: Path, names: Mapping[str, str], entry: str | None = None) -> None:
     """Move finished files from a workspace into its parent, as one set.
 
     Several renames can't be one atomic step. So `entry`, the shard through which a split model is opened, is taken
@@ -76,7 +76,7 @@ def _finish_publishing(folder: Path) -> None:
         return
     journal = json.loads((folder / JOURNAL).read_text())
     waiting = {Path(part).name: Path(name).name for part, name in journal["names"].items() if (folder / part).exists()}
-    with locked("publishing"):  # or two runs to one path could each land a part of their set
+    with exclusive_lock("publishing"):  # or two runs to one path could each land a part of their set
         if journal["entry"] in waiting.values():
             (folder.parent / journal["entry"]).unlink(missing_ok=True)
         for part in sorted(waiting, key=lambda part: waiting[part] == journal["entry"]):

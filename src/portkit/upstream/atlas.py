@@ -69,7 +69,7 @@ class Rule(Record):
         return settings.get(self.same_as) if self.same_as else self.right
 
 
-class Entry(Record):
+class AtlasEntry(Record):
     """One model_type, at the usual sizes or at those by which the runtime recognises a certain model."""
 
     architecture: str  # the class that was tried
@@ -108,10 +108,10 @@ class Atlas(Stored):
     commit: str
     transformers: str
     architectures: dict[str, str]  # each that the pin converts: its model_type here, or else why it has none
-    families: dict[str, list[Entry]]  # by model_type; the first is for the usual sizes
+    families: dict[str, list[AtlasEntry]]  # by model_type; the first is for the usual sizes
 
-    def entry(self, family: str, settings: Flat) -> Entry | None:
-        def fits(entry: Entry) -> bool:
+    def entry(self, family: str, settings: Flat) -> AtlasEntry | None:
+        def fits(entry: AtlasEntry) -> bool:
             return all(least <= (settings.get(key) or 0) <= most for key, (least, most) in entry.sizes.items())
 
         return next(filter(fits, reversed(self.families.get(family, []))), None)
@@ -128,5 +128,5 @@ class Atlas(Stored):
 
 
 @cache
-def shipped() -> Atlas:
+def shipped_atlas() -> Atlas:
     return Atlas.read(ATLAS_FILE)

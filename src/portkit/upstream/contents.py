@@ -5,14 +5,14 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from portkit.system.files import roomy
-from portkit.system.storage import cache_dir
+from portkit.system.cache import cache_dir
+from portkit.system.files import long_path
 
 IGNORED = {".git", "__pycache__", ".DS_Store"}
 
 
 def _files(tree: Path) -> dict[str, os.DirEntry[str]]:
-    found, waiting = {}, [("", os.fspath(roomy(tree, always=True)))]
+    found, waiting = {}, [("", os.fspath(long_path(tree, always=True)))]
     while waiting:
         prefix, folder = waiting.pop()
         for entry in (each for each in os.scandir(folder) if each.name not in IGNORED):

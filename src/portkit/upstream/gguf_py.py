@@ -5,7 +5,7 @@ import sys
 from functools import cache
 from types import ModuleType
 
-from portkit.upstream.sync import ensure
+from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import importing, pin
 
 NAME = "portkit_pinned_gguf"
@@ -15,7 +15,7 @@ NAME = "portkit_pinned_gguf"
 def quants() -> ModuleType:
     """Under a name of its own, so that the caller's `gguf` stays what it was."""
     package = sys.modules[NAME] = ModuleType(NAME)
-    package.__path__ = [str(ensure(pin()) / "gguf-py/gguf")]
+    package.__path__ = [str(ensure_tree(pin()) / "gguf-py/gguf")]
     importlib.import_module("numpy")
     with importing():
         return importlib.import_module(f"{NAME}.quants")

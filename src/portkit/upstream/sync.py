@@ -11,9 +11,9 @@ from pathlib import Path
 
 from portkit.errors import ConversionError, InputError, first_line
 from portkit.events import SILENT, Reporter
-from portkit.system.files import remove_tree, roomy
+from portkit.system.cache import cache_dir, exclusive_lock, is_writable
+from portkit.system.files import long_path, remove_tree
 from portkit.system.machine import file_sha256
-from portkit.system.storage import cache_dir, is_writable, locked
 from portkit.system.workspace import workspace
 from portkit.upstream.tree import (
     PACKAGES,
@@ -34,7 +34,7 @@ GIT_DATA = re.compile(
 )
 
 
-def ensure(commit: str, reporter: Reporter = SILENT) -> Path:
+def ensure_tree(commit: str, reporter: Reporter = SILENT) -> Path:
     """The commit's untouched tree, obtained first if it is missing."""
     found = status(commit)
     if found.problem and found.state != "damaged":
@@ -43,7 +43,7 @@ def ensure(commit: str, reporter: Reporter = SILENT) -> Path:
 
 
 def sync(commit: str, reporter: Reporter = SILENT, remote: str | None = None) -> Path:
-    with locked(f"sync-{commit}"):
+    with exclusive_lock(f"sync-{commit}"):
         found = status(commit)
         if found.state == "clean":
             return found.path
@@ -142,7 +142,7 @@ def take_files(package: Path, fresh: Path, commit: str) -> None:
             parts = member.name.split("/")
             is_wanted = "/".join(parts[1:3]) == SUBMODULE and not {"..", ".git"} & {*parts}
             if is_wanted and member.isfile() and (data := archive.extractfile(member)):
-                (target := roomy(fresh.joinpath(*parts[3:]))).parent.mkdir(parents=True, exist_ok=True)
+                (target := long_path(fresh.joinpath(*parts[3:]))).parent.mkdir(parents=True, exist_ok=True)
                 target.write_bytes(data.read())
     if not has_pinned_files(commit, fresh):
         raise ConversionError(f"{package.name} does not hold an intact llama.cpp {commit[:9]}.")

@@ -14,9 +14,9 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from portkit.errors import InputError, some
+from portkit.errors import InputError, list_some
+from portkit.system.cache import cache_dir
 from portkit.system.processes import for_the_shell
-from portkit.system.storage import cache_dir
 from portkit.upstream import contents
 
 PIN_FILE = Path(__file__).with_name("pin.toml")
@@ -174,8 +174,8 @@ def _by_git(commit: str, path: Path) -> Status:
         return Status(commit, path, "not a git checkout", problem)
     if changes:
         problem = (
-            f"llama.cpp's tree is edited ({some(line[3:] for line in changes)}), and portkit runs it only untouched. "
-            f"Set the changes aside with `git -C {where} stash -u`."
+            f"llama.cpp's tree is edited ({list_some(line[3:] for line in changes)}), and portkit runs it only "
+            f"untouched. Set the changes aside with `git -C {where} stash -u`."
         )
         return Status(commit, path, "edited", problem)
     if head != commit:

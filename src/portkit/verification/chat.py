@@ -5,19 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from portkit.findings import FAILED, LIMITED, NOT_RUN, PASSED, RESULTS, Verdict
+from portkit.checkpoint.tokenizer import templates
+from portkit.checkpoint.tokenizer.templates import VARIABLES
+from portkit.checkpoint.tokenizer.vocabulary import Vocabulary
+from portkit.checks import FAILED, LIMITED, NOT_RUN, PASSED, Check, worst
 from portkit.gguf_file.diff import contrast
-from portkit.gguf_file.model import Model
-from portkit.tokenization import templates
-from portkit.tokenization.vocabulary import Vocabulary
-from portkit.verification.evaluation import Engine, Specials
-from portkit.verification.expectations import expect_ids
-from portkit.verification.probe import ABSENT, Probe
-from portkit.verification.report import Check
+from portkit.gguf_file.model import GgufModel
+from portkit.runtime.engine import Engine, SpecialTokens
+from portkit.verification.expected_tokens import expect_ids
 from portkit.verification.tokens import TEMPLATE
 
-# llama.cpp passes these to every template, so both engines get them, and the same.
-VARIABLES = {"enable_thinking": True, "date_string": "26 Jul 2024", "datetime": "Jul 26 2024"}
 QUESTION = {"role": "user", "content": "What is the weather in Zürich?"}
 ANSWER = [{"role": "assistant", "content": "It is 12 °C.\nTake a coat."}, {"role": "user", "content": "And tomorrow?"}]
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}, "required": ["city"]}
@@ -43,29 +40,42 @@ def conversations(vocabulary: Vocabulary) -> Iterator[Chat]:
         yield Chat("tools", name, [QUESTION], [TOOL])
 
 
-def check_chat(engine: Engine, model: Model, specials: Specials, vocabulary: Vocabulary, chats: list[Chat]) -> Check:
+def check_chat(
+    engine: Engine, model: GgufModel, specials: SpecialTokens, vocabulary: Vocabulary, chats: list[Chat]
+) -> Check:
     """`chats` are those that transformers can render: a template may refuse a system message."""
     if not vocabulary.templates:
         return Check("chat", PASSED, "the source has no template", "equal")
-    if not isinstance(engine, Probe) or not chats:
-        return Check("chat", NOT_RUN, detail=ABSENT if chats else "transformers renders no plain conversation with it.")
+    if not chats:
+        return Check("chat", NOT_RUN, detail="transformers renders no plain conversation with it.")
     asked = [{"messages": chat.messages, "tools": chat.tools, "variables": VARIABLES} for chat in chats]
     answers, pieces = (
-        engine.vocabulary(model.first, chats=asked)["chats"],
+        engine.probe().vocabulary(model.first, chats=asked)["chats"],
         model.header.metadata["tokenizer.ggml.tokens"],
     )
     verdicts = [
         _judge(chat, answer, model, specials, vocabulary, pieces) for chat, answer in zip(chats, answers, strict=True)
     ]
-    worst = max(verdicts, key=lambda verdict: RESULTS.index(verdict.result))
     equal = sum(verdict.result == PASSED for verdict in verdicts)
     figures = {chat.label: verdict.result for chat, verdict in zip(chats, verdicts, strict=True)}
-    return Check("chat", worst.result, f"{equal} of {len(chats)} conversations equal", "equal", worst.reason, figures)
+    return Check(
+        "chat",
+        worst(verdicts).result,
+        f"{equal} of {len(chats)} conversations equal",
+        "equal",
+        worst(verdicts).reason,
+        figures,
+    )
 
 
 def _judge(
-    chat: Chat, answer: dict[str, Any], model: Model, specials: Specials, vocabulary: Vocabulary, pieces: list[str]
-) -> Verdict:
+    chat: Chat,
+    answer: dict[str, Any],
+    model: GgufModel,
+    specials: SpecialTokens,
+    vocabulary: Vocabulary,
+    pieces: list[str],
+) -> Check:
     stored = model.header.metadata.get(TEMPLATE if chat.template == "default" else f"{TEMPLATE}.{chat.template}", "")
     saved = vocabulary.templates[chat.template]
     handed = {f"{kind}_token": model.header.metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("bos", "eos")}
@@ -77,22 +87,29 @@ def _judge(
     blame = LIMITED if stored == templates.spelled_out(saved, lost) else FAILED
     if "error" in answer:
         blame = LIMITED if templates.as_saved(stored) == saved else FAILED
-        return Verdict(blame, f"llama.cpp's engine can't render the template: {_construct(answer['error'])}")
+        return Check(
+            "chat", blame, detail=f"llama.cpp's engine can't render the template: {_construct(answer['error'])}"
+        )
     bos = given.get("bos_token") or vocabulary.named.get("bos_token", "")
     text, ids = ("" if specials.bos is None else pieces[specials.bos]) + answer["text"], answer["ids"]
-    verdict = Verdict(PASSED)
+    verdict = Check("chat", PASSED)
     if specials.bos is not None and text == bos + chat.text:
-        verdict, ids = Verdict(LIMITED, "The runtime adds a BOS that transformers' chat prompt lacks."), ids[1:]
+        verdict, ids = (
+            Check("chat", LIMITED, detail="The runtime adds a BOS that transformers' chat prompt lacks."),
+            ids[1:],
+        )
     elif bos and bos + text == chat.text:
-        return Verdict(LIMITED, "transformers' chat prompt starts with a BOS that the runtime's lacks.")
+        return Check("chat", LIMITED, detail="transformers' chat prompt starts with a BOS that the runtime's lacks.")
     elif text != chat.text:
         cause = (
             f" It hands the template no {', '.join(lost)}; converting again mends that."
             if lost and blame == FAILED
             else ""
         )
-        return Verdict(
-            blame, f"With {chat.label}, llama.cpp renders {contrast(text, chat.text)} in transformers.{cause}"
+        return Check(
+            "chat",
+            blame,
+            detail=f"With {chat.label}, llama.cpp renders {contrast(text, chat.text)} in transformers.{cause}",
         )
     if vocabulary.text is None:
         return verdict
@@ -100,10 +117,14 @@ def _judge(
     if ids == wanted.ids:
         return verdict
     if reason := next((each.reason for each in wanted.concessions if each.ids == ids), None):
-        return Verdict(
-            LIMITED, f"{verdict.reason} The text is the same, and llama.cpp splits it otherwise: {reason}.".strip()
+        return Check(
+            "chat",
+            LIMITED,
+            detail=f"{verdict.reason} The text is the same, and llama.cpp splits it otherwise: {reason}.".strip(),
         )
-    return Verdict(FAILED, f"With {chat.label}, the text is the same, and the ids are {contrast(ids, wanted.ids)}.")
+    return Check(
+        "chat", FAILED, detail=f"With {chat.label}, the text is the same, and the ids are {contrast(ids, wanted.ids)}."
+    )
 
 
 def _construct(error: str) -> str:

@@ -2,9 +2,9 @@
 
 import re
 
-from portkit.errors import some
-from portkit.findings import FAILED, PASSED
-from portkit.verification.report import Check
+from portkit.checks import FAILED, PASSED, Check
+from portkit.errors import list_some
+from portkit.runtime.engine import is_device_missing
 
 STAMP = re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} [DIWE] ")
 EVENT = re.compile(r"## SPLIT #\d+: (\S+)|node # *\d+ \( *(\w+)\): *(.*?) \( *\w+\) \[.*?\] use=[^:]*: *(\S*)")
@@ -27,12 +27,6 @@ class Lookups:
         return operation in GATHERING and (source in self.results or source == MIXED_INPUT)
 
 
-def spellings(device: str) -> list[str]:
-    """The name as it was given, and the other. Some builds number their only device, as ET0, and others don't."""
-    other = (name.removesuffix("0") if name[-1:].isdigit() else f"{name}0" for name in device.split(","))
-    return list(dict.fromkeys([device, ",".join(other)]))
-
-
 def _is_on(backend: str, device: str) -> bool:
     """A backend logs its device's name, or that name without its number."""
     return any(backend in (name, f"{name}0", name.rstrip("0123456789")) for name in device.split(","))
@@ -42,7 +36,7 @@ def check_device(device: str, log: str) -> Check:
     def failed(figure: str, detail: str) -> Check:
         return Check("device", FAILED, figure, "all on the device", detail, {"device": device})
 
-    if "invalid device" in log:
+    if is_device_missing(log):
         more = " portkit builds one for CUDA where nvcc and nvidia-smi are on the PATH." * ("CUDA" in device.upper())
         return failed(
             "missing", f"This runtime has no device {device}. `llama-perplexity --list-devices` lists its own.{more}"
@@ -59,7 +53,7 @@ def check_device(device: str, log: str) -> Check:
         elif operation and not lookups.include(operation, name, source):
             strays[f"{operation} {name} ({source}) on {backend}"] = None
     if strays:
-        return failed(f"{len(strays)} operations on the host", f"Fell back: {some(strays, 5)}.")
+        return failed(f"{len(strays)} operations on the host", f"Fell back: {list_some(strays, 5)}.")
     if not layers or not operations:
         return failed("not shown", f"The runtime's log shows no operation running on {device}.")
     figures = {"device": device, "layers": int(layers[-1][1]), "operations_on_host": 0}

@@ -2,35 +2,48 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from portkit.verification.evaluation import Passages
-from portkit.verification.probe import Probe
-from portkit.verification.standards import Original
+from portkit.runtime.engine import Engine, Passages, Unsupported
+from portkit.system import worker
+from portkit.verification.reference import SourceModel
+
+if TYPE_CHECKING:
+    from portkit.verification import reference_jobs
+else:
+    reference_jobs = worker.module("portkit.verification.reference_jobs")
 
 # A right layer's relative error reaches 2e-4, from the runtime's 16-bit tables for activations, and grows slowly.
 NOISE, JUMP = 1e-3, 3
 
 
-def first_parting(
-    probe: Probe, gguf: Path, passages: Passages, room: int, original: Original
+def find_first_divergence(
+    engine: Engine, gguf: Path, passages: Passages, room: int, original: SourceModel
 ) -> tuple[str, dict[str, Any]]:
     """A sentence, and its figures."""
-    probe.trial.runtime.reporter.step("Looking for the first layer that parts")
+    try:
+        probe = engine.probe()
+    except Unsupported as error:
+        return f"The first layer that diverges was not looked for. {error}", {}
+    probe.runtime.reporter.step("Looking for the first layer that parts")
     folder = Path(tempfile.mkdtemp(dir=probe.scratch))
     # Every token is an output, or the last layer would leave out the others.
     whole = Passages(passages.tokens[:1], passages.bos, 0, passages.positions)
     probe.run(gguf, whole, room=room, logits="", encoder_layers=f"{folder}/encoder-", layers=f"{folder}/decoder-")
     for stack in ("encoder", "decoder"):
         paths = {int(path.name.partition("-")[2]): path for path in folder.glob(f"{stack}-*")}
-        errors = original.run("compare_layers", passages, dict(sorted(paths.items())), stack) if paths else {}
-        text, figures = parting(errors, "the last norm, the head or the pooling, or a scale or cap on the logits")
+        errors = (
+            original.run(reference_jobs.compare_layers, passages, dict(sorted(paths.items())), stack) if paths else {}
+        )
+        text, figures = describe_divergence(
+            errors, "the last norm, the head or the pooling, or a scale or cap on the logits"
+        )
         if "first_layer" in figures and stack == "encoder":
             return f"In the encoder: {text}", figures
     return text, figures
 
 
-def parting(errors: dict[int, float], later: str) -> tuple[str, dict[str, Any]]:
+def describe_divergence(errors: dict[int, float], later: str) -> tuple[str, dict[str, Any]]:
     """From each layer's relative error. `later` is what follows the layers."""
     if not errors:
         return "This architecture's layers can't be matched with transformers', so where they part is unknown.", {}

@@ -21,14 +21,14 @@ class Concession(Record):
     ids: list[int]
 
 
-class Probe(Record):
+class TokenProbe(Record):
     text: str
     ids: list[int]
     concessions: list[Concession] = []
 
 
 class Tokens(Record):
-    probes: list[Probe] = []  # none if the source has no tokenizer.json
+    probes: list[TokenProbe] = []  # none if the source has no tokenizer.json
     bos: int | None = None
     stops: list[int]
     templates: dict[str, Sha256]
@@ -47,7 +47,7 @@ class Settings(Record):
     others: dict[str, float] = {}  # by the file's key, after the architecture's name
 
 
-class Logits(Record):
+class StoredLogits(Record):
     """For the second half of each chunk, in order."""
 
     corpus: str
@@ -58,7 +58,7 @@ class Logits(Record):
     perplexity: float
 
 
-class Sample(Record):
+class TextSample(Record):
     ids: list[int]
     second_from: int | None = None  # where token type 1 starts
 
@@ -71,7 +71,7 @@ class Vectors(Record):
     normalised: bool
     around: list[list[int]]  # the ids before and after a text; or before, between and after a pair
     words: list[int]  # those among which a language model chooses
-    samples: list[Sample]
+    samples: list[TextSample]
     outputs: list[list[float]] = []
 
 
@@ -90,6 +90,6 @@ class Oracle(Stored):
     max_kl: dict[str, float]  # by file type
     tokens: Tokens
     settings: Settings
-    logits: Logits | None = None  # it has these or vectors
+    logits: StoredLogits | None = None  # it has these or vectors
     vectors: Vectors | None = None
     image: Image | None = None

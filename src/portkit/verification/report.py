@@ -1,24 +1,9 @@
 """The result of a verification."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
+from portkit.checks import FAILED, NOT_RUN, Check
 from portkit.errors import ConversionError
-from portkit.findings import FAILED, NOT_RUN
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: str
-    figure: str = ""
-    threshold: str = ""
-    detail: str = ""
-    figures: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def reason(self) -> str:
-        return " ".join(filter(None, (self.figure and f"{self.figure}.", self.detail)))
 
 
 @dataclass(frozen=True)

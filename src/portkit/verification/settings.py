@@ -4,11 +4,10 @@ import math
 from typing import Any
 
 from portkit.checkpoint import Checkpoint
-from portkit.findings import FAILED, NOT_RUN, PASSED
+from portkit.checks import FAILED, NOT_RUN, PASSED, Check
 from portkit.gguf_file.header import Header
 from portkit.upstream import quirks
 from portkit.verification.oracle import Settings
-from portkit.verification.report import Check
 
 EPSILON_KEYS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon")
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "n_ctx", "max_sequence_length")

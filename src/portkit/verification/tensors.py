@@ -2,23 +2,23 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from portkit.errors import some
-from portkit.findings import FAILED, NOT_RUN, PASSED
+from portkit.checks import FAILED, NOT_RUN, PASSED, Check
+from portkit.conversion import lossless
+from portkit.conversion.context import ConversionContext
+from portkit.errors import list_some
 from portkit.gguf_file.diff import contrast
 from portkit.gguf_file.header import GgufTensor, parse_header
-from portkit.gguf_file.model import Model, decode, piece_sizes, same_shape
+from portkit.gguf_file.model import GgufModel, decode, piece_sizes, same_shape
 from portkit.gguf_file.scan import Stream
-from portkit.gguf_file.types import is_integer
-from portkit.verification.report import Check
+from portkit.gguf_file.types import tensor_type
+from portkit.verification.f32_copy import F32Copy
 from portkit.verification.tokens import STOP_SLOTS
-from portkit.verification.widened import Widened
 
 # Descriptions, and values of which several are right, so that the tokens and chat checks go by their effect.
 UNHELD = (
@@ -31,18 +31,6 @@ UNHELD = (
     *STOP_SLOTS,
 )
 CONTROL = 3  # the type of a special token
-Consumer = Callable[[Iterator[memoryview]], Any]
-
-
-@dataclass(frozen=True)
-class Lossless:
-    """The floor above makes the conversion. `stream(outtype, pre_tokenizer, consumer)` calls the consumer in a worker,
-    on the bytes of each shard, and returns the results."""
-
-    stream: Callable[[str, str | None, Consumer], list[Any]]
-    tree: Path  # of the converter
-    rounded: bool = False  # it is a merge that was made in 16 bits
-    projector: Callable[[str, str | None, Consumer], list[Any]] | None = None  # as `stream`, for the towers
 
 
 @dataclass
@@ -54,7 +42,7 @@ class Comparison:
     worst: float = 0
 
 
-def _counterparts(tensor: GgufTensor, own: set[str] | None, model: Model) -> list[str]:
+def _counterparts(tensor: GgufTensor, own: set[str] | None, model: GgufModel) -> list[str]:
     """The file's tensors that should hold these values. `own` are the lossless names, unless it is split."""
     names, scale = [tensor.name], tensor.name.removesuffix("weight") + "scale"
     if own and (scale in own) != (scale in model.tensors):  # one has it multiplied in
@@ -64,8 +52,8 @@ def _counterparts(tensor: GgufTensor, own: set[str] | None, model: Model) -> lis
     return [name for name in names if name in model.tensors and same_shape(model.tensors[name][1], tensor)]
 
 
-def _compare(model: Model, widened: Widened | None, chunks: Iterator[memoryview]) -> Comparison:
-    from portkit.verification.rows import Rows
+def _compare(model: GgufModel, widened: F32Copy | None, chunks: Iterator[memoryview]) -> Comparison:
+    from portkit.verification.row_errors import RowErrors
 
     stream = Stream(chunks)
     header = parse_header(stream.read, "The lossless conversion")
@@ -75,7 +63,7 @@ def _compare(model: Model, widened: Widened | None, chunks: Iterator[memoryview]
     for tensor in sorted(header.tensors, key=lambda tensor: tensor.offset):
         stream.read(tensor.offset - stream.position)
         stored = {name: model.tensors[name][1] for name in _counterparts(tensor, own, model)}
-        rows = {name: Rows(each.type, guided) for name, each in stored.items()}
+        rows = {name: RowErrors(each.type, guided) for name, each in stored.items()}
         pieces = {name: model.pieces(name) for name in stored}
         with ExitStack() as stack:
             copies = [stack.enter_context(widened.writing(name)) for name in stored] if widened else []
@@ -84,7 +72,7 @@ def _compare(model: Model, widened: Widened | None, chunks: Iterator[memoryview]
                 for name in stored:
                     rows[name].add(decode(next(pieces[name]), stored[name]), wanted, tensor.type)
                 for copy in copies:
-                    copy.write(data if is_integer(tensor.type) else wanted)
+                    copy.write(data if tensor_type(tensor.type).is_integer else wanted)
         result.unmatched += [] if stored else [tensor.name]
         result.compared |= dict.fromkeys(stored, tensor)
         result.faults |= {name: f"{each.kind}, {each.fault}" for name, each in rows.items() if each.fault}
@@ -92,12 +80,13 @@ def _compare(model: Model, widened: Widened | None, chunks: Iterator[memoryview]
     return result
 
 
-def compare(model: Model, lossless: Lossless, widened: Widened | None) -> Comparison:
+def compare(model: GgufModel, context: ConversionContext, widened: F32Copy | None) -> Comparison:
     """On the way, `widened` gets the lossless values. It raises PortkitError if the source doesn't convert."""
     keeps_fp8 = any(tensor.type == "F8_E4M3" for _, tensor in model.tensors.values())  # as only `auto` does
     splitting = model.header.metadata.get("tokenizer.ggml.pre")  # the tokens check judges that
-    first, *others = lossless.stream("auto" if keeps_fp8 else "f32", splitting, partial(_compare, model, widened))
-    assert isinstance(first, Comparison)
+    first, *others = lossless.stream(
+        context, "auto" if keeps_fp8 else "f32", splitting, partial(_compare, model, widened)
+    )
     for other in others:
         first.compared |= other.compared
         first.faults |= other.faults
@@ -106,18 +95,18 @@ def compare(model: Model, lossless: Lossless, widened: Widened | None) -> Compar
     return first
 
 
-def check_tensors(model: Model, found: Comparison) -> Check:
+def check_tensors(model: GgufModel, found: Comparison) -> Check:
     apart = [name for name in model.tensors if name not in found.compared]
     figures = {"differ": found.faults, "not_compared": apart, "not_in_the_file": found.unmatched, "worst": found.worst}
     faults, notes = [f"{name} ({fault})" for name, fault in found.faults.items()], []
     if faults:
-        notes.append(f"Further from the source than their type can make them: {some(faults, 6)}.")
+        notes.append(f"Further from the source than their type can make them: {list_some(faults, 6)}.")
     if len(faults) > len(model.tensors) / 2:
         notes.append("So many differ if the file is of another model, or was requantized from a coarser type.")
     if apart:
-        notes.append(f"Laid out otherwise than this converter does it, and so not compared: {some(apart)}.")
+        notes.append(f"Laid out otherwise than this converter does it, and so not compared: {list_some(apart)}.")
     if found.unmatched:
-        notes.append(f"Only the lossless conversion has {some(found.unmatched)}.")
+        notes.append(f"Only the lossless conversion has {list_some(found.unmatched)}.")
     needed = [name for name in found.unmatched if not _is_optional(name, found.metadata)]
     if faults:
         status, figure = FAILED, f"{len(faults)} of {len(model.tensors)} differ"
@@ -134,7 +123,7 @@ def _is_optional(name: str, metadata: dict[str, Any]) -> bool:
     return name.endswith(".input_scale") or bool((layer := re.match(r"blk\.(\d+)\.", name)) and int(layer[1]) >= blocks)
 
 
-def check_metadata(model: Model, found: Comparison) -> Check:
+def check_metadata(model: GgufModel, found: Comparison) -> Check:
     ours, theirs = (
         {key: value for key, value in side.items() if key == "general.architecture" or not key.startswith(UNHELD)}
         for side in map(_without_drafts, (model.header.metadata, found.metadata))
@@ -154,7 +143,7 @@ def check_metadata(model: Model, found: Comparison) -> Check:
             differ[slot] = contrast(stop, found.metadata.get(slot))
     notes = [f"{key} is {text} in the lossless conversion." for key, text in differ.items()]
     for side, keys in (("file", ours.keys() - theirs.keys()), ("lossless conversion", theirs.keys() - ours.keys())):
-        notes += [f"Only the {side} has {some(sorted(keys), 6)}."] * bool(keys)
+        notes += [f"Only the {side} has {list_some(sorted(keys), 6)}."] * bool(keys)
     figure = f"{len(differ)} of {len(shared)} keys differ" if differ else f"{len(shared)} keys equal"
     return Check("metadata", FAILED if differ else PASSED, figure, "equal", " ".join(notes), {"differ": differ})
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from portkit.gguf_file.header import GgufTensor
-from portkit.gguf_file.types import is_integer
+from portkit.gguf_file.types import tensor_type
 
 MAX_KL = {
     "f32": 1e-4,
@@ -21,9 +21,9 @@ MAX_KL = {
 KL_AT_FAR_POSITIONS = 1e-4 / 4096**2  # for each position squared
 SCORE_PER_KL = 20  # a head's scores may differ by so many times MAX_KL; 1 - cosine, by MAX_KL itself
 SCORE_SHARE = 5e-3  # of the largest score; within it, a difference is the runtime's own
+EXPANDED = ("expanded", "expanded 16-bit")  # such files are run after expanding them to F32
 LEAST_CHANGE = 1e-7  # that an adapter must make; the dump's own resolution is about 1e-8
 EXACT = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
-SOURCE_FORMATS = ("NVFP4", "F8_E4M3")  # they hold a quantized source's own values, and expand to F32 without loss
 
 
 def _grade(kind: str) -> str:
@@ -35,9 +35,9 @@ def _grade(kind: str) -> str:
 
 def file_type(tensors: Iterable[GgufTensor], quantized_source: bool) -> str:
     """The key of MAX_KL for the lossiest type in the file."""
-    kinds = {tensor.type for tensor in tensors if not is_integer(tensor.type) and tensor.type != "F64"}
-    expands = quantized_source and any(kind in kinds for kind in SOURCE_FORMATS)
-    grades = [_grade(kind) for kind in kinds if not (expands and kind in SOURCE_FORMATS)]
+    kinds = {tensor.type for tensor in tensors if not tensor_type(tensor.type).is_integer and tensor.type != "F64"}
+    expands = quantized_source and any(tensor_type(kind).source_format for kind in kinds)
+    grades = [_grade(kind) for kind in kinds if not (expands and tensor_type(kind).source_format)]
     worst = max(grades, key=MAX_KL.__getitem__, default="f32")
     if expands and worst in EXACT.values():
         return "expanded" if worst == "f32" else "expanded 16-bit"

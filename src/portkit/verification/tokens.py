@@ -1,21 +1,20 @@
 """The tokens check: the real runtime's ids, BOS, stop tokens and chat templates against what is expected."""
 
-from portkit.errors import some
-from portkit.findings import FAILED, LIMITED, NOT_RUN, PASSED
+from portkit.checkpoint.tokenizer.templates import as_saved
+from portkit.checkpoint.tokenizer.vocabulary import Vocabulary
+from portkit.checks import FAILED, LIMITED, NOT_RUN, PASSED, Check
+from portkit.errors import list_some
 from portkit.gguf_file.header import Header
-from portkit.tokenization.templates import as_saved
-from portkit.tokenization.vocabulary import Vocabulary
-from portkit.verification.evaluation import Specials
-from portkit.verification.expectations import merges_of
-from portkit.verification.oracle import Probe, Tokens, digest
-from portkit.verification.report import Check
+from portkit.runtime.engine import SpecialTokens
+from portkit.verification.expected_tokens import merges_of
+from portkit.verification.oracle import TokenProbe, Tokens, digest
 
 STOP_SLOTS = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
 TEMPLATE = "tokenizer.chat_template"
 
 
 def check_tokens(
-    header: Header, found: Specials, split: list[list[int]], expected: Tokens, source: Vocabulary | None
+    header: Header, found: SpecialTokens, split: list[list[int]], expected: Tokens, source: Vocabulary | None
 ) -> Check:
     """`split` is the runtime's ids for each of the expected probes."""
     pieces = header.metadata.get("tokenizer.ggml.tokens", [])
@@ -37,13 +36,13 @@ def check_tokens(
         if lost := [f"{pieces[i] if i < len(pieces) else ''} (id {i})" for i in expected.stops if i not in found.stops]:
             full = len({header.metadata.get(slot) for slot in STOP_SLOTS} & set(expected.stops)) == len(STOP_SLOTS)
             cause = ": GGUF holds only three stop tokens" if full else ""
-            (limits if full else faults).append(f"The runtime doesn't stop at {some(lost)}{cause}.")
+            (limits if full else faults).append(f"The runtime doesn't stop at {list_some(lost)}{cause}.")
     for name, wanted in expected.templates.items():
         text = header.metadata.get(TEMPLATE if name == "default" else f"{TEMPLATE}.{name}")
         if not isinstance(text, str) or wanted not in (digest([text]), digest([as_saved(text)])):
             faults.append(f"The {name} chat template {'differs from the source' if text else 'is missing'}.")
     if expected.without_rows:
-        limits.append(f"The model has no embedding row for {some(expected.without_rows)}, so no GGUF can hold it.")
+        limits.append(f"The model has no embedding row for {list_some(expected.without_rows)}, so no GGUF can hold it.")
     count = sum(len(probe.ids) for probe in expected.probes)
     if not faults and not expected.probes:
         return Check("tokens", NOT_RUN, detail="The source has no tokenizer.json to compare with.")
@@ -52,7 +51,7 @@ def check_tokens(
     return Check("tokens", status, figure, "equal", " ".join(faults + limits), {"probe_tokens": count})
 
 
-def _first_difference(probe: Probe, ids: list[int], pieces: list[str], source: Vocabulary | None) -> str:
+def _first_difference(probe: TokenProbe, ids: list[int], pieces: list[str], source: Vocabulary | None) -> str:
     at = next((i for i, pair in enumerate(zip(ids, probe.ids, strict=False)) if pair[0] != pair[1]), None)
     at = min(len(ids), len(probe.ids)) if at is None else at
     wanted, got = probe.ids[at : at + 4], ids[at : at + 4]

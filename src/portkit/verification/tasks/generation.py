@@ -6,21 +6,22 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from portkit.findings import FAILED, NOT_RUN, PASSED, Verdict
+from portkit.checks import FAILED, NOT_RUN, PASSED, Check
 from portkit.gguf_file.header import read_header
-from portkit.gguf_file.model import Model
+from portkit.gguf_file.model import GgufModel
+from portkit.runtime.engine import Engine, Evaluation, Unsupported
 from portkit.verification import thresholds
-from portkit.verification.divergence import first_parting
-from portkit.verification.evaluation import Engine, Evaluation
-from portkit.verification.probe import ABSENT, Probe
-from portkit.verification.reach import reach
-from portkit.verification.report import Check
-from portkit.verification.standards import Standard
+from portkit.verification.divergence import find_first_divergence
+from portkit.verification.f32_copy import f32_copy
+from portkit.verification.long_context import plan_long_context
+from portkit.verification.reference import Reference
 from portkit.verification.tasks.task import Runnable, Subject, Task
-from portkit.verification.widened import widened
 
 if TYPE_CHECKING:
     from portkit.verification.distance import Distance
+
+
+RANGE_RUNS = ("window", "rope")  # the runs that the range check is made of
 
 
 @dataclass
@@ -39,22 +40,22 @@ class _Run:
 
 
 def compare(subject: Subject) -> Iterator[Check]:
-    standard, trial = subject.standard, subject.engine.trial
-    if trial.lora:
+    reference = subject.reference
+    if subject.engine.lora:
         yield _check_adapter(subject)
-    host = replace(subject.engine, trial=replace(trial, device=None, runtime_args=()))
+    host = subject.engine.on_host()
     runs, beyond = _runs(subject, host)
     for name, run in runs.items():
         if not run.evaluation.scores:
-            yield Check(name.partition(":")[0], FAILED, "doesn't run", detail=run.evaluation.failure)
+            yield Check("range" if name in RANGE_RUNS else name, FAILED, "doesn't run", detail=run.evaluation.failure)
             return
     scores = [run.evaluation.scores for run in runs.values() if run.evaluation.scores]
-    if standard.oracle and standard.oracle.logits and scores[0].passages.tokens != standard.oracle.logits.tokens:
+    if reference.oracle and reference.oracle.logits and scores[0].passages.tokens != reference.oracle.logits.tokens:
         yield Check("logits", FAILED, "other tokens", detail="The runtime splits the oracle's text differently.")
         return
-    if isinstance(distances := standard.distances(scores, trial), Verdict):
-        yield Check("logits", distances.result, detail=distances.reason)
-        yield from (Check(name, NOT_RUN, detail=distances.reason) for name in ["range"] if standard.original)
+    if isinstance(distances := reference.distances(scores), Check):
+        yield distances
+        yield from (Check(name, NOT_RUN, detail=distances.reason) for name in ["range"] if reference.original)
         return
     for run, distance in zip(runs.values(), distances, strict=True):
         run.distance = distance
@@ -68,42 +69,49 @@ def compare(subject: Subject) -> Iterator[Check]:
         yield _check_lossless(lossless, *where(lossless))
     elif isinstance(subject.restored, str):
         yield Check("lossless", NOT_RUN, detail=subject.restored)
-    if standard.original:
-        far = [run for name, run in runs.items() if name.startswith("range")]
+    if reference.original:
+        far = [run for name, run in runs.items() if name in RANGE_RUNS]
         yield _check_range(subject, far, beyond, *where(*far))
 
 
-def _runs(subject: Subject, host: Engine) -> tuple[dict[str, _Run], str]:
+def _runs(subject: Subject, host: Engine) -> tuple[dict[str, _Run], str | Unsupported]:
     """By the check that they serve; and what lies out of their reach. Only the file itself runs on a device."""
-    model, standard, trial = subject.model, subject.standard, subject.engine.trial
-    step, evaluation, best = trial.runtime.reporter.step, subject.evaluation, Runnable(model.first, subject.file_type)
-    if subject.file_type.startswith("expanded"):  # as it is, it quantizes the activations too, which would hide faults
+    model, reference, options = subject.model, subject.reference, subject.options
+    step, evaluation, best = host.runtime.reporter.step, subject.evaluation, Runnable(model.first, subject.file_type)
+    if subject.file_type in thresholds.EXPANDED:  # as it is, it quantizes the activations too, which would hide faults
         step("Running it expanded to F32")
-        with widened(model, host.scratch) as copy:
+        with f32_copy(model, host.scratch) as copy:
             copy.fill(model, model.tensors)
-            evaluation = subject.engine.evaluate(copy.path, standard.corpus, standard.context)
-    limit = standard.max_kl(subject.file_type) if trial.max_kl is None else trial.max_kl
+            evaluation = subject.engine.evaluate(copy.path, reference.corpus, reference.context)
+    limit = reference.max_kl(subject.file_type) if options.max_kl is None else options.max_kl
     runs = {"logits": _Run(evaluation, limit, best if subject.restored is None else None)}
     if isinstance(subject.restored, Runnable):
         step("Running it with its lossless weights")
         best = subject.restored
-        evaluation = host.evaluate(best.path, standard.corpus, standard.context)
-        runs["lossless"] = _Run(evaluation, _limit(best, trial.max_kl), best)
-    original = standard.original
-    if not original or original.outline.no_reference or not isinstance(host, Probe):
+        evaluation = host.evaluate(best.path, reference.corpus, reference.context)
+        runs["lossless"] = _Run(evaluation, _limit(best, options.max_kl), best)
+    original = reference.original
+    if not original or original.facts.no_reference:
         return runs, ""
+    try:
+        probe = host.probe()
+    except Unsupported as error:
+        return runs, error
     step("Running it at long range")
-    bos, ids = host.split(model.first, standard.corpus)
+    bos, ids = probe.split(model.first, reference.corpus)
     parameters = sum(math.prod(tensor.shape) for _, tensor in model.tensors.values())
-    far, limit = reach(model, original.outline, parameters, ids, bos, standard.context), _limit(best, trial.max_kl)
+    far, limit = (
+        plan_long_context(model, original.facts, parameters, ids, bos, reference.context),
+        _limit(best, options.max_kl),
+    )
     exact = best if not isinstance(subject.restored, str) else None
     if far.long:
-        runs["range: window"] = _Run(host.run(best.path, far.long)[0], limit, exact)
+        runs["window"] = _Run(probe.run(best.path, far.long)[0], limit, exact)
     if far.spread:
-        evaluation, answer = host.run(best.path, far.spread, room=far.room)
+        evaluation, answer = probe.run(best.path, far.spread, room=far.room)
         limit += thresholds.KL_AT_FAR_POSITIONS * far.spread.positions[-1] ** 2
         if answer.get("rotated", True):
-            runs["range: rope"] = _Run(evaluation, limit, exact, far.room)
+            runs["rope"] = _Run(evaluation, limit, exact, far.room)
     return runs, far.beyond
 
 
@@ -113,13 +121,11 @@ def _limit(file: Runnable, max_kl: float | None) -> float:
 
 
 def _explain(subject: Subject, host: Engine, run: _Run) -> tuple[str, dict[str, Any]]:
-    original, scores, checks = subject.standard.original, run.evaluation.scores, subject.checks
+    original, scores, checks = subject.reference.original, run.evaluation.scores, subject.checks
     if not original or checks["tensors"].status == FAILED:
         return "", {}
-    if not isinstance(host, Probe):
-        return f"The first layer that parts was not looked for. {ABSENT}", {}
     assert run.file and scores
-    text, figures = first_parting(host, run.file.path, scores.passages, run.room, original)
+    text, figures = find_first_divergence(host, run.file.path, scores.passages, run.room, original)
     differing = [checks[name].detail for name in ("settings", "metadata") if checks[name].status == FAILED]
     return " ".join(
         [text, *(differing[:1] or ["No setting that the file and the config both state differs."])]
@@ -127,7 +133,7 @@ def _explain(subject: Subject, host: Engine, run: _Run) -> tuple[str, dict[str, 
 
 
 def _check_logits(subject: Subject, runs: dict[str, _Run], where: str, located: dict[str, Any]) -> Check:
-    run, trial, distance = runs["logits"], subject.engine.trial, runs["logits"].distance
+    run, options, distance = runs["logits"], subject.options, runs["logits"].distance
     assert distance
     perplexity = "unknown" if run.evaluation.perplexity is None else f"{run.evaluation.perplexity:,.3f}"
     notes = [
@@ -138,10 +144,10 @@ def _check_logits(subject: Subject, runs: dict[str, _Run], where: str, located: 
     ]
     proven = "lossless" in runs and runs["lossless"].passed and subject.checks["tensors"].status == PASSED
     # A proven file's KL is what quantizing cost. But a device or a flag may be at fault, or a limit be set.
-    quality = proven and not trial.device and not trial.runtime_args and trial.max_kl is None
-    if subject.file_type.startswith("expanded"):
+    quality = proven and not options.device and not options.runtime_args and options.max_kl is None
+    if subject.file_type in thresholds.EXPANDED:
         notes.append("Measured after expanding the file to F32.")
-    elif subject.standard.oracle and thresholds.shows_only_gross_faults(subject.file_type):
+    elif subject.reference.oracle and thresholds.shows_only_gross_faults(subject.file_type):
         notes.append("Against an oracle, a quantized file shows only gross faults. --source compares every tensor.")
     figures = asdict(distance) | {"perplexity": run.evaluation.perplexity, "max_kl": run.limit} | located
     threshold = "none: its quality" if quality else f"mean KL {run.limit:g}"
@@ -156,10 +162,12 @@ def _check_lossless(run: _Run, where: str, located: dict[str, Any]) -> Check:
     return Check("lossless", PASSED if run.passed else FAILED, figure, f"mean KL {run.limit:g}", detail, figures)
 
 
-def _check_range(subject: Subject, runs: list[_Run], beyond: str, where: str, located: dict[str, Any]) -> Check:
-    if not isinstance(subject.engine, Probe):
-        return Check("range", NOT_RUN, detail=ABSENT)
-    figures: dict[str, Any] = {"tokens": subject.standard.context, "position": subject.standard.context - 1}
+def _check_range(
+    subject: Subject, runs: list[_Run], beyond: str | Unsupported, where: str, located: dict[str, Any]
+) -> Check:
+    if isinstance(beyond, Unsupported):
+        return Check("range", NOT_RUN, detail=str(beyond))
+    figures: dict[str, Any] = {"tokens": subject.reference.context, "position": subject.reference.context - 1}
     faults = []
     for run in runs:
         assert run.evaluation.scores and run.distance
@@ -183,15 +191,16 @@ def _check_range(subject: Subject, runs: list[_Run], beyond: str, where: str, lo
 
 
 def _check_adapter(subject: Subject) -> Check:
-    from portkit.verification.distance import distance, each_passage
+    from portkit.runtime.metrics import each_passage
+    from portkit.verification.distance import distance
 
-    engine, standard = replace(subject.engine, trial=replace(subject.engine.trial, lora=None)), subject.standard
-    trained, lora = standard.original and standard.original.adapter, subject.engine.trial.lora
+    engine, reference = replace(subject.engine, lora=None), subject.reference
+    trained, lora = reference.original and reference.original.adapter, subject.engine.lora
     assert trained and lora
     wanted = trained.config.get("alora_invocation_tokens") or []
     if (found := list(read_header(lora).metadata.get("adapter.alora.invocation_tokens", []))) != wanted:
         return Check("adapter", FAILED, detail=f"Its aLoRA invocation tokens are {found}, and the source's {wanted}.")
-    plain = engine.evaluate(subject.model.first, standard.corpus, standard.context)
+    plain = engine.evaluate(subject.model.first, reference.corpus, reference.context)
     if not plain.scores:
         return Check("adapter", FAILED, detail=f"The base doesn't run alone: {plain.failure}")
     assert subject.evaluation.scores
@@ -204,8 +213,10 @@ def _check_adapter(subject: Subject) -> Check:
     return Check("adapter", PASSED if changed else FAILED, figure, limit, detail, {"mean_kl_from_base": change})
 
 
-def evaluate(engine: Engine, gguf: Path, model: Model, standard: Standard) -> Evaluation:
-    return engine.evaluate(gguf, standard.corpus, standard.context)
+def evaluate(engine: Engine, gguf: Path, model: GgufModel, reference: Reference) -> Evaluation:
+    if any(name.startswith("dec.") for name in model.tensors):  # llama-perplexity runs no encoder
+        engine = engine.probe()
+    return engine.evaluate(gguf, reference.corpus, reference.context)
 
 
 TASK = Task(fits=lambda *_: True, run=evaluate, compare=compare, chats=True)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from portkit.gguf_file.model import Model
-from portkit.verification.evaluation import Engine, Evaluation
-from portkit.verification.report import Check
-from portkit.verification.standards import Standard
+from portkit.checks import Check
+from portkit.gguf_file.model import GgufModel
+from portkit.options import Options
+from portkit.runtime.engine import Engine, Evaluation
+from portkit.verification.reference import Reference
 
 
 @dataclass(frozen=True)
@@ -21,18 +22,19 @@ class Runnable:
 class Subject:
     """A file that loads, what it is held against, and what has been found so far."""
 
-    model: Model
+    model: GgufModel
     file_type: str
     evaluation: Evaluation
+    options: Options
     engine: Engine
-    standard: Standard
+    reference: Reference
     checks: dict[str, Check]
     restored: Runnable | str | None  # the file with its lossless values; or why not; or None if it needs none
 
 
 @dataclass(frozen=True)
 class Task:
-    fits: Callable[[Model, Standard, Engine], bool]
-    run: Callable[[Engine, Path, Model, Standard], Evaluation] | None  # None if it can only be loaded
+    fits: Callable[[GgufModel, Reference], bool]
+    run: Callable[[Engine, Path, GgufModel, Reference], Evaluation] | None  # None if it can only be loaded
     compare: Callable[[Subject], Iterable[Check]]
     chats: bool = False

@@ -7,28 +7,26 @@ from dataclasses import replace
 from pathlib import Path
 
 from portkit.checkpoint import kind
-from portkit.checkpoint.sentence import POOLING_TYPES, RANK
-from portkit.findings import FAILED, LIMITED, NOT_RUN, PASSED, Verdict
-from portkit.gguf_file.model import Model
+from portkit.checkpoint.sentence_modules import POOLING_TYPES, RANK
+from portkit.checks import FAILED, LIMITED, NOT_RUN, PASSED, Check
+from portkit.gguf_file.model import GgufModel
+from portkit.runtime.engine import EXACT, Engine, Evaluation, Passages
 from portkit.verification import thresholds
-from portkit.verification.divergence import first_parting
-from portkit.verification.evaluation import EXACT, Engine, Evaluation, Passages
+from portkit.verification.divergence import find_first_divergence
 from portkit.verification.oracle import Vectors
-from portkit.verification.probe import Probe
-from portkit.verification.report import Check
-from portkit.verification.samples import samples
-from portkit.verification.standards import Standard
+from portkit.verification.reference import Reference
+from portkit.verification.sample_texts import samples
 from portkit.verification.tasks.task import Runnable, Subject, Task
 
 POOLINGS = {number: name for name, number in POOLING_TYPES.items()} | {RANK: "rank"}
 Rows = list[list[float]]
 
 
-def questions(model: Model, standard: Standard) -> Vectors | None:
+def plan_vectors(model: GgufModel, reference: Reference) -> Vectors | None:
     """What to ask, if the source is of this kind. Only an oracle's come with the answers."""
-    if standard.oracle or not standard.original:
-        return standard.oracle.vectors if standard.oracle else None
-    checkpoint, vocabulary = standard.original.checkpoint, standard.vocabulary
+    if reference.oracle or not reference.original:
+        return reference.oracle.vectors if reference.oracle else None
+    checkpoint, vocabulary = reference.original.checkpoint, reference.vocabulary
     sort = kind.kind_of(checkpoint, model.tensors)
     if sort not in (kind.EMBEDDING, *kind.SCORING) or not vocabulary or not vocabulary.text:
         return None
@@ -41,20 +39,20 @@ def questions(model: Model, standard: Standard) -> Vectors | None:
         normalised=checkpoint.sentence.normalises,
         around=[layout.before, layout.between, layout.after] if is_pair else [*vocabulary.wrapping()] * (not template),
         words=[vocabulary.tokenizer.token_to_id(word) or 0 for word in ("yes", "no")] if template else [],
-        samples=samples(replace(checkpoint, vocabulary=vocabulary), standard.corpus, template),
+        samples=samples(replace(checkpoint, vocabulary=vocabulary), reference.corpus, template),
     )
 
 
-def run(engine: Engine, gguf: Path, model: Model, standard: Standard) -> Evaluation:
-    asked = questions(model, standard)
-    assert asked and isinstance(engine, Probe)
+def run(engine: Engine, gguf: Path, model: GgufModel, reference: Reference) -> Evaluation:
+    asked = plan_vectors(model, reference)
+    assert asked
     own = model.header.setting("pooling_type") if asked.pooling else None
     pooling = RANK if asked.kind in kind.SCORING else own or POOLING_TYPES["mean"]
     path, length = Path(tempfile.mkdtemp(dir=engine.scratch), "vectors"), str(max(len(e.ids) for e in asked.samples))
     runs = [{"tokens": each.ids, "positions": [], "first": 0, "embeddings": str(path)} for each in asked.samples]
     texts = [{"text": "a", "wrapped": wrapped, "specials": True} for wrapped in (True, False)]
     sizes = [word for flag in ("-c", "-b", "-ub") for word in (flag, length)]
-    answer, log = engine.ask(gguf, [*sizes, *EXACT], runs=runs, pooling=pooling, texts=texts)
+    answer, log = engine.probe().ask(gguf, [*sizes, *EXACT], runs=runs, pooling=pooling, texts=texts)
     if "error" in answer:
         return Evaluation(log, "loaded" in answer, answer["error"])
     import numpy as np
@@ -98,31 +96,31 @@ def _judged(name: str, asked: Vectors, found: Rows | None, wanted: Rows, max_kl:
 
 
 def compare(subject: Subject) -> Iterator[Check]:
-    model, standard, trial, evaluation = subject.model, subject.standard, subject.engine.trial, subject.evaluation
-    asked = questions(model, standard)
+    model, reference, options, evaluation = subject.model, subject.reference, subject.options, subject.evaluation
+    asked = plan_vectors(model, reference)
     assert asked and evaluation.vectors
     if fault := _plain_fault(asked, model, evaluation):
         yield Check("logits", FAILED, "differ", detail=fault)
         return
-    if isinstance(wanted := standard.vectors(asked, trial), Verdict):
-        yield Check("logits", wanted.result, detail=wanted.reason)
+    if isinstance(wanted := reference.vectors(asked), Check):
+        yield wanted
         return
-    host = replace(subject.engine, trial=replace(trial, device=None, runtime_args=()))
-    limit = standard.max_kl(subject.file_type) if trial.max_kl is None else trial.max_kl
+    host = subject.engine.on_host()
+    limit = reference.max_kl(subject.file_type) if options.max_kl is None else options.max_kl
     found, exact = _judged("logits", asked, evaluation.vectors, wanted, limit), subject.restored
     if isinstance(exact, Runnable):
-        rows = run(host, exact.path, model, standard).vectors
+        rows = run(host, exact.path, model, reference).vectors
         lossless = _judged("lossless", asked, rows, wanted, thresholds.MAX_KL[exact.grade])
         yield _explained(lossless, subject, host, exact.path, asked)
         proven = lossless.status != FAILED and subject.checks["tensors"].status == PASSED
-        if proven and not trial.device and not trial.runtime_args and trial.max_kl is None:
+        if proven and not options.device and not options.runtime_args and options.max_kl is None:
             found = replace(found, status=PASSED, threshold="none: its quality", detail="")
     elif exact:
         yield Check("lossless", NOT_RUN, detail=exact)
     yield found if exact else _explained(found, subject, host, model.first, asked)
 
 
-def _plain_fault(asked: Vectors, model: Model, evaluation: Evaluation) -> str | None:
+def _plain_fault(asked: Vectors, model: GgufModel, evaluation: Evaluation) -> str | None:
     if asked.pooling and (own := model.header.setting("pooling_type")) != asked.pooling:
         return f"The file's pooling is {POOLINGS.get(own, 'none')}, and the source's is {POOLINGS[asked.pooling]}."
     if asked.around and evaluation.around != asked.around:
@@ -131,20 +129,19 @@ def _plain_fault(asked: Vectors, model: Model, evaluation: Evaluation) -> str | 
 
 
 def _explained(check: Check, subject: Subject, host: Engine, gguf: Path, asked: Vectors) -> Check:
-    original = subject.standard.original
+    original = subject.reference.original
     if check.status != FAILED or not original or subject.checks["tensors"].status == FAILED:
         return check
     if any(sample.second_from for sample in asked.samples):
         return replace(check, detail="The source gives a pair's second text its own token type, and llama.cpp can't.")
-    assert isinstance(host, Probe)
-    text, figures = first_parting(host, gguf, Passages([asked.samples[-1].ids[:512]], None, 0), 0, original)
+    text, figures = find_first_divergence(host, gguf, Passages([asked.samples[-1].ids[:512]], None, 0), 0, original)
     if subject.checks["tensors"].figures.get("not_in_the_file"):
         text += f" {subject.checks['tensors'].detail}"
     return replace(check, detail=text, figures=check.figures | figures)
 
 
-def fits(model: Model, standard: Standard, engine: Engine) -> bool:
-    return isinstance(engine, Probe) and questions(model, standard) is not None
+def fits(model: GgufModel, reference: Reference) -> bool:
+    return plan_vectors(model, reference) is not None
 
 
 TASK = Task(fits=fits, run=run, compare=compare)

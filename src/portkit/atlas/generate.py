@@ -1,0 +1,79 @@
+"""Makes the atlas."""
+
+import json
+import os
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from portkit.atlas import verdicts
+from portkit.atlas.survey import Survey
+from portkit.atlas.workbench import Workbench
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.source import Source
+from portkit.conversion.context import new_context
+from portkit.conversion.target import Target
+from portkit.errors import InputError
+from portkit.events import SILENT, Reporter
+from portkit.options import Options
+from portkit.runtime.binaries import open_runtime
+from portkit.system import worker
+from portkit.system.machine import cores
+from portkit.system.workspace import workspace, write_atomically
+from portkit.upstream.atlas import ATLAS_FILE, Atlas, shipped_atlas
+from portkit.upstream.sync import ensure_tree
+from portkit.upstream.tree import pin
+
+if TYPE_CHECKING:
+    from portkit.atlas import tiny_configs
+else:
+    tiny_configs = worker.module("portkit.atlas.tiny_configs")
+
+TOKENS = 1024
+
+
+@contextmanager
+def workbench(reporter: Reporter = SILENT) -> Iterator[Workbench]:
+    os.environ["GGML_NO_BACKTRACE"] = "1"  # many trials abort, and each would start a debugger
+    vocabulary = {str(number): number for number in range(TOKENS)}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
+    text = json.dumps({"model": model, "added_tokens": [], "decoder": {"type": "Sequence", "decoders": []}})
+    with workspace() as scratch:
+        (path := scratch / "tokenizer.json").write_text(text)  # some converters count its tokens
+        lender = Checkpoint(Source((), scratch), {}, files={path.name: path}, texts={path.name: text})
+        context = new_context(Target(lender.source), Options(), reporter)
+        context = replace(context, source=lender, checkpoint=lender, tree=ensure_tree(pin(), reporter))
+        yield Workbench(context, open_runtime(None, reporter), checked=True)
+
+
+def make(reporter: Reporter = SILENT, only: Collection[str] = ()) -> Atlas:
+    """`only` names the model types to try again. The others keep their entries."""
+    with workbench(reporter) as bench:
+        version, architectures, classes = bench.run(tiny_configs.architectures, {})
+        if unknown := set(only) - classes.keys():
+            raise InputError(
+                f"The atlas has no model type {min(unknown)}. `portkit architectures --json` shows each one's."
+            )
+        if only and (shipped_atlas().commit, shipped_atlas().transformers) != (pin(), version):
+            raise InputError("The atlas is of another llama.cpp or transformers. Name no model type, to try them all.")
+        chosen = {family: name for family, name in classes.items() if family in only or not only}
+        families, pool = dict(shipped_atlas().families) if only else {}, ThreadPoolExecutor(min(cores(), 8))
+        try:
+            surveys = pool.map(lambda name: Survey(bench, name).entries(), chosen.values())
+            for done, (family, entries) in enumerate(zip(chosen, surveys, strict=True), 1):
+                families[family] = entries
+                reporter.progress("Trying each setting", done, len(chosen), "model types")
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return Atlas(commit=pin(), transformers=version, architectures=architectures, families=families)
+
+
+def store(atlas: Atlas, root: Path) -> list[Path]:
+    """Into the clone at `root`. Returns the files."""
+    atlas.write(data := root / "src/portkit/upstream" / ATLAS_FILE.name)
+    page = root / "docs/architectures.md"
+    write_atomically(page, verdicts.page(atlas, page.read_text(encoding="utf-8")))
+    return [data, page]

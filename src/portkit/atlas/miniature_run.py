@@ -1,0 +1,121 @@
+"""One trial of a config, from random weights to the distance between the two engines. For workers only."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from portkit.atlas.agreement import Agreement, beyond_rounding, random_passage
+from portkit.atlas.workbench import NotConverted, NotLoaded, NoVerdict, Workbench
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.read import read_settings, with_weights
+from portkit.checkpoint.small_files import is_tokenizer_file
+from portkit.checkpoint.source import open_source
+from portkit.checks import SKIPPABLE, Findings
+from portkit.conversion.write import make_job
+from portkit.errors import PortkitError
+from portkit.gguf_file.model import GgufModel
+from portkit.reference import miniature
+from portkit.reference.predicting import predictions
+from portkit.runtime.engine import Logits
+from portkit.runtime.probe import ProbeEngine
+from portkit.upstream import quirks
+from portkit.verification import reference_jobs
+from portkit.verification.distance import distance
+from portkit.verification.long_context import spread_out
+from portkit.verification.reference import SourceFacts
+from portkit.wrappers.run import convert
+
+
+def compare_engines(checkpoint: Checkpoint, bench: Workbench, scratch: Path, seed: int) -> Agreement:
+    try:
+        source = miniature.build(checkpoint, seed)
+        miniature.save(source, checkpoint, scratch / "miniature")
+    except PortkitError as error:
+        raise NoVerdict(str(error)) from error
+    threads = torch.get_num_threads()  # converting leaves one
+    model = GgufModel.read(_convert(bench, scratch))
+    torch.set_num_threads(threads)
+    probe = bench.runtime.engine(scratch, arguments=("-t", str(threads))).probe()
+    runs, window = _run(
+        model, reference_jobs.source_facts(checkpoint, scratch, False), probe, seed, source.can_generate()
+    )
+    try:
+        distances = [distance(scores, list(predictions(source, scores.passages))) for scores in runs]
+    except PortkitError as error:
+        raise NoVerdict(str(error)) from error
+    if not all(math.isfinite(each.reference_perplexity) for each in distances):
+        raise NoVerdict("transformers gives no finite logits for a miniature of it.")
+    near, *far = (beyond_rounding(found.mean_kl, run.passages) for found, run in zip(distances, runs, strict=True))
+    graph, outputs = model.header.metadata["general.architecture"], (each.reference_perplexity for each in distances)
+    return Agreement(near, max(far, default=0), window, str(graph), tuple(outputs))
+
+
+def adapted_matrices(checkpoint: Checkpoint, bench: Workbench, scratch: Path) -> dict[str, bool]:
+    """Every matrix gets a pair. The runtime adapts those whose pairs are in its graph, wherever it uses them."""
+    import gguf
+
+    try:
+        miniature.save(miniature.build(checkpoint, 0), checkpoint, scratch / "miniature")
+    except PortkitError as error:
+        raise NoVerdict(str(error)) from error
+    model = GgufModel.read(_convert(bench, scratch))
+    writer = gguf.GGUFWriter(lora := scratch / "lora.gguf", model.header.metadata["general.architecture"])
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    shapes = {name: each.shape for name, (_, each) in model.tensors.items() if name.endswith(".weight")}
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) > 1}
+    if "output.weight" not in shapes:  # the graph would take the embeddings' pair for the head's too, and abort
+        matrices.pop("token_embd.weight", None)
+    for name, (*stack, rows, columns) in matrices.items():
+        a, b = ((rows, 1), (columns, 1)) if name.endswith("token_embd.weight") else ((1, columns), (rows, 1))
+        for half, shape in (("a", a), ("b", b)):
+            writer.add_tensor(f"{name}.lora_{half}", torch.zeros(*stack, *shape).numpy())
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    answer, _ = bench.runtime.engine(scratch, lora=lora).probe().ask(model.first, ["-c", "256"], runs=[], leaves=True)
+    if not (leaves := set(answer.get("leaves", ()))):
+        raise NotLoaded(f"Its miniature doesn't take an adapter in llama.cpp: {answer.get('error')}")
+    used = [(quirks.matrix_kind(name), f"{name}.lora_a" in leaves) for name in matrices if name in leaves]
+    return dict(sorted(used, reverse=True))  # so that one layer that ignores it counts
+
+
+def _convert(bench: Workbench, scratch: Path) -> Path:
+    skipped = ("tokenizer",) if bench.checked else SKIPPABLE
+    context = bench.context.without_flags().with_options(skip_checks=skipped)
+    findings = Findings(skipped)
+    # Some converters size a tensor by the tokenizer. No vocabulary is written, which would take seconds.
+    files = {name: path for name, path in bench.context.checkpoint.files.items() if is_tokenizer_file(name)}
+    texts = {name: text for name, text in bench.context.checkpoint.texts.items() if name in files}
+    try:
+        source = with_weights(read_settings(open_source(scratch / "miniature"), findings), findings)
+        source = replace(source, files=source.files | files, texts=source.texts | texts)
+        (scratch / "out").mkdir()
+        job = make_job(replace(context, checkpoint=source), "f32", scratch, scratch / "out/m.gguf")
+        return convert(replace(job, miniature=True)).plan[0].path
+    except PortkitError as error:
+        raise NotConverted(f"No miniature of it could be converted. {error}", str(error)) from error
+
+
+def _run(
+    model: GgufModel, outline: SourceFacts, probe: ProbeEngine, seed: int, logits: bool
+) -> tuple[list[Logits], int]:
+    """Without logits, each token's last hidden state is taken for them."""
+    if not (rows := model.header.setting("vocab_size")):
+        raise NoVerdict("Its miniature has no table of token embeddings.")
+    evaluation, _ = probe.run(
+        model.first, near := random_passage(rows, outline.settings.context_length, seed), states=not logits
+    )
+    if not evaluation.scores:
+        raise NotLoaded(f"Its miniature doesn't run in llama.cpp: {evaluation.failure}", evaluation.failure)
+    runs, (far, room) = [evaluation.scores], spread_out(model, outline, near)
+    if far:
+        spread, answer = probe.run(model.first, far, room=room, states=not logits)
+        runs += [spread.scores] if spread.scores and answer["rotated"] else []
+    return runs, evaluation.window or 0

@@ -1,0 +1,67 @@
+"""Tries configs in a worker: each is given random weights, converted, and run in llama.cpp and transformers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from portkit.atlas.agreement import Agreement
+from portkit.checkpoint import Checkpoint
+from portkit.checks import PASSED
+from portkit.conversion.context import ConversionContext
+from portkit.conversion.write import quietly
+from portkit.errors import PortkitError
+from portkit.events import SILENT
+from portkit.runtime.binaries import Runtime
+from portkit.system import worker
+from portkit.system.worker import Worker
+from portkit.system.workspace import workspace
+
+if TYPE_CHECKING:
+    from portkit.atlas import miniature_run
+else:
+    miniature_run = worker.module("portkit.atlas.miniature_run")
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class NoVerdict(PortkitError):
+    """The miniature couldn't be made or run, which says nothing about the real model."""
+
+
+class NotConverted(NoVerdict):
+    """The converter fails on it, or a check refuses it."""
+
+
+class NotLoaded(NoVerdict):
+    """llama.cpp doesn't run what the converter made of it."""
+
+
+@dataclass(frozen=True)
+class Workbench:
+    context: ConversionContext  # its checkpoint lends its tokenizer
+    runtime: Runtime
+    checked: bool = False  # a config is first put through the checks that need no runtime, and may be refused
+
+    def run(
+        self, job: Callable[Concatenate[Checkpoint, P], T], config: dict[str, Any], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Run a job in a worker, on a checkpoint that has only this config."""
+        return Worker(self.context.tree).run(job, Checkpoint(self.context.source.source, config), *args, **kwargs)
+
+    def portable(self) -> "Workbench":
+        """Return the workbench without what a worker doesn't need or can't be sent."""
+        lender = replace(self.context.checkpoint, tensors={}, weights={}, vocabulary=None)
+        context = replace(quietly(self.context), source=lender, checkpoint=lender, inputs=(), adapter_to_merge=None)
+        return replace(self, context=context, runtime=replace(self.runtime, reporter=SILENT))
+
+    def attempt(self, config: dict[str, Any], seed: int = 0) -> Agreement:
+        with workspace() as scratch:
+            return self.run(miniature_run.compare_engines, config, self.portable(), scratch, seed)
+
+    def confirmed(self, found: Agreement, config: dict[str, Any]) -> Agreement:
+        """Rounding alone may have chosen other experts, so a result that doesn't pass gets a second seed."""
+        if found.result == PASSED:
+            return found
+        again = self.attempt(config, seed=1)
+        return again if again.result == PASSED else max(found, again, key=Agreement.rank)

@@ -1,0 +1,1 @@
+"""Talks to the Hugging Face hub: listings, downloads, and ranged reads."""

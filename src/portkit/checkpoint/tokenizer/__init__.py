@@ -1,0 +1,1 @@
+"""Reads a checkpoint's tokenizer, and compares its rules with those that llama.cpp has."""

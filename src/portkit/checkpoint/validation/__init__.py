@@ -1,0 +1,1 @@
+"""Refuses checkpoints that are damaged or inconsistent."""

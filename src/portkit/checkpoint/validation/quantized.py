@@ -1,0 +1,55 @@
+"""Refuses the quantized checkpoints that can't be read right, from the config and the headers alone."""
+
+from collections import defaultdict
+
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.compressed import unknown_options
+from portkit.checkpoint.quantization import SCALES, UNKNOWN_METHODS, quantization_config, quantized_modules
+from portkit.checkpoint.schemes import FLOATS
+from portkit.checks import Findings
+
+ORIGINAL = "Convert the original checkpoint, or dequantize this one with the library that made it, and save it."
+
+
+def check_quantization(checkpoint: Checkpoint, findings: Findings) -> None:
+    findings.ran("quantization")
+    modules, config = quantized_modules(checkpoint), quantization_config(checkpoint)
+    if (method := config.get("quant_method")) in UNKNOWN_METHODS:
+        example = f" ({next(iter(modules))})" if modules else ""
+        findings.refuse(f"The weights{example} are quantized with {method}, which portkit doesn't know. {ORIGINAL}")
+        return
+    if method == "compressed-tensors" and (option := next(unknown_options(config), None)):
+        findings.refuse(f"quantization_config has {option}, which portkit can't decode. {ORIGINAL}", "quantization")
+        return
+    scales = [name for name in checkpoint.tensors if name.rpartition(".")[2] in SCALES]
+    if scales and not config and "params.json" not in checkpoint.files:
+        findings.refuse(
+            f"{scales[0]} is a quantization scale, but config.json has no quantization_config and there is no "
+            "hf_quant_config.json. Restore them from the quantizer's output.",
+            "quantization",
+        )
+        return
+    faults = defaultdict(list)
+    ours = not all(module.upstream_reads(False) for module in modules.values())  # then all of them are decoded
+    for name, module in modules.items():
+        if module.fault and (ours or "pre_quant_scale" in module.parts):
+            faults[module.fault].append(name)
+        elif module.scheme == "other" and str(method).startswith("modelopt") and module.weight.dtype == "U8":
+            faults[f"is packed as {config.get('quant_algo')}, which portkit doesn't know"].append(name)
+    for name in (name.rpartition(".")[0] for name in scales):
+        weight = checkpoint.tensors.get(f"{name}.weight_packed") or checkpoint.tensors.get(f"{name}.weight")
+        if not weight:
+            faults["has scales but no weight"].append(name)
+        elif weight.dtype in FLOATS and method == "compressed-tensors":
+            faults["has scales and a float weight, as one that was saved without save_compressed=True"].append(name)
+    if method == "awq":  # a float weight can't follow what it divides by, since it is the next layer's input
+        scaled = (name.removesuffix(".scales") for name in checkpoint.tensors if name.endswith(".scales"))
+        if activations := [name for name in scaled if name not in modules]:
+            faults["is an activation that AWQ has scaled, which llama.cpp can't run"] = activations
+    for fault, names in faults.items():
+        more = f" (as do {len(names) - 1} more)" if len(names) > 1 else ""
+        findings.refuse(
+            f"{names[0]} {fault.replace('{}', names[0])}{more}. Download or quantize the checkpoint again, "
+            "or convert the original one.",
+            "quantization",
+        )

@@ -1,0 +1,157 @@
+"""What the small files and the tensor headers alone show to be wrong. Nothing here loads torch."""
+
+import re
+from collections import defaultdict
+
+from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint.quantization import decoded
+from portkit.checkpoint.sentence_modules import SETTINGS
+from portkit.checkpoint.validation.limits import check_depth, check_limits
+from portkit.checkpoint.validation.quantized import check_quantization
+from portkit.checkpoint.weights import ADAPTER_WEIGHTS
+from portkit.checks import Findings
+from portkit.errors import list_some
+from portkit.system.processes import for_the_shell
+
+VOCABULARY_FILES = re.compile(r"tokenizer\.json|.*vocab.*|tekken\.json|.*\.(model|tiktoken|jsonl)")
+NO_VOCABULARY = "has no tokenizer.json or other vocabulary file. Download it, or save the tokenizer into that folder."
+EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.+)")
+EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+
+def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter | None = None) -> None:
+    """Before any weights are downloaded. `applied` is an adapter that the user has named."""
+    source = checkpoint.source
+    stated = checkpoint.config.get("architectures") or []
+    if not isinstance(stated, list) or not all(isinstance(name, str) for name in stated):
+        findings.refuse(
+            f'config.json: architectures must be a list of names, such as ["LlamaForCausalLM"], not {stated!r}.'
+        )
+    check_limits(checkpoint, findings, widths=False)
+    with findings.collecting():
+        _check_modules(checkpoint, findings)
+    findings.ran("adapter")
+    if "tokenizer_config.json" in source.names and not has_vocabulary(checkpoint):
+        findings.refuse(f"{source.label} {NO_VOCABULARY}", "tokenizer")
+    adapter = next((name for name in ADAPTER_WEIGHTS if name in source.names), None)
+    merging = applied is not None and applied.source.is_same(source)
+    if adapter and not merging and "adapter_config.json" in source.names:
+        folder = for_the_shell(source.label)
+        findings.refuse(
+            f"An unmerged adapter ({adapter}) lies beside the weights, and transformers would apply it. "
+            f"Merge it with `portkit convert {folder} --merge-lora {folder}`, or move it away.",
+            "adapter",
+        )
+    elif adapter and not merging:
+        findings.warn(f"{adapter} has no adapter_config.json, so it can't be applied. It is left out.")
+
+
+def _check_modules(checkpoint: Checkpoint, findings: Findings) -> None:
+    if "modules.json" not in checkpoint.files:
+        return
+    findings.ran("modules")
+    sentence, faults = checkpoint.sentence, []
+    if sentence.pooling and sentence.pooling_type is None:
+        findings.refuse(
+            f"modules.json has the pooling {' + '.join(sentence.pooling)}, and llama.cpp has only mean, cls and "
+            "lasttoken. To pool the tokens' vectors yourself, convert it without modules.json."
+        )
+    last = sentence.after[:-1] if sentence.normalises else sentence.after
+    for module in (*sentence.before, *(each for each in last if each.kind != "Dense")):
+        if module.kind != "Dropout":
+            faults.append(f"a {module.kind} module ({module.path}), which llama.cpp can't run there")
+    for module in sentence.of("Dense"):
+        if not module.weights(checkpoint.source.names):
+            findings.refuse(f"The Dense module {module.path} has no weights. Download them.")
+        elif extra := module.beyond_linear(bool(sentence.pooling)):
+            faults.append(f"a Dense module ({module.path}) with {extra}, and llama.cpp's are only linear")
+    for fault in faults:
+        findings.refuse(f"modules.json has {fault}, so the embeddings would be wrong.", "modules")
+    if SETTINGS in checkpoint.files and SETTINGS not in checkpoint.texts:
+        findings.warn(f"{SETTINGS} is damaged, so any prompts that this model needs are unknown. Download it again.")
+    if not sentence.pools_prompt:
+        findings.warn(
+            "This model leaves its prompt out of the pooling. llama.cpp doesn't, so prompted texts will differ."
+        )
+
+
+def has_vocabulary(checkpoint: Checkpoint) -> bool:
+    return any(map(VOCABULARY_FILES.fullmatch, checkpoint.source.names))
+
+
+def unread(checkpoint: Checkpoint) -> str:
+    """Why a checkpoint has no tensors to check."""
+    if checkpoint.unrecognised:
+        return "The weights are not in transformers' layout."
+    return (
+        "The .bin weights have no header to read without downloading them."
+        if checkpoint.headers_only
+        else "No weights were read."
+    )
+
+
+def check_tensors(checkpoint: Checkpoint, findings: Findings) -> None:
+    if wrapped := next((name for name in checkpoint.tensors if ".base_layer." in name or ".lora_A." in name), None):
+        findings.refuse(
+            f"{wrapped} shows a PEFT model that was saved without merging. Call merge_and_unload() before saving, "
+            "or save the adapter alone and use `portkit convert BASE --merge-lora ADAPTER`."
+        )
+        return
+    check_limits(checkpoint, findings)
+    if not checkpoint.tensors:
+        findings.not_run(unread(checkpoint), "quantization", "tokenizer")
+        return
+    check_depth(checkpoint, findings)
+    check_quantization(checkpoint, findings)
+    _check_experts(floats := decoded(checkpoint), findings)
+    _check_vocabulary(floats, findings)
+
+
+def _check_experts(checkpoint: Checkpoint, findings: Findings) -> None:
+    groups: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for name in checkpoint.tensors:
+        if (match := EXPERT.fullmatch(name)) and match[3].endswith(("weight", "weight_packed")):
+            groups[match[1], match[3].removesuffix("_packed")].add(int(match[2]))
+    counts: dict[str, int] = defaultdict(int)
+    for (layer, _), found in groups.items():
+        counts[layer] = max(counts[layer], min(max(found) + 1, 100_000))
+    # Layers may differ in size, so the config's count holds only where some layer reaches it.
+    stated = next((checkpoint.settings[key] for key in EXPERT_COUNTS if checkpoint.settings.get(key)), None)
+    uniform = stated in counts.values() and "block_configs" not in checkpoint.settings
+    missing = [
+        f"{layer}.{expert}.{part}"
+        for (layer, part), found in groups.items()
+        for expert in range(stated if uniform and stated else counts[layer])
+        if expert not in found
+    ]
+    if missing:
+        findings.refuse(f"Missing expert tensors: {list_some(missing)}. Download the checkpoint again.", "shapes")
+
+
+def _check_vocabulary(checkpoint: Checkpoint, findings: Findings) -> None:
+    vocabulary, embeddings = checkpoint.vocabulary, checkpoint.embeddings or checkpoint.head
+    if not vocabulary or not embeddings or len(shape := checkpoint.tensors[embeddings].shape) != 2:
+        findings.not_run("No table of token embeddings was found to hold the vocabulary against.", "tokenizer")
+        return
+    rows, cure = shape[0], "Call resize_token_embeddings() and save again, or restore the model's own tokenizer."
+    if rows != checkpoint.settings.get("vocab_size"):
+        # Either the config is wrong, which the shapes will show, or this is not the token table.
+        findings.not_run(f"{embeddings} doesn't have the config's vocab_size of rows.", "tokenizer")
+        return
+    findings.ran("tokenizer")
+    homeless = [token for token in vocabulary.added if token["id"] >= rows]
+    names = list_some(f"{token['content']} (id {token['id']})" for token in homeless)
+    if vocabulary.base_size > rows:
+        tokens = vocabulary.document()["model"]["vocab"]
+        first = (
+            next((text for text, i in tokens.items() if i == rows), "") if isinstance(tokens, dict) else tokens[rows][0]
+        )
+        findings.refuse(
+            f"tokenizer.json has {vocabulary.base_size:,} tokens, but {embeddings} has {rows:,} rows, so the tokens "
+            f"from {first!r} on have none. {cure}",
+            "tokenizer",
+        )
+    elif any(token["id"] in vocabulary.stops[:1] for token in homeless):
+        findings.refuse(f"The stop token is among those with no row in {embeddings}: {names}. {cure}", "tokenizer")
+    elif homeless:
+        findings.warn(f"No row in {embeddings} for the added token {names}, so it is left out of the vocabulary.")

@@ -1,0 +1,61 @@
+"""Makes a command's flags from the definitions in `portkit.options`."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from portkit.options import FIELDS
+
+Command = TypeVar("Command", bound=Callable[..., None])
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show llama.cpp's log, and tracebacks.")]
+ReplaceCard = Annotated[
+    bool, typer.Option("--replace-card", help="Replace a card or a Modelfile that isn't as portkit wrote it.")
+]
+TargetArgument = Annotated[
+    str, typer.Argument(metavar="TARGET", help="A port's name, a port folder, a checkpoint folder or a hub id.")
+]
+AFTER_DASHES = ("upstream_args", "runtime_args")  # a command takes these as the words after `--`
+KINDS: dict[Any, Any] = {
+    bool: bool,
+    tuple[str, ...]: list[str] | None,
+    Path | None: Path | None,
+    float | None: float | None,
+}
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    field = FIELDS[name]
+    doc, flags = field.metadata["doc"], field.metadata["flags"] or [f"--{name.replace('_', '-')}"]
+    if field.default is True:  # so the flag turns it off
+        doc, flags = f"Don't {doc[0].lower()}{doc[1:].removesuffix(' too.')}.", [f" /--no-{flags[0][2:]}"]
+    option = typer.Option(
+        *flags, metavar=field.metadata["metavar"], help=doc, hidden=name == "wrapper", show_default=False
+    )
+    annotation, default = (
+        Annotated[KINDS.get(field.type, str | None), option],
+        None if field.default == () else field.default,
+    )
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def with_flags(*options: str | Callable[..., Any]) -> Callable[[Command], Command]:
+    """Give a command that takes `**options` a flag for each of these options, or for each that a public function takes.
+
+    One that the command declares itself is left to it.
+    """
+    names = [name for each in options for name in ([each] if isinstance(each, str) else vars(each)["option_names"])]
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        taken = {*AFTER_DASHES, *(each.name for each in own)}
+        last = [each.replace(kind=each.KEYWORD_ONLY) for each in own if each.name in ("as_json", "verbose")]
+        parameters = [*own[: len(own) - len(last)], *(_parameter(name) for name in names if name not in taken), *last]
+        vars(command)["__signature__"] = inspect.Signature(parameters)
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        return command
+
+    return decorate

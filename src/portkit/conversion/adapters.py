@@ -1,0 +1,92 @@
+"""Reads an adapter together with as much of its base as converting it takes."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint.adapter import check_adapter
+from portkit.checkpoint.card import card_text, front_matter
+from portkit.checkpoint.mlx import in_transformers_layout
+from portkit.checkpoint.quantization import decoded, stays_quantized, without_quantization
+from portkit.checkpoint.read import read_adapter, read_settings, with_adapters_tokenizer, with_weights
+from portkit.checkpoint.small_files import GENERATION, is_tokenizer_file
+from portkit.checkpoint.source import Source, open_source
+from portkit.checkpoint.validation.limits import check_limits
+from portkit.checkpoint.weights import LEFTOVERS, WEIGHT_SUFFIXES
+from portkit.checks import Findings
+from portkit.conversion.trainer_layouts import without_wrapper_class
+from portkit.errors import InputError, list_some
+from portkit.options import AdapterOptions, Options
+
+
+def read_with_base(source: Source, options: Options, findings: Findings) -> Checkpoint:
+    adapter = read_adapter(source, findings)
+    check_adapter(adapter, findings)
+    findings.raise_problems()
+    if options.model_name:  # upstream's adapter script has no flag for it, but reads the card
+        fields, body = front_matter(adapter.texts.get("README.md", ""))
+        card = card_text(fields | {"name": options.model_name}, body)
+        adapter = replace(adapter, texts=adapter.texts | {"README.md": card})
+    checkpoint = _read_base(_base_source(adapter, options), adapter, findings)
+    _warn_of_new_turns(checkpoint, adapter, findings)
+    return checkpoint if options.upstream else without_wrapper_class(checkpoint, findings)
+
+
+def _warn_of_new_turns(base: Checkpoint, adapter: Adapter, findings: Findings) -> None:
+    """The base's GGUF has the template and the stop tokens, and an adapter's can't replace them."""
+    if not any(is_tokenizer_file(name) or name == GENERATION for name in adapter.files):
+        return
+    names = tuple(name for name in base.source.names if is_tokenizer_file(name) or name in ("config.json", GENERATION))
+    plain = read_settings(replace(base.source, names=names), Findings())
+    try:
+        ours, theirs = plain.vocabulary, with_adapters_tokenizer(plain, adapter).vocabulary
+    except InputError:  # converting an adapter doesn't need these files
+        return
+    if not ours or not theirs:
+        return
+    spelled = {token["id"]: token["content"] for token in theirs.added}
+    stops = [spelled.get(stop, f"id {stop}") for stop in theirs.stops if stop not in ours.stops]
+    new = ["chat template"] * any(text != ours.templates.get(name) for name, text in theirs.templates.items())
+    new += [f"stop token ({list_some(stops)})"] * bool(stops)
+    if new:
+        origin = "that the base doesn't have" if ours.text or ours.templates else "that the base's folder doesn't show"
+        findings.warn(
+            f"The adapter's folder has a {' and a '.join(new)} {origin}. A GGUF adapter can't carry that, so "
+            "llama.cpp will use the base's. To keep it: `portkit convert BASE --merge-lora ADAPTER`."
+        )
+
+
+def _base_source(adapter: Adapter, options: AdapterOptions) -> Source:
+    if (given := options.base) is not None:
+        is_config = Path(given).name == "config.json" and Path(given).parent.expanduser().is_dir()
+        return open_source(Path(given).parent if is_config else given, options.base_revision, options.base_subfolder)
+    if not (named := adapter.config.get("base_model_name_or_path")):
+        raise InputError("adapter_config.json names no base model. Give it with --base.")
+    try:
+        return open_source(str(named), options.base_revision or adapter.config.get("revision"), options.base_subfolder)
+    except InputError as error:
+        raise InputError(
+            f"The base that the adapter names can't be opened. {error} Give the base with --base."
+        ) from error
+
+
+def _read_base(source: Source, adapter: Adapter, findings: Findings) -> Checkpoint:
+    """The base's config, and the headers of its weights if they happen to be here."""
+    only_config = replace(source, names=tuple(name for name in source.names if name == "config.json"))
+    base = read_settings(only_config, findings)
+    if base.unrecognised:
+        findings.refuse(f"The base {base.unrecognised}")
+    check_limits(base, findings)
+    findings.raise_problems()
+    adapter = replace(adapter, base_is_quantized=stays_quantized(base))
+    config = without_quantization(base.config)  # how the base was stored is nothing to the adapter
+    stored, base = base, replace(base, source=source, vocabulary=None).with_config(config)
+    if source.folder and any(name.endswith(WEIGHT_SUFFIXES) and not LEFTOVERS.fullmatch(name) for name in source.names):
+        # The config is enough, so broken weights are no reason to refuse. But a part of them would mislead.
+        weighed = with_weights(replace(stored, source=source), about_weights := Findings())
+        with about_weights.collecting():
+            weighed = in_transformers_layout(decoded(weighed))
+        for problem in about_weights.problems:
+            findings.warn(f"The base's weights are left out, so only its config is checked. {problem}")
+        base = base if about_weights.problems else replace(base, tensors=weighed.tensors)
+    return replace(base, adapter=adapter)

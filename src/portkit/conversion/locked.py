@@ -1,0 +1,55 @@
+"""What a lock holds of a conversion's measurements, which another machine's arithmetic would not repeat."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import ConfigDict
+
+from portkit.conversion.context import ConversionContext, LockedChoices
+from portkit.conversion.manifest import Origin
+from portkit.conversion.port import Port
+from portkit.errors import InputError
+from portkit.options import Options
+from portkit.quantization.plan import FitPlan
+from portkit.stored import Sha256, Stored
+from portkit.system.machine import file_sha256
+
+
+class LockedRecipe(Stored):
+    """The part of port.lock that a conversion reads."""
+
+    model_config = ConfigDict(extra="ignore")
+    FORMAT: ClassVar[int] = 2
+
+    format: int = FORMAT
+    source: Origin
+    outtype: str
+    type_flags: list[str] = []
+    imatrix_sha256: Sha256 | None = None
+    plan: FitPlan | None = None
+
+    def imatrix(self, port: Port) -> Path | None:
+        """Return the port's imatrix, if the lock has one and the file is still that one."""
+        if not self.imatrix_sha256:
+            return None
+        if not port.imatrix_path.is_file() or file_sha256(port.imatrix_path) != self.imatrix_sha256:
+            raise InputError(
+                f"{port.imatrix_path} is not the imatrix that was locked. "
+                "Restore it, or run `portkit lock --overwrite` to measure a new one."
+            )
+        return port.imatrix_path
+
+
+def with_lock(context: ConversionContext, given: Options) -> ConversionContext:
+    """Give a port that is converted as it was locked the lock's imatrix and plan. `given` lacks the port's defaults."""
+    port, source, options = context.target.port, context.target.source, context.options
+    varied = given.imatrix or given.calibration or given.model_name or given.upstream_args or given.merge_lora
+    if varied or not port or not port.imatrix_path.exists() or not port.lock_path.exists():
+        return context
+    lock = LockedRecipe.read(port.lock_path)
+    then = (lock.source.repo, lock.source.revision, lock.source.subfolder, lock.outtype, tuple(lock.type_flags))
+    now = (source.repo, source.revision, source.subfolder, str(options.outtype).lower(), options.type_flags)
+    if not lock.source.repo or not lock.imatrix_sha256 or then != now:
+        return context
+    return replace(context.with_options(calibration=None, imatrix=lock.imatrix(port)), locked=LockedChoices(lock.plan))

@@ -1,1 +1,0 @@
-"""Writes tensors in cache-sized pieces on all cores, with the same bytes as upstream."""

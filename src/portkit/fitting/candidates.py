@@ -1,0 +1,129 @@
+"""What `--fit` can choose from: each tensor's types with their sizes, and the mixes that llama.cpp would make."""
+
+import io
+import math
+import re
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from portkit.conversion.context import ConversionContext
+from portkit.conversion.outtypes import quantizer_types
+from portkit.errors import ConversionError, InputError
+from portkit.fitting.calibration import Calibration
+from portkit.gguf_file.header import GgufTensor, Header, parse_header, read_header, shards
+from portkit.gguf_file.imatrix import ImatrixFile
+from portkit.gguf_file.types import known_types, tensor_type
+from portkit.gguf_file.writing import tensor_bytes
+from portkit.quantization.budget import Size
+from portkit.runtime import planner
+from portkit.runtime.build import build_planner
+from portkit.runtime.quantize_settings import QuantizeSettings
+from portkit.upstream.sync import ensure_tree
+from portkit.upstream.tree import pin
+
+Types = dict[str, str]  # by tensor
+MATRIX_KEYS = 512  # bytes, at most, that an importance matrix adds to the header
+
+
+def _padded(count: int) -> int:
+    return -(-count // 32) * 32
+
+
+def _size(tensor: GgufTensor, kind: str) -> int:
+    return _padded(tensor_bytes(tensor.shape, kind))
+
+
+@dataclass(frozen=True)
+class Candidates:
+    choices: dict[str, dict[str, int]]  # for each tensor that llama.cpp quantizes, its size in each type
+    lossy: dict[str, list[str]]  # those types but for the lossless one
+    tensors: dict[str, GgufTensor]  # the lossless ones
+    fixed: int  # bytes in the headers and the other tensors
+    mixes: dict[str, Types]
+    programs: Path  # the planner's folder
+    importances: Path
+
+    @classmethod
+    def of(cls, context: ConversionContext, calibration: Calibration) -> "Candidates":
+        """Before there is an importance matrix, it is taken to cover every layer, and no mixes are planned."""
+        options, programs, lossless = context.options, build_planner(context.reporter), []
+        if options.imatrix:  # its text's name is in the header, and so counts towards the size
+            copy = ImatrixFile.read(options.imatrix).copy_without_paths(calibration.folder / "imatrix.copy")
+            options = replace(options, imatrix=copy)
+        for path in shards(calibration.model.first):
+            with path.open("rb") as file:
+                lossless.append(file.read(read_header(path).length))
+
+        def planned(mix: str) -> tuple[list[Header], Path]:
+            folder = Path(tempfile.mkdtemp(dir=calibration.folder))
+            found = planner.plan(programs, lossless, QuantizeSettings(mix, options.imatrix, options.type_flags), folder)
+            return [parse_header(io.BytesIO(each).read, "The plan") for each in found], folder
+
+        tensors = {name: tensor for name, (_, tensor) in calibration.model.tensors.items()}
+        headers, importances = planned("q8_0")
+        usual = {each.name: each.type for header in headers for each in header.tensors}
+        pinned, choices = _pinned(context, usual), {}
+        for name, tensor in tensors.items():
+            guided = (importances / f"{name}.importance").exists() if options.imatrix else "token_embd" not in name
+            usable = (each.name for each in known_types() if each.fit and (guided or not each.needs_imatrix))
+            kinds = [usual[name]] if name in pinned else [tensor.type, usual[name], *usable]
+            if usual[name] != tensor.type or name in pinned:
+                choices[name] = {k: _size(tensor, k) for k in kinds if tensor.shape[-1] % tensor_type(k).block == 0}
+        fixed = sum(_padded(header.length) for header in headers) + MATRIX_KEYS * (not options.imatrix)
+        fixed += sum(_padded(tensor.nbytes) for name, tensor in tensors.items() if name not in choices)
+        mixes: dict[str, Types] = {}
+        for mix in ("q8_0", *quantizer_types(ensure_tree(pin()))) if options.imatrix else ():
+            with suppress(ConversionError):  # the matrix lacks a tensor, or some rows fit no type of this mix
+                types = {
+                    each.name: each.type
+                    for header in planned(mix)[0]
+                    for each in header.tensors
+                    if each.name in choices
+                }
+                mixes |= {mix: types} if types not in mixes.values() else {}
+        lossy = {
+            name: sorted({*sizes, *(types[name] for types in mixes.values())} - {tensors[name].type})
+            for name, sizes in choices.items()
+        }
+        return cls(
+            choices,
+            {name: kinds for name, kinds in lossy.items() if kinds},
+            tensors,
+            fixed,
+            mixes,
+            programs,
+            importances,
+        )
+
+    @property
+    def weights(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+
+    def size(self, types: Types) -> int:
+        return self.fixed + sum(_size(self.tensors[name], kind) for name, kind in types.items())
+
+    def nearest(self, size: int) -> str:
+        """The mix that lends a plan its name in the metadata. Q2_K_S would make demands of its own."""
+        usual = (mix for mix in self.mixes if re.match(r"q\d_k|q8_0|iq[1-3]", mix) and mix != "q2_k_s")
+        return min(usual, key=lambda mix: abs(self.size(self.mixes[mix]) - size))
+
+    def limit(self, asked: str) -> int:
+        """In bytes."""
+        limit, least = Size.parse(asked).in_bytes(self.weights), self.fixed
+        if limit < (least := least + sum(min(sizes.values()) for sizes in self.choices.values())):
+            raise InputError(
+                f"No file of this model fits in {limit:,} bytes. The smallest has {least:,} bytes "
+                f"({math.ceil(800 * least / self.weights) / 100:.2f}bpw): give --fit {least} or more."
+            )
+        return limit
+
+
+def _pinned(context: ConversionContext, names: Types) -> set[str]:
+    """The tensors whose type the user has chosen."""
+    options = context.options
+    patterns = [each.partition("=")[0].lower() for each in options.tensor_types]
+    patterns += ["token_embd"] * bool(options.token_embedding_type)
+    patterns += [r"^output\.weight" if "output.weight" in names else r"^token_embd"] * bool(options.output_tensor_type)
+    return {name for name in names if any(re.search(pattern, name) for pattern in patterns)}

@@ -1,0 +1,219 @@
+"""Defines every choice that a user can make, once. The public functions and the command line are made from these."""
+
+import argparse
+import inspect
+import os
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from functools import wraps
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from portkit.checks import SKIPPABLE
+from portkit.errors import InputError
+
+PathLike = str | os.PathLike[str]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def option(default: Any, doc: str, metavar: str | None = None, *flags: str) -> Any:
+    """Define an option. `flags` are its spellings on the command line, if they don't follow from its name."""
+    return field(default=default, metadata={"doc": doc, "metavar": metavar, "flags": flags})
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """These say where the checkpoint is."""
+
+    source: PathLike | None = option(None, "Other weights for a port: a folder or a hub id.", "SOURCE")
+    revision: str | None = option(None, "A hub id's branch, tag or commit.", "REV")
+    subfolder: str | None = option(None, "The folder in the source that holds the checkpoint.", "DIR")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingOptions:
+    """These say how the checkpoint is read and checked."""
+
+    skip_checks: tuple[str, ...] = option(
+        (), f"Turn a refusal into a warning: {', '.join(SKIPPABLE)}.", "CHECK", "--skip-check"
+    )
+    pre_tokenizer: str | None = option(None, "Force one of llama.cpp's pre-tokenizers.", "NAME")
+    trust_remote_code: bool = option(False, "Let the checkpoint's own Python run.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    """These say what is written, and where."""
+
+    outtype: str | None = option(
+        None, "f32, f16, bf16, q8_0, q4_k_m or any llama-quantize type. The default is a port's own, or auto.", "TYPE"
+    )
+    outfile: str | None = option(
+        None, "A file or a folder. The default is named after the model, in this folder.", "PATH", "--outfile", "-o"
+    )
+    overwrite: bool = option(False, "Replace a file even if portkit didn't write it from this source.")
+    model_name: str | None = option(None, "The model's name in the metadata.", "NAME")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """These say which parts go into a whole model."""
+
+    merge_lora: PathLike | None = option(None, "Merge this adapter into the model first.", "ADAPTER")
+    mmproj: bool = option(True, "Write a vision or audio tower's projector too.")
+    stream: bool = option(False, "Read a hub id's weights without storing them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterOptions:
+    """These say where an adapter's base model is."""
+
+    base: PathLike | None = option(
+        None, "The base model's folder or hub id; its config is enough. The default is the adapter's own.", "SOURCE"
+    )
+    base_revision: str | None = option(None, "The base model's branch, tag or commit.", "REV")
+    base_subfolder: str | None = option(None, "The base model's folder in its source.", "DIR")
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizationOptions:
+    """These steer the quantizer."""
+
+    imatrix: Path | None = option(None, "An imatrix (importance matrix) to quantize with.", "FILE")
+    calibration: Path | None = option(None, "Text or JSONL to measure an imatrix on.", "FILE")
+    fit: str | int | None = option(None, "Write the best file that is no larger: bytes, 4.5GB or 4.25bpw.", "SIZE")
+    tensor_types: tuple[str, ...] = option(
+        (), "The type of the tensors that match a pattern. Repeatable.", "PATTERN=TYPE", "--tensor-type"
+    )
+    token_embedding_type: str | None = option(None, "The type of the token embeddings.", "TYPE")
+    output_tensor_type: str | None = option(None, "The type of the output head.", "TYPE")
+
+    @property
+    def type_flags(self) -> tuple[str, ...]:
+        """The choices of single tensors' types, as llama-quantize's arguments."""
+        given = [("--tensor-type", each) for each in self.tensor_types]
+        given += [
+            ("--token-embedding-type", self.token_embedding_type or ""),
+            ("--output-tensor-type", self.output_tensor_type or ""),
+        ]
+        return tuple(word for pair in given if pair[1] for word in pair)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProofOptions:
+    """These say whether a file is verified, and how strictly."""
+
+    verify: bool = option(False, "Write the file only if `portkit verify` passes.")
+    strict: bool = option(False, "Verify, and fail unless every check ran.")
+    max_kl: float | None = option(None, "The threshold for the mean KL. The default depends on the file's type.", "KL")
+    runtime: PathLike | None = option(None, "A folder of llama.cpp's binaries, in place of portkit's own build.", "DIR")
+
+    @property
+    def proves(self) -> bool:
+        return self.verify or self.strict
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """These say how `verify` runs a file."""
+
+    corpus: Path | None = option(None, "Another text to compare the logits on.", "FILE")
+    device: str | None = option(None, "Run the file fully offloaded to this device, such as CUDA0.", "NAME")
+    runtime_args: tuple[str, ...] = option((), "More of llama-perplexity's flags, for the runtime.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConverterOptions:
+    """These steer llama.cpp's converter and its patches."""
+
+    upstream: str | None = option(None, "Another llama.cpp commit than the pinned one.", "COMMIT")
+    without: tuple[str, ...] = option((), "Leave a patch out. Repeatable.", "PATCH")
+    wrapper: Path | None = option(None, "A convert_wrapper.py whose own patches apply too. A port sets this.", "FILE")
+    upstream_args: tuple[str, ...] = option((), "More flags for llama.cpp's converter, which gets them as they are.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(
+    SourceOptions,
+    ReadingOptions,
+    OutputOptions,
+    ModelOptions,
+    AdapterOptions,
+    QuantizationOptions,
+    ProofOptions,
+    RunOptions,
+    ConverterOptions,
+):
+    """Holds the user's choices, and nothing else. A run's state is in `ConversionContext`."""
+
+    def __post_init__(self) -> None:
+        """Accept any iterable for a tuple, and a string for a path."""
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if each.type == tuple[str, ...]:
+                value = tuple(value or ())
+            elif each.type == Path | None:
+                value = Path(value) if value else None
+            elif each.type == str | None and isinstance(value, os.PathLike):
+                value = os.fspath(value)
+            object.__setattr__(self, each.name, value)
+
+    def without_type_flags(self) -> "Options":
+        return replace(self, tensor_types=(), token_embedding_type=None, output_tensor_type=None)
+
+    def with_own_flags_from_upstream_args(self) -> "Options":
+        """Take portkit's own flags out of the converter's arguments, which must never choose where to write."""
+        parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+        for flag in ("--outfile", "--outtype", "--model-name"):
+            parser.add_argument(flag)
+        try:
+            ours, rest = parser.parse_known_args(self.upstream_args)
+        except (argparse.ArgumentError, SystemExit) as error:
+            raise InputError(f"The words after `--` are incomplete or ambiguous: {error}. Spell them out.") from error
+        outtype, name = ours.outtype or self.outtype, ours.model_name or self.model_name
+        if name and name.encode(errors="replace").decode() != name:
+            raise InputError(f"--model-name {name!a} is not valid UTF-8. Set your terminal to UTF-8, or use ASCII.")
+        return replace(
+            self,
+            outtype=outtype.lower() if outtype else None,
+            outfile=ours.outfile or self.outfile,
+            model_name=name,
+            upstream_args=tuple(rest),
+        )
+
+
+FIELDS = {each.name: each for each in fields(Options)}
+
+
+def takes_options(*accepted: type | str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Declare which options a public function's `**options` accepts, by group or by name.
+
+    They are added to its signature and to the `Args:` that end its docstring, and any other raises TypeError.
+    """
+    names = [
+        name for each in accepted for name in ([each] if isinstance(each, str) else (f.name for f in fields(each)))
+    ]
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        own = inspect.signature(function)
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=each.type)
+            for name in names
+            for each in [FIELDS[name]]
+        ]
+        signature = own.replace(parameters=[*list(own.parameters.values())[:-1], *added])
+
+        @wraps(function)
+        def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+            signature.bind(*args, **kwargs)
+            return function(*args, **kwargs)
+
+        lines = (f"{name}: {FIELDS[name].metadata['doc']}" for name in names)
+        documented = (textwrap.fill(line, 116, initial_indent=" " * 4, subsequent_indent=" " * 8) for line in lines)
+        checked.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), *documented])
+        vars(checked).update(__signature__=signature, option_names=names)
+        return checked
+
+    return decorate

@@ -1,0 +1,148 @@
+"""Reads upstream's lazy tensors as a sequence of small pieces, without ever holding a large one whole.
+
+A lazy tensor records the operations that upstream applied. Only those that provably keep every value, and keep the
+values' order, are seen through; everything else is computed by upstream's own recorded functions.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from portkit.quantization.encoders import NAMES
+
+PIECE = 2**20  # values; a multiple of every block size
+SLAB = 2**24
+KEEP_ORDER = ("contiguous", "reshape", "view", "squeeze", "unsqueeze", "flatten", "clone")
+VIEWS = ("__getitem__", "transpose", "permute", "swapaxes", "T")
+JOINS = ("cat", "stack")
+Loader = Callable[[], Any]
+
+
+def is_lazy(value: Any) -> bool:
+    return hasattr(type(value), "to_eager")
+
+
+def operation(node: Any) -> str:
+    function = node._func
+    if node._args and hasattr(node._args[0], "data_range"):
+        return "stored"
+    if node._args and hasattr(node._args[0], "piece"):
+        return "computed"
+    if "numpy.<locals>" in getattr(function, "__qualname__", ""):
+        return "numpy"
+    if (code := getattr(function, "__code__", None)) and code.co_freevars == ("name",):  # a method, called by name
+        return str(function.__closure__[0].cell_contents)
+    return str(getattr(function, "__name__", ""))
+
+
+def _parents(value: Any) -> list[Any]:
+    if isinstance(value, (list, tuple)):
+        return [parent for item in value for parent in _parents(item)]
+    return [value] if is_lazy(value) else []
+
+
+def _widens(node: Any) -> bool:
+    return operation(node) in ("to", "float") and node.dtype == torch.float32 and node._args[0].dtype in NAMES
+
+
+def _all_of(node: Any, allowed: Callable[[Any], bool]) -> bool:
+    return node._data is not None or (allowed(node) and all(_all_of(each, allowed) for each in _parents(node._args)))
+
+
+def _only(node: Any, operations: tuple[str, ...]) -> bool:
+    """Whether the tensor is stored values of one type, merely moved about by these operations."""
+    stored = set()
+
+    def allowed(each: Any) -> bool:
+        if operation(each) == "stored":
+            stored.add(each.dtype)
+            return each.dtype in NAMES
+        parents = _parents(each._args)
+        same_type = operation(each) in operations and bool(parents) and all(p.dtype == each.dtype for p in parents)
+        return (same_type or _widens(each)) and all(parent._data is None for parent in parents)
+
+    return _all_of(node, allowed) and len(stored) == 1
+
+
+def _in_place(node: Any) -> bool:
+    name = operation(node)
+    return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+
+
+def evaluate(value: Any, widen: bool = True, memo: dict[int, Any] | None = None) -> Any:
+    """Like upstream's to_eager, but the graph keeps no result alive."""
+    memo = {} if memo is None else memo
+    if isinstance(value, (list, tuple)):
+        items = [evaluate(item, widen, memo) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    if not is_lazy(value):
+        return value
+    if value._data is not None:
+        return value._data
+    if id(value) not in memo:
+        arguments = evaluate(value._args, widen, memo)
+        memo[id(value)] = arguments[0] if not widen and _widens(value) else value._func(*arguments, **value._kwargs)
+    return memo[id(value)]
+
+
+def loader(value: Any) -> Loader:
+    """A function that evaluates the tensor. For one that is simply stored, it keeps no lazy tensor alive."""
+    stored = is_lazy(value) and value._data is None and operation(value) == "stored"
+    return partial(value._func, *value._args) if stored else partial(evaluate, value)
+
+
+@dataclass(frozen=True)
+class Pieces:
+    block: int  # every piece holds a whole number of these
+
+    def of(self, node: Any) -> Iterator[Loader]:
+        """Functions that each return the next values, as a flat bf16, f16 or f32 torch tensor."""
+        if not is_lazy(node) or node._data is not None:
+            yield from self._split(evaluate(node))
+            return
+        name = operation(node)
+        first: Any = next(iter(node._args), None)
+        if name in ("stored", "computed") and node.dtype in NAMES:
+            count = math.prod(node.shape)
+            read = first.piece if name == "computed" else partial(_read, first.data_range, node.dtype)
+            for start in range(0, count, PIECE):
+                yield partial(read, start, min(PIECE, count - start))
+        elif name == "numpy" or _widens(node) or (name in KEEP_ORDER and first.dtype == node.dtype):
+            yield from self.of(first)
+        elif name in JOINS and self._joins_whole_blocks(node):
+            for part in first:
+                yield from self.of(part)
+        elif _only(node, VIEWS) and node.shape and (row := math.prod(node.shape[1:])) % self.block == 0:
+            rows = max(1, SLAB // max(1, row))
+            for start in range(0, node.shape[0], rows):  # a fresh mapping for each slab lets go of its pages
+                yield from self._split(evaluate(node, widen=False)[start : start + rows])
+        elif _all_of(node, lambda each: not _in_place(each)):
+            yield from self._split(evaluate(node, widen=not _only(node, (*VIEWS, *KEEP_ORDER, *JOINS))))
+        else:  # other tensors may be meant to see the change
+            yield from self._split(type(node).to_eager(node))
+
+    def _joins_whole_blocks(self, node: Any) -> bool:
+        axis = node._args[1] if len(node._args) > 1 else node._kwargs.get("dim", node._kwargs.get("axis", 0))
+        parts = node._args[0]
+        return axis == 0 and all(part.dtype == node.dtype and math.prod(part.shape) % self.block == 0 for part in parts)
+
+    def _split(self, values: Any) -> Iterator[Loader]:
+        if isinstance(values, np.ndarray):
+            values = torch.from_numpy(np.ascontiguousarray(values))
+        flat = values.detach().reshape(-1)
+        for start in range(0, len(flat), PIECE):
+            yield flat[start : start + PIECE].contiguous
+
+
+def _read(stored: Any, dtype: Any, start: int, count: int) -> Any:
+    buffer = np.empty(count * dtype.itemsize, np.uint8)
+    with open(stored.filename, "rb") as file:  # noqa: PTH123
+        file.seek(stored.offset + start * dtype.itemsize)
+        if file.readinto(buffer.data) != len(buffer):
+            raise OSError(f"{stored.filename} ended early")
+    return torch.from_numpy(buffer).view(dtype)

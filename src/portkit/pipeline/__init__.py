@@ -1,0 +1,1 @@
+"""Holds the public functions, and the order of a conversion's stages."""

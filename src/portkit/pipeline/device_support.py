@@ -1,0 +1,66 @@
+"""`inspect --device`: whether a backend can run all of a model, from its graph and llama.cpp's own table."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from portkit.conversion import lossless
+from portkit.conversion.context import ConversionContext
+from portkit.conversion.write import quietly
+from portkit.errors import ConversionError, PortkitError
+from portkit.gguf_file.header import parse_header
+from portkit.gguf_file.scan import Stream
+from portkit.runtime.binaries import open_runtime
+from portkit.runtime.engine import Passages
+from portkit.system.workspace import workspace
+from portkit.upstream.backends import Backend
+from portkit.verification.device import Lookups
+
+
+@dataclass(frozen=True)
+class Offload:
+    backend: str
+    missing_operations: tuple[str, ...]  # of a q8_0 file; they would run on the host
+    types: tuple[str, ...]  # of the matrices that it multiplies
+    missing_types: tuple[str, ...]
+
+
+class _Enough(PortkitError):
+    """Ends a conversion whose header is all that is wanted."""
+
+
+def _keep_header(path: Path, chunks: Iterator[memoryview]) -> None:
+    """Write a sparse file with the header, and zeros for weights."""
+    stream = Stream(chunks)
+    with path.open("wb") as file:
+
+        def read(count: int) -> memoryview:
+            file.write(data := stream.read(count))
+            return data
+
+        file.truncate(parse_header(read, path.name).end + 4096)
+    raise _Enough("The header has been written.")
+
+
+def offload(backend: Backend, context: ConversionContext) -> Offload:
+    reporter, plain = context.reporter, quietly(context.without_flags())
+    runtime = open_runtime(None, reporter)
+    with workspace() as scratch:
+        reporter.step("Building its graph")
+        with suppress(_Enough):
+            consumer = partial(_keep_header, scratch / "header.gguf")
+            lossless.stream(plain, "q8_0", plain.options.pre_tokenizer, consumer)
+        probe = runtime.engine(scratch, arguments=("--no-repack",)).probe()
+        run, answer = probe.run(scratch / "header.gguf", Passages([[0] * 32], None, 16), logits="", operations=True)
+    if run.failure:
+        raise ConversionError(f"llama.cpp can't build this model's graph: {run.failure}", run.log)
+    lookups, types = Lookups(), backend.matrix_types()
+    offloaded = [each for each in answer["operations"] if not lookups.include(each["op"], each["name"], each["source"])]
+    return Offload(
+        backend.name,
+        tuple(dict.fromkeys(filter(None, map(backend.lacks, offloaded)))),
+        tuple(kind for kind, supported in types.items() if supported),
+        tuple(kind for kind, supported in types.items() if not supported),
+    )

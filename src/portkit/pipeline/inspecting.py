@@ -1,0 +1,119 @@
+"""`portkit.inspect`: a conversion's whole diagnosis, stopping before the first byte."""
+
+import math
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from portkit.checkpoint import kind
+from portkit.checkpoint.quantization import decoded_shapes, quantization_config, sources
+from portkit.checkpoint.validation.structure import unread
+from portkit.checks import Check
+from portkit.conversion import projector
+from portkit.conversion.context import new_context
+from portkit.conversion.target import resolve_target
+from portkit.conversion.write import dry_run
+from portkit.errors import ConversionError
+from portkit.events import SILENT, Reporter, WithoutWarnings
+from portkit.options import Options, PathLike, ReadingOptions, SourceOptions, takes_options
+from portkit.patching.registry import all_patches, select
+from portkit.pipeline import stages
+from portkit.pipeline.device_support import Offload, offload
+from portkit.upstream.backends import Backend
+from portkit.upstream.sync import ensure_tree
+from portkit.upstream.tree import pin
+from portkit.wrappers.job import PlannedFile
+
+SIZED_TYPES = ("f32", "f16", "bf16", "q8_0", "q6_k", "q4_k_m")
+
+
+@dataclass(frozen=True)
+class Inspection:
+    source: str
+    revision: str | None
+    architecture: str
+    parameters: int
+    dtypes: dict[str, int]  # stored values by type
+    quantization: str | None
+    files: tuple[str, ...]
+    ignored_files: tuple[str, ...]
+    patches: dict[str, str]  # each with the defect that it mends
+    output_bytes: dict[str, int]  # estimates by output type
+    problems: tuple[str, ...]
+    warnings: tuple[str, ...]
+    headers_only: bool
+    checks: dict[str, Check] = field(default_factory=dict)
+    device: Offload | None = None  # with `device`, if it converts
+    kind: str = ""  # of model, with its towers
+
+    @property
+    def convertible(self) -> bool:
+        return not self.problems
+
+
+@takes_options(SourceOptions, "upstream", ReadingOptions)
+def inspect(
+    target: PathLike, *, device: str | None = None, prove: bool = False, reporter: Reporter = SILENT, **options: Any
+) -> Inspection:
+    """Return what a checkpoint is, what is wrong with it and which patches it gets. No weights are downloaded.
+
+    Args:
+        target: A port's name, a port's folder, a checkpoint's folder or a hub id.
+        device: A backend, such as ET, whose missing operations are to be listed.
+        prove: Run a miniature of the model in llama.cpp and transformers.
+        reporter: Gets the progress.
+    """
+    chosen = Options(verify=prove, **options)
+    resolved = resolve_target(target, chosen)
+    context = new_context(resolved, chosen, WithoutWarnings(reporter)).with_options(outtype="q8_0").with_flag("dry_run")
+    context, backend = (
+        replace(context, inspecting=True),
+        Backend(ensure_tree(pin(), reporter), device) if device else None,
+    )
+    findings, patches = context.findings, all_patches(context.options.wrapper)
+    fired, plan, sort, offloaded = tuple[str, ...](), tuple[PlannedFile, ...](), "", None
+    with ExitStack() as stack, findings.collecting():
+        context, _ = stages.prepare(context, stack)
+        checkpoint = context.checkpoint
+        fired = tuple(patch.name for patch in select(patches, checkpoint)) if checkpoint.config else ()
+        if stages.may_go_on(context):
+            reporter.step("Planning the conversion")
+            try:
+                result = dry_run(context, "q8_0")
+                fired, plan = result.fired, result.plan
+            except ConversionError as error:
+                findings.refuse(str(error))
+        if checkpoint.config and not checkpoint.unrecognised:
+            written = [tensor.name for file in plan for tensor in file.tensors]
+            sort = kind.described(kind.kind_of(checkpoint, written), kind.towers(checkpoint))
+        if plan and kind.towers(checkpoint):
+            projector.can_convert(context)
+        if backend and not findings.problems and not checkpoint.tensors:
+            findings.not_run(unread(checkpoint), "device")
+        elif backend and not findings.problems:
+            offloaded = offload(backend, context)
+    checkpoint = context.checkpoint
+    dtypes: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        dtypes[tensor.dtype] += tensor.count
+    schemes = sorted({module.scheme for module in sources(checkpoint)} - {"other"})
+    method = quantization_config(checkpoint).get("quant_method")
+    return Inspection(
+        resolved.source.label,
+        resolved.source.revision,
+        checkpoint.architecture,
+        sum(math.prod(shape) for shape in decoded_shapes(checkpoint).values() if shape),
+        dict(dtypes.most_common()),
+        " ".join(filter(None, (method, " + ".join(schemes)))) or None,
+        (*checkpoint.weights, *sorted(checkpoint.files)),
+        checkpoint.ignored,
+        {name: patches[name].defect for name in fired},
+        {name: sum(file.size(name) for file in plan) for name in SIZED_TYPES} if plan and checkpoint.tensors else {},
+        tuple(findings.problems),
+        tuple(findings.warnings),
+        checkpoint.headers_only,
+        dict(sorted(findings.checks.items())),
+        offloaded,
+        sort,
+    )

@@ -1,0 +1,134 @@
+"""States the order of a conversion's stages. Every command that reads a source or writes a file goes through here."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
+
+from portkit.atlas.adapter_targets import adapted_matrices
+from portkit.atlas.miniature_check import check_architecture
+from portkit.conversion import projector
+from portkit.conversion.artifact import Artifact
+from portkit.conversion.context import ConversionContext
+from portkit.conversion.destination import plan_output
+from portkit.conversion.merge import merge_adapter
+from portkit.conversion.outtypes import IMATRIX, PROJECTOR, is_size, measures_imatrix
+from portkit.conversion.reading import read_source
+from portkit.conversion.write import guess_auto_type, write
+from portkit.fitting.calibration import measure_imatrix, prepare_calibration
+from portkit.fitting.candidates import Candidates
+from portkit.fitting.search import Search, require_fittable
+from portkit.pipeline import saving
+from portkit.pipeline.load_check import check_loads
+from portkit.pipeline.proof import prove
+from portkit.pipeline.result import Conversion
+from portkit.runtime.binaries import open_runtime
+from portkit.system.workspace import workspace
+from portkit.upstream.sync import ensure_tree
+
+Guard = Callable[[Artifact], AbstractContextManager[object]]
+
+
+def prepare(
+    context: ConversionContext, stack: ExitStack, plan: Callable[[ConversionContext], Artifact] | None = None
+) -> tuple[ConversionContext, list[Artifact]]:
+    """Run the stages that all outputs of one source share, and return the output that `plan` chooses, if any.
+
+    The context is valid until `stack` closes.
+    """
+    context = read_source(context, stack)
+    if not may_go_on(context):
+        return context, []
+    context = replace(context, tree=ensure_tree(context.commit, context.reporter))
+    if context.options.proves:
+        open_runtime(context.options.runtime, context.reporter)  # if it can't be had, say so before the long work
+    for each in context.inputs:
+        stack.enter_context(each.hashing())
+    outputs = [plan(context)] if plan else []
+    for output in outputs:
+        saving.check_names(context, output)
+    check_architecture(context)
+    if not may_go_on(context):
+        return context, []
+    if context.target.is_adapter:
+        context = replace(context, adapted=adapted_matrices(context))
+    if context.adapter_to_merge:
+        context = replace(context, checkpoint=stack.enter_context(merge_adapter(context, outputs[0].folder)))
+    return context, outputs
+
+
+def produce(
+    context: ConversionContext, outputs: list[Artifact], guard: Guard = lambda _: nullcontext()
+) -> list[Conversion]:
+    """Calibrate once, then write, prove and save each output. `guard` wraps each one, and may catch its errors."""
+    results = []
+    with ExitStack() as stack:
+        context, search = _calibrate(context, outputs, stack)
+        for output in outputs:
+            with guard(output), workspace(output.folder) as folder:
+                results.append(_produce_one(context, replace(output, folder=folder), search))
+    return results
+
+
+def run(context: ConversionContext, plan: Callable[[ConversionContext], Artifact] | None = None) -> Conversion:
+    """Run every stage, for the output that `plan` chooses, or else for the one that the options describe."""
+    with ExitStack() as stack:
+        return produce(*prepare(context, stack, plan or _plan_model))[0]
+
+
+def may_go_on(context: ConversionContext) -> bool:
+    """Raise any problems. An inspection collects them instead, and goes on for as long as that can find more."""
+    findings, source = context.findings, context.source
+    if not context.inspecting:
+        findings.raise_problems()
+    return not findings.problems or (bool(source.config) and findings.all_skippable and bool(source.weights))
+
+
+def _plan_model(context: ConversionContext) -> Artifact:
+    output = plan_output(context, partial(guess_auto_type, context))
+    return replace(output, has_projector=projector.is_wanted(context) and projector.can_convert(context))
+
+
+def _calibrate(
+    context: ConversionContext, outputs: list[Artifact], stack: ExitStack
+) -> tuple[ConversionContext, Search | None]:
+    """Measure an imatrix if one is asked for or needed, and prepare a search if an output is a size."""
+    sizes = [each.outtype for each in outputs if is_size(each.outtype) and not each.plan]
+    measures = measures_imatrix(tuple(each.outtype for each in outputs), context.options)
+    if not (sizes or measures) or "dry_run" in context.flags:
+        return context, None
+    unlimited = replace(context, largest_file=None)  # the lossless file and the trials are larger than any output
+    with ExitStack() as lossless:
+        calibration = lossless.enter_context(prepare_calibration(unlimited, outputs[0].folder))
+        if sizes:
+            require_fittable(context, calibration)
+        if measures:
+            for size in sizes:  # before the long work
+                Candidates.of(context, calibration).limit(size)
+            imatrix = measure_imatrix(calibration, context)
+            imatrix = imatrix.rename(stack.enter_context(workspace(outputs[0].folder)) / imatrix.name)
+            context = replace(context.with_options(imatrix=imatrix), measured_imatrix=True)
+        if not sizes:
+            return context, None
+        stack.push(lossless.pop_all())
+        return context, Search(replace(context, largest_file=None), calibration, Candidates.of(context, calibration))
+
+
+def _produce_one(context: ConversionContext, artifact: Artifact, search: Search | None) -> Conversion:
+    if artifact.outtype == IMATRIX:
+        return saving.save_imatrix(context, artifact)
+    if artifact.outtype == PROJECTOR:
+        context, artifact = projector.for_model(context, artifact)
+    if artifact.has_projector:
+        artifact = replace(artifact, projector=write(*projector.for_model(context, artifact)))
+    if search and is_size(artifact.outtype):
+        artifact = search.best(artifact)
+    else:
+        artifact = write(context, artifact, last=not context.options.proves)
+    if not artifact.shards:  # a dry run
+        return Conversion((), None, None, artifact.patches, tuple(context.findings.warnings), None, artifact.printed)
+    artifact = check_loads(context, artifact)
+    context.reporter.step("Hashing the source")
+    origins = context.origins()
+    artifact, report = prove(context, artifact)
+    return saving.save(context, saving.with_manifest(context, artifact, origins, report), report)

@@ -1,0 +1,42 @@
+"""Compiles this folder's C code into the cache. It has a portable fallback that gives the same bytes."""
+
+import ctypes
+import os
+import platform
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from portkit.system import toolchain
+from portkit.system.cache import DiskCache, is_intact, is_writable, seal
+from portkit.system.fingerprint import hash_inputs
+from portkit.system.workspace import workspace
+
+FLAGS = ("-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC")
+
+
+def compiled(name: str, *flags: str) -> ctypes.CDLL | None:
+    """None without a C compiler, or with PORTKIT_NO_KERNEL set."""
+    return (
+        None if os.environ.get("PORTKIT_NO_KERNEL") else _load(Path(__file__).with_name(f"{name}.c"), (*FLAGS, *flags))
+    )
+
+
+@cache
+def _load(source: Path, flags: tuple[str, ...]) -> ctypes.CDLL | None:
+    key = hash_inputs(source, sorted(source.parent.glob("*.h")), flags)[:16]
+    library = DiskCache("kernels").path(f"{source.stem}-{platform.system()}-{platform.machine()}-{key}.so")
+    try:
+        if is_intact(library):
+            return toolchain.load(library)
+        if not (compiler := toolchain.compiler("CC")):
+            return None
+        with workspace(library.parent if is_writable(library.parent) else None) as folder:
+            subprocess.run(
+                [*compiler, *flags, source, "-o", built := folder / "built.so"], check=True, capture_output=True
+            )
+            if is_writable(library.parent):
+                seal(built := built.replace(library))
+            return toolchain.load(built)
+    except (OSError, subprocess.CalledProcessError):
+        return None

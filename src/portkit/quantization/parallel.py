@@ -1,0 +1,42 @@
+"""Encodes a tensor's pieces on all cores and writes them in order."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+from io import BufferedIOBase
+from typing import IO, Any
+
+from portkit.system.machine import cores, lower_thread_priority
+
+MOST_THREADS = 16
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(cores(), MOST_THREADS), initializer=lower_thread_priority)
+
+
+class InOrder:
+    """Runs functions on all cores, and writes what they return in the order in which they came."""
+
+    def __init__(self, file: IO[bytes] | BufferedIOBase) -> None:
+        self._file, self._pending = file, deque[Future[Any]]()
+
+    def put(self, make: Callable[[], Any]) -> None:
+        self._pending.append(_pool().submit(make))
+        if len(self._pending) > 2 * min(cores(), MOST_THREADS):
+            self._file.write(self._pending.popleft().result())
+
+    def __enter__(self) -> "InOrder":
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        while self._pending and not failure:
+            self._file.write(self._pending.popleft().result())
+
+
+def write(pieces: Iterable[Callable[[], Any]], encode: Callable[[Any], Any], file: IO[bytes]) -> None:
+    with InOrder(file) as queue:
+        for load in pieces:
+            queue.put(partial(lambda load: encode(load()), load))

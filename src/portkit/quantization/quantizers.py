@@ -1,0 +1,103 @@
+"""Turns rows of one of ggml's types into another: with our kernels where they give ggml's bytes, and else with ggml."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from portkit.gguf_file.types import tensor_type
+from portkit.quantization.compiler import compiled
+from portkit.system import toolchain
+
+# From the rows' bytes, and an importance for each column or None, to the new rows' bytes.
+Quantizer = Callable[[Any, Any], Any]
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+VECTOR_FLAGS = {"AVX512": ("-mavx512f", "-mavx512dq"), "AVX2": ("-mavx2",)}
+SIZE, NUMBER = ctypes.c_size_t, ctypes.c_int64
+
+
+class _Traits(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("sizes", NUMBER * 3),
+        ("is_quantized", ctypes.c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, NUMBER)),
+    )
+
+
+def _address(array: Any) -> ctypes.c_void_p:
+    return ctypes.c_void_p(None if array is None else array.ctypes.data)
+
+
+def _columns(rows: Any, kind: str) -> int:
+    return int(rows.shape[1] // tensor_type(kind).block_bytes * tensor_type(kind).block)
+
+
+def _room(rows: Any, source: str, target: str) -> Any:
+    new = tensor_type(target)
+    return np.empty((len(rows), _columns(rows, source) // new.block * new.block_bytes), np.uint8)
+
+
+@cache
+def _ggml(library: Path) -> ctypes.CDLL:
+    ggml = toolchain.load(library)
+    ggml.ggml_get_type_traits.restype = ctypes.POINTER(_Traits)
+    return ggml
+
+
+def to_float32(library: Path, source: str, rows: Any) -> Any:
+    """As a float32 matrix."""
+    if source == "F32":
+        return rows.view(np.float32)
+    values, traits = _room(rows, source, "F32").view(np.float32), _ggml(library).ggml_get_type_traits
+    traits(tensor_type(source).number).contents.to_float(_address(rows), _address(values), values.size)
+    return values
+
+
+def by_ggml(library: Path, source: str, target: str, rows: Any, importance: Any) -> Any:
+    values, out = to_float32(library, source, rows), _room(rows, source, target)
+    kind, sizes = tensor_type(target).number, map(NUMBER, (0, *values.shape))
+    _ggml(library).ggml_quantize_chunk(kind, _address(values), _address(out), *sizes, _address(importance))
+    return out
+
+
+def kernel(source: str, target: str, flags: tuple[str, ...] | None = None) -> Quantizer | None:
+    """Unchecked. `flags` choose the vectors' width, which is otherwise the processor's."""
+    if source not in FLOATS:
+        return None
+    if target == "Q8_0":
+        function = getattr(compiled("q8_0"), f"q8_0_from_{source.lower()}", None)
+    else:
+        widest = VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ()) * toolchain.ALIGNS_WIDE_VECTORS
+        library = compiled("blocks", "-O2", "-fno-math-errno", *(widest if flags is None else flags))
+        function = getattr(library, f"to_{target.lower()}", None)
+
+    def run(rows: Any, importance: Any) -> Any:
+        assert function
+        out, columns = _room(rows, source, target), _columns(rows, source)
+        if target == "Q8_0":
+            function(_address(rows), _address(out), SIZE(len(rows) * columns // 32))
+        else:
+            kind = tensor_type(source).number
+            function(_address(rows), kind, _address(out), SIZE(len(rows)), SIZE(columns), _address(importance))
+        return out
+
+    return run if function else None
+
+
+@cache
+def quantizer(library: Path, source: str, target: str) -> Quantizer:
+    """`library` is libggml-base. An unknown compiler might round differently, so a kernel is tried first."""
+    theirs = partial(by_ggml, library, source, target)
+    if not (ours := kernel(source, target)):
+        return theirs
+    chance = np.random.default_rng(0)
+    values = chance.standard_t(3, (24, 512)) * np.logspace(-9, 2, 24)[:, None]
+    values[1], values[-2, :300], values[-3] = 0, 1, abs(values[-3])
+    rows = torch.from_numpy(values).to(FLOATS[source]).view(torch.uint8).numpy()
+    trials = (None, chance.lognormal(0, 2, 512).astype(np.float32))
+    return ours if all(np.array_equal(ours(rows, each), theirs(rows, each)) for each in trials) else theirs

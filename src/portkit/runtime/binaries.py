@@ -1,0 +1,113 @@
+"""A folder of llama.cpp binaries."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from portkit.errors import InputError
+from portkit.events import Reporter
+from portkit.runtime.build import PROBE, TOOLS, build
+from portkit.runtime.quantize_settings import QuantizeSettings, quantize_failure
+from portkit.system import toolchain
+from portkit.system.processes import executable, stream
+from portkit.upstream.tree import pin
+
+if TYPE_CHECKING:
+    from portkit.runtime.engine import Engine
+
+# On a crowded machine a tiny model loses the end in most runs, but takes no time to run. A large one is slow to exit.
+RERUNS, RERUN_SECONDS = 40, 20
+
+
+@dataclass(frozen=True)
+class Runtime:
+    folder: Path
+    reporter: Reporter
+    commit: str | None = None  # known if portkit built them
+
+    def run(
+        self,
+        tool: str,
+        *arguments: str | Path,
+        show: Callable[[str], None] | None = None,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        stdout: Path | None = None,
+        hold_until: str | None = None,
+        records: str | None = None,
+        whole: Callable[[int, str], bool] = lambda code, log: True,
+    ) -> tuple[int, str]:
+        """The exit status and the log.
+
+        llama.cpp's logger loses whatever it hasn't printed at exit, and no flag prevents it. A caller that reads the
+        end of the log says with `whole` how to know that it arrived, and the program is run again until it has.
+        """
+        if not os.access(self.folder / (tool := executable(tool)), os.X_OK):
+            raise InputError(f"{self.folder} has no {tool}. Build that target too, or leave out --runtime.")
+        command, show = [self.folder / tool, *arguments], show or self.reporter.log
+        attempt = partial(
+            stream, command, show, cwd=cwd, env=env, stdout=stdout, hold_until=hold_until, records=records
+        )
+        code, log = attempt()
+        deadline = time.monotonic() + RERUN_SECONDS
+        for _ in range(RERUNS):
+            if code < 0 or whole(code, log) or time.monotonic() > deadline:  # a crash has no last line to wait for
+                break
+            repeat = attempt()
+            if code and not repeat[0]:  # the repeat was for the log's sake, and doesn't undo a failure
+                break
+            code, log = repeat
+        return code, log
+
+    @property
+    def binaries(self) -> list[Path]:
+        """The libraries and programs that decide what this runtime computes, for a fingerprint."""
+        programs = {PROBE, *map(executable, TOOLS)}
+        files = sorted(filter(Path.is_file, self.folder.iterdir()))
+        return [path for path in files if path.name in programs or toolchain.LIBRARY.fullmatch(path.name)]
+
+    def engine(
+        self, scratch: Path, device: str | None = None, lora: Path | None = None, arguments: tuple[str, ...] = ()
+    ) -> "Engine":
+        """Return what runs a GGUF here: portkit's probe, or in a vendor's own build, llama-perplexity."""
+        from portkit.runtime.perplexity import PerplexityEngine
+        from portkit.runtime.probe import ProbeEngine
+
+        kind = ProbeEngine if (self.folder / PROBE).exists() else PerplexityEngine
+        return kind(self, scratch, device, lora, arguments)
+
+    def quantize(self, source: Path, target: Path, settings: QuantizeSettings, folder: Path, split: bool) -> str | None:
+        """Run llama-quantize in `folder`, and return the version that it states."""
+
+        def show(line: str) -> None:
+            self.reporter.log(line)
+            if match := re.search(r"\[ *(\d+)/ *(\d+)\]", line):
+                self.reporter.progress(f"Quantizing to {settings.mix.upper()}", int(match[1]), int(match[2]), "tensors")
+
+        flags = ["--allow-requantize", *["--keep-split"] * split, *settings.arguments(folder)]
+        code, log = self.run("llama-quantize", *flags, source, target, settings.mix, show=show, cwd=folder)
+        if code:
+            raise quantize_failure(log)
+        return match[1].strip() if (match := re.search(r"(?:version:|build =) (.*)", log)) else None
+
+    def version(self) -> str:
+        _, log = self.run("llama-perplexity", "--version")
+        return "; ".join(re.findall(r"(?:version: |built with ).*", log)) or "unknown"
+
+
+def open_runtime(
+    folder: str | os.PathLike[str] | None, reporter: Reporter, commit: str | None = None, device: str | None = None
+) -> Runtime:
+    """The given binaries, or a cached build of `commit` or the pin."""
+    if folder is None:
+        return Runtime(build(commit or pin(), reporter, device), reporter, commit or pin())
+    root = Path(folder).expanduser().absolute()
+    for candidate in (root, root / "bin", root / "build/bin", root / "build/bin/Release"):
+        if any((candidate / executable(name)).is_file() for name in ("llama-perplexity", "llama-quantize")):
+            return Runtime(candidate, reporter)
+    raise InputError(f"{folder} has no llama-perplexity. Give --runtime the folder with llama.cpp's binaries.")

@@ -1,0 +1,148 @@
+"""What it means to run a GGUF over a text, whichever of llama.cpp's programs does it."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from portkit.errors import InputError
+from portkit.runtime.binaries import Runtime
+from portkit.system.files import link
+
+if TYPE_CHECKING:
+    from portkit.runtime.probe import ProbeEngine
+
+CONTEXT, CHUNKS = 128, 4
+# With the default f16 cache and flash attention, a right f32 file is already 2e-3 away.
+EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
+Flags = Sequence[str | Path]
+
+
+class Unsupported(InputError):
+    """This runtime has no way to answer the question. A check that asks it is reported as not run."""
+
+
+@dataclass(frozen=True)
+class Passages:
+    """Runs of tokens of one length. Each token from `first` on, but for the last, predicts the next."""
+
+    tokens: list[list[int]]
+    bos: int | None  # it takes the place of each run's first token
+    first: int
+    positions: tuple[int, ...] = ()  # for the rotation, if not 0, 1, 2 and so on
+
+    def spread(self, far: int) -> "Passages":
+        """The same tokens, at even steps up to that position."""
+        count = len(self.tokens[0])
+        return replace(self, positions=tuple(i * (far - 1) // (count - 1) for i in range(count)))
+
+    @property
+    def inputs(self) -> list[list[int]]:
+        return [[row[0] if self.bos is None else self.bos, *row[1:]] for row in self.tokens]
+
+
+@dataclass(frozen=True)
+class Logits:
+    """The runtime's logits, in a file of float32."""
+
+    CLIP: ClassVar[float] = float("inf")  # how far below the best token's they are known
+
+    passages: Passages
+    path: Path
+    vocabulary: int
+
+    def of(self, number: int) -> Any:
+        import numpy as np
+
+        count = (len(self.passages.tokens[0]) - self.passages.first) * self.vocabulary
+        return np.fromfile(self.path, np.float32, count, offset=4 * count * number).reshape(-1, self.vocabulary)[:-1]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    log: str
+    loaded: bool
+    failure: str  # why there are no scores
+    scores: Logits | None = None
+    perplexity: float | None = None
+    window: int | None = None  # the sliding window that the runtime uses, or 0; None if it doesn't tell
+    vectors: list[list[float]] | None = None  # in place of scores: one for each text
+    around: list[list[int]] | None = None  # and the ids that the runtime puts around a text, or around a pair
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    """As the runtime itself reports them."""
+
+    bos: int | None  # if it adds one
+    eos: int | None
+    stops: frozenset[int]
+    decoder_start: int | None = None  # of an encoder-decoder
+
+
+@dataclass(frozen=True)
+class Engine(ABC):
+    """Runs GGUFs in one runtime, on one device. `Runtime.engine` chooses the subclass."""
+
+    runtime: Runtime
+    scratch: Path
+    device: str | None = None
+    lora: Path | None = None  # an adapter to run on top of the model
+    arguments: tuple[str, ...] = ()  # the user's own flags
+
+    def probe(self) -> "ProbeEngine":
+        """Return the engine for questions that only portkit's probe answers. Raise Unsupported if there is none."""
+        raise Unsupported("This --runtime has no probe. Leave the flag out to use portkit's own build.")
+
+    def on_host(self) -> Self:
+        """Return the engine on the CPU, without the user's flags."""
+        return replace(self, device=None, arguments=())
+
+    @abstractmethod
+    def tokenize(self, gguf: Path, texts: Sequence[str]) -> tuple[SpecialTokens, list[list[int]]]:
+        """The ids are without BOS. It raises ConversionError if the vocabulary doesn't load."""
+
+    @abstractmethod
+    def load(self, gguf: Path) -> Evaluation: ...
+
+    @abstractmethod
+    def evaluate(self, gguf: Path, text: str, context: int, exact: bool = True) -> Evaluation:
+        """Score the second half of each of the text's first chunks. Unless `exact`, with the runtime's defaults."""
+
+    def launch(
+        self, start: Callable[[Flags, Mapping[str, str]], tuple[int, str]], gguf: Path, flags: Flags
+    ) -> tuple[int, str]:
+        """Call `start` with llama-perplexity's flags for this trial, and the environment."""
+        lora = self.scratch / "lora.gguf"
+        placement = ["-ngl", "999", "-v"] if self.device else ["--device", "none", "-lv", "4"]
+        if self.lora:  # the flag splits its value at commas
+            flags = [*flags, "--lora", lora if lora.exists() else link(lora, self.lora)]
+        # The user's words may override ours, but --rpc among them has to precede --device.
+        flags = ["-m", gguf, "--no-warmup", *flags, *placement, *self.arguments]
+        for device in device_spellings(self.device) if self.device else [None]:
+            code, log = start(
+                [*flags, "--device", device] if device else flags, {"GGML_SCHED_DEBUG": "2"} if device else {}
+            )
+            if not is_device_missing(log):
+                break
+        if code and (
+            usage := re.search(r"error: invalid argument.*|error while handling argument \"(?!--device).*", log)
+        ):
+            raise InputError(f"The runtime rejects its arguments ({usage[0]}). Check the words after `--`.", log)
+        return code, log
+
+
+def too_short(context: int) -> InputError:
+    return InputError(f"The corpus is too short: it needs {2 * context} tokens. Give --corpus a longer text.")
+
+
+def is_device_missing(log: str) -> bool:
+    return "invalid device" in log
+
+
+def device_spellings(device: str) -> list[str]:
+    """The name as it was given, and the other. Some builds number their only device, as ET0, and others don't."""
+    other = (name.removesuffix("0") if name[-1:].isdigit() else f"{name}0" for name in device.split(","))
+    return list(dict.fromkeys([device, ",".join(other)]))

@@ -1,0 +1,95 @@
+"""portkit's cache. It may be read-only, and any file in it may have been cut short."""
+
+import atexit
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from tempfile import NamedTemporaryFile, TemporaryDirectory
+from typing import Any
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+from portkit.system.files import long_path
+
+SEALS = ".sizes"
+
+
+def cache_dir(*parts: str) -> Path:
+    """It is made, if that is possible."""
+    root = Path(os.environ.get("PORTKIT_CACHE") or platformdirs.user_cache_dir("portkit"))
+    folder = long_path(root).joinpath(*parts)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@dataclass(frozen=True)
+class DiskCache:
+    """Keeps results as JSON in a folder of the cache. A missing or damaged entry is a miss, and so is no error."""
+
+    name: str
+    most: int = 2000  # entries, after which the oldest are removed
+
+    def path(self, key: str) -> Path:
+        """Return where an entry lies. A result that isn't JSON, such as a library, is written there by its maker."""
+        return cache_dir(self.name) / key
+
+    def get(self, key: str) -> Any:
+        with suppress(OSError, ValueError):
+            return json.loads(self.path(key).read_text())
+        return None
+
+    def put(self, key: str, value: Any) -> None:
+        with suppress(OSError):
+            with NamedTemporaryFile("w", dir=self.path(key).parent, prefix=".", delete=False) as file:
+                json.dump(value, file)
+            Path(file.name).replace(self.path(key))
+            entries = list(self.path(key).parent.iterdir())
+            for old in (
+                sorted(entries, key=lambda path: path.stat().st_mtime)[: -self.most] if entries[self.most :] else ()
+            ):
+                old.unlink()
+
+
+def is_writable(folder: Path) -> bool:
+    return os.access(folder, os.W_OK | os.X_OK)
+
+
+@cache
+def temporary_cache() -> Path:
+    """Where what the cache can't take is kept, until this process ends."""
+    folder = TemporaryDirectory(prefix="portkit-")
+    atexit.register(folder.cleanup)
+    return Path(folder.name)
+
+
+@contextmanager
+def exclusive_lock(name: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Keep other runs out of the block. Nobody writes to a read-only cache, so there it needs no lock."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            lock = FileLock(cache_dir("locks") / name)
+            try:
+                stack.enter_context(lock.acquire(timeout=0))
+            except Timeout:
+                on_wait()
+                stack.enter_context(lock)
+        yield
+
+
+def seal(*paths: Path) -> None:
+    """Note their sizes. A program or a library that is cut short would crash, and say nothing."""
+    for path in paths:
+        (path.parent / SEALS).mkdir(exist_ok=True)
+        (path.parent / SEALS / path.name).write_text(f"{path.stat().st_size}\n")
+
+
+def is_intact(path: Path) -> bool:
+    """One that was never sealed is taken to be."""
+    note = path.parent / SEALS / path.name
+    return path.is_file() and (not note.exists() or note.read_bytes().strip() == b"%d" % path.stat().st_size)

@@ -1,0 +1,113 @@
+"""Derives what to expect of tokens from tokenizer.json, through the tokenizers library."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.tokenizer import splitting, wordpiece
+from portkit.checkpoint.tokenizer.probes import EDGES, PROBES
+from portkit.checkpoint.tokenizer.sentencepiece import adds_space, merges_spaces
+from portkit.checkpoint.tokenizer.vocabulary import Vocabulary, build_tokenizer, steps
+from portkit.verification.oracle import Concession, TokenProbe, Tokens, digest
+
+IN_FULL_CONTEXT = 64
+MOST_PROBED = 1024  # added tokens. llama.cpp looks for each one in every piece of a text that the others have left.
+ADDED_KINDS = (2, 3, 4)  # of token, for which it looks
+
+
+def merges_of(document: dict[str, Any]) -> list[str]:
+    return [merge if isinstance(merge, str) else " ".join(merge) for merge in document["model"]["merges"]]
+
+
+def expect_ids(vocabulary: Vocabulary, texts: list[str]) -> list[TokenProbe]:
+    views = [(reason, build_tokenizer(view)) for reason, view in _runtime_views(vocabulary)]
+    probes = []
+    for text in texts:
+        ids = vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
+        others = [(reason, view.encode(text, add_special_tokens=False).ids) for reason, view in views]
+        concessions = [Concession(reason=reason, ids=other) for reason, other in others if other != ids]
+        probes.append(TokenProbe(text=text, ids=ids, concessions=concessions))
+    return probes
+
+
+def expect_tokens(checkpoint: Checkpoint, rows: int | None = None, most_added: int = MOST_PROBED) -> Tokens:
+    """`rows` is the model's vocabulary size, if it is not the checkpoint's own."""
+    vocabulary = checkpoint.vocabulary
+    assert vocabulary
+    rows = rows or checkpoint.settings.get("vocab_size") or vocabulary.size
+    templates = {re.sub(r"[^A-Za-z0-9]", "_", name): digest([text]) for name, text in vocabulary.templates.items()}
+    stops = [stop for stop in vocabulary.stops if stop < rows]
+    if vocabulary.text is None:
+        return Tokens(stops=stops, templates=templates)
+    added = [token["content"] for token in vocabulary.added if token["id"] < rows]
+    if len(added) > most_added:
+        added = [added[i * (len(added) - 1) // (most_added - 1)] for i in range(most_added)]
+    contexts = [f"a{text}b {text}\n{text}{text} c" for text in added[:IN_FULL_CONTEXT]]
+    texts = ["\n".join(PROBES), EDGES, *(["\n".join([*contexts, "a".join(added[IN_FULL_CONTEXT:])])] if added else [])]
+    document = vocabulary.document()
+    ordinary: dict[int, str] = {}
+    if vocabulary.kind != "other":
+        taken = {token["id"] for token in vocabulary.added}
+        ordinary = dict(sorted((i, text) for text, i in document["model"]["vocab"].items() if i not in taken))
+    runs = [[i for _, i in run] for _, run in groupby(enumerate(ordinary), lambda pair: pair[1] - pair[0])]
+    return Tokens(
+        probes=expect_ids(vocabulary, texts),
+        bos=next(iter(vocabulary.wrapping()[0]), None),
+        stops=stops,
+        templates=templates,
+        merges_sha256=digest(merges_of(document)) if vocabulary.kind == "byte-level" else None,
+        ordinary_spans=[(run[0], run[-1] + 1) for run in runs],
+        ordinary_sha256=digest(ordinary.values()) if ordinary else None,
+        without_rows=[token["content"] for token in vocabulary.added if token["id"] >= rows][:20],
+    )
+
+
+def with_odd_tokens(expected: Tokens, vocabulary: Vocabulary, metadata: dict[str, Any]) -> Tokens:
+    """Where the added tokens are too many to probe, those whose entries in the file stand out are probed too."""
+    if len(vocabulary.added) <= MOST_PROBED or not expected.probes:
+        return expected
+    pieces, kinds = (metadata.get(f"tokenizer.ggml.{key}", []) for key in ("tokens", "token_type"))
+    odd = [
+        token["content"]
+        for token in vocabulary.added
+        if (i := token["id"]) < min(len(pieces), len(kinds))
+        if pieces[i] != token["content"] or kinds[i] not in ADDED_KINDS
+    ]
+    return expected.model_copy(
+        update={"probes": expected.probes + expect_ids(vocabulary, ["a".join(odd[:MOST_PROBED])])}
+    )
+
+
+def _runtime_views(vocabulary: Vocabulary) -> Iterator[tuple[str, dict[str, Any]]]:
+    """tokenizer.json as llama.cpp is bound to read it, whatever the GGUF says."""
+    view, reasons = vocabulary.document(), []
+    if vocabulary.kind == "sentencepiece" and adds_space(view):
+        replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+        view["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace]}
+        view["pre_tokenizer"] = None
+        view["added_tokens"] = [token | {"normalized": False} for token in view["added_tokens"]]
+        reasons.append("its SentencePiece always adds a space, after an added token and before a leading space too")
+    rules = splitting.identify(view["pre_tokenizer"]) if vocabulary.kind == "byte-level" else None
+    if rules and (rules.published or rules.in_the_runtime() != rules.patterns):
+        view["pre_tokenizer"] = splitting.pre_tokenizer(rules.in_the_runtime())
+        reasons.append(f"its {rules.names[0]} rule only comes close to this one")
+    if vocabulary.kind == "byte-level" and [step["type"] for step in steps(view.get("normalizer"))] == ["NFC"]:
+        view["normalizer"] = None
+        reasons.append("it doesn't compose accents (NFC), so decomposed text splits otherwise")
+    if vocabulary.algorithm == "WordPiece":
+        view = wordpiece.as_the_runtime(view, *vocabulary.folding())
+        reasons.append("its WordPiece folds some letters otherwise, as in Korean and Hindi")
+        reasons += ["it finds an added word only where it stands alone"] * any(map(wordpiece.is_word, vocabulary.added))
+    if vocabulary.algorithm == "Unigram" and merges_spaces(vocabulary):
+        strip = {"type": "Strip", "strip_left": False, "strip_right": True}
+        view["normalizer"] = {"type": "Sequence", "normalizers": [*steps(view.get("normalizer")), strip]}
+        reasons.append("its Unigram drops a space at the end of a text, or before an added token")
+    if reasons:
+        yield ", and ".join(reasons), view
+    flags = ("lstrip", "rstrip", "single_word")
+    if any(token[flag] for token in vocabulary.added for flag in flags):
+        plain = [token | dict.fromkeys(flags, False) for token in view["added_tokens"]]
+        reasons.append("GGUF doesn't record an added token's lstrip, rstrip or single_word")
+        yield ", and ".join(reasons), view | {"added_tokens": plain}

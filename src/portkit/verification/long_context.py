@@ -1,0 +1,61 @@
+"""Chooses the passages that reach past a model's window, and to far positions of its rope."""
+
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+from portkit.gguf_file.model import GgufModel
+from portkit.runtime.engine import Passages
+from portkit.verification.reference import SourceFacts
+from portkit.verification.settings import is_capped
+
+SCORED = 64  # positions at a passage's end
+WORK = 10**12  # parameters times tokens: about half a minute in each engine, on two cores
+SCORES = 2**27  # of attention in one layer, which transformers holds all at once
+LEAST_POSITION = 4096
+
+
+@dataclass(frozen=True)
+class LongContext:
+    long: Passages | None  # past the window
+    spread: Passages | None  # few tokens, at positions far apart
+    room: int  # the size of context at which the runtime takes its rope's factors for long texts
+    beyond: str = ""  # what lies out of reach
+
+
+def plan_long_context(
+    model: GgufModel, outline: SourceFacts, parameters: int, ids: list[int], bos: int | None, short: int
+) -> LongContext:
+    settings, long, beyond = outline.settings, None, ""
+    limit = settings.context_length or model.header.setting("context_length") or short
+    if is_capped(model.header, settings):
+        limit = model.header.setting("context_length")
+    # The file's own window counts too, since the source may have none.
+    windows = [
+        size
+        for size in (settings.window, model.header.setting("attention.sliding_window"))
+        if size and size < limit - 1
+    ]
+    if windows:
+        heads = settings.others.get("attention.head_count", 32)
+        length = int(
+            min(max(2 * min(windows), short), min(windows) + 1024, limit, WORK / parameters, (SCORES / heads) ** 0.5)
+        )
+        if length >= min(min(windows) + SCORED, limit):
+            long = Passages([list(islice(cycle(ids), length))], bos, max(length // 2, length - SCORED))
+        else:
+            beyond = f"A text past the window of {min(windows):,} would take too long, so only its size was compared."
+    return LongContext(long, *spread_out(model, outline, Passages([ids[:short]], bos, short // 2)), beyond)
+
+
+def spread_out(model: GgufModel, outline: SourceFacts, near: Passages) -> tuple[Passages | None, int]:
+    """The same tokens at positions far apart, and the room that they need."""
+    settings, count = outline.settings, len(near.tokens[0])
+    limit = min(filter(None, (settings.context_length, model.header.setting("context_length"))), default=count)
+    original = int(settings.others.get("rope.scaling.original_context_length", 0))
+    far = min(limit, max(LEAST_POSITION, 2 * original))
+    # A temperature goes by the batch's own positions, which stay close together.
+    if not outline.takes_positions or far <= count or model.header.setting("attention.temperature_scale"):
+        return None, 0
+    switch = model.header.setting("rope.scaling.original_context_length") or far
+    room = switch + 1 if "rope_factors_long.weight" in model.tensors and far > switch else 0
+    return near.spread(far), room

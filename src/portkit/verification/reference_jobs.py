@@ -1,0 +1,208 @@
+"""The right answers, from transformers and peft in float32. For workers only."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from portkit.checkpoint import Checkpoint, kind
+from portkit.checkpoint.model import OTHER_TOWERS
+from portkit.checkpoint.quantization import quantized_modules
+from portkit.checkpoint.tokenizer.templates import VARIABLES
+from portkit.checks import FAILED, NOT_RUN, Check
+from portkit.errors import first_line, raise_if_disk_full
+from portkit.reference import images, loading, modeling, sentences
+from portkit.reference.chat_rendering import chat_tokenizer
+from portkit.reference.predicting import predictions
+from portkit.runtime.engine import CHUNKS, CONTEXT, Passages
+from portkit.runtime.metrics import log_probabilities
+from portkit.system.machine import usable_memory
+from portkit.verification.chat import Chat, conversations
+from portkit.verification.expected_tokens import expect_tokens
+from portkit.verification.oracle import CLIP, MAX_BYTES, Oracle, Settings, StoredLogits, TextSample, Vectors
+from portkit.verification.reference import Loader, SourceFacts
+from portkit.verification.settings import expect_settings
+from portkit.verification.thresholds import MAX_KL
+
+TOP, MOST_ADDED = 32, 256
+NOT_CAUSAL = "{} is not a causal language model, so it has no logits to compare."
+
+
+def _settings(checkpoint: Checkpoint) -> Settings:
+    return expect_settings(checkpoint, modeling.default_settings(checkpoint), modeling.attention_window(checkpoint))
+
+
+def source_facts(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> SourceFacts:
+    cls, reason = modeling.model_class(checkpoint), loading.no_reference(checkpoint, trust_remote_code)
+    takes = inspect.signature(cls.forward).parameters if cls else {}
+    if cls and "input_ids" not in takes:
+        reason = f"{checkpoint.architecture} takes no text."
+    chats = list(_render_chats(checkpoint, scratch, trust_remote_code))
+    return SourceFacts(_settings(checkpoint), chats, reason, "position_ids" in takes)
+
+
+def _render_chats(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> Iterator[Chat]:
+    """Only the texts are taken from this tokenizer: transformers 5 may split them otherwise than tokenizer.json."""
+    if not checkpoint.vocabulary or not (chats := list(conversations(checkpoint.vocabulary))):
+        return
+    tokenizer, named = chat_tokenizer(checkpoint, scratch, trust_remote_code)
+    for chat in chats:
+        options = {"chat_template": checkpoint.vocabulary.templates[chat.template], "tools": chat.tools or None}
+        with suppress(Exception):  # the template refuses this conversation
+            text = tokenizer.apply_chat_template(
+                chat.messages, tokenize=False, add_generation_prompt=True, **options, **named, **VARIABLES
+            )
+            yield replace(chat, text=text)
+
+
+def _load(loader: Loader) -> Any:
+    checkpoint, adapter, scratch = loader.checkpoint, loader.adapter, loader.scratch
+    placement = {}
+    if loading.float32_bytes(checkpoint) > usable_memory():
+        # What doesn't fit is read from disk layer by layer. Half is left for the layer at work and its activations.
+        placement = {
+            "device_map": "auto",
+            "max_memory": {"cpu": usable_memory() // 2},
+            "offload_folder": scratch / "offload",
+        }
+    model = loading.load_model(checkpoint, scratch, loader.trust_remote_code, **placement)
+    return loading.load_adapter(model, checkpoint, adapter, scratch) if adapter else model
+
+
+def _unavailable(error: loading.Unavailable) -> Check:
+    raise_if_disk_full(error, "Loading the source in transformers")
+    return Check("logits", NOT_RUN if isinstance(error, loading.NoReference) else FAILED, detail=str(error))
+
+
+def predict(
+    loader: Loader,
+    wanted: dict[Path, Passages],
+) -> Check | None:
+    """Save the source's logits for each set of passages, or say why there are none."""
+    try:
+        model = _load(loader)
+        if not model.can_generate():
+            raise loading.NoReference(NOT_CAUSAL.format(loader.checkpoint.architecture))
+        for path, passages in wanted.items():
+            np.save(part := path.with_name("unfinished.npy"), np.stack(list(predictions(model, passages))))
+            part.replace(path)
+    except loading.Unavailable as error:
+        return _unavailable(error)
+    return None
+
+
+def compare_layers(
+    loader: Loader,
+    passages: Passages,
+    outputs: dict[int, Path],
+    stack: str,
+) -> dict[int, float]:
+    """The relative error of each layer's output in the first passage, where it is scored."""
+    model = _load(loader)
+    other = {"encoder": "decoder", "decoder": "encoder"}[stack] if model.config.is_encoder_decoder else "none"
+    found = (each for name, each in model.named_modules() if not OTHER_TOWERS.search(name) and other not in name)
+    layers = next((each for each in found if isinstance(each, torch.nn.ModuleList) and len(each) > max(outputs)), ())
+    errors = _measured(layers, outputs, passages.first)
+    next(predictions(model, passages))
+    return errors
+
+
+def _measured(layers: Any, outputs: dict[int, Path], first: int) -> dict[int, float]:
+    """It fills when the model is run."""
+    errors = {}
+
+    def measure(layer: int, module: Any, inputs: Any, output: Any) -> None:
+        ours = (output[0] if isinstance(output, tuple) else output).float().numpy()
+        if (theirs := np.fromfile(outputs[layer], np.float32)).size == ours.size and ours.ndim <= 3:
+            wanted, found = (each.reshape(-1, ours.shape[-1])[first:] for each in (ours, theirs))
+            errors[layer] = float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
+
+    for layer in outputs if layers else ():
+        layers[layer].register_forward_hook(partial(measure, layer))
+    return errors
+
+
+def vectors(loader: Loader, asked: Vectors) -> list[list[float]] | Check:
+    def answer(sample: TextSample) -> Any:
+        if asked.kind == kind.EMBEDDING:
+            return sentences.embedding(loader.checkpoint, model, sample.ids)
+        types = [int(i >= (sample.second_from or len(sample.ids))) for i in range(len(sample.ids))]
+        return sentences.scores(model, sample.ids, types, asked.words)
+
+    try:
+        model = _load(loader)
+        with torch.no_grad():
+            return [answer(sample).tolist() for sample in asked.samples]
+    except loading.Unavailable as error:
+        return _unavailable(error)
+    except Exception as error:
+        raise_if_disk_full(error, "Loading the source in transformers")
+        return Check("logits", FAILED, detail=f"transformers can't run the source: {first_line(error)}")
+
+
+def embed_image(
+    loader: Loader,
+    folder: Path,
+    tile: tuple[int, ...],
+) -> tuple[Any, dict[int, float]] | Check:
+    """The embeddings for the pixels that libmtmd left in the folder, and the relative error of each of its layers."""
+    paths = dict(sorted((int(path.name.partition("-")[2]), path) for path in folder.glob("layer_out-*")))
+    try:
+        model = _load(loader)
+        pixels = torch.from_numpy(np.fromfile(folder / "pixels", np.float32)).reshape(-1, *tile[::-1])
+        errors = _measured(images.layers(model, len(paths)), paths, 0)
+        with torch.no_grad():
+            return images.embeddings(loader.checkpoint, model, pixels).numpy(), errors
+    except Exception as error:
+        raise_if_disk_full(error, "Loading the source in transformers")
+        return Check(
+            "image", NOT_RUN, detail=f"portkit can't hand an image to this tower in transformers: {first_line(error)}"
+        )
+
+
+def make_oracle(loader: Loader, corpus: str, more: dict[str, Any]) -> Oracle:
+    """`more` are the fields that the tasks have made. With vectors among them, it needs no logits."""
+    checkpoint = loader.checkpoint
+    assert checkpoint.vocabulary
+    tokens, expected = expect_tokens(checkpoint, most_added=MOST_ADDED), _settings(checkpoint)
+    made = partial(
+        Oracle,
+        made_with=f"transformers {transformers.__version__}, float32",
+        quantized_source=bool(quantized_modules(checkpoint)),
+        max_kl=MAX_KL,
+        tokens=tokens,
+        settings=expected,
+        **more,
+    )
+    if "vectors" in more:
+        return made()
+    context = min(CONTEXT, expected.context_length or CONTEXT)
+    bos = checkpoint.settings["decoder_start_token_id"] if checkpoint.settings.get("is_encoder_decoder") else tokens.bos
+    ids = checkpoint.vocabulary.tokenizer.encode(corpus, add_special_tokens=False).ids
+    ids = ids if bos is None else [bos, *ids]
+    chunks = [ids[i * context : (i + 1) * context] for i in range(min(CHUNKS, len(ids) // context))]
+    model = _load(loader)
+    exact = log_probabilities(np.concatenate(list(predictions(model, Passages(chunks, bos, context // 2)))))
+    following = [token for chunk in chunks for token in chunk[context // 2 + 1 :]]
+    clipped = log_probabilities(exact, CLIP)
+    order = np.argsort(-clipped, axis=-1, kind="stable")[:, :TOP]
+    for top in range(TOP, 0, -4):
+        logits = StoredLogits(
+            corpus=corpus,
+            context=context,
+            tokens=chunks,
+            top_ids=order[:, :top].tolist(),
+            top_log_probabilities=np.take_along_axis(clipped, order[:, :top], -1).round(4).tolist(),
+            perplexity=round(float(np.exp(-exact[np.arange(len(exact)), following].mean(dtype=np.float64))), 4),
+        )
+        oracle = made(logits=logits)
+        if len(oracle.text()) < MAX_BYTES:
+            break
+    return oracle

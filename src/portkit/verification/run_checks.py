@@ -1,0 +1,205 @@
+"""Puts one GGUF through every check."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from portkit.checks import CHECKS, FAILED, NOT_RUN, PASSED, Check
+from portkit.conversion.port import Published
+from portkit.errors import ConversionError, OutOfResources, PortkitError, list_some
+from portkit.gguf_file.header import GgufTensor, read_header, shards
+from portkit.gguf_file.model import GgufModel
+from portkit.gguf_file.scan import scan
+from portkit.options import Options
+from portkit.runtime.binaries import Runtime
+from portkit.runtime.engine import Engine, Evaluation, Unsupported, is_device_missing
+from portkit.system.machine import file_sha256
+from portkit.system.workspace import workspace
+from portkit.verification import tensors, thresholds
+from portkit.verification.chat import check_chat
+from portkit.verification.device import check_device
+from portkit.verification.expected_tokens import with_odd_tokens
+from portkit.verification.f32_copy import f32_copy
+from portkit.verification.reference import NO_ORACLE, Reference
+from portkit.verification.report import Report
+from portkit.verification.settings import check_settings
+from portkit.verification.tasks import load_only, task_of
+from portkit.verification.tasks.task import Runnable, Subject, Task
+from portkit.verification.tasks.vision import check_projector
+from portkit.verification.tokens import check_tokens
+
+MOST_HASHED_IF_DAMAGED = 2**28  # bytes
+
+
+def verify_file(
+    gguf: Path,
+    runtime: Runtime,
+    reference: Reference,
+    options: Options,
+    *,
+    lora: Path | None = None,
+    projector: Path | None = None,
+    published: Published | None = None,
+) -> Report:
+    """Run every check that applies to a GGUF, with any adapter on top of it, and to its projector."""
+    with workspace() as scratch, ExitStack() as stack:
+        engine = runtime.engine(scratch, options.device, lora, options.runtime_args)
+        verifier = _Verifier(gguf, engine, reference, options, stack)
+        checks, first = verifier.checks, shards(gguf)[0]
+        for check in verifier.run():
+            checks[check.name] = check
+        wanted = ["loads", "tokens", "settings", "logits", *["metadata", "tensors"] * bool(reference.original)]
+        for name in wanted + ["adapter"] * bool(lora) + ["device"] * bool(options.device):
+            checks.setdefault(name, Check(name, NOT_RUN, detail="The file did not run."))
+        if projector and checks["loads"].status != FAILED:
+            found = check_projector(first, projector, runtime, reference, scratch, verifier.hashes)
+            checks |= {check.name: check for check in found}
+        if published and options.corpus and checks["loads"].status != FAILED:
+            checks["perplexity"] = _check_published(first, engine, options.corpus, published)
+    results, device = tuple(checks[name] for name in CHECKS if name in checks), options.device or "CPU"
+    return Report(gguf.name, verifier.hashes, verifier.file_type, reference.label, runtime.version(), device, results)
+
+
+class _Verifier:
+    def __init__(self, gguf: Path, engine: Engine, reference: Reference, options: Options, stack: ExitStack) -> None:
+        self.options = options
+        self.gguf, self.engine, self.reference, self.stack = gguf, engine, reference, stack
+        self.checks: dict[str, Check] = {}  # the caller enters each as it comes
+        self.hashes: dict[str, str] = {}
+        self.file_type = "unknown"
+        self.adapted: tuple[GgufTensor, ...] = ()  # the tensors of --lora
+        self.restored: Runnable | str | None = None
+
+    def run(self) -> Iterator[Check]:
+        engine, reference = self.engine, self.reference
+        step = engine.runtime.reporter.step
+        step(f"Reading {self.gguf.name}")
+        try:
+            model, not_finite = self._read()
+        except PortkitError as error:
+            yield Check("loads", FAILED, "damaged", "loads, all finite", str(error))
+            return
+        task = task_of(model, reference)
+        step("Running it in llama.cpp")
+        try:
+            evaluation = task.run(engine, model.first, model, reference) if task.run else engine.load(model.first)
+        except Unsupported as error:
+            task, evaluation = load_only.because(str(error)), engine.load(model.first)
+        if reference.settings:
+            yield check_settings(model.header, reference.settings, evaluation.window)
+        else:
+            yield from (Check(name, NOT_RUN, detail=NO_ORACLE) for name in ("tokens", "settings"))
+        if engine.device:
+            yield check_device(engine.device, evaluation.log)
+            if is_device_missing(evaluation.log):
+                yield Check("loads", NOT_RUN, detail="The device is missing.")
+                return
+        yield _check_loads(evaluation, not_finite, task)
+        step("Comparing tokens")
+        try:
+            yield from self._check_text(model, task)
+        except OutOfResources:
+            raise
+        except ConversionError as error:
+            yield Check("tokens", FAILED if evaluation.loaded else NOT_RUN, detail=str(error))
+            return
+        if self.checks["loads"].status != FAILED:
+            yield from self._check_against_lossless(model, task)
+            yield from task.compare(
+                Subject(model, self.file_type, evaluation, self.options, engine, reference, self.checks, self.restored)
+            )
+
+    def _read(self) -> tuple[GgufModel, list[str]]:
+        engine = self.engine
+        files = [*shards(self.gguf), *([engine.lora] if engine.lora else [])]
+        try:
+            model = GgufModel.read(self.gguf)
+            self.adapted = read_header(engine.lora).tensors if engine.lora else ()
+        except PortkitError:
+            small = (file for file in files if file.is_file() and file.stat().st_size <= MOST_HASHED_IF_DAMAGED)
+            self.hashes = {file.name: file_sha256(file) for file in small}
+            raise
+        scans = [scan(file) for file in files]
+        self.hashes = {file.name: found.sha256 for file, found in zip(files, scans, strict=True)}
+        stored = [*(tensor for _, tensor in model.tensors.values()), *self.adapted]
+        # A device has to run the file as it is.
+        self.file_type = thresholds.file_type(stored, self.reference.quantized and not engine.device)
+        return model, [tensor.name for found in scans for tensor in found.not_finite]
+
+    def _check_text(self, model: GgufModel, task: Task) -> Iterator[Check]:
+        expected, vocabulary, original = self.reference.tokens, self.reference.vocabulary, self.reference.original
+        if not expected:
+            return
+        expected = with_odd_tokens(expected, vocabulary, model.header.metadata) if vocabulary else expected
+        specials, split = self.engine.tokenize(model.first, [probe.text for probe in expected.probes])
+        yield check_tokens(model.header, specials, split, expected, vocabulary)
+        if original and vocabulary and task.chats:
+            try:
+                yield check_chat(self.engine, model, specials, vocabulary, original.facts.chats)
+            except Unsupported as error:
+                yield Check("chat", NOT_RUN, detail=str(error))
+
+    def _check_against_lossless(self, model: GgufModel, task: Task) -> Iterator[Check]:
+        """It leaves `restored`, if the file is too coarse for its own outputs to prove the model."""
+        if not (original := self.reference.original):
+            return
+        self.engine.runtime.reporter.step("Converting the source losslessly")
+        copy, coarse = None, any(tensor.type != "F32" for _, tensor in model.tensors.values())
+        if coarse and task.run and not original.facts.no_reference:
+            try:
+                copy = self.stack.enter_context(f32_copy(model, self.engine.scratch))
+            except ConversionError as error:
+                self.restored = f"The lossless model fits neither in memory nor in TMPDIR. {error}"
+        try:
+            found = tensors.compare(model, original.context, copy)
+        except OutOfResources:
+            raise
+        except PortkitError as error:
+            reason = f"The source can't be converted to compare with. {error}"
+            self.restored = reason if copy else self.restored
+            yield from (Check(name, NOT_RUN, detail=reason) for name in ("metadata", "tensors"))
+            return
+        yield tensors.check_metadata(model, found)
+        yield tensors.check_tensors(model, found)
+        if copy:
+            apart = {name: tensor for name, (_, tensor) in model.tensors.items() if name not in found.compared}
+            copy.fill(model, apart)
+            held = [*found.compared.values(), *apart.values(), *self.adapted]
+            held += [replace(held[0], type="BF16")] * original.merged_in_16_bits
+            self.restored = Runnable(copy.path, thresholds.file_type(held, self.reference.quantized), is_original=False)
+
+
+def _check_loads(evaluation: Evaluation, not_finite: list[str], task: Task) -> Check:
+    from portkit.runtime.metrics import are_finite
+
+    def result(status: str, figure: str, detail: str = "") -> Check:
+        return Check("loads", status, figure, "loads, all finite", detail)
+
+    if not evaluation.loaded:
+        return result(FAILED, "doesn't load", evaluation.failure)
+    if not_finite:
+        return result(FAILED, "not finite", f"NaN or Inf in {list_some(not_finite)}.")
+    if not task.run:
+        return result(PASSED, "loads, weights finite", "An encoder's outputs were not computed.")
+    if not evaluation.scores and not evaluation.vectors:
+        return result(FAILED, "doesn't run", evaluation.failure)
+    values = (value for vector in evaluation.vectors or () for value in vector)
+    if not (are_finite(evaluation.scores) if evaluation.scores else all(map(math.isfinite, values))):
+        return result(FAILED, "not finite", "NaN or Inf in the output.")
+    return result(PASSED, "loads, all finite")
+
+
+def _check_published(gguf: Path, engine: Engine, corpus: Path, published: Published) -> Check:
+    """Measured as the leaderboard does: on four chunks of 128, with the runtime's default cache and attention."""
+    threshold = f"{published.perplexity} ± {published.tolerance:.1%}"
+    if (actual := file_sha256(corpus)) != published.corpus_sha256:
+        detail = f"The published figure is for the corpus with sha256 {published.corpus_sha256}; this one has {actual}."
+        return Check("perplexity", NOT_RUN, "", threshold, detail)
+    measured = engine.evaluate(gguf, corpus.read_bytes().decode(errors="replace"), 128, exact=False).perplexity
+    figures = {"measured": measured, "published": published.perplexity, "tolerance": published.tolerance}
+    if measured is None:
+        return Check("perplexity", FAILED, "unknown", threshold, "The runtime gave no figure. See --verbose.", figures)
+    status = PASSED if abs(measured / published.perplexity - 1) <= published.tolerance else FAILED
+    return Check("perplexity", status, str(measured), threshold, f"Published by {published.by}.", figures)
