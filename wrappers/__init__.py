@@ -1,1 +1,1 @@
-"""Runs upstream's two scripts with patches applied. The only code that imports the vendored llama.cpp."""
+"""Runs llama.cpp's two converter scripts with patches applied. No other package imports the vendored llama.cpp."""

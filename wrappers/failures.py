@@ -1,4 +1,4 @@
-"""Turns upstream's exceptions into advice."""
+"""Turns exceptions from llama.cpp's converter into errors that say what to do next."""
 
 import difflib
 import json
@@ -43,18 +43,18 @@ def explain(error: BaseException, job: ConverterJob, session: Session, log: list
     if not has_vocabulary(checkpoint) and any("vocab" in frame.name for frame in frames):
         return InputError(f"{checkpoint.source.label} {NO_VOCABULARY}")
     if text.startswith("Can not map tensor"):
-        cure = MERGE if checkpoint.adapter else _about_tensor(checkpoint, text.split("'")[1] if "'" in text else "")
-        return InputError(f"{text}: llama.cpp's {checkpoint.architecture} has no place for it. {cure}")
+        advice = MERGE if checkpoint.adapter else _explain_tensor(checkpoint, text.split("'")[1] if "'" in text else "")
+        return InputError(f"{text}: llama.cpp's {checkpoint.architecture} has no place for it. {advice}")
     if isinstance(error, ImportError) and "mistral-common" in text:
         return ConversionError("Converting this model needs Mistral's library. Run `pip install mistral-common`.")
     if isinstance(error, ImportError):
         return ConversionError(f"Converting this model needs another package: {text}. Install it with pip.")
-    ours = [frame for frame in frames if Path(frame.filename).is_relative_to(session.upstream.root)]
-    where = f" ({Path(ours[-1].filename).name}, line {ours[-1].lineno})" if ours else ""
-    sort = "" if isinstance(error, SystemExit) else f"{type(error).__name__}: "
-    statement = _statement(ours[-1]) if ours else ""
-    message = f"llama.cpp's converter failed with {sort}{text}{where}."
-    # An assertion's own advice is untried, and some of it can't work under transformers 5.
+    in_upstream = [frame for frame in frames if Path(frame.filename).is_relative_to(session.upstream.root)]
+    where = f" ({Path(in_upstream[-1].filename).name}, line {in_upstream[-1].lineno})" if in_upstream else ""
+    error_type = "" if isinstance(error, SystemExit) else f"{type(error).__name__}: "
+    statement = _source_of_statement(in_upstream[-1]) if in_upstream else ""
+    message = f"llama.cpp's converter failed with {error_type}{text}{where}."
+    # Show the condition, not the assertion's advice: that is untested, and some of it fails under transformers 5.
     if isinstance(error, AssertionError) and (not str(error) or "add_bos_token" in text) and statement:
         condition = statement.removeprefix("assert ").removesuffix(f', "{error}"')
         message = f"llama.cpp's converter failed with AssertionError{where}: it requires `{condition}`."
@@ -63,24 +63,24 @@ def explain(error: BaseException, job: ConverterJob, session: Session, log: list
     if isinstance(error, KeyError) and "tokenizer" in statement:
         return ConversionError(f"{message} It insists on that token for this architecture, and the tokenizer lacks it.")
     if isinstance(error, KeyError):
-        return ConversionError(f"{message} {_about_key(checkpoint, text)}")
+        return ConversionError(f"{message} {_explain_key(checkpoint, text)}")
     if checkpoint.adapter:
         return ConversionError(f"{message} {MERGE}")
     if tensor := next((name for name in QUOTED.findall(text) if name in checkpoint.tensors), None):
-        return InputError(f"llama.cpp's converter can't place {tensor}{where}. {_about_tensor(checkpoint, tensor)}")
-    named = [key for key in QUOTED.findall(statement) if key in checkpoint.settings]
-    if named:
-        message += f" config.json has {', '.join(f'{key} = {json.dumps(checkpoint.settings[key])}' for key in named)}."
-    return ConversionError(f"{message} {AT_FAULT + ' ' if _is_sound(checkpoint) else ''}{NEXT}")
+        return InputError(f"llama.cpp's converter can't place {tensor}{where}. {_explain_tensor(checkpoint, tensor)}")
+    keys = [key for key in QUOTED.findall(statement) if key in checkpoint.settings]
+    if keys:
+        message += f" config.json has {', '.join(f'{key} = {json.dumps(checkpoint.settings[key])}' for key in keys)}."
+    return ConversionError(f"{message} {AT_FAULT + ' ' if _loads_in_transformers(checkpoint) else ''}{NEXT}")
 
 
-def _statement(frame: traceback.FrameSummary) -> str:
+def _source_of_statement(frame: traceback.FrameSummary) -> str:
     lines = range(frame.lineno or 0, (frame.end_lineno or frame.lineno or 0) + 1)
     return " ".join(linecache.getline(frame.filename, number).strip() for number in lines)
 
 
-def _is_sound(checkpoint: Checkpoint) -> bool:
-    """Whether transformers builds the model, and finds a place for each tensor and a tensor for each place."""
+def _loads_in_transformers(checkpoint: Checkpoint) -> bool:
+    """Return whether transformers builds the model with no missing, unexpected or mismatched tensors."""
     try:
         cls, config = modeling.model_class(checkpoint), modeling.load_config(modeling.raw_config(checkpoint))
         report = modeling.load_weightless(cls, config, decoded_shapes(modeling.aligned(checkpoint)))[1]
@@ -89,30 +89,30 @@ def _is_sound(checkpoint: Checkpoint) -> bool:
     return not any(report[f"{fault}_keys"] for fault in ("missing", "unexpected", "mismatched"))
 
 
-def _about_tensor(checkpoint: Checkpoint, tensor: str) -> str:
-    if not (found := purpose(checkpoint, tensor)):
+def _explain_tensor(checkpoint: Checkpoint, tensor: str) -> str:
+    if not (tensor_purpose := purpose(checkpoint, tensor)):
         return "Whether the model needs it is not known, so don't drop it unless you know that it doesn't."
-    used, keys = found
+    used, keys = tensor_purpose
     if not used:
         return "transformers ignores it too, so it is a leftover in the checkpoint: save the weights without it."
     return f"The model needs it{f' ({keys})' if keys else ''}, so llama.cpp is at fault, and not the checkpoint."
 
 
-def _about_key(checkpoint: Checkpoint, text: str) -> str:
-    """Upstream may name several keys, of which it wants any one."""
+def _explain_key(checkpoint: Checkpoint, text: str) -> str:
+    """Return advice for a KeyError. Its text may name several keys, of which upstream needs any one."""
     keys, config = QUOTED.findall(text), json.dumps(checkpoint.config)
     if all(key in checkpoint.tensors or not key.isidentifier() for key in keys):
-        return NEXT  # a tensor or a token, and no setting
+        return NEXT  # the key is a tensor or a token, not a setting
     if present := [key for key in keys if f'"{key}":' in config]:
         return f"config.json has {present[0]}, but the converter looks for it elsewhere: llama.cpp is at fault. {NEXT}"
-    if _is_sound(checkpoint):
+    if _loads_in_transformers(checkpoint):
         return f"transformers loads this checkpoint without that key, so llama.cpp is at fault. {NEXT}"
     return "config.json has no such key. Compare it with the config of the published model; --verbose shows the log."
 
 
 def _unknown_architecture(job: ConverterJob, session: Session) -> str:
     name = job.checkpoint.architecture
-    registry = {sort.name: names for sort, names in session.upstream["ModelBase"]._model_classes.items()}
+    registry = {model_type.name: names for model_type, names in session.upstream["ModelBase"]._model_classes.items()}
     if "mmproj" in job.flags:
         return f"llama.cpp has no multimodal projector for {name}."
     if kind.has_task_head(job.checkpoint):

@@ -1,4 +1,4 @@
-"""Checks that what follows the model's layers, a task's head or sentence-transformers' modules, reaches the file."""
+"""Checks that a model's task head or its sentence-transformers modules are written to the GGUF."""
 
 from typing import Any
 

@@ -9,7 +9,7 @@ from portkit.patching import Patch
 
 
 def main(patches: Sequence[Patch], command: str = "convert") -> None:
-    """`convert_wrapper.py [SOURCE] OPTIONS` is `portkit convert PORT [--source SOURCE] OPTIONS`.
+    """Run `convert_wrapper.py [SOURCE] OPTIONS` as `portkit convert PORT [--source SOURCE] OPTIONS`.
 
     The command loads the wrapper again by its path, because hooks run in another process. It finds the patches there
     under the name PATCHES.

@@ -1,4 +1,4 @@
-"""What passes between the caller and the worker that runs upstream."""
+"""Defines the job sent to the worker that runs llama.cpp's converter, and the result that comes back."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,9 +19,9 @@ PART = ".part"
 
 
 class TooLarge(InputError):
-    """A shard would be larger than a file may be."""
+    """A shard would exceed the limit on a file's size."""
 
-    split = 0  # a value of upstream's --split-max-size that may do, if any can
+    split = 0  # a value of upstream's --split-max-size that should fit, or 0 if none can
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class PlannedFile:
 
 @dataclass(frozen=True)
 class Quantizing:
-    """The type to make of the lossless tensors as they are written."""
+    """The settings for quantizing the lossless tensors as they are written."""
 
     recipe: QuantizeSettings
     folder: Path  # of the planner and libggml-base
@@ -71,7 +71,7 @@ class ConverterJob:
     flags: UpstreamFlags
     largest_file: int | None = None  # bytes
     then_type: str | None = None  # of a second file that llama-quantize will make from this one
-    miniature: bool = False  # it has no tokenizer, and the runtime is its judge
+    miniature: bool = False  # it has no tokenizer, and is checked only by running it
     consumer: Callable[[Iterator[memoryview]], Any] | None = None  # it gets each file's bytes, and nothing is stored
     adapted: Mapping[str, bool] = field(default_factory=dict)  # whether the runtime adapts each kind of matrix
     quantizing: Quantizing | None = None
@@ -86,7 +86,7 @@ class ConverterJob:
 
     @property
     def excuse(self) -> str | None:
-        """Why a check that doesn't ask the runtime may only warn. It can't know what a port's own patch mends."""
+        """The reason, if any, that static checks only warn. They can't know what a port's own patch fixes."""
         return reason_to_only_warn(self.options, self.patches)
 
     @property
@@ -95,13 +95,13 @@ class ConverterJob:
 
     def check_sizes(self, plan: tuple[PlannedFile, ...], sizes: list[int]) -> None:
         planned, file = max(zip(sizes, plan, strict=True), key=lambda each: each[0])
-        if (most := self.largest_file) and planned > most and self.final and not self.consumer:
+        if (cap := self.largest_file) and planned > cap and self.final and not self.consumer:
             what = "A shard" if file.tensors[1:] or not file.tensors else f"{file.tensors[0].name} alone"
             error = TooLarge(
-                f"{what} takes {format_size(planned)}, and a file may have {format_size(most)}. Raise --split-max-size."
+                f"{what} takes {format_size(planned)}, and a file may have {format_size(cap)}. Raise --split-max-size."
             )
             if file.tensors[1:]:
-                error.split = int(0.95 * most / planned * sum(each.nbytes for each in file.tensors))
+                error.split = int(0.95 * cap / planned * sum(each.nbytes for each in file.tensors))
             raise error
 
     def disk_needed(self, plan: tuple[PlannedFile, ...]) -> int:
@@ -110,11 +110,11 @@ class ConverterJob:
 
 
 def reason_to_only_warn(options: Options, patches: Iterable[str] = ()) -> str | None:
-    """Return why a failed check only warns: a patch was left out on purpose, or one of a port's own may mend it."""
+    """Return why a failed check only warns: a patch was left out on purpose, or a port's own patch may fix it."""
     if options.without:
         return f"--without {options.without[0]}. Don't use this file"
-    own = next((name for name in patches if name not in all_patches()), None)
-    return own and f"the port's own patch {own}. Prove the file with --verify"
+    port_patch = next((name for name in patches if name not in all_patches()), None)
+    return port_patch and f"the port's own patch {port_patch}. Prove the file with --verify"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Follows each stored tensor through upstream's lazy graphs, to see that none is left behind."""
+"""Finds source tensors that the converter drops, by tracing each one through its graphs of lazy tensors."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -18,12 +18,12 @@ from portkit.upstream.flags import PARTS
 from portkit.wrappers.job import ConverterJob
 
 ORIGIN = "portkit_origin"
-# These are often left, and rightly. Asking transformers about them would only cost time.
+# These are often dropped, and rightly so. Asking transformers about them would only cost time.
 NO_WEIGHTS = re.compile(r"inv_freq$|masked_bias$|\.(attn|attention)\.bias$|position_ids$|(^|\.)mtp\.")
 
 
 class Ledger:
-    """A tensor is taken once it is evaluated, or is part of one that will be written."""
+    """A record of the source tensors `offered` to the converter, and those `taken`: evaluated, or part of an output."""
 
     def __init__(self, upstream: Upstream) -> None:
         self.base, self.lazy = upstream["ModelBase"], upstream["gguf.LazyBase"]
@@ -56,14 +56,14 @@ class Ledger:
         return original(t)
 
     def take(self, *values: Any) -> None:
-        left, seen = list(values), set[int]()
-        while left:
-            if isinstance(value := left.pop(), (list, tuple)):
-                left += value
+        pending, seen = list(values), set[int]()
+        while pending:
+            if isinstance(value := pending.pop(), (list, tuple)):
+                pending += value
             elif isinstance(value, self.lazy) and id(value) not in seen:
                 seen.add(id(value))
                 self.taken.add(vars(value).get(ORIGIN))
-                left += value._args
+                pending += value._args
 
 
 def check_leftovers(ledger: Ledger, job: ConverterJob, findings: Findings) -> None:
@@ -72,34 +72,34 @@ def check_leftovers(ledger: Ledger, job: ConverterJob, findings: Findings) -> No
         findings.not_run(f"With {flag} only a part of a model is written.", "leftovers")
     elif not ledger.offered:
         findings.not_run("This converter reads the tensors in a way that portkit doesn't follow.", "leftovers")
-    elif (left := _left(ledger, checkpoint)) and not modeling.is_known(checkpoint):
+    elif (dropped := _dropped_tensors(ledger, checkpoint)) and not modeling.is_known(checkpoint):
         findings.not_run(modeling.unknown(checkpoint), "leftovers")
     else:
         try:
-            lost = used_tensors.used(checkpoint, left) if left else []
+            needed = used_tensors.used(checkpoint, dropped) if dropped else []
         except PortkitError as error:
-            findings.not_run(f"The converter leaves out {list_some(left)}, and {error}", "leftovers")
+            findings.not_run(f"The converter leaves out {list_some(dropped)}, and {error}", "leftovers")
             return
         findings.ran("leftovers")
-        if lost:
-            fault = f"llama.cpp's converter leaves out {list_some(lost)}, which transformers uses."
-            cure = "The checkpoint is sound; llama.cpp doesn't support this variant of the architecture."
-            findings.refuse_unless(job.excuse, fault, cure, "leftovers", "miniature")
+        if needed:
+            fault = f"llama.cpp's converter leaves out {list_some(needed)}, which transformers uses."
+            advice = "The checkpoint is sound; llama.cpp doesn't support this variant of the architecture."
+            findings.refuse_unless(job.excuse, fault, advice, "leftovers", "miniature")
 
 
-def _left(ledger: Ledger, checkpoint: Checkpoint) -> list[str]:
-    """The head and quantized weights have checks of their own."""
+def _dropped_tensors(ledger: Ledger, checkpoint: Checkpoint) -> list[str]:
+    """Return the float tensors that the converter dropped. The head and quantized weights have their own checks."""
     untaken = ledger.offered - ledger.taken
-    left = [
+    dropped = [
         name
         for name, info in checkpoint.tensors.items()
         if (name in untaken or info.key in untaken) and info.dtype in FLOATS
         if name != checkpoint.head and not NO_WEIGHTS.search(name) and not OTHER_TOWERS.search(name)
     ]
-    quantized = quantized_modules(checkpoint) if left else {}
+    quantized = quantized_modules(checkpoint) if dropped else {}
     return [
         name
-        for name in left
+        for name in dropped
         if name.rpartition(".")[0] not in quantized
         and not (name.endswith("bias") and tensors.is_zero(checkpoint.tensors[name]))
     ]

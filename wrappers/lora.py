@@ -7,5 +7,5 @@ from portkit.wrappers import hf
 
 
 def main(patches: Sequence[Patch]) -> None:
-    """`convert_wrapper.py ADAPTER OPTIONS` is `portkit convert-lora ADAPTER OPTIONS`."""
+    """Run `convert_wrapper.py ADAPTER OPTIONS` as `portkit convert-lora ADAPTER OPTIONS`, with these patches."""
     hf.main(patches, "convert-lora")

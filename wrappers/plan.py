@@ -1,4 +1,4 @@
-"""Checks what upstream is about to write, before the first byte."""
+"""Checks the metadata and tensors that llama.cpp's converter is about to write, before it writes any."""
 
 import inspect
 import math
@@ -23,14 +23,14 @@ ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function", "ml
 SAME_ACTIVATION = dict.fromkeys(
     ("gelu_new", "gelu_fast", "gelu_python", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate"), "gelu"
 ) | {"swish": "silu"}
-# Switches that change the arithmetic and no tensor, and that no GGUF key records.
+# Config switches that change the computation, but that no tensor or GGUF key records.
 UNRECORDED = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "apply_residual_connection_post_layernorm")
 # Up to the model's context length these are plain RoPE.
 PLAIN_ROPE = ("default", "dynamic", "mrope")
 
 
 def check_plan(model: Any, writer: Any, checkpoint: Checkpoint, part: str | None, findings: Findings) -> None:
-    """`part` is the flag with which upstream writes only a part of the model."""
+    """Check the planned file against the checkpoint. `part` is the flag, if any, that selects part of the model."""
     shapes = {name: info.shape for shard in writer.tensors for name, info in shard.items()}
     if checkpoint.tensors and not part:
         check_task(checkpoint, shapes, findings)
@@ -40,7 +40,7 @@ def check_plan(model: Any, writer: Any, checkpoint: Checkpoint, part: str | None
         return
     findings.ran(*checks_of(Stage.PLAN))
     metadata = Metadata(writer)
-    _check_agreement(metadata, shapes, findings)
+    _check_metadata_matches_tensors(metadata, shapes, findings)
     _check_head(checkpoint, shapes, findings)
     defaults = modeling.default_settings(checkpoint)
     _check_backbone(checkpoint, metadata, defaults, findings)
@@ -64,16 +64,16 @@ def check_finite_metadata(writer: Any, findings: Findings) -> None:
 
 
 def check_patterns(writer: Any, tensor_types: tuple[str, ...], findings: Findings) -> None:
-    """llama-quantize is silent about a --tensor-type that does nothing."""
+    """Refuse a --tensor-type that matches no matrix, which llama-quantize would silently ignore."""
     names = [name for shard in writer.tensors for name, info in shard.items() if len(info.shape) > 1]
-    for each in tensor_types:
-        if not any(re.search(each.partition("=")[0].lower(), name) for name in names):
+    for pattern in tensor_types:
+        if not any(re.search(pattern.partition("=")[0].lower(), name) for name in names):
             kinds = ", ".join(dict.fromkeys(map(quirks.matrix_kind, names)))
-            findings.refuse(f"--tensor-type {each} matches no matrix. Their names have: {kinds}.")
+            findings.refuse(f"--tensor-type {pattern} matches no matrix. Their names have: {kinds}.")
 
 
 def check_imatrix(writer: Any, path: Path, findings: Findings) -> None:
-    """Refuse an imatrix of a model with other layers. llama-quantize would use what matches, and say nothing."""
+    """Refuse an imatrix made for a model with other layers. llama-quantize would silently use what matches."""
 
     def layer(name: str) -> int:
         return int(match[1]) if (match := re.match(r"blk\.(\d+)\.", name)) else -1
@@ -83,17 +83,17 @@ def check_imatrix(writer: Any, path: Path, findings: Findings) -> None:
     blocks, depth = 1 + max(map(layer, matrices), default=-1), 1 + max(map(layer, imatrix.tensors))
     layers = blocks - metadata.get("{arch}.nextn_predict_layers", 0)
     in_its_layers = {name for name in matrices if 0 <= layer(name) < depth}
-    cure = "It was made for another model. Make one for this model with `portkit imatrix`."
+    advice = "It was made for another model. Make one for this model with `portkit imatrix`."
     if not imatrix.tensors & matrices:
-        findings.refuse(f"The imatrix has values for none of this model's tensors. {cure}")
+        findings.refuse(f"The imatrix has values for none of this model's tensors. {advice}")
     elif depth - imatrix.draft_layers > blocks or (
         depth < layers and 2 * len(imatrix.tensors & in_its_layers) >= len(in_its_layers)
-    ):  # one that was cut down to a few tensors says nothing about its model's depth
-        findings.refuse(f"The imatrix has values for {depth} layers, and this model has {layers}. {cure}")
+    ):  # an imatrix that was cut down to a few tensors says nothing about its model's depth
+        findings.refuse(f"The imatrix has values for {depth} layers, and this model has {layers}. {advice}")
 
 
 def check_targets(writer: Any, adapted: Mapping[str, bool], findings: Findings) -> None:
-    """`adapted` is the runtime's own answer, for the kinds of matrix about which it could be asked."""
+    """Refuse LoRA targets that llama.cpp would ignore. `adapted` has the runtime's answer for each kind it probed."""
     findings.ran("targets")
     pairs = (name for shard in writer.tensors for name in shard if name.endswith(".lora_a"))
     names = [name.removesuffix(".weight.lora_a") for name in pairs]
@@ -106,7 +106,7 @@ def check_targets(writer: Any, adapted: Mapping[str, bool], findings: Findings) 
         )
 
 
-def _check_agreement(metadata: Metadata, shapes: dict[str, Any], findings: Findings) -> None:
+def _check_metadata_matches_tensors(metadata: Metadata, shapes: dict[str, Any], findings: Findings) -> None:
     faults = []
     tokens, rows = len(metadata.get("tokenizer.ggml.tokens", ())), shapes.get("token_embd.weight", [0])[0]
     if tokens and rows and tokens != rows:
@@ -138,7 +138,7 @@ def _check_head(checkpoint: Checkpoint, shapes: dict[str, Any], findings: Findin
 
 
 def _check_backbone(checkpoint: Checkpoint, metadata: Metadata, defaults: dict[str, Any], findings: Findings) -> None:
-    """A decoder saved through AutoModel has lost its head. A model for embeddings needs none."""
+    """Refuse a decoder that was saved through AutoModel without its head. An embedding model needs no head."""
     embeds = "{arch}.pooling_type" in metadata or metadata.get("{arch}.attention.causal") is False
     untied = (defaults | checkpoint.settings).get("tie_word_embeddings") is False
     if untied and not embeds and not metadata.shape("output.weight") and effective_config.is_backbone(checkpoint):
@@ -183,7 +183,7 @@ def _ignored_settings(
 
 
 def _converter_reads(model: Any, key: str) -> bool:
-    """Whether the family's own converter class looks at the key, in which case it records or rejects it."""
+    """Return whether the family's own converter class reads the key, in which case it records or rejects it."""
     with suppress(OSError, TypeError):
         return f'"{key}"' in inspect.getsource(type(model))
     return False

@@ -1,4 +1,4 @@
-"""Quantizes what upstream writes as it goes, to the bytes that llama-quantize would make of the lossless file."""
+"""Quantizes the converter's output as it is written, giving the bytes that llama-quantize makes of a lossless file."""
 
 import io
 import tempfile
@@ -28,7 +28,7 @@ PIECE = 2**20  # values
 
 @dataclass(frozen=True)
 class QuantizedOutput:
-    """llama.cpp's plan for the output."""
+    """A quantized output to be written, with the header that llama.cpp planned for each shard."""
 
     job: ConverterJob
     folder: Path  # with the planner's files
@@ -38,15 +38,15 @@ class QuantizedOutput:
     def planned(cls, job: ConverterJob, lossless: list[bytes]) -> "QuantizedOutput":
         assert job.quantizing
         folder = Path(tempfile.mkdtemp())
-        found = plan(job.quantizing.folder, lossless, job.quantizing.recipe, folder)
-        return cls(job, folder, [parse_header(io.BytesIO(each).read, "The plan") for each in found])
+        headers = plan(job.quantizing.folder, lossless, job.quantizing.recipe, folder)
+        return cls(job, folder, [parse_header(io.BytesIO(each).read, "The plan") for each in headers])
 
     @property
     def size(self) -> int:
         return sum(header.end for header in self.headers)
 
     def write(self, number: int, shard: dict[str, Any], outlet: Outlet) -> None:
-        """`shard` is the writer's tensors for that file."""
+        """Quantize and write shard `number` in the output's order. `shard` holds the writer's tensors for it."""
         header = self.headers[number]
         outlet.tensors = range(header.end + -header.end % ALIGNMENT)
         outlet.write((self.folder / str(number)).read_bytes())
@@ -56,15 +56,15 @@ class QuantizedOutput:
         outlet.close()
 
     def scatter(self, number: int, shard: dict[str, Any], path: Path, moved: Callable[[int], None]) -> Scan:
-        """In the source's order and not the output's, for a source that is best read from start to end."""
-        places = {tensor.name: tensor for tensor in self.headers[number].tensors}
+        """Quantize and write a shard in the source's order, for a source that is best read sequentially."""
+        planned_tensors = {tensor.name: tensor for tensor in self.headers[number].tensors}
         with path.open("wb") as file:
             file.write((self.folder / str(number)).read_bytes())
             for name, source in shard.items():
-                file.seek(places[name].offset)
+                file.seek(planned_tensors[name].offset)
                 with InOrder(file) as queue:
-                    self._put(places[name], source, queue)
-                moved(places[name].nbytes)
+                    self._put(planned_tensors[name], source, queue)
+                moved(planned_tensors[name].nbytes)
         return scan(path)
 
     def _put(self, tensor: GgufTensor, source: Any, queue: InOrder) -> None:
@@ -74,7 +74,7 @@ class QuantizedOutput:
         queue.put(partial(bytes, -tensor.nbytes % ALIGNMENT))
 
     def _encoder(self, tensor: GgufTensor, source: str) -> Callable[[Any, int], Any]:
-        """A function of some rows and the number of their expert."""
+        """Return a function that encodes rows of the tensor, given the rows and the index of their expert."""
         if source == tensor.type:
             return lambda rows, _: rows
         settings, path = self.job.quantizing, self.folder / f"{tensor.name}.importance"
@@ -83,7 +83,7 @@ class QuantizedOutput:
         importance = np.fromfile(path, np.float32).reshape(-1, tensor.shape[-1]) if path.exists() else None
 
         def encode(rows: Any, expert: int) -> Any:
-            if tensor_type(source).floats and not is_finite(rows.data, source):  # a block's search could pass over it
+            if tensor_type(source).floats and not is_finite(rows.data, source):  # quantizing could hide a NaN or Inf
                 raise InputError(explain_value(self.job.checkpoint.tensors, tensor.name, source))
             blocks = quantize(rows, None if importance is None else importance[expert])
             if settings.keeps_levels and tensor_type(tensor.type).holds_source_levels:
@@ -94,7 +94,7 @@ class QuantizedOutput:
 
 
 class _Rows(Receiver):
-    """Cuts one tensor's lossless bytes into whole rows of one expert, and queues their encoding."""
+    """A file object that splits a tensor's bytes into batches of one expert's rows, and queues their encoding."""
 
     def __init__(self, tensor: GgufTensor, source: str, encode: Callable[[Any, int], Any], queue: InOrder, spill: Path):
         super().__init__(spill)

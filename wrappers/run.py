@@ -1,4 +1,4 @@
-"""Runs one of upstream's scripts in a worker, with the patches installed and the checks around it."""
+"""Runs one of llama.cpp's converter scripts in a worker, with the patches installed and the checks around it."""
 
 import contextlib
 import io
@@ -38,8 +38,8 @@ from portkit.wrappers.sink import Outlet, Sink, place_tensors
 from portkit.wrappers.tee import Tee
 
 
-class _Planned(BaseException):
-    """Ends a run that was only to be planned."""
+class _DryRunDone(BaseException):
+    """Raised to end a dry run once its plan is known."""
 
 
 class _Log(io.TextIOBase):
@@ -55,7 +55,7 @@ class _Log(io.TextIOBase):
 
 
 class _Observer:
-    """Watches upstream open its output: the moment when everything is decided and nothing is written."""
+    """The hooks on upstream's writer, which check the plan before anything is written and then redirect the output."""
 
     def __init__(self, job: ConverterJob, session: Session) -> None:
         self.job, self.session = job, session
@@ -64,13 +64,13 @@ class _Observer:
         self.plan: tuple[PlannedFile, ...] = ()
         self.tee, self.sinks = Tee(partial(server.send, "wrote")), list[Outlet]()
         self.quantized: list[Path] = []
-        self.scans: list[Scan] = []  # of the files that went through no sink
+        self.scans: list[Scan] = []  # of the files that were written without a sink
 
     def keep_model(self, original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
         self.model = self.model or model
         original(*args, **kwargs)
         if self.job.miniature:
-            model.set_vocab = partial(_numbered_tokens, model)
+            model.set_vocab = partial(_set_placeholder_vocab, model)
 
     def name_as_unfinished(self, original: Original, writer: Any, path: Path) -> list[Path]:
         return [name.with_name(name.name + PART) for name in original(path)]
@@ -105,11 +105,11 @@ class _Observer:
         self.plan += plan  # a few models write companion files
         findings.raise_problems()
         if job.plan_only:
-            raise _Planned
+            raise _DryRunDone
         if not job.consumer and not job.quantizing:
             require_disk(plan[0].path.parent.parent, job.disk_needed(plan))
         with replaced(sys.modules[type(writer).__module__], "open", lambda name, _: Path(name)):
-            original(path)  # it would hold every shard open
+            original(path)  # with the real `open`, it would hold every shard open
         if job.quantizing:  # upstream's headers are only for the planner
             self.quantized, writer.fout = writer.fout, [io.BytesIO() for _ in plan]
         else:
@@ -143,7 +143,7 @@ class _Observer:
                 output.write(number, shard, self._outlet(path))
 
 
-def _numbered_tokens(model: Any) -> None:
+def _set_placeholder_vocab(model: Any) -> None:
     metadata = Metadata(model.gguf_writer)
     metadata["tokenizer.ggml.model"] = "none"
     if metadata.shape("token_types.weight") or "bert" in metadata.architecture:
@@ -152,7 +152,7 @@ def _numbered_tokens(model: Any) -> None:
 
 
 def _arrays_size(writer: Any) -> int:
-    """The vocabulary, which is nearly all of a header."""
+    """Estimate the bytes of the metadata's arrays. They hold the vocabulary, which is nearly all of a header."""
     items = (item for entry in writer.kv_data[0].values() if isinstance(entry.value, list) for item in entry.value)
     texts = (item.encode(errors="replace") if isinstance(item, str) else item for item in items)
     return sum(8 + len(text) if isinstance(text, bytes) else 4 for text in texts)
@@ -161,7 +161,7 @@ def _arrays_size(writer: Any) -> int:
 def _watch_opened_files(job: ConverterJob) -> set[str]:
     """Return a set that gets the name of each of the checkpoint's files that this process opens from now on."""
     files = job.checkpoint.files
-    names = {str(path): name for name, own in files.items() for path in (own, job.folder / name)}
+    names = {str(path): name for name, original in files.items() for path in (original, job.folder / name)}
     opened = set[str]()
 
     def note(event: str, arguments: tuple[Any, ...]) -> None:
@@ -179,11 +179,11 @@ def convert(job: ConverterJob) -> ConverterResult:
     session = Session(upstream, checkpoint, job.folder, findings, options.pre_tokenizer, options.trust_remote_code)
     logging.basicConfig(stream=log, level=logging.DEBUG if "verbose" in job.flags else logging.INFO)
     warnings.simplefilter("ignore")  # numpy warns about tiny blocks that quantize correctly to zero
-    torch.set_num_threads(1)  # how work is divided among threads must not reach the bytes
+    torch.set_num_threads(1)  # the output must not depend on the number of threads
     tempfile.tempdir = str(job.folder.parent)  # removed by the caller, however this process ends
     with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log), _checking_source(job, session):
         observer = _Observer(job, session)
-        if "remote" in job.flags:  # upstream would fetch the small files again, and read them unstaged
+        if "remote" in job.flags:  # upstream would fetch the small files again, and bypass the staged copies
             upstream["huggingface_hub"].snapshot_download = lambda *_, **__: job.folder
         patches = all_patches(options.wrapper)
         writer = upstream["gguf.GGUFWriter"]
@@ -199,7 +199,7 @@ def convert(job: ConverterJob) -> ConverterResult:
         ):
             try:
                 _run_script(job)
-            except _Planned:
+            except _DryRunDone:
                 pass
             except PortkitError:
                 raise
@@ -225,10 +225,10 @@ def convert(job: ConverterJob) -> ConverterResult:
 
 
 def _checking_source(job: ConverterJob, session: Session) -> contextlib.AbstractContextManager[None]:
-    """The checks need transformers' models, which take seconds to import, so upstream doesn't wait for them."""
+    """Return a context that checks the source in parallel, since transformers' models take seconds to import."""
     if not job.checked:
         return contextlib.nullcontext()
-    if job.plan_only:  # a plan goes on after a problem, to find them all at once
+    if job.plan_only:  # a dry run continues after a problem, to report them all at once
         _check_source(job, session)
         return contextlib.nullcontext()
 

@@ -1,6 +1,7 @@
-"""Hands upstream the tensors that its folder doesn't hold: a derived checkpoint's, and all where there are no links.
+"""Supplies llama.cpp's converter with the tensors that are not in its staged folder.
 
-Its staged weight file is empty, so a converter that reads that file in some other way fails, and can't go wrong.
+These are a derived checkpoint's tensors, and every tensor on a system without symlinks. The staged weight file is
+empty, so a converter that reads it in some other way fails instead of writing wrong values.
 """
 
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from portkit.patching import Original, Upstream
 
 @dataclass(frozen=True)
 class Computed:
-    """It stands for one of gguf-py's LocalTensor."""
+    """A stand-in for gguf-py's LocalTensor, whose values are computed or fetched when they are read."""
 
     info: TensorInfo
     dtype: str
@@ -33,13 +34,13 @@ class Computed:
 
 
 @contextmanager
-def _sent_on(real: dict[Path, Path], upstream: Upstream) -> Iterator[None]:
+def _redirect_reads(real_paths: dict[Path, Path], upstream: Upstream) -> Iterator[None]:
     def load(original: Original, path: Any, *args: Any, **kwargs: Any) -> Any:
-        found = real.get(Path(path)) if isinstance(path, (str, Path)) else None
-        return original(type(path)(found) if found else path, *args, **kwargs)
+        real_path = real_paths.get(Path(path)) if isinstance(path, (str, Path)) else None
+        return original(type(path)(real_path) if real_path else path, *args, **kwargs)
 
     with ExitStack() as stack:
-        if real:
+        if real_paths:
             opening = "gguf.utility.SafetensorsLocal.__init__"
             stack.enter_context(upstream.hook(opening, lambda original, _, path: load(original, path)))
             for target in ("torch.load", "safetensors.torch.load_file"):
@@ -50,7 +51,7 @@ def _sent_on(real: dict[Path, Path], upstream: Upstream) -> Iterator[None]:
 @contextmanager
 def served(checkpoint: Checkpoint, folder: Path, upstream: Upstream) -> Iterator[None]:
     if not checkpoint.derived:
-        with _sent_on(unlinked(checkpoint, folder), upstream):
+        with _redirect_reads(unlinked(checkpoint, folder), upstream):
             yield
         return
     utility = upstream["gguf.utility"]

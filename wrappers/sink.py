@@ -1,4 +1,4 @@
-"""The file object that upstream writes to. What it is given is hashed, checked and stored, all at the same time."""
+"""Defines the file objects that llama.cpp's converter writes to. They hash, check and store its bytes in parallel."""
 
 import errno
 import hashlib
@@ -23,7 +23,7 @@ PIECE = 2**20
 
 
 class Receiver(io.BufferedIOBase):
-    """A file that is written from start to end, and only passes the bytes on."""
+    """A sequential, write-only file object that passes its bytes to `receive` and stores nothing."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._position = folder, 0
@@ -47,7 +47,7 @@ class Receiver(io.BufferedIOBase):
         return True
 
     def fileno(self) -> int:
-        """numpy's `tofile` writes to a descriptor, and then calls `seek`. Until then, this stands for a spare file."""
+        """Return a temporary file's descriptor for numpy's `tofile`. The `seek` that follows passes its bytes on."""
         self._spill = self._spill or tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
         return self._spill.fileno()
 
@@ -64,15 +64,15 @@ class Receiver(io.BufferedIOBase):
 
 
 class Outlet(Receiver):
-    """Passes what is written to its readers, and nothing to the file.
+    """One shard's output, which passes the written bytes to reader functions instead of to the file.
 
-    Upstream writes every shard's header before any tensor, and there may be thousands. So a header is held back, and
-    the readers, each with its thread, live only while this shard's tensors come.
+    Upstream writes every shard's header before any tensor, and there may be thousands. So the header is buffered,
+    and the readers' threads live only while this shard's tensors are being written.
     """
 
     def __init__(self, path: Path, tee: Tee, *readers: Callable[[Iterator[memoryview]], Any]) -> None:
         super().__init__(path.parent)
-        self.tensors = range(sys.maxsize, sys.maxsize)  # where they lie, once that is known
+        self.tensors = range(sys.maxsize, sys.maxsize)  # their byte range, once that is known
         self._tee, self._functions, self._readers = tee, readers, tuple[Reader[Any], ...]()
         self._held, self._ended = bytearray(), False
 
@@ -117,9 +117,10 @@ class Outlet(Receiver):
 
 
 class Sink(Outlet):
+    """An outlet that stores a shard, checks it for NaN and Inf, and hashes it if it is `final` (not temporary)."""
+
     def __init__(self, path: Path, tee: Tee, final: bool) -> None:
-        """A file that isn't `final` is about to be read and removed, and gets no hash."""
-        super().__init__(path, tee, partial(_store, path, final), _check, _sha256 if final else lambda _: "")
+        super().__init__(path, tee, partial(_store, path, final), _find_non_finite, _sha256 if final else lambda _: "")
 
     def scan(self) -> Scan:
         _, faulty, sha256 = self.results()
@@ -127,7 +128,7 @@ class Sink(Outlet):
 
 
 def place_tensors(writer: Any, outlets: list[Outlet]) -> None:
-    """Once upstream's writer has written the headers."""
+    """Tell each outlet the byte range of its tensors. Call this after upstream's writer has written the headers."""
 
     def padded(count: int) -> int:
         return count + -count % int(writer.data_alignment)
@@ -142,7 +143,7 @@ def _store(path: Path, final: bool, chunks: Iterator[memoryview]) -> None:
         store(file.fileno(), chunks, final)
 
 
-def _check(chunks: Iterator[memoryview]) -> tuple[GgufTensor, ...]:
+def _find_non_finite(chunks: Iterator[memoryview]) -> tuple[GgufTensor, ...]:
     lower_thread_priority()
     return not_finite(chunks)
 

@@ -1,4 +1,4 @@
-"""Carries written bytes, in a few large buffers, to readers that each have a thread."""
+"""Passes written bytes, through a few large buffers, to several readers that each run in their own thread."""
 
 import threading
 from collections import deque
@@ -24,7 +24,7 @@ class Reader(Generic[T]):
         threading.Thread(target=self._run, args=(read,), daemon=True).start()
 
     def give(self, chunk: memoryview) -> threading.Event:
-        """The event is set when the chunk has been read, or the function has ended."""
+        """Queue a chunk, and return an event that is set once it has been read or the function has ended."""
         self._queue.put((chunk, done := threading.Event()))
         return done
 
@@ -47,7 +47,7 @@ class Reader(Generic[T]):
 
 
 class Tee:
-    """Serves any number of streams, one at a time. A byte lies as far into its page as it does in its stream."""
+    """A ring of buffers for any number of streams, one at a time. It preserves each byte's offset within a page."""
 
     def __init__(self, moved: Callable[[int], None] = lambda _: None) -> None:
         self._moved = moved
@@ -68,7 +68,7 @@ class Tee:
                 self.hand_over()
 
     def hand_over(self) -> None:
-        """Pass on what has been put so far."""
+        """Send the bytes buffered so far to the readers."""
         (buffer, reading), readers, self._readers = self._buffers[0], self._readers, ()
         if readers:
             reading += [reader.give(buffer[self._start : self._end]) for reader in readers]

@@ -38,7 +38,7 @@ def script(adapter: bool) -> Path:
 
 
 def survey(wrapper: Path | None = None) -> tuple[dict[str, State], dict[str, str | None]]:
-    """Each patch's state at this commit, and a fingerprint of each hooked function."""
+    """Return each patch's state at this commit, and a fingerprint of each hooked function."""
     patches = all_patches(wrapper)
     states = {name: state_of(patch, loaded[0]) for name, patch in patches.items()}
     return states, {target: fingerprint(loaded[0], target) for patch in patches.values() for target in patch.hooks}

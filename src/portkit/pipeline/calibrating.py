@@ -1,4 +1,4 @@
-"""`portkit.imatrix`."""
+"""Defines `portkit.imatrix`, which measures an importance matrix."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +37,6 @@ def imatrix(target: PathLike, *, reporter: Reporter = SILENT, **options: Any) ->
     context = new_context(resolve_target(target, chosen), chosen, reporter)
     name = f"{context.target.file_stem}.imatrix.gguf"
     result = stages.run(context, lambda context: output_at(context, IMATRIX, chosen.outfile, name))
-    facts = read_header(path := result.path).metadata
-    tokens = facts["imatrix.chunk_count"] * facts["imatrix.chunk_size"]
+    metadata = read_header(path := result.path).metadata
+    tokens = metadata["imatrix.chunk_count"] * metadata["imatrix.chunk_size"]
     return Imatrix(path, file_sha256(path), tokens, unreached_experts(path), result.warnings)

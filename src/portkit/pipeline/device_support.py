@@ -1,4 +1,4 @@
-"""`inspect --device`: whether a backend can run all of a model, from its graph and llama.cpp's own table."""
+"""Implements `inspect --device`: compares a model's graph with llama.cpp's table of what a backend supports."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -27,8 +27,8 @@ class Offload:
     missing_types: tuple[str, ...]
 
 
-class _Enough(PortkitError):
-    """Ends a conversion whose header is all that is wanted."""
+class _HeaderWritten(PortkitError):
+    """Raised to stop a conversion once its header has been written."""
 
 
 def _keep_header(path: Path, chunks: Iterator[memoryview]) -> None:
@@ -41,7 +41,7 @@ def _keep_header(path: Path, chunks: Iterator[memoryview]) -> None:
             return data
 
         file.truncate(parse_header(read, path.name).end + 4096)
-    raise _Enough("The header has been written.")
+    raise _HeaderWritten("The header has been written.")
 
 
 def offload(backend: Backend, context: ConversionContext) -> Offload:
@@ -49,7 +49,7 @@ def offload(backend: Backend, context: ConversionContext) -> Offload:
     runtime = open_runtime(None, reporter)
     with workspace() as scratch:
         reporter.step("Building its graph")
-        with suppress(_Enough):
+        with suppress(_HeaderWritten):
             consumer = partial(_keep_header, scratch / "header.gguf")
             lossless.stream(plain, "q8_0", plain.options.pre_tokenizer, consumer)
         probe = runtime.engine(scratch, arguments=("--no-repack",)).probe()

@@ -1,4 +1,4 @@
-"""`portkit.inspect`: a conversion's whole diagnosis, stopping before the first byte."""
+"""Defines `portkit.inspect`, which diagnoses a conversion without writing any output."""
 
 import math
 from collections import Counter
@@ -38,14 +38,14 @@ class Inspection:
     quantization: str | None
     files: tuple[str, ...]
     ignored_files: tuple[str, ...]
-    patches: dict[str, str]  # each with the defect that it mends
+    patches: dict[str, str]  # each with the defect that it fixes
     output_bytes: dict[str, int]  # estimates by output type
     problems: tuple[str, ...]
     warnings: tuple[str, ...]
     headers_only: bool
     checks: dict[str, Check] = field(default_factory=dict)
     device: Offload | None = None  # with `device`, if it converts
-    kind: str = ""  # of model, with its towers
+    kind: str = ""  # the kind of model, with any vision or audio tower
 
     @property
     def convertible(self) -> bool:
@@ -72,7 +72,7 @@ def inspect(
         Backend(ensure_tree(pin(), reporter), device) if device else None,
     )
     findings, patches = context.findings, all_patches(context.options.wrapper)
-    fired, plan, sort, offloaded = tuple[str, ...](), tuple[PlannedFile, ...](), "", None
+    fired, plan, model_kind, offloaded = tuple[str, ...](), tuple[PlannedFile, ...](), "", None
     with ExitStack() as stack, findings.collecting():
         context, _ = stages.prepare(context, stack)
         checkpoint = context.checkpoint
@@ -86,7 +86,7 @@ def inspect(
                 findings.refuse(str(error))
         if checkpoint.config and not checkpoint.unrecognised:
             written = [tensor.name for file in plan for tensor in file.tensors]
-            sort = kind.described(kind.kind_of(checkpoint, written), kind.towers(checkpoint))
+            model_kind = kind.described(kind.kind_of(checkpoint, written), kind.towers(checkpoint))
         if plan and kind.towers(checkpoint):
             projector.can_convert(context)
         if backend and not findings.problems and not checkpoint.tensors:
@@ -115,5 +115,5 @@ def inspect(
         checkpoint.headers_only,
         dict(sorted(findings.checks.items())),
         offloaded,
-        sort,
+        model_kind,
     )

@@ -17,7 +17,7 @@ from portkit.wrappers.job import reason_to_only_warn
 
 
 def check_loads(context: ConversionContext, artifact: Artifact) -> Artifact:
-    """The runtime opens the file and builds its graph, without reading the weights."""
+    """Check that the runtime opens the file and builds its graph. The weights are not read."""
     findings = context.findings.branch(artifact.checks)
     if context.options.proves:  # verifying will run it
         return artifact
@@ -29,20 +29,20 @@ def check_loads(context: ConversionContext, artifact: Artifact) -> Artifact:
     if len(artifact.shards) > most_open_files() - 16:
         findings.not_run("llama.cpp holds every shard open, and `ulimit -n` doesn't allow so many.", "loads")
         return replace(artifact, checks=findings.checks)
-    # After a miniature has agreed, a tensor that llama.cpp does without is one that transformers does without.
-    cleared = findings.checks["miniature"].result in (PASSED, LIMITED)
+    # If the miniature check passed, transformers also ignores any tensor that llama.cpp ignores.
+    agreed = findings.checks["miniature"].result in (PASSED, LIMITED)
     with workspace(links_folder(artifact.folder)) as scratch:
         path = link_shards(artifact.shards, scratch)
-        answer, _ = runtime.engine(scratch).probe().ask(path, ["-c", "256"], runs=[], weights=False, leaves=not cleared)
-        unused = _unused(GgufModel.read(path), answer["leaves"]) if answer.get("leaves") else []
+        answer, _ = runtime.engine(scratch).probe().ask(path, ["-c", "256"], runs=[], weights=False, leaves=not agreed)
+        unused = _unused_tensors(GgufModel.read(path), answer["leaves"]) if answer.get("leaves") else []
     error = re.sub(r"^(\S*/|llama_model_load: error loading model: )", "", answer.get("error", ""))
     if "unknown model architecture" in error or ("model" in answer and "loaded" not in answer):
         # Speech codecs, draft models and the like, which are run by other programs or beside another model.
         findings.not_run(f"llama.cpp doesn't run this file by itself: {error}", "loads")
     elif error:
         fault = f"llama.cpp can't load what its converter makes of this {context.checkpoint.architecture}: {error}."
-        cure = "It doesn't support this variant of the architecture."
-        findings.refuse_unless(reason_to_only_warn(context.options), fault, cure, "loads", "metadata")
+        advice = "It doesn't support this variant of the architecture."
+        findings.refuse_unless(reason_to_only_warn(context.options), fault, advice, "loads", "metadata")
         findings.raise_problems()
     else:
         findings.ran("loads")
@@ -55,8 +55,8 @@ def check_loads(context: ConversionContext, artifact: Artifact) -> Artifact:
     return replace(artifact, checks=findings.checks)
 
 
-def _unused(model: GgufModel, leaves: list[str]) -> list[str]:
-    """The file's tensors that are not in the graph for a token, apart from the layers that draft."""
+def _unused_tensors(model: GgufModel, leaves: list[str]) -> list[str]:
+    """Return the file's tensors that the graph for one token doesn't use, apart from those of draft (MTP) layers."""
     layers = model.header.layers
     return [
         name

@@ -1,4 +1,4 @@
-"""The stage that holds a finished file against its source."""
+"""Runs the stage that verifies a finished file by comparing it with its source."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -42,7 +42,7 @@ def prove(context: ConversionContext, artifact: Artifact) -> tuple[Artifact, Rep
         )
     if report and not report.complete:
         findings.warn(f"The file is not fully verified. {report.summary(NOT_RUN)}")
-    # The scans are of the bytes on their way to the disk; a report has read them back.
+    # The scans hashed the bytes as they were written; the report hashed them as read back from the disk.
     for shard in (*artifact.shards, *(projector.shards if projector else ())):
         if shard.path.stat().st_size != shard.scan.size or (
             report and report.sha256.get(shard.name) != shard.scan.sha256

@@ -10,7 +10,7 @@ from portkit.verification.report import Report
 
 @dataclass(frozen=True)
 class Conversion:
-    """What was written. After upstream's --dry-run, nothing: `printed` then holds its plan."""
+    """The result of a conversion. With the converter's --dry-run there are no files, and `printed` holds its plan."""
 
     files: tuple[Path, ...]
     manifest: Manifest | None

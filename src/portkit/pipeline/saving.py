@@ -1,4 +1,4 @@
-"""The last stages: the manifest, and the move to the destination."""
+"""Writes a conversion's manifest, and moves its files to their destination."""
 
 import math
 from dataclasses import replace
@@ -28,18 +28,18 @@ from portkit.verification.report import Report
 
 
 def check_names(context: ConversionContext, output: Artifact) -> None:
-    """Refuse, before the long work, to write over a file that may not be replaced. Saving checks again."""
+    """Refuse, before converting, to overwrite a file that may not be replaced. Saving checks again."""
     if context.options.overwrite or "dry_run" in context.flags:
         return
     folder, origins = Folder(output.destination.parent), partial(context.origins, as_stated=True)
-    for own, part in [(context, output), *([projector.for_model(context, output)] if output.has_projector else [])]:
+    for ctx, part in [(context, output), *([projector.for_model(context, output)] if output.has_projector else [])]:
         whole = part.destination.name
         names = [whole]
-        if part.template or own.flags.first("split_max_tensors", "split_max_size"):
-            start = (part.template or as_template(whole)).partition("{")[0].removesuffix(".gguf").lower()
-            if not any(name.lower().startswith(start) and ".gguf" in name for name in folder.names):
-                continue  # so asking the converter for the names is not worth its time
-            names = write.planned_names(own, part) or names
+        if part.template or ctx.flags.first("split_max_tensors", "split_max_size"):
+            prefix = (part.template or as_template(whole)).partition("{")[0].removesuffix(".gguf").lower()
+            if not any(name.lower().startswith(prefix) and ".gguf" in name for name in folder.names):
+                continue  # no name can clash, so skip asking the converter for the names
+            names = write.planned_names(ctx, part) or names
             whole = whole_name(names[0]) if part.template else whole
         require_replaceable(folder, whole, names, origins=origins, named_by_user=part.named_by_user)
     if output.outtype != IMATRIX and measures_imatrix((output.outtype,), context.options):
@@ -55,7 +55,7 @@ def _require_replaceable(context: ConversionContext, output: Artifact, whole: st
 
 
 def _stage_imatrix(context: ConversionContext, output: Artifact, name: str) -> dict[str, str]:
-    """Put the context's imatrix and its manifest into the output's workspace. Return their final names by their own."""
+    """Put the context's imatrix and its manifest in the output's workspace, and return {staged name: final name}."""
     assert context.options.imatrix
     origins, text = context.origins(), context.options.calibration or DEFAULT_TEXT
     copy = ImatrixFile.read(context.options.imatrix).copy_without_paths(output.folder / "imatrix")
@@ -72,7 +72,7 @@ def _stage_imatrix(context: ConversionContext, output: Artifact, name: str) -> d
 
 
 def save_imatrix(context: ConversionContext, output: Artifact) -> Conversion:
-    """Move an imatrix that is an output of its own into place."""
+    """Move the imatrix into place, when it is itself the requested output."""
     path = output.destination
     _require_replaceable(context, output, path.name, [path.name])
     move_into_place(output.folder, _stage_imatrix(context, output, path.name))
@@ -85,13 +85,13 @@ def with_manifest(
     """Return the artifact, and its projector, with their manifests."""
     options, figures = context.options, report["logits"].figures if report else {}
     files, sources = context.source.files, [each.source for each in context.inputs]
-    others = {name: cached_sha256(files[name]) for name in files.keys() & artifact.opened - origins[0].files.keys()}
+    hashes = {name: cached_sha256(files[name]) for name in files.keys() & artifact.opened - origins[0].files.keys()}
     checks = {
         name: Check(name, each.status, detail=public_message(each.reason, sources))
         for name, each in artifact.checks.items()
     }
     manifest = Manifest(
-        source=origins[0].model_copy(update={"files": dict(sorted((origins[0].files | others).items()))}),
+        source=origins[0].model_copy(update={"files": dict(sorted((origins[0].files | hashes).items()))}),
         adapter=origins[1] if origins[1:] else None,
         imatrix_sha256=artifact.imatrix_sha256,
         upstream_commit=context.commit,
@@ -114,7 +114,7 @@ def with_manifest(
     for path in (
         *_files(artifact),
         _manifest_path(artifact),
-        *[_matrix_path(artifact)] * context.measured_imatrix,
+        *[_imatrix_path(artifact)] * context.measured_imatrix,
     ):  # only now are all the names known
         guard(path, context)
     tower = artifact.projector and with_manifest(context, artifact.projector, origins)
@@ -133,11 +133,11 @@ def save(context: ConversionContext, artifact: Artifact, report: Report | None) 
         names |= {shard.path.name: shard.name for shard in part.shards} | {
             f"manifest-{number}": _manifest_path(part).name
         }
-    matrix = _matrix_path(artifact) if context.measured_imatrix and artifact.imatrix_sha256 else None
-    if matrix:
-        _require_replaceable(context, replace(artifact, named_by_user=False), matrix.name, [matrix.name])
-        names |= _stage_imatrix(context, artifact, matrix.name)
-    superseded = [path for part in parts for path in _superseded(context, part)]
+    imatrix_path = _imatrix_path(artifact) if context.measured_imatrix and artifact.imatrix_sha256 else None
+    if imatrix_path:
+        _require_replaceable(context, replace(artifact, named_by_user=False), imatrix_path.name, [imatrix_path.name])
+        names |= _stage_imatrix(context, artifact, imatrix_path.name)
+    superseded = [path for part in parts for path in _superseded_files(context, part)]
     context.reporter.step("Flushing to disk")
     move_into_place(artifact.folder, names, entry=artifact.shards[0].name if len(names) > 2 else None)
     for path in superseded:
@@ -153,20 +153,20 @@ def save(context: ConversionContext, artifact: Artifact, report: Report | None) 
     return replace(
         model,
         projector=tower,
-        imatrix=matrix,
+        imatrix=imatrix_path,
         usage=usage(context.checkpoint, artifact.tensors, model.path, tower.path if tower else None),
     )
 
 
-def _superseded(context: ConversionContext, artifact: Artifact) -> list[Path]:
-    """Return the files of an older output of this name that was split otherwise, if its manifest vouches for them."""
+def _superseded_files(context: ConversionContext, artifact: Artifact) -> list[Path]:
+    """Return the files of an older, differently split output of this name, if they still match its manifest."""
     folder, whole = Folder(artifact.destination.parent), _whole_name(artifact)
     older = {name for name in folder.names if name == whole or is_shard_of(name, whole)}
     older -= {shard.name for shard in artifact.shards}
-    ours = older.intersection(unchanged_outputs(folder, whole) if older else ())
-    if others := sorted(older - ours):
+    unchanged = older.intersection(unchanged_outputs(folder, whole) if older else ())
+    if others := sorted(older - unchanged):
         context.findings.warn(f"Left beside the output, and no part of it: {list_some(others)}. Remove what is stale.")
-    return sorted(map(folder.path, ours))
+    return sorted(map(folder.path, unchanged))
 
 
 def _files(artifact: Artifact) -> tuple[Path, ...]:
@@ -177,7 +177,7 @@ def _imatrix_name(whole: str) -> str:
     return whole.removesuffix(".gguf") + IMATRIX_SUFFIX
 
 
-def _matrix_path(artifact: Artifact) -> Path:
+def _imatrix_path(artifact: Artifact) -> Path:
     return artifact.destination.with_name(_imatrix_name(_whole_name(artifact)))
 
 

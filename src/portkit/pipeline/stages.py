@@ -1,4 +1,4 @@
-"""States the order of a conversion's stages. Every command that reads a source or writes a file goes through here."""
+"""Defines the order of a conversion's stages. Every command that reads a source or writes a file goes through here."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -41,7 +41,7 @@ def prepare(
         return context, []
     context = replace(context, tree=ensure_tree(context.commit, context.reporter))
     if context.options.proves:
-        open_runtime(context.options.runtime, context.reporter)  # if it can't be had, say so before the long work
+        open_runtime(context.options.runtime, context.reporter)  # fail early if there is no runtime
     for each in context.inputs:
         stack.enter_context(each.hashing())
     outputs = [plan(context)] if plan else []
@@ -77,7 +77,7 @@ def run(context: ConversionContext, plan: Callable[[ConversionContext], Artifact
 
 
 def may_go_on(context: ConversionContext) -> bool:
-    """Raise any problems. An inspection collects them instead, and goes on for as long as that can find more."""
+    """Return whether to continue. A conversion raises its problems; an inspection goes on while it can find more."""
     findings, source = context.findings, context.source
     if not context.inspecting:
         findings.raise_problems()
@@ -94,16 +94,16 @@ def _calibrate(
 ) -> tuple[ConversionContext, Search | None]:
     """Measure an imatrix if one is asked for or needed, and prepare a search if an output is a size."""
     sizes = [each.outtype for each in outputs if is_size(each.outtype) and not each.plan]
-    measures = measures_imatrix(tuple(each.outtype for each in outputs), context.options)
-    if not (sizes or measures) or "dry_run" in context.flags:
+    needs_imatrix = measures_imatrix(tuple(each.outtype for each in outputs), context.options)
+    if not (sizes or needs_imatrix) or "dry_run" in context.flags:
         return context, None
     unlimited = replace(context, largest_file=None)  # the lossless file and the trials are larger than any output
     with ExitStack() as lossless:
         calibration = lossless.enter_context(prepare_calibration(unlimited, outputs[0].folder))
         if sizes:
             require_fittable(context, calibration)
-        if measures:
-            for size in sizes:  # before the long work
+        if needs_imatrix:
+            for size in sizes:  # refuse an impossible size before measuring
                 Candidates.of(context, calibration).limit(size)
             imatrix = measure_imatrix(calibration, context)
             imatrix = imatrix.rename(stack.enter_context(workspace(outputs[0].folder)) / imatrix.name)

@@ -1,4 +1,4 @@
-"""`portkit.verify`. It lies on this floor because a file is held against a conversion of its source."""
+"""Defines `portkit.verify`. It is in `pipeline/` because a file is compared with a fresh conversion of its source."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -81,15 +81,15 @@ def source_reference(context: ConversionContext, adapter: PathLike | None = None
     """Read the context's source, and return it as a reference. An adapter is merged, unless it runs `on_top`."""
     findings = context.findings
     context.reporter.step(f"Reading {context.target.source.label}")
-    trained = read_adapter(open_source(adapter), findings) if adapter else None
-    checkpoint = read_checkpoint(replace(context, adapter_to_merge=trained))
+    peft = read_adapter(open_source(adapter), findings) if adapter else None
+    checkpoint = read_checkpoint(replace(context, adapter_to_merge=peft))
     if checkpoint.unrecognised:
         findings.refuse(checkpoint.unrecognised)
     findings.raise_problems()
     context = replace(
         context, source=checkpoint, checkpoint=checkpoint, tree=ensure_tree(context.commit, context.reporter)
     )
-    return from_source(context, trained) if on_top else from_source(replace(context, adapter_to_merge=trained))
+    return from_source(context, peft) if on_top else from_source(replace(context, adapter_to_merge=peft))
 
 
 def _port_reference(port: Port, corpus: Path | None) -> Reference:

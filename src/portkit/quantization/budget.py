@@ -1,4 +1,4 @@
-"""Reads a size, and spends it."""
+"""Parses a target size, and chooses a type for each tensor so that the total fits it."""
 
 import heapq
 import re
@@ -40,26 +40,26 @@ class Option:
 
 
 def spend(options: Mapping[str, list[Option]], budget: int) -> dict[str, Option]:
-    """One for each tensor, within the budget, which must hold the smallest. Each byte goes where it gains most."""
+    """Choose an option for each tensor, greedily by loss saved per byte. The smallest ones must fit `budget`."""
     chosen = {name: min(each, key=lambda option: (option.size, option.loss)) for name, each in options.items()}
-    left = budget - sum(option.size for option in chosen.values())
+    remaining = budget - sum(option.size for option in chosen.values())
     queue: list[tuple[float, str, int]] = []
 
-    def offer(name: str) -> None:
-        now = chosen[name]
-        steps = [
-            ((option.loss - now.loss) / (option.size - now.size), name, number)
+    def queue_best_upgrade(name: str) -> None:
+        current = chosen[name]
+        upgrades = [
+            ((option.loss - current.loss) / (option.size - current.size), name, number)
             for number, option in enumerate(options[name])
-            if 0 < option.size - now.size <= left and option.loss < now.loss
+            if 0 < option.size - current.size <= remaining and option.loss < current.loss
         ]
-        if steps:
-            heapq.heappush(queue, min(steps))
+        if upgrades:
+            heapq.heappush(queue, min(upgrades))
 
     for name in options:
-        offer(name)
+        queue_best_upgrade(name)
     while queue:
         _, name, number = heapq.heappop(queue)
-        if (extra := options[name][number].size - chosen[name].size) <= left:
-            chosen[name], left = options[name][number], left - extra
-        offer(name)
+        if (extra := options[name][number].size - chosen[name].size) <= remaining:
+            chosen[name], remaining = options[name][number], remaining - extra
+        queue_best_upgrade(name)
     return chosen

@@ -1,4 +1,4 @@
-"""Compiles this folder's C code into the cache. It has a portable fallback that gives the same bytes."""
+"""Compiles and caches this folder's C kernels. Each has a portable fallback that gives the same bytes."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ FLAGS = ("-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC")
 
 
 def compiled(name: str, *flags: str) -> ctypes.CDLL | None:
-    """None without a C compiler, or with PORTKIT_NO_KERNEL set."""
+    """Return the library compiled from `name`.c, or None if it can't be compiled or PORTKIT_NO_KERNEL is set."""
     return (
         None if os.environ.get("PORTKIT_NO_KERNEL") else _load(Path(__file__).with_name(f"{name}.c"), (*FLAGS, *flags))
     )

@@ -1,4 +1,4 @@
-"""Turns one piece of a tensor into output bytes."""
+"""Encodes a piece of a torch tensor as the bytes of a GGUF tensor type."""
 
 import ctypes
 from collections.abc import Callable
@@ -23,14 +23,14 @@ def q8_0(piece: Any, library: ctypes.CDLL) -> Any:
 
 
 def encoder(qtype: Any, quantize: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
-    """A function from a flat torch tensor to bytes. `quantize` is upstream's own, and is the portable fallback."""
+    """Return a function that encodes a flat torch tensor. `quantize` is upstream's own, the portable fallback."""
 
     def portable(piece: Any) -> Any:
         parts = [quantize(part.float().numpy(), qtype).view(np.uint8) for part in piece.split(PORTABLE_PIECE)]
         return np.concatenate(parts)
 
     library = compiled("q8_0") if qtype.name == "Q8_0" else None
-    if library and not _agrees(library, portable):
+    if library and not _matches_fallback(library, portable):
         library = None
 
     def encode(piece: Any) -> Any:
@@ -42,7 +42,7 @@ def encoder(qtype: Any, quantize: Callable[[Any, Any], Any]) -> Callable[[Any], 
     return encode
 
 
-def _agrees(library: ctypes.CDLL, portable: Callable[[Any], Any]) -> bool:
-    """A compiler that we have never met might round differently."""
+def _matches_fallback(library: ctypes.CDLL, portable: Callable[[Any], Any]) -> bool:
+    """Return whether the kernel gives the fallback's bytes on a sample. An untested compiler may round differently."""
     sample = torch.cat([torch.arange(-127, 129) / 2, torch.sin(torch.arange(1024.0)) * torch.logspace(-9, 4, 1024)])
     return all(np.array_equal(q8_0(sample.to(dtype), library), portable(sample.to(dtype))) for dtype in NAMES)

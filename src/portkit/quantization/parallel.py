@@ -18,7 +18,7 @@ def _pool() -> ThreadPoolExecutor:
 
 
 class InOrder:
-    """Runs functions on all cores, and writes what they return in the order in which they came."""
+    """Runs functions on all cores, and writes their results in the order of submission."""
 
     def __init__(self, file: IO[bytes] | BufferedIOBase) -> None:
         self._file, self._pending = file, deque[Future[Any]]()

@@ -1,4 +1,4 @@
-"""What `--fit` chose, as the manifest and the lock hold it."""
+"""Defines the record of the types that `--fit` chose, which is stored in the manifest and the lock."""
 
 from portkit.stored import Record
 
@@ -12,4 +12,4 @@ class TriedPlan(Record):
 class FitPlan(Record):
     mix: str  # the type that the metadata names
     types: dict[str, str]  # by tensor
-    tried: list[TriedPlan] = []  # the best, which is this one, first
+    tried: list[TriedPlan] = []  # best first, and the best is this plan

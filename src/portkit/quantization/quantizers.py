@@ -1,4 +1,4 @@
-"""Turns rows of one of ggml's types into another: with our kernels where they give ggml's bytes, and else with ggml."""
+"""Converts rows between ggml types, with portkit's kernels where they give ggml's bytes, and otherwise with ggml."""
 
 import ctypes
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from portkit.gguf_file.types import tensor_type
 from portkit.quantization.compiler import compiled
 from portkit.system import toolchain
 
-# From the rows' bytes, and an importance for each column or None, to the new rows' bytes.
+# Takes the rows' bytes and each column's imatrix value (or None), and returns the converted rows' bytes.
 Quantizer = Callable[[Any, Any], Any]
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 VECTOR_FLAGS = {"AVX512": ("-mavx512f", "-mavx512dq"), "AVX2": ("-mavx2",)}
@@ -37,7 +37,7 @@ def _columns(rows: Any, kind: str) -> int:
     return int(rows.shape[1] // tensor_type(kind).block_bytes * tensor_type(kind).block)
 
 
-def _room(rows: Any, source: str, target: str) -> Any:
+def _allocate_output(rows: Any, source: str, target: str) -> Any:
     new = tensor_type(target)
     return np.empty((len(rows), _columns(rows, source) // new.block * new.block_bytes), np.uint8)
 
@@ -50,23 +50,23 @@ def _ggml(library: Path) -> ctypes.CDLL:
 
 
 def to_float32(library: Path, source: str, rows: Any) -> Any:
-    """As a float32 matrix."""
+    """Decode rows of the type `source` into a float32 matrix."""
     if source == "F32":
         return rows.view(np.float32)
-    values, traits = _room(rows, source, "F32").view(np.float32), _ggml(library).ggml_get_type_traits
+    values, traits = _allocate_output(rows, source, "F32").view(np.float32), _ggml(library).ggml_get_type_traits
     traits(tensor_type(source).number).contents.to_float(_address(rows), _address(values), values.size)
     return values
 
 
 def by_ggml(library: Path, source: str, target: str, rows: Any, importance: Any) -> Any:
-    values, out = to_float32(library, source, rows), _room(rows, source, target)
+    values, out = to_float32(library, source, rows), _allocate_output(rows, source, target)
     kind, sizes = tensor_type(target).number, map(NUMBER, (0, *values.shape))
     _ggml(library).ggml_quantize_chunk(kind, _address(values), _address(out), *sizes, _address(importance))
     return out
 
 
 def kernel(source: str, target: str, flags: tuple[str, ...] | None = None) -> Quantizer | None:
-    """Unchecked. `flags` choose the vectors' width, which is otherwise the processor's."""
+    """Return portkit's kernel, if any, without testing it. `flags` set the SIMD width, by default the processor's."""
     if source not in FLOATS:
         return None
     if target == "Q8_0":
@@ -78,7 +78,7 @@ def kernel(source: str, target: str, flags: tuple[str, ...] | None = None) -> Qu
 
     def run(rows: Any, importance: Any) -> Any:
         assert function
-        out, columns = _room(rows, source, target), _columns(rows, source)
+        out, columns = _allocate_output(rows, source, target), _columns(rows, source)
         if target == "Q8_0":
             function(_address(rows), _address(out), SIZE(len(rows) * columns // 32))
         else:
@@ -91,13 +91,16 @@ def kernel(source: str, target: str, flags: tuple[str, ...] | None = None) -> Qu
 
 @cache
 def quantizer(library: Path, source: str, target: str) -> Quantizer:
-    """`library` is libggml-base. An unknown compiler might round differently, so a kernel is tried first."""
-    theirs = partial(by_ggml, library, source, target)
-    if not (ours := kernel(source, target)):
-        return theirs
-    chance = np.random.default_rng(0)
-    values = chance.standard_t(3, (24, 512)) * np.logspace(-9, 2, 24)[:, None]
+    """Return portkit's kernel if it matches ggml on a sample, and otherwise ggml's own quantizer.
+
+    An untested compiler might round differently. `library` is libggml-base.
+    """
+    ggml = partial(by_ggml, library, source, target)
+    if not (fast := kernel(source, target)):
+        return ggml
+    rng = np.random.default_rng(0)
+    values = rng.standard_t(3, (24, 512)) * np.logspace(-9, 2, 24)[:, None]
     values[1], values[-2, :300], values[-3] = 0, 1, abs(values[-3])
     rows = torch.from_numpy(values).to(FLOATS[source]).view(torch.uint8).numpy()
-    trials = (None, chance.lognormal(0, 2, 512).astype(np.float32))
-    return ours if all(np.array_equal(ours(rows, each), theirs(rows, each)) for each in trials) else theirs
+    importances = (None, rng.lognormal(0, 2, 512).astype(np.float32))
+    return fast if all(np.array_equal(fast(rows, each), ggml(rows, each)) for each in importances) else ggml

@@ -1,4 +1,4 @@
-"""A folder of llama.cpp binaries."""
+"""Defines `Runtime`, which runs the programs in a folder of llama.cpp binaries."""
 
 import os
 import re
@@ -20,7 +20,7 @@ from portkit.upstream.tree import pin
 if TYPE_CHECKING:
     from portkit.runtime.engine import Engine
 
-# On a crowded machine a tiny model loses the end in most runs, but takes no time to run. A large one is slow to exit.
+# On a busy machine a tiny model's log is usually cut short, but retries are cheap. A large model exits slowly enough.
 RERUNS, RERUN_SECONDS = 40, 20
 
 
@@ -42,10 +42,10 @@ class Runtime:
         records: str | None = None,
         whole: Callable[[int, str], bool] = lambda code, log: True,
     ) -> tuple[int, str]:
-        """The exit status and the log.
+        """Run one of the programs, and return its exit status and its log.
 
         llama.cpp's logger loses whatever it hasn't printed at exit, and no flag prevents it. A caller that reads the
-        end of the log says with `whole` how to know that it arrived, and the program is run again until it has.
+        end of the log passes `whole`, a test that the log is complete, and the program is retried until it passes.
         """
         if not os.access(self.folder / (tool := executable(tool)), os.X_OK):
             raise InputError(f"{self.folder} has no {tool}. Build that target too, or leave out --runtime.")
@@ -58,10 +58,10 @@ class Runtime:
         for _ in range(RERUNS):
             if code < 0 or whole(code, log) or time.monotonic() > deadline:  # a crash has no last line to wait for
                 break
-            repeat = attempt()
-            if code and not repeat[0]:  # the repeat was for the log's sake, and doesn't undo a failure
+            retry = attempt()
+            if code and not retry[0]:  # the retry was only for the log, and doesn't undo a failure
                 break
-            code, log = repeat
+            code, log = retry
         return code, log
 
     @property
@@ -74,12 +74,12 @@ class Runtime:
     def engine(
         self, scratch: Path, device: str | None = None, lora: Path | None = None, arguments: tuple[str, ...] = ()
     ) -> "Engine":
-        """Return what runs a GGUF here: portkit's probe, or in a vendor's own build, llama-perplexity."""
+        """Return the engine that runs a GGUF: portkit's probe, or in a vendor's own build, llama-perplexity."""
         from portkit.runtime.perplexity import PerplexityEngine
         from portkit.runtime.probe import ProbeEngine
 
-        kind = ProbeEngine if (self.folder / PROBE).exists() else PerplexityEngine
-        return kind(self, scratch, device, lora, arguments)
+        engine_class = ProbeEngine if (self.folder / PROBE).exists() else PerplexityEngine
+        return engine_class(self, scratch, device, lora, arguments)
 
     def quantize(self, source: Path, target: Path, settings: QuantizeSettings, folder: Path, split: bool) -> str | None:
         """Run llama-quantize in `folder`, and return the version that it states."""
@@ -103,7 +103,7 @@ class Runtime:
 def open_runtime(
     folder: str | os.PathLike[str] | None, reporter: Reporter, commit: str | None = None, device: str | None = None
 ) -> Runtime:
-    """The given binaries, or a cached build of `commit` or the pin."""
+    """Return the runtime in `folder`, or else a cached build of `commit` or of the pinned commit."""
     if folder is None:
         return Runtime(build(commit or pin(), reporter, device), reporter, commit or pin())
     root = Path(folder).expanduser().absolute()

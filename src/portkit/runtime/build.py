@@ -18,22 +18,22 @@ from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import pin
 
 TOOLS = ("llama-perplexity", "llama-quantize", "llama-tokenize")
-CUDA = "-cuda"  # it ends the name of such a build's folder
+CUDA = "-cuda"  # the suffix of a CUDA build's folder
 CAUSE = re.compile(r"(?i)\berror\b( \w+)?:|CMake Error|undefined reference")
 PROBE_SOURCE = Path(__file__).with_name("probes")
 
 
-def _versioned(name: str, source: Path) -> str:
+def _versioned_name(name: str, source: Path) -> str:
     """Return a probe's name with a hash of its source, so that no version of portkit runs another's."""
     return f"{name}-{hash_inputs(source / 'probe.cpp', source / 'CMakeLists.txt')[:8]}"
 
 
-PROBE = executable(_versioned("portkit-probe", PROBE_SOURCE))
+PROBE = executable(_versioned_name("portkit-probe", PROBE_SOURCE))
 VISION_SOURCE = PROBE_SOURCE / "vision"
-VISION_PROBE = _versioned("portkit-vision-probe", VISION_SOURCE)
+VISION_PROBE = _versioned_name("portkit-vision-probe", VISION_SOURCE)
 IMATRIX_TOOL = "llama-imatrix"
 PLANNER_SOURCE = PROBE_SOURCE / "planner"
-PLANNER = executable(_versioned("portkit-planner", PLANNER_SOURCE))
+PLANNER = executable(_versioned_name("portkit-planner", PLANNER_SOURCE))
 FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DLLAMA_OPENSSL=OFF",
@@ -55,10 +55,10 @@ LIBRARY_FLAGS = (
 
 def built_runtime(commit: str) -> Path | None:
     folder = cache_dir("runtime") / commit
-    return folder if _is_whole(folder, *TOOLS) else None
+    return folder if _is_build_intact(folder, *TOOLS) else None
 
 
-def _is_whole(folder: Path, *programs: str) -> bool:
+def _is_build_intact(folder: Path, *programs: str) -> bool:
     libraries = [path for path in folder.glob("*") if toolchain.LIBRARY.fullmatch(path.name) and not path.is_symlink()]
     return folder.is_dir() and all(map(is_intact, [*libraries, *(folder / executable(name) for name in programs)]))
 
@@ -108,7 +108,7 @@ def _build_into(
     except ConversionError:
         if not resumed:
             raise
-        remove_tree(work)  # it was left damaged, or by a build of a tree elsewhere
+        remove_tree(work)  # the earlier build was damaged, or used a source tree at another path
         compile_()
     seal(*filter(Path.is_file, (work / "bin").iterdir()))
     remove_tree(folder)
@@ -118,8 +118,8 @@ def _build_into(
 
 def _build_tools(commit: str, folder: Path, reporter: Reporter) -> None:
     _require_tools()
-    listed = (ensure_tree(commit, reporter) / "tools/rpc/CMakeLists.txt").read_text(encoding="utf-8")
-    rpc = "ggml-rpc-server" if "ggml-rpc-server" in listed else "rpc-server"
+    cmake_lists = (ensure_tree(commit, reporter) / "tools/rpc/CMakeLists.txt").read_text(encoding="utf-8")
+    rpc = "ggml-rpc-server" if "ggml-rpc-server" in cmake_lists else "rpc-server"
     cuda = folder.name.endswith(CUDA)  # on a Mac, llama.cpp builds Metal by itself
     flags, label = (*RUNTIME_FLAGS, *["-DGGML_CUDA=ON"] * cuda), f"llama.cpp {commit[:9]}" + " with CUDA" * cuda
     _build_into(folder, commit, flags, [*TOOLS, rpc], label, reporter)
@@ -135,7 +135,7 @@ def _build_probe(commit: str, source: Path, program: Path, label: str, reporter:
 
 
 def build(commit: str, reporter: Reporter = SILENT, device: str | None = None) -> Path:
-    """The folder with the commit's binaries, for that device if this machine has its tools. A build resumes."""
+    """Build or resume the commit's binaries, and return their folder. They support `device` if its toolkit is here."""
     cuda = bool(device and device.upper().startswith("CUDA")) and toolchain.has_cuda()
     folder = cache_dir("runtime") / (commit + CUDA * cuda)
     with exclusive_lock(f"build-{folder.name}"):
@@ -147,18 +147,18 @@ def build(commit: str, reporter: Reporter = SILENT, device: str | None = None) -
 
 
 def build_planner(reporter: Reporter = SILENT) -> Path:
-    """The folder with the pin's planner and libggml-base. Without the runtime, only the libraries are compiled."""
+    """Return the folder with the planner and libggml-base. If no runtime is built, compile only the libraries."""
     with exclusive_lock(f"build-planner-{pin()}"):
-        own, began = cache_dir("planner") / pin(), time.monotonic()
-        folder = own if _is_whole(own) else built_runtime(pin()) or own
-        if not _is_whole(folder, PLANNER) and not is_writable(folder if folder.exists() else folder.parent):
+        planner_folder, started = cache_dir("planner") / pin(), time.monotonic()
+        folder = planner_folder if _is_build_intact(planner_folder) else built_runtime(pin()) or planner_folder
+        if not _is_build_intact(folder, PLANNER) and not is_writable(folder if folder.exists() else folder.parent):
             folder = temporary_cache() / "planner"
-        if not _is_whole(folder, PLANNER):
-            if not _is_whole(folder):
+        if not _is_build_intact(folder, PLANNER):
+            if not _is_build_intact(folder):
                 label = "the part of llama.cpp that quantizing needs"
                 _build_into(folder, pin(), LIBRARY_FLAGS, ["llama"], label, reporter)
             _build_probe(pin(), PLANNER_SOURCE, folder / PLANNER, "portkit's planner", reporter)
-            reporter.step(f"Compiled in {time.monotonic() - began:.0f} s")
+            reporter.step(f"Compiled in {time.monotonic() - started:.0f} s")
     return folder
 
 
@@ -174,7 +174,7 @@ def _add_to_runtime(folder: Path, source: Path, name: str, label: str, reporter:
 
 
 def build_vision(folder: Path, reporter: Reporter = SILENT) -> None:
-    """Only proving a projector needs libmtmd."""
+    """Add the vision probe and libmtmd to a runtime. Only verifying a projector needs them."""
     _add_to_runtime(folder, VISION_SOURCE, VISION_PROBE, "llama.cpp's libmtmd", reporter)
 
 

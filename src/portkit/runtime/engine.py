@@ -1,4 +1,4 @@
-"""What it means to run a GGUF over a text, whichever of llama.cpp's programs does it."""
+"""Defines `Engine`, the interface for running a GGUF over a text in llama.cpp, and its inputs and results."""
 
 import re
 from abc import ABC, abstractmethod
@@ -15,26 +15,26 @@ if TYPE_CHECKING:
     from portkit.runtime.probe import ProbeEngine
 
 CONTEXT, CHUNKS = 128, 4
-# With the default f16 cache and flash attention, a right f32 file is already 2e-3 away.
+# With the default f16 KV cache and flash attention, even a correct f32 file is 2e-3 from the reference.
 EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
 Flags = Sequence[str | Path]
 
 
 class Unsupported(InputError):
-    """This runtime has no way to answer the question. A check that asks it is reported as not run."""
+    """This runtime lacks a feature. A check that needs the feature is reported as not run."""
 
 
 @dataclass(frozen=True)
 class Passages:
-    """Runs of tokens of one length. Each token from `first` on, but for the last, predicts the next."""
+    """Token sequences of equal length. Each token from `first` on, except the last, predicts the next."""
 
     tokens: list[list[int]]
-    bos: int | None  # it takes the place of each run's first token
+    bos: int | None  # it replaces each sequence's first token
     first: int
-    positions: tuple[int, ...] = ()  # for the rotation, if not 0, 1, 2 and so on
+    positions: tuple[int, ...] = ()  # for RoPE, if not 0, 1, 2 and so on
 
     def spread(self, far: int) -> "Passages":
-        """The same tokens, at even steps up to that position."""
+        """Return the same tokens, at evenly spaced positions from 0 to `far` - 1."""
         count = len(self.tokens[0])
         return replace(self, positions=tuple(i * (far - 1) // (count - 1) for i in range(count)))
 
@@ -47,7 +47,7 @@ class Passages:
 class Logits:
     """The runtime's logits, in a file of float32."""
 
-    CLIP: ClassVar[float] = float("inf")  # how far below the best token's they are known
+    CLIP: ClassVar[float] = float("inf")  # logits further than this below the top one are clipped
 
     passages: Passages
     path: Path
@@ -74,7 +74,7 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class SpecialTokens:
-    """As the runtime itself reports them."""
+    """A model's special tokens, as the runtime reports them."""
 
     bos: int | None  # if it adds one
     eos: int | None
@@ -102,7 +102,7 @@ class Engine(ABC):
 
     @abstractmethod
     def tokenize(self, gguf: Path, texts: Sequence[str]) -> tuple[SpecialTokens, list[list[int]]]:
-        """The ids are without BOS. It raises ConversionError if the vocabulary doesn't load."""
+        """Return the special tokens and each text's ids, without BOS. Raise ConversionError if the vocabulary fails."""
 
     @abstractmethod
     def load(self, gguf: Path) -> Evaluation: ...
@@ -114,12 +114,12 @@ class Engine(ABC):
     def launch(
         self, start: Callable[[Flags, Mapping[str, str]], tuple[int, str]], gguf: Path, flags: Flags
     ) -> tuple[int, str]:
-        """Call `start` with llama-perplexity's flags for this trial, and the environment."""
+        """Call `start` with llama-perplexity's flags and the environment, and return its exit status and log."""
         lora = self.scratch / "lora.gguf"
         placement = ["-ngl", "999", "-v"] if self.device else ["--device", "none", "-lv", "4"]
         if self.lora:  # the flag splits its value at commas
             flags = [*flags, "--lora", lora if lora.exists() else link(lora, self.lora)]
-        # The user's words may override ours, but --rpc among them has to precede --device.
+        # The user's flags may override ours, but --rpc among them has to precede --device.
         flags = ["-m", gguf, "--no-warmup", *flags, *placement, *self.arguments]
         for device in device_spellings(self.device) if self.device else [None]:
             code, log = start(
@@ -143,6 +143,6 @@ def is_device_missing(log: str) -> bool:
 
 
 def device_spellings(device: str) -> list[str]:
-    """The name as it was given, and the other. Some builds number their only device, as ET0, and others don't."""
+    """Return a device's name with and without a final 0. Some builds number their only device (ET0); others don't."""
     other = (name.removesuffix("0") if name[-1:].isdigit() else f"{name}0" for name in device.split(","))
     return list(dict.fromkeys([device, ",".join(other)]))

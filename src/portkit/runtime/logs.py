@@ -4,9 +4,9 @@ import re
 
 
 def load_failure(log: str) -> str:
-    """The line of a log that best says what went wrong."""
+    """Return the line of a log that best says what went wrong."""
     lines = [re.sub(r"^[\d.]+ [EWID] ", "", line).strip() for line in log.splitlines()]
-    for sign in ("error loading model", "GGML_ASSERT", "failed to", "error", "invalid"):
-        if line := next((line for line in lines if sign in line), None):
+    for marker in ("error loading model", "GGML_ASSERT", "failed to", "error", "invalid"):
+        if line := next((line for line in lines if marker in line), None):
             return line[:300]
     return lines[-1][:300] if lines else "it printed nothing"

@@ -32,9 +32,9 @@ def are_finite(logits: Logits) -> bool:
 
 def perplexity(passages: Passages, logits: Iterable[Any]) -> float:
     """Return the perplexity of the passages' scored tokens, from each passage's logits."""
-    following = np.array(passages.tokens)[:, passages.first + 1 :, None]
+    next_tokens = np.array(passages.tokens)[:, passages.first + 1 :, None]
     with np.errstate(all="ignore"):
-        # Hidden states, which may stand for logits, have fewer columns than there are tokens.
-        pairs = zip(logits, following, strict=True)
+        # Hidden states, which may replace the logits, have fewer columns than there are tokens.
+        pairs = zip(logits, next_tokens, strict=True)
         losses = [-np.take_along_axis(log_probabilities(rows), ids % rows.shape[-1], -1) for rows, ids in pairs]
         return float(np.exp(np.mean(losses)))

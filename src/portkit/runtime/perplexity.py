@@ -15,8 +15,8 @@ from portkit.errors import ConversionError, DiskFull
 from portkit.runtime.engine import CHUNKS, EXACT, Engine, Evaluation, Flags, Logits, Passages, SpecialTokens, too_short
 from portkit.runtime.logs import load_failure
 
-EMPTY_DUMP, DUMP_HEADER = 12, 20  # bytes: the signature and the context; and those with the vocabulary and the chunks
-# Every way in which a run of llama-perplexity ends.
+EMPTY_DUMP, DUMP_HEADER = 12, 20  # bytes: signature and context size; then also vocabulary size and chunk count
+# Matches the last line of llama-perplexity's log, however the run ends.
 LAST_LINE = re.compile(
     r"Final estimate|negative standard deviation|you need at least|failed to (decode|open)|unable to load model"
     r"|failed to create context|error: invalid argument|error while handling argument"
@@ -34,7 +34,7 @@ class Dump(Logits):
         context, vocabulary, chunks = map(int, np.fromfile(path, np.int32, 3, offset=8))
         tokens = np.fromfile(path, np.int32, chunks * context, offset=DUMP_HEADER).reshape(chunks, context)
         dump = cls(Passages(tokens.tolist(), bos, context // 2), path, vocabulary)
-        dump.of(chunks - 1)  # or else it is cut short
+        dump.of(chunks - 1)  # raises if the file is truncated
         return dump
 
     def of(self, number: int) -> Any:
@@ -48,16 +48,16 @@ class Dump(Logits):
 @dataclass(frozen=True)
 class PerplexityEngine(Engine):
     def _ids(self, gguf: Path, text: str, *flags: str) -> list[int]:
-        given, printed = self.scratch / "text", self.scratch / "ids"
-        given.write_bytes(text.encode())
-        arguments = ["-m", str(gguf), "-f", str(given), "--ids", "--no-escape", *flags]
+        text_path, ids_path = self.scratch / "text", self.scratch / "ids"
+        text_path.write_bytes(text.encode())
+        arguments = ["-m", str(gguf), "-f", str(text_path), "--ids", "--no-escape", *flags]
         code, log = self.runtime.run(
-            "llama-tokenize", *arguments, stdout=printed, whole=lambda code, log: not code or "could not" in log
+            "llama-tokenize", *arguments, stdout=ids_path, whole=lambda code, log: not code or "could not" in log
         )
-        listed = re.search(r"^\[[\d, ]*\]$", printed.read_text(errors="replace"), re.MULTILINE)
-        if code or not listed:
+        match = re.search(r"^\[[\d, ]*\]$", ids_path.read_text(errors="replace"), re.MULTILINE)
+        if code or not match:
             raise ConversionError(f"llama-tokenize failed: {load_failure(log)}", log)
-        return list(json.loads(listed[0]))
+        return list(json.loads(match[0]))
 
     def _bos(self, gguf: Path) -> int | None:
         bare, wrapped = self._ids(gguf, "a", "--no-bos"), self._ids(gguf, "a")
@@ -65,7 +65,7 @@ class PerplexityEngine(Engine):
 
     def tokenize(self, gguf: Path, texts: Sequence[str]) -> tuple[SpecialTokens, list[list[int]]]:
         bos, last_line = self._bos(gguf), "max token length"
-        for flags in (["-v"], []):  # older builds have no -v, and say it all anyway
+        for flags in (["-v"], []):  # older builds have no -v, and log everything anyway
             _, log = self.runtime.run("llama-tokenize", "-m", gguf, "--stdin", *flags, hold_until=last_line)
             if last_line in log:
                 break
@@ -105,5 +105,5 @@ class PerplexityEngine(Engine):
             dump = Dump.read(path, self._bos(gguf))
         except (ValueError, ConversionError):
             return failed
-        stated = re.search(r"Final estimate: PPL = ([\d.]+) ", log)  # the dump's values are rounded and clipped
-        return Evaluation(log, True, "", dump, float(stated[1]) if stated else None)
+        logged_ppl = re.search(r"Final estimate: PPL = ([\d.]+) ", log)  # the dump's values are rounded and clipped
+        return Evaluation(log, True, "", dump, float(logged_ppl[1]) if logged_ppl else None)

@@ -1,4 +1,4 @@
-"""Asks llama.cpp's own quantizer, through probe/planner, which type each tensor gets."""
+"""Asks llama.cpp's own quantizer, through probes/planner, which type each tensor gets."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from portkit.system.processes import stream
 
 
 def plan(programs: Path, lossless: list[bytes], recipe: QuantizeSettings, folder: Path) -> list[bytes]:
-    """From each lossless shard's header to the quantized one's. `folder` also gets each tensor's importances."""
+    """Return each shard's quantized header, given its lossless one. `folder` also gets each tensor's imatrix values."""
     (folder / "lossless").mkdir()
     for number, header in enumerate(lossless):
         (folder / "lossless" / str(number)).write_bytes(header + bytes(-len(header) % 32))

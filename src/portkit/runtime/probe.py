@@ -1,4 +1,4 @@
-"""Runs a GGUF in portkit's own program, upstream/probe, which answers with data."""
+"""Runs a GGUF in portkit's probe (probes/probe.cpp), a llama.cpp program that answers a JSON request with JSON."""
 
 import json
 import tempfile
@@ -21,19 +21,19 @@ class ProbeEngine(Engine):
         return self
 
     def ask(self, gguf: Path, flags: Flags = (), **request: Any) -> tuple[dict[str, Any], str]:
-        """The answer and the log. Without `runs`, only the vocabulary is loaded."""
-        question, answer = self.scratch / "question.json", self.scratch / "answer.json"
+        """Send the probe a request, and return its answer and log. Without `runs`, only the vocabulary is loaded."""
+        request_path, answer_path = self.scratch / "question.json", self.scratch / "answer.json"
         defaults = {"vocabulary_only": "runs" not in request, "texts": [], "chats": [], "runs": []}
-        question.write_text(json.dumps(defaults | request))
-        answer.write_text("{}")
+        request_path.write_text(json.dumps(defaults | request))
+        answer_path.write_text("{}")
 
         def start(flags: Flags, env: Mapping[str, str]) -> tuple[int, str]:
-            return self.runtime.run(PROBE, question, answer, *flags, env=env)
+            return self.runtime.run(PROBE, request_path, answer_path, *flags, env=env)
 
         engine = self if "runs" in request else replace(self, device=None)
         code, log = engine.launch(start, gguf, flags)
-        found: dict[str, Any] = json.loads(answer.read_text(encoding="utf-8") or "{}")
-        return found | ({"error": load_failure(found.get("error", log))} if code else {}), log
+        answer: dict[str, Any] = json.loads(answer_path.read_text(encoding="utf-8") or "{}")
+        return answer | ({"error": load_failure(answer.get("error", log))} if code else {}), log
 
     def vocabulary(self, gguf: Path, **request: Any) -> dict[str, Any]:
         answer, log = self.ask(gguf, **request)
@@ -42,15 +42,15 @@ class ProbeEngine(Engine):
         return answer
 
     def tokenize(self, gguf: Path, texts: Sequence[str], special: bool = True) -> tuple[SpecialTokens, list[list[int]]]:
-        asked = [{"text": text, "wrapped": not i, "specials": special} for i, text in enumerate(["a", "a", *texts])]
-        answer = self.vocabulary(gguf, texts=asked)
+        requests = [{"text": text, "wrapped": not i, "specials": special} for i, text in enumerate(["a", "a", *texts])]
+        answer = self.vocabulary(gguf, texts=requests)
         (wrapped, bare, *ids), model = answer["texts"], answer["model"]
         bos = wrapped[0] if wrapped[: len(bare)] != bare else None
         eos, start = (model[key] if model[key] >= 0 else None for key in ("eos", "decoder_start"))
         return SpecialTokens(bos, eos, frozenset(model["stops"]), start), ids
 
     def split(self, gguf: Path, text: str) -> tuple[int | None, list[int]]:
-        """The BOS, and the text's ids as llama-perplexity has them."""
+        """Return the BOS id, and the text's ids as llama-perplexity would tokenize it."""
         specials, (ids,) = self.tokenize(gguf, [text], special=False)
         bos = specials.bos if specials.decoder_start is None else specials.decoder_start
         return bos, ids if bos is None else [bos, *ids]
@@ -82,10 +82,10 @@ class ProbeEngine(Engine):
     def run(
         self, gguf: Path, passages: Passages, *, room: int = 0, exact: bool = True, states: bool = False, **wanted: Any
     ) -> tuple[Evaluation, dict[str, Any]]:
-        """The scores, and the first run's answer. `wanted` asks for more, or for other things than `logits`.
+        """Run the passages, and return their scores and the probe's answer for the first.
 
-        `room` is the least size of the context, by which the runtime chooses among a rope's sets of factors. With
-        `states`, the last hidden states stand for the scores.
+        `wanted` adds to or overrides each run's request. `room` is the minimum context size, by which the runtime
+        chooses among sets of RoPE factors. With `states`, the last hidden states replace the logits.
         """
         path = Path(tempfile.mkdtemp(dir=self.scratch), "logits")
         common = {
