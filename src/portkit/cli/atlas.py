@@ -1,4 +1,4 @@
-"""architectures, and upstream atlas."""
+"""Defines the commands `architectures` and `upstream atlas`."""
 
 import sys
 from typing import Annotated, TextIO
@@ -23,17 +23,17 @@ def architectures(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Each architecture that llama.cpp converts: proven, proven except for some settings, refused, or untried."""
-    found = [
+    """List the architectures that llama.cpp converts: proven, proven except for some settings, refused, or untried."""
+    matches = [
         each for each in verdicts.architectures() if word.lower() in f"{each.name} {each.model_type or ''}".lower()
     ]
-    if not found:
+    if not matches:
         raise InputError(f"llama.cpp converts no architecture with {word} in its name. Leave it out to see them all.")
     if as_json:
-        print_json(found)
+        print_json(matches)
     else:
-        print_rows([("architecture", "verdict", ""), *((each.name, each.verdict, each.detail) for each in found)])
-        echo(LEGEND.format(verdicts.tally(found)), file=sys.stderr)
+        print_rows([("architecture", "verdict", ""), *((each.name, each.verdict, each.detail) for each in matches)])
+        echo(LEGEND.format(verdicts.tally(matches)), file=sys.stderr)
 
 
 def atlas(

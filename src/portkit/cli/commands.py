@@ -1,4 +1,4 @@
-"""The commands, and how a failure ends them."""
+"""Registers the commands, and turns an exception into an error message and an exit code."""
 
 import os
 import sys
@@ -20,7 +20,7 @@ SETTINGS: dict[str, Any] = {
     "rich_markup_mode": None,
     "pretty_exceptions_enable": False,
 }
-# By the heading that --help lists them under: each command's name, its function, and an example of its arguments.
+# Grouped by --help heading: each command's name, its function, and an example of its arguments.
 COMMANDS: dict[str, list[tuple[str, Callable[..., None], str]]] = {
     "Everyday commands": [
         ("inspect", converting.inspect, "HuggingFaceTB/SmolLM2-135M-Instruct"),
@@ -87,7 +87,7 @@ def run() -> None:
             application()(prog_name="portkit")
         finally:
             sys.stdout.flush()
-    except BrokenPipeError:  # nobody reads any more
+    except BrokenPipeError:  # the reader has closed the pipe
         os._exit(1)
     except Exception as error:
         detail = error.detail if isinstance(error, PortkitError) else ""

@@ -1,4 +1,4 @@
-"""convert, convert-lora and inspect."""
+"""Defines the commands `convert`, `convert-lora` and `inspect`."""
 
 from typing import Annotated, Any
 
@@ -78,12 +78,12 @@ def _print_conversion(result: Conversion, as_json: bool) -> None:
     print_rows([*rows, *(result.usage.notes if result.usage else ())])
 
 
-def _offload_lines(found: Offload) -> list[str]:
-    missing = f"lacks {', '.join(found.missing_operations)}, so this model would fall back to the host"
+def _offload_lines(offload: Offload) -> list[str]:
+    missing = f"lacks {', '.join(offload.missing_operations)}, so this model would fall back to the host"
     return [
-        f"{found.backend} {missing if found.missing_operations else 'has every operation of this model'}.",
-        f"It multiplies {', '.join(found.types)}"
-        + f", and not {', '.join(found.missing_types)}" * bool(found.missing_types)
+        f"{offload.backend} {missing if offload.missing_operations else 'has every operation of this model'}.",
+        f"It multiplies {', '.join(offload.types)}"
+        + f", and not {', '.join(offload.missing_types)}" * bool(offload.missing_types)
         + ".",
         "This is read from llama.cpp's table. `portkit verify --device` is the test.",
     ]
@@ -104,31 +104,31 @@ def inspect(
 ) -> None:
     """Show what a checkpoint is, its problems and its patches. Writes nothing."""
     with reporting(verbose) as reporter:
-        found = portkit.inspect(target, device=device, prove=prove, reporter=reporter, **options)
+        result = portkit.inspect(target, device=device, prove=prove, reporter=reporter, **options)
     if as_json:
-        print_json(found, convertible=found.convertible)
+        print_json(result, convertible=result.convertible)
     else:
-        unseen = "Only the headers were read." if found.headers_only else "Values are checked while converting."
+        caveat = "Only the headers were read." if result.headers_only else "Values are checked while converting."
         sections = {
-            "source": [found.source + (f" at {found.revision}" if found.revision else "")],
-            "architecture": [found.architecture or "unknown"],
-            "kind": [found.kind] * bool(found.kind),
-            "parameters": [f"{found.parameters:,}"] if found.parameters else [],
-            "stored as": [", ".join(f"{kind} ({count:,})" for kind, count in found.dtypes.items())]
-            if found.dtypes
+            "source": [result.source + (f" at {result.revision}" if result.revision else "")],
+            "architecture": [result.architecture or "unknown"],
+            "kind": [result.kind] * bool(result.kind),
+            "parameters": [f"{result.parameters:,}"] if result.parameters else [],
+            "stored as": [", ".join(f"{kind} ({count:,})" for kind, count in result.dtypes.items())]
+            if result.dtypes
             else [],
-            "quantization": [found.quantization or "none"],
-            "files": [", ".join(found.files)],
-            "ignored": [", ".join(found.ignored_files)] if found.ignored_files else [],
-            "patches": [f"{name}: {defect}" for name, defect in found.patches.items()],
-            "output, about": [", ".join(f"{kind} {format_size(n)}" for kind, n in found.output_bytes.items())]
-            * bool(found.output_bytes),
-            "miniature": [each.reason for each in [found.checks.get("miniature")] if each and each.result == PASSED],
-            "device": _offload_lines(found.device) if found.device else [],
-            "not run": unproven(found.checks),
-            "warnings": list(found.warnings),
-            "problems": list(found.problems) or [f"none found. {unseen}"],
+            "quantization": [result.quantization or "none"],
+            "files": [", ".join(result.files)],
+            "ignored": [", ".join(result.ignored_files)] if result.ignored_files else [],
+            "patches": [f"{name}: {defect}" for name, defect in result.patches.items()],
+            "output, about": [", ".join(f"{kind} {format_size(n)}" for kind, n in result.output_bytes.items())]
+            * bool(result.output_bytes),
+            "miniature": [each.reason for each in [result.checks.get("miniature")] if each and each.result == PASSED],
+            "device": _offload_lines(result.device) if result.device else [],
+            "not run": unproven(result.checks),
+            "warnings": list(result.warnings),
+            "problems": list(result.problems) or [f"none found. {caveat}"],
         }
         print_rows(("" if i else title, line) for title, lines in sections.items() for i, line in enumerate(lines))
-    if not found.convertible:
+    if not result.convertible:
         raise typer.Exit(InputError.exit_code)

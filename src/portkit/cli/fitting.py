@@ -1,4 +1,4 @@
-"""imatrix, and the table of a plan."""
+"""Defines the command `imatrix`, and prints the plan that --fit chose."""
 
 import re
 from collections import defaultdict
@@ -15,16 +15,16 @@ from portkit.quantization.plan import FitPlan
 def imatrix(target: TargetArgument, as_json: Json = False, verbose: Verbose = False, **options: Any) -> None:
     """Measure an imatrix (importance matrix), on your text or on portkit's own."""
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
-        found = portkit.imatrix(target, reporter=reporter, **options)
+        result = portkit.imatrix(target, reporter=reporter, **options)
     if as_json:
-        print_json(found)
+        print_json(result)
         return
-    idle = [("not reached", f"{layer}: experts {', '.join(map(str, each))}") for layer, each in found.unreached.items()]
-    print_rows([("wrote", str(found.path)), ("tokens", f"{found.tokens:,}"), ("sha256", found.sha256), *idle])
+    rows = [("not reached", f"{layer}: experts {', '.join(map(str, ids))}") for layer, ids in result.unreached.items()]
+    print_rows([("wrote", str(result.path)), ("tokens", f"{result.tokens:,}"), ("sha256", result.sha256), *rows])
 
 
 def print_plan(plan: FitPlan) -> None:
-    """A row for each layer, and a column for each kind of matrix."""
+    """Print a plan's tensor types, with a row per layer and a column per kind of weight, and the plans tried."""
     layers: dict[int, dict[str, str]] = defaultdict(dict)
     others = []
     for name, kind in plan.types.items():

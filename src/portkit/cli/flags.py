@@ -1,4 +1,4 @@
-"""Makes a command's flags from the definitions in `portkit.options`."""
+"""Generates a command's flags from the definitions in `portkit.options`."""
 
 import inspect
 from collections.abc import Callable
@@ -43,9 +43,9 @@ def _parameter(name: str) -> inspect.Parameter:
 
 
 def with_flags(*options: str | Callable[..., Any]) -> Callable[[Command], Command]:
-    """Give a command that takes `**options` a flag for each of these options, or for each that a public function takes.
+    """Add flags to a command that takes `**options`: one per named option, or per option of a given public function.
 
-    One that the command declares itself is left to it.
+    An option that the command declares itself is skipped.
     """
     names = [name for each in options for name in ([each] if isinstance(each, str) else vars(each)["option_names"])]
 

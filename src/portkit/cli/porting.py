@@ -1,4 +1,4 @@
-"""list, new, lock, reproduce, host, fetch and claim."""
+"""Defines the commands for ports: `list`, `new`, `lock`, `reproduce`, `host`, `fetch` and `claim`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,7 +23,7 @@ PortName = Annotated[str, typer.Argument(metavar="PORT", help="A port's name or 
 
 
 def list_ports(as_json: Json = False, verbose: Verbose = False) -> None:
-    """The ports, and how strong the evidence for each is."""
+    """List the ports, and how strong the evidence for each is."""
     ports = [
         {
             "name": port.name,
@@ -72,7 +72,7 @@ def lock(port: PortName, as_json: Json = False, verbose: Verbose = False, **opti
 
 @with_flags("source", "subfolder", "runtime", "upstream", "trust_remote_code")
 def reproduce(port: PortName, as_json: Json = False, verbose: Verbose = False, **options: Any) -> None:
-    """Convert again from the lock, and fail unless the hash and the oracle hold."""
+    """Convert again from the lock, and fail unless the result matches the hash and the oracle."""
     with reporting(verbose) as reporter:
         result = reproduce_port(open_port(port), Options(**options), reporter)
     if as_json:
@@ -106,7 +106,7 @@ def host(
         Path | None, typer.Option(metavar="FILE", help="The file to upload. [default: convert it again]")
     ] = None,
     public: Annotated[
-        bool | None, typer.Option("--public/--private", help="What a new repository is. [default: private]")
+        bool | None, typer.Option("--public/--private", help="A new repository's visibility. [default: private]")
     ] = None,
     replace_card: ReplaceCard = False,
     as_json: Json = False,
@@ -143,11 +143,11 @@ def fetch(port: PortName, as_json: Json = False, verbose: Verbose = False, **opt
 def claim(
     port: PortName,
     benchmark_config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Check that it has the port's entry.")
+        Path | None, typer.Option(metavar="FILE", help="The leaderboard's config, which must list the port.")
     ] = None,
     identities: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The leaderboard's identities. [default: those of that checkout]"),
+        typer.Option(metavar="FILE", help="The leaderboard's identities. [default: from that config's checkout]"),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
     verbose: Verbose = False,

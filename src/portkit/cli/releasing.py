@@ -1,4 +1,4 @@
-"""release."""
+"""Defines the command `release`, and prints its plan and its results."""
 
 import sys
 from collections.abc import Sequence
@@ -43,15 +43,15 @@ def release(
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster, or on a new `local` one.")
     ] = None,
     base_model: Annotated[
-        str | None, typer.Option(metavar="HUB_ID", help="For the card, if the source is a folder.")
+        str | None, typer.Option(metavar="HUB_ID", help="The card's base model, if the source is a folder.")
     ] = None,
-    split_max_size: Annotated[str, typer.Option(metavar="SIZE", help="The largest file.")] = LARGEST_FILE,
+    split_max_size: Annotated[str, typer.Option(metavar="SIZE", help="The maximum size of a file.")] = LARGEST_FILE,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
     **options: Any,
 ) -> None:
-    """Make and prove many types of a model, write their card, and upload them."""
+    """Convert a model to several types, verify them, write a model card, and upload them."""
     if upload and revision:
         raise InputError(
             "With --upload, --revision is ambiguous. Give --source-revision for the source's revision, "

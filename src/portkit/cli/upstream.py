@@ -1,4 +1,4 @@
-"""patches, and upstream status, sync, build and pin."""
+"""Defines the commands `patches`, and `upstream status`, `sync`, `build` and `pin`."""
 
 import sys
 from typing import Annotated
@@ -26,7 +26,7 @@ A patch that is needed applies by itself wherever a checkpoint shows its defect.
 
 
 def patches(upstream: Commit = None, as_json: Json = False, verbose: Verbose = False) -> None:
-    """The patches, and each one's state at the pin."""
+    """List the patches, and each one's state at the pinned llama.cpp commit."""
     commit, known = tree.full_commit(upstream), all_patches()
     if commit == tree.pin():
         states = tree.recorded_states()
@@ -43,16 +43,16 @@ def patches(upstream: Commit = None, as_json: Json = False, verbose: Verbose = F
 
 def status(upstream: Commit = None, as_json: Json = False, verbose: Verbose = False) -> None:
     """Show the pin, and where its tree and its runtime are."""
-    found = tree.status(tree.full_commit(upstream))
-    runtime = building.built_runtime(found.commit)
+    info = tree.status(tree.full_commit(upstream))
+    runtime = building.built_runtime(info.commit)
     if as_json:
-        print_json(found, pin=tree.pin(), runtime=runtime and str(runtime))
+        print_json(info, pin=tree.pin(), runtime=runtime and str(runtime))
     else:
-        rows = [("pin", tree.pin()), *([("commit", found.commit)] if upstream else []), ("tree", str(found.path))]
-        advice = found.problem or ("`portkit upstream sync` obtains it." if found.state == "missing" else "")
-        rows += [("state", f"{found.state}. {advice}" if advice else found.state)]
+        rows = [("pin", tree.pin()), *([("commit", info.commit)] if upstream else []), ("tree", str(info.path))]
+        advice = info.problem or ("`portkit upstream sync` obtains it." if info.state == "missing" else "")
+        rows += [("state", f"{info.state}. {advice}" if advice else info.state)]
         print_rows([*rows, ("runtime", str(runtime or "not built. `portkit upstream build` compiles it."))])
-    if found.problem:
+    if info.problem:
         raise typer.Exit(1)
 
 
@@ -71,7 +71,7 @@ def sync(
 def build(
     commit: CommitArgument = None,
     upstream: Commit = None,
-    device: Annotated[str | None, typer.Option(metavar="NAME", help="Such as CUDA0, to build for it.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="NAME", help="Build for this device, such as CUDA0.")] = None,
     verbose: Verbose = False,
 ) -> None:
     """Compile the runtime, which verifying needs."""

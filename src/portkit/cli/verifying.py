@@ -1,4 +1,4 @@
-"""verify and diff."""
+"""Defines the commands `verify` and `diff`, and prints a verification report."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,7 +28,7 @@ def verify(
     ] = None,
     lora: Annotated[Path | None, typer.Option(metavar="FILE", help="A GGUF adapter to run on top of the file.")] = None,
     adapter: Annotated[
-        str | None, typer.Option(metavar="DIR", help="The PEFT adapter that it, or a merged file, came from.")
+        str | None, typer.Option(metavar="DIR", help="The PEFT adapter that --lora, or a merged file, came from.")
     ] = None,
     mmproj: Annotated[Path | None, typer.Option(metavar="FILE", help="The model's projector, to prove too.")] = None,
     as_json: Json = False,
@@ -60,15 +60,15 @@ def print_report(report: Report) -> None:
         if check.detail:
             echo(f"{check.name}: {check.detail}")
 
-    def named(status: str) -> str:
+    def checks_with(status: str) -> str:
         return ", ".join(check.name for check in report.checks if check.status == status)
 
-    if named(FAILED):
-        echo(f"FAILED: {named(FAILED)}.")
+    if checks_with(FAILED):
+        echo(f"FAILED: {checks_with(FAILED)}.")
     elif not report.complete:
-        echo(f"NOT PROVEN: nothing failed, but these did not run: {named(NOT_RUN)}.")
+        echo(f"NOT PROVEN: nothing failed, but these did not run: {checks_with(NOT_RUN)}.")
     else:
-        echo(f"PASSED, within llama.cpp's own limits on {named(LIMITED)}." if named(LIMITED) else "PASSED.")
+        echo(f"PASSED, within llama.cpp's own limits on {checks_with(LIMITED)}." if checks_with(LIMITED) else "PASSED.")
 
 
 def diff(
@@ -79,22 +79,22 @@ def diff(
 ) -> None:
     """List the metadata and the tensors in which two GGUFs differ, the worst first. Exits 1 if there are any."""
     with reporting(verbose) as reporter:
-        found = portkit.diff(first, second, reporter=reporter)
+        result = portkit.diff(first, second, reporter=reporter)
     if as_json:
-        print_json(found, same=found.same)
+        print_json(result, same=result.same)
     else:
-        retyped = [each for each in found.tensors if each.kind == diffing.RETYPED]
-        rows = [("metadata", each.name, _described(each)) for each in found.metadata]
-        print_rows(rows + [("tensor", each.name, _described(each)) for each in found.tensors if each not in retyped])
+        retyped = [each for each in result.tensors if each.kind == diffing.RETYPED]
+        rows = [("metadata", each.name, _describe(each)) for each in result.metadata]
+        print_rows(rows + [("tensor", each.name, _describe(each)) for each in result.tensors if each not in retyped])
         if retyped:
             echo(f"{len(retyped)} more tensors hold the same values in another type or shape.")
-        if found.same:
+        if result.same:
             echo("Nothing differs.")
-    if not found.same:
+    if not result.same:
         raise typer.Exit(1)
 
 
-def _described(change: diffing.Change) -> str:
+def _describe(change: diffing.Change) -> str:
     if change.error is not None:
         return f"relative error {change.error:.1e}, most in row {change.row} ({change.detail})"
     return change.detail if change.kind == diffing.CHANGED else ": ".join(filter(None, (change.kind, change.detail)))

@@ -1,1 +1,1 @@
-"""Ports: a model's choices, lock, oracle, hosting and claim."""
+"""Manages ports: creating, locking, reproducing, hosting and claiming them, and moving the llama.cpp pin."""

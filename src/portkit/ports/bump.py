@@ -1,4 +1,4 @@
-"""`portkit upstream pin`: what another llama.cpp commit would do to the patches and the locks, and the move to it."""
+"""Implements `portkit upstream pin`: previews a llama.cpp commit's effect on patches and locks, and moves the pin."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -50,21 +50,21 @@ def forecast(commit: str, reporter: Reporter, try_locks: bool = True) -> Forecas
     (_, before), (states, after) = survey(pin(), reporter), survey(commit, reporter)
     ports = [Port.read(folder) for folder in builtin_ports().values()]
     locks = {
-        port.name: _lock_at(port, commit, reporter) if try_locks else "not tried"
+        port.name: _try_lock_at(port, commit, reporter) if try_locks else "not tried"
         for port in ports
         if port.lock_path.exists()
     }
     return Forecast(pin(), commit, states, tuple(sorted(name for name in before if before[name] != after[name])), locks)
 
 
-def _lock_at(port: Port, commit: str, reporter: Reporter) -> str:
+def _try_lock_at(port: Port, commit: str, reporter: Reporter) -> str:
     lock = read_lock(port)
     try:
         with workspace() as scratch:
-            found = differences(lock, convert_locked(port, lock, Options(upstream=commit), scratch, reporter))
+            diffs = differences(lock, convert_locked(port, lock, Options(upstream=commit), scratch, reporter))
     except PortkitError as error:
         return f"not converted: {error}"
-    return f"would change: {'; '.join(found[1:])}" if found else "unchanged"
+    return f"would change: {'; '.join(diffs[1:])}" if diffs else "unchanged"
 
 
 def require_clone() -> None:
@@ -75,7 +75,7 @@ def require_clone() -> None:
 
 
 def move_pin(forecast: Forecast, reporter: Reporter) -> None:
-    """The tree, the gitlink and the package's pin move together, or none does."""
+    """Move the llama.cpp tree, the submodule's gitlink and the pin file to the new commit, or roll back on failure."""
     root, before = clone_root(), PIN_FILE.read_text()
     assert root
     document = tomlkit.parse(before)
@@ -94,7 +94,7 @@ def move_pin(forecast: Forecast, reporter: Reporter) -> None:
 
 
 def renew_atlas(reporter: Reporter) -> dict[str, str] | None:
-    """After a move: what became of each architecture whose verdict changed. A failure leaves the pin moved."""
+    """Regenerate the atlas for the new pin, and return the verdicts that changed. A failure leaves the pin moved."""
     root, before = clone_root(), shipped_atlas()
     assert root
     worker.stop_idle()  # they have the old converter loaded

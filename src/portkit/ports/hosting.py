@@ -1,4 +1,4 @@
-"""`portkit host` and `portkit fetch`: a GGUF on the hub, pinned by commit and hash."""
+"""Implements `portkit host` and `portkit fetch`, which upload, pin and download a port's GGUF on the hub."""
 
 import re
 from pathlib import Path
@@ -35,13 +35,13 @@ from portkit.system.workspace import move_into_place, workspace, write_atomicall
 
 
 def host(port: Port, repo: str, revision: str | None, file: str | None, sha256: str | None) -> Hosted:
-    """Record the locked build, or with `sha256` any other, once the hub confirms the hash."""
+    """Record a hosted GGUF in port.toml if the hub confirms its hash: the locked one, or `sha256` for another build."""
     if sha256 and not re.fullmatch(r"[0-9a-fA-F]{64}", sha256):
         raise InputError(f"--sha256 is {sha256!r}, but must be all 64 hex digits.")
     if not sha256 and not port.lock_path.exists():
         raise InputError(f"{port.name} is not locked. Lock it first, or give --sha256 to record someone else's build.")
     locked = read_lock(port).output if port.lock_path.exists() else None
-    wanted = sha256.lower() if sha256 else read_lock(port).output.sha256
+    expected = sha256.lower() if sha256 else read_lock(port).output.sha256
     commit, names, _ = fresh_listing(repo, revision)
     models = [name for name in names if name.endswith(".gguf")]
     file = file or (models[0] if len(models) == 1 else locked.file if locked else None)
@@ -49,13 +49,13 @@ def host(port: Port, repo: str, revision: str | None, file: str | None, sha256: 
         raise InputError(
             f"{repo} has no {file or 'single GGUF'} at {commit}. Choose with --file: {list_some(models, 8) or 'none'}."
         )
-    if (actual := hub.stated_sha256(repo, commit, file)) != wanted:
+    if (actual := hub.stated_sha256(repo, commit, file)) != expected:
         raise ConversionError(
-            f"{file} in {repo} has the sha256 {actual}, not {wanted}. Upload the locked file with --upload, "
+            f"{file} in {repo} has the sha256 {actual}, not {expected}. Upload the locked file with --upload, "
             "or record this one as someone else's build with --sha256."
         )
-    ours = locked is not None and wanted == locked.sha256
-    entry = Hosted(repo=repo, revision=commit, file=file, sha256=wanted, built_by="portkit" if ours else "others")
+    is_ours = locked is not None and expected == locked.sha256
+    entry = Hosted(repo=repo, revision=commit, file=file, sha256=expected, built_by="portkit" if is_ours else "others")
     return _record(port, entry)
 
 
@@ -71,16 +71,16 @@ def _record(port: Port, entry: Hosted) -> Hosted:
 
 
 def upload(port: Port, to: Destination, file: str | None, gguf: Path | None, reporter: Reporter) -> Hosted:
-    """Upload the locked model, its manifest and a model card, and record it."""
-    lock, most = read_lock(port), Size.parse(LARGEST_FILE).in_bytes(0)
+    """Upload the locked model, its manifest and a model card, and record the upload in port.toml."""
+    lock, limit = read_lock(port), Size.parse(LARGEST_FILE).in_bytes(0)
     readme, file = _card(port, lock), file or lock.output.file
     repository = to.open([readme], reporter)
-    if lock.output.size <= most and not gguf:
+    if lock.output.size <= limit and not gguf:
         repository.require_replaceable(file, {file: lock.output.sha256}, lambda: [lock.source])
     with workspace() as scratch:
-        split = Options(upstream_args=(f"--split-max-size={most}",) * (lock.output.size > most))
+        split = Options(upstream_args=(f"--split-max-size={limit}",) * (lock.output.size > limit))
         gguf = gguf or convert_locked(port, lock, split, scratch, reporter).path
-        if not _is_locked(paths := shards(gguf), lock):
+        if not _matches_lock(paths := shards(gguf), lock):
             raise ConversionError(f"{gguf.name} is not the file that {port.name} locked. `portkit reproduce` says why.")
         files = dict(zip(shard_names(file, len(paths)), paths, strict=True))
         manifest = _public_manifest(Manifest.read(gguf.with_name(whole_name(gguf.name) + SUFFIX)), files)
@@ -95,7 +95,7 @@ def upload(port: Port, to: Destination, file: str | None, gguf: Path | None, rep
 
 
 def _public_manifest(manifest: Manifest, files: dict[str, Path]) -> Manifest:
-    """Return the manifest with the names that its files get on the hub, and without what an older portkit let in."""
+    """Return the manifest with the hub's file names, and without private details that an older portkit recorded."""
     source = manifest.source.files if manifest.format > 2 else filter(is_model_file, manifest.source.files)
     return manifest.model_copy(
         update={
@@ -110,24 +110,24 @@ def _public_manifest(manifest: Manifest, files: dict[str, Path]) -> Manifest:
     )
 
 
-def _is_locked(paths: list[Path], lock: Lock) -> bool:
-    """A split model has other bytes, and the same tensors and metadata."""
+def _matches_lock(paths: list[Path], lock: Lock) -> bool:
+    """Return whether the files match the lock. Shards have other bytes, so their tensors and metadata are compared."""
     if not paths[1:] or not all(path.is_file() for path in paths):
         return not paths[1:] and paths[0].is_file() and file_sha256(paths[0]) == lock.output.sha256
     keys = metadata_hashes(model := GgufModel.read(paths[0]))
-    own = {key: value for key, value in keys.items() if not key.startswith("split.")}
-    return own == lock.metadata and tensor_hashes(model) == lock.tensors
+    metadata = {key: value for key, value in keys.items() if not key.startswith("split.")}
+    return metadata == lock.metadata and tensor_hashes(model) == lock.tensors
 
 
 def _card(port: Port, lock: Lock) -> str:
-    own, origin, carried = port.settings.source, "local files", {}
+    own, origin, fields = port.settings.source, "local files", {}
     source = own if own and own.repo == lock.source.repo else None  # it may have been locked with --source
     if source:
-        terms = card.plain(source.license or "unstated")
-        origin = f"{card.plain(source.repo)} at revision `{source.revision}`, whose licence ({terms}) applies"
-        carried = licence_fields(source.license)
+        licence = card.plain(source.license or "unstated")
+        origin = f"{card.plain(source.repo)} at revision `{source.revision}`, whose licence ({licence}) applies"
+        fields = licence_fields(source.license)
     body = f"# {card.plain(port.name)}\n\nConverted by portkit from {origin}.\n\n{recipe_block(lock)}"
-    return card.model_card(source.repo if source else None, carried, body)
+    return card.model_card(source.repo if source else None, fields, body)
 
 
 def fetch(port: Port, outfile: str | None, overwrite: bool, reporter: Reporter) -> tuple[Path, Hosted]:
@@ -150,10 +150,10 @@ def fetch(port: Port, outfile: str | None, overwrite: bool, reporter: Reporter) 
     ]
     if not missing:
         return paths[0], entry
-    own = {digest for each in port.settings.hosted for digest in (each.sha256, *each.shards)}
+    known = {digest for each in port.settings.hosted for digest in (each.sha256, *each.shards)}
     for _, path, _ in missing:
         named_by_user = outfile is not None and path.name == Path(outfile).name
-        if path.exists() and not (overwrite or named_by_user) and Folder(path.parent).sha256(path.name) not in own:
+        if path.exists() and not (overwrite or named_by_user) and Folder(path.parent).sha256(path.name) not in known:
             raise refusal(Folder(path.parent), path.name, f"it is none of the files that {port.name} hosts")
     prepare_folder(target.parent)
     with workspace(target.parent) as folder:

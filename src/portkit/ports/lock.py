@@ -1,4 +1,4 @@
-"""port.lock: everything that a port's output was made from, and what was measured on it."""
+"""Defines port.lock, which records every input of a port's output and the measurements taken on it."""
 
 import re
 
@@ -16,7 +16,7 @@ RECIPE_BLOCK = re.compile(r"(?<=<!-- lock -->\n).*?(?=<!-- /lock -->)", re.DOTAL
 
 
 class Measured(Record):
-    """A model without logits has only `figure`, and `max_kl`, from which its threshold follows."""
+    """One type's measurements. A model without logits has only `figure`, and `max_kl`, which sets its threshold."""
 
     outtype: str
     mean_kl: float | None = None
@@ -53,7 +53,7 @@ def read_lock(port: Port) -> Lock:
 
 
 def staleness(port: Port, lock: Lock) -> list[str]:
-    """How port.toml has moved on since it was locked."""
+    """Return the ways in which port.toml has changed since the port was locked."""
     source, reasons = port.settings.source, []
     if source and lock.source.repo and (source.repo, source.revision) != (lock.source.repo, lock.source.revision):
         reasons.append(
@@ -69,7 +69,7 @@ def staleness(port: Port, lock: Lock) -> list[str]:
 
 
 def evidence(port: Port) -> str:
-    """How strong the proof of a port is, in a few words."""
+    """Describe in a few words how well a port has been verified."""
     if not port.lock_path.exists():
         if port.settings.source:
             return "unlocked: not run on its real weights; someone who has them must run `portkit lock`"
@@ -83,7 +83,7 @@ def evidence(port: Port) -> str:
 
 
 def recipe_block(lock: Lock) -> str:
-    """The part of RECIPE.md that `portkit lock` keeps equal to the lock."""
+    """Return the section of RECIPE.md that `portkit lock` keeps in sync with the lock."""
     rows = [["Type", "Mean KL", "Threshold", "Top-1 agreement", "Perplexity", "Source's perplexity"], ["---"] * 6]
     if lock.measured[0].figure:
         rows = [["Type", "Agreement"], ["---"] * 2, *([m.outtype, m.summary] for m in lock.measured)]

@@ -1,4 +1,4 @@
-"""`portkit lock` and `portkit reproduce`."""
+"""Implements `portkit lock`, which verifies a port and records the result, and `portkit reproduce`, which checks it."""
 
 import hashlib
 from contextlib import suppress
@@ -64,16 +64,16 @@ def lock_port(port: Port, options: Options, reporter: Reporter) -> Lock:
         for outtype in dict.fromkeys(("f32", port.settings.outtype.lower())):
             for earlier in scratch.glob("*.gguf"):
                 earlier.unlink()
-            # Only a lossless file can prove a port, so its threshold is never the user's to loosen.
+            # Only a lossless file can prove a port, so the user can't loosen its threshold.
             chosen = replace(
                 options, outtype=outtype, outfile=str(scratch), max_kl=None if outtype == "f32" else options.max_kl
             )
-            if needs_imatrix(outtype):  # naming the text has it measured afresh, whatever an earlier lock holds
+            if needs_imatrix(outtype):  # naming the text recomputes the imatrix, even if an earlier lock has one
                 chosen = replace(chosen, calibration=DEFAULT_TEXT)
             if outtype != "f32" and port.settings.calibration:
                 chosen = replace(chosen, calibration=port.folder / port.settings.calibration)
             result = stages.run(new_context(target, replace(chosen, verify=True), reporter))
-            measured.append(_measured(outtype, result))
+            measured.append(_measurements(outtype, result))
         assert result.manifest and result.report
         reporter.step("Making the oracle")
         runtime, projector = (
@@ -88,7 +88,7 @@ def lock_port(port: Port, options: Options, reporter: Reporter) -> Lock:
             raise VerificationFailed(report)
         model = GgufModel.read(result.path)
         metadata, tensors = metadata_hashes(model), tensor_hashes(model)
-        matrix = {port.imatrix_path.name: result.imatrix.read_bytes()} if result.imatrix else {}
+        imatrix_file = {port.imatrix_path.name: result.imatrix.read_bytes()} if result.imatrix else {}
     lock = Lock(
         source=result.manifest.source,
         upstream_commit=result.manifest.upstream_commit,
@@ -109,7 +109,7 @@ def lock_port(port: Port, options: Options, reporter: Reporter) -> Lock:
     texts = {port.oracle_path.name: oracle.text(), port.lock_path.name: lock.text()}
     if port.recipe.exists():
         texts[port.recipe.name] = RECIPE_BLOCK.sub(lambda _: recipe_block(lock), read_text(port.recipe))
-    files = matrix | {name: text.encode() for name, text in texts.items()}
+    files = imatrix_file | {name: text.encode() for name, text in texts.items()}
     with workspace(port.folder) as folder:
         for name, data in files.items():
             (folder / name).write_bytes(data)
@@ -118,7 +118,7 @@ def lock_port(port: Port, options: Options, reporter: Reporter) -> Lock:
 
 
 def _require_replaceable(port: Port) -> None:
-    """Apply the rule in `conversion.replacing` to a port's folder, where the lock is the manifest."""
+    """Refuse to replace a lock, oracle or imatrix that portkit didn't write, as in `conversion.replacing`."""
     folder, lock = Folder(port.folder), None
     with suppress(InputError):
         lock = Lock.read(port.lock_path)
@@ -126,13 +126,13 @@ def _require_replaceable(port: Port) -> None:
         raise refusal(folder, port.lock_path.name)
     if port.oracle_path.exists() and not (lock and _oracle_sha256(port) == lock.oracle_sha256):
         raise refusal(folder, port.oracle_path.name)
-    measures = port.settings.calibration or needs_imatrix(port.settings.outtype.lower())
-    if measures and folder.sha256(port.imatrix_path.name) not in (None, lock and lock.imatrix_sha256):
+    writes_imatrix = port.settings.calibration or needs_imatrix(port.settings.outtype.lower())
+    if writes_imatrix and folder.sha256(port.imatrix_path.name) not in (None, lock and lock.imatrix_sha256):
         raise refusal(folder, port.imatrix_path.name)
 
 
 def _oracle_sha256(port: Port) -> str:
-    """Line ends don't count, because git may have changed them."""
+    """Return the oracle's sha256 with normalised line endings, because git may have changed them."""
     return hashlib.sha256(read_text(port.oracle_path).encode()).hexdigest()
 
 
@@ -141,24 +141,24 @@ def _projector(result: Conversion) -> OutputFile | None:
 
 
 def _make_oracle(reference: Reference, runtime: Runtime, gguf: Path, projector: Path | None, scratch: Path) -> Oracle:
-    """The file only tells which kind of model it is, and how libmtmd prepares the image."""
-    more = dict[str, Any]()
+    """Record the source model's outputs. The GGUF only gives the kind of model, and libmtmd's image preprocessing."""
+    extra = dict[str, Any]()
     assert reference.original
-    if asked := vectors.plan_vectors(GgufModel.read(gguf), reference):
-        outputs = reference.vectors(asked)
-        assert isinstance(outputs, list)  # they have just been compared
-        more["vectors"] = asked.model_copy(update={"outputs": [[float(f"{x:.5g}") for x in row] for row in outputs]})
+    if request := vectors.plan_vectors(GgufModel.read(gguf), reference):
+        outputs = reference.vectors(request)
+        assert isinstance(outputs, list)  # verification has just computed them
+        extra["vectors"] = request.model_copy(update={"outputs": [[float(f"{x:.5g}") for x in row] for row in outputs]})
     if projector and kind.VISION in kind.towers(reference.original.checkpoint):
-        sight = vision.encode_image(runtime, gguf, projector, scratch)
-        seen = vision.reference_embeddings(sight, reference)
-        assert isinstance(seen, tuple)
-        more["image"] = vision.as_oracle(seen[0])
-    return reference.original.run(reference_jobs.make_oracle, reference.corpus, more)
+        encoding = vision.encode_image(runtime, gguf, projector, scratch)
+        embeddings = vision.reference_embeddings(encoding, reference)
+        assert isinstance(embeddings, tuple)
+        extra["image"] = vision.as_oracle(embeddings[0])
+    return reference.original.run(reference_jobs.make_oracle, reference.corpus, extra)
 
 
-def _measured(outtype: str, result: Conversion) -> Measured:
+def _measurements(outtype: str, result: Conversion) -> Measured:
     assert result.report
-    # The others can't run in every runtime, and the conversion has warned of them.
+    # These three checks can't run in every runtime, and the conversion has already warned about them.
     if any(check.status == NOT_RUN and check.name not in ("range", "chat", "audio") for check in result.report.checks):
         raise ConversionError(f"A port can't be locked unless every check runs.\n{result.report.summary(NOT_RUN)}")
     figures = result.report["logits"].figures
@@ -184,7 +184,7 @@ def convert_locked(port: Port, lock: Lock, options: Options, folder: Path, repor
         target = resolve_target(port, options)
     else:
         raise InputError(f"{port.name} was locked on local files. Give them with --source.")
-    # A lock of format 1 names no quantizer. It was the build of the pin of its day.
+    # A lock of format 1 names no quantizer. It used the build of the commit that was pinned then.
     quantizer = lock.quantizer.commit if lock.quantizer and lock.quantizer.commit else lock.upstream_commit
     chosen = replace(
         options,
@@ -204,24 +204,24 @@ def reproduce_port(port: Port, options: Options, reporter: Reporter) -> Reproduc
     runtime = open_runtime(options.runtime, reporter)
     with workspace() as scratch:
         result = convert_locked(port, lock, options, scratch, reporter)
-        found = [*staleness(port, lock), *differences(lock, result)]
+        mismatches = [*staleness(port, lock), *differences(lock, result)]
         projector = result.projector.path if result.projector and oracle.image else None
         report = verify_file(result.path, runtime, from_oracle(oracle, port.name), Options(), projector=projector)
     if _oracle_sha256(port) != lock.oracle_sha256:
-        found.append(f"oracle.json (sha256 {file_sha256(port.oracle_path)[:12]}) is not the one that was locked")
-    found += report.summary(FAILED, NOT_RUN).splitlines()
-    return Reproduction(port.name, lock.output.sha256, str(result.sha256), tuple(found), report)
+        mismatches.append(f"oracle.json (sha256 {file_sha256(port.oracle_path)[:12]}) is not the one that was locked")
+    mismatches += report.summary(FAILED, NOT_RUN).splitlines()
+    return Reproduction(port.name, lock.output.sha256, str(result.sha256), tuple(mismatches), report)
 
 
 def differences(lock: Lock, result: Conversion) -> list[str]:
-    """Nothing if the bytes are the locked ones, and otherwise everything that might be the cause."""
+    """Return an empty list if the output's bytes match the lock, else every difference that could be the cause."""
     manifest = result.manifest
     assert manifest
     if result.sha256 == lock.output.sha256:
-        ours, theirs = (each and each.sha256 for each in (_projector(result), lock.projector))
-        return [f"the projector's sha256 is {ours}, and the lock's is {theirs}"] * (ours != theirs)
+        actual, expected = (each and each.sha256 for each in (_projector(result), lock.projector))
+        return [f"the projector's sha256 is {actual}, and the lock's is {expected}"] * (actual != expected)
     model = GgufModel.read(result.path)
-    found = [f"the output's sha256 is {result.sha256}, and the lock's is {lock.output.sha256}"]
+    causes = [f"the output's sha256 is {result.sha256}, and the lock's is {lock.output.sha256}"]
     for label, locked, now in (
         ("source files", lock.source.files, manifest.source.files),
         ("metadata keys", lock.metadata, metadata_hashes(model)),
@@ -231,9 +231,9 @@ def differences(lock: Lock, result: Conversion) -> list[str]:
         changed = [
             each.name + {ADDED: " (new)", REMOVED: " (gone)"}.get(each.kind, "") for each in changes(locked, now)
         ]
-        found += [f"{label} that differ: {list_some(changed, 6)}"] if changed else []
+        causes += [f"{label} that differ: {list_some(changed, 6)}"] if changed else []
     versions = {"llama.cpp": (lock.upstream_commit[:9], manifest.upstream_commit[:9])}
     if lock.quantizer and manifest.quantizer:
         versions["llama-quantize"] = (lock.quantizer.label, manifest.quantizer.label)
     versions |= {name: (version, manifest.libraries.get(name, "missing")) for name, version in lock.libraries.items()}
-    return found + [f"{name} is {now}, and was {locked}" for name, (locked, now) in versions.items() if locked != now]
+    return causes + [f"{name} is {now}, and was {locked}" for name, (locked, now) in versions.items() if locked != now]

@@ -1,4 +1,4 @@
-"""`portkit new`: starts a port from a hub id."""
+"""Implements `portkit new`, which creates a port's folder from a hub id."""
 
 import shlex
 from pathlib import Path
@@ -60,10 +60,10 @@ Not locked yet. `portkit lock` fills this in.
 def new_port(
     folder: Path, repo: str, revision: str | None, outtype: str, reporter: Reporter, subfolder: str | None = None
 ) -> Port:
-    if taken := [
+    if existing := [
         name for name in ("port.toml", "convert_wrapper.py", "RECIPE.md", "config.json") if (folder / name).exists()
     ]:
-        raise InputError(f"{folder} already has {taken[0]}. Choose another folder.")
+        raise InputError(f"{folder} already has {existing[0]}. Choose another folder.")
     check_type(outtype.lower(), reporter)
     source = open_source(repo, revision, subfolder)
     if not source.repo:
@@ -77,7 +77,7 @@ def new_port(
     licence = card.get("license_name") or card.get("license", "")
     if not licence:
         reporter.warn("The model card names no licence. Fill in source.license in port.toml before you claim.")
-    # The full URL can't be taken for a port's name or a folder.
+    # The full URL can't be mistaken for a port's name or a folder.
     inspection = inspect(
         f"https://huggingface.co/{source.repo}", revision=source.revision, subfolder=source.subfolder, reporter=reporter
     )

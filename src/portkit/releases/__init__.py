@@ -1,1 +1,1 @@
-"""Many proven files from one source, with their card: the jobs, who runs them, and the upload."""
+"""Builds a release: many verified GGUF files from one source, their model card, and the upload to the hub."""

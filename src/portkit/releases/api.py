@@ -1,4 +1,4 @@
-"""`portkit.release`."""
+"""Implements `portkit.release`: plans, builds, describes and uploads the release of each target."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -20,7 +20,7 @@ from portkit.pipeline import stages
 from portkit.quantization.budget import SIZE, Size
 from portkit.releases import cluster, descriptions, schedule, uploading
 from portkit.releases.executors import Executor, Progress
-from portkit.releases.plan import LARGEST_FILE, ReleasePlan, chosen_types, plans, with_earlier_run
+from portkit.releases.plan import LARGEST_FILE, ReleasePlan, parse_types, plan_releases, with_earlier_run
 from portkit.releases.record import RECORD, Release
 from portkit.releases.repository import Destination
 from portkit.releases.resume import ReleaseState
@@ -35,12 +35,12 @@ from portkit.system.workspace import recover, workspace
 
 @dataclass(frozen=True)
 class Released:
-    """What became of one target."""
+    """The result of releasing one target."""
 
     folder: Path
     record: Release | None  # None if the source itself was refused
-    made: tuple[str, ...]  # the types that this run made; the others were there
-    failed: dict[str, str]  # why, by type
+    made: tuple[str, ...]  # the types that this run made; the others already existed
+    failed: dict[str, str]  # the error message of each failed type
     warnings: tuple[str, ...]
     repo: str | None = None
     commit: str | None = None  # of the upload
@@ -63,24 +63,24 @@ def release(
     reporter: Reporter = SILENT,
     **options: Any,
 ) -> list[Released]:
-    """Make and prove many types of each target, write their card, and upload them. Return a result for each target.
+    """Convert each target to several output types, verify them, write a model card, and optionally upload them.
 
-    A type that fails raises nothing: it is in its result's `failed`.
+    Return a result for each target. A type that fails doesn't raise: it is listed in the result's `failed`.
 
     Args:
         targets: Ports, checkpoint folders or hub ids.
         outdir: The release's folder. With several targets, each gets a folder in it.
         types: Output types, and sizes as for `fit`, as a list or separated by commas.
         base_model: The hub id that the card names as its base, if the source is a folder.
-        split_max_size: The size of the largest file.
+        split_max_size: The maximum size of a file. Larger outputs are split into shards.
         upload: The repository to upload to. `{name}` stands for a target's name.
         branch: The branch to upload to.
         public: Create the repository as a public one.
         replace_card: Replace a card, a Modelfile, a chart or a licence that isn't as portkit wrote it.
         ray: The address of a Ray cluster to run on, or `local` for a new one.
         dry_run: Only make the plans.
-        on_plan: Gets the plans before anything is written.
-        reporter: Gets the progress and the warnings.
+        on_plan: Called with the plans before anything is written.
+        reporter: Receives progress and warnings.
     """
     chosen = Options(verify=True, **options)
     if not targets or (
@@ -100,13 +100,13 @@ def release(
     chosen, outdir = replace(chosen, calibration=calibration, imatrix=imatrix), real_path(Path(outdir).expanduser())
     resolved = [resolve_target(each, chosen) for each in targets]
     progress = Progress(reporter)
-    on_plan(planned := plans(resolved, chosen, chosen_types(types, reporter), outdir, largest or 0, progress))
+    on_plan(planned := plan_releases(resolved, chosen, parse_types(types, reporter), outdir, largest or 0, progress))
     if dry_run:
         return []
     with ExitStack() as stack:
-        in_order = sorted(planned, key=lambda plan: plan.folder)  # or two runs could each wait for the other
-        claimed = {plan.name: _claim_folder(plan, replace_card, stack, reporter) for plan in in_order}
-        planned = [claimed[plan.name] for plan in planned]
+        in_order = sorted(planned, key=lambda plan: plan.folder)  # a fixed lock order avoids deadlock
+        locked = {plan.name: _lock_folder(plan, replace_card, stack, reporter) for plan in in_order}
+        planned = [locked[plan.name] for plan in planned]
         require_disk(outdir, sum(plan.disk for plan in planned))
         progress.total, repositories = sum(len(plan.steps) for plan in planned), {}
         for plan in planned if upload else ():
@@ -116,9 +116,9 @@ def release(
             repositories[plan.name] = uploading.open_destination(plan, to, base_model, progress)
         executor = stack.enter_context(cluster.joined(ray)) if ray else Executor()
         executor.require_shared(outdir, [])
-        states, refused = _read(planned, stack, progress)
+        states, refused = _prepare_sources(planned, stack, progress)
         executor.require_shared(outdir, [path for state in states.values() for path in state.inputs])
-        schedule.make(states, executor, progress)
+        schedule.run_rounds(states, executor, progress)
         records = {
             name: descriptions.describe(state.plan, summarise(state, base_model), replace_card, progress)
             for name, state in states.items()
@@ -135,8 +135,8 @@ def release(
     return results
 
 
-def _claim_folder(plan: ReleasePlan, replace_card: bool, stack: ExitStack, reporter: Reporter) -> ReleasePlan:
-    """Wait for any other release into the plan's folder, and refuse to replace a file there that isn't portkit's."""
+def _lock_folder(plan: ReleasePlan, replace_card: bool, stack: ExitStack, reporter: Reporter) -> ReleasePlan:
+    """Lock the plan's folder against other releases, and refuse to replace a file there that isn't portkit's."""
     prepare_folder(plan.folder, "--outdir")
     waiting = partial(reporter.step, f"Waiting for another release into {plan.folder}")
     stack.enter_context(exclusive_lock(f"release-{hash_inputs(str(plan.folder))[:16]}", waiting))
@@ -153,17 +153,17 @@ def _claim_folder(plan: ReleasePlan, replace_card: bool, stack: ExitStack, repor
 
 
 def _require_same_source(plan: ReleasePlan, origin: Origin) -> None:
-    """Refuse to replace what `convert` wrote into the folder from another source, which is no part of a release."""
+    """Refuse to replace a file that `convert` wrote into the folder from another source, outside any release."""
     folder, listed = Folder(plan.folder), plan.earlier.outputs if plan.earlier else {}
     for whole, names in {} if plan.options.overwrite else plan.outputs(folder).items():
         if whole not in listed and (manifest := read_manifest(folder, whole)) and not manifest.fingerprint:
             require_replaceable(folder, whole, names, origins=lambda: [origin])
 
 
-def _read(
+def _prepare_sources(
     planned: list[ReleasePlan], stack: ExitStack, progress: Progress
 ) -> tuple[dict[str, ReleaseState], dict[str, str]]:
-    """Each source is read, tried as a miniature and hashed here, once. With several, a refusal stops only its own."""
+    """Read, miniature-check and hash each source once. With several sources, a refused one doesn't stop the rest."""
     states, refused = {}, {}
     for plan in planned:
         try:

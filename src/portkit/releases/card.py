@@ -1,4 +1,4 @@
-"""A release's README.md and Modelfile."""
+"""Generates a release's model card (README.md) and its Ollama Modelfile."""
 
 import hashlib
 import json
@@ -30,19 +30,19 @@ def is_edited(data: bytes) -> bool:
 
 
 def is_ours(data: bytes) -> bool:
-    """Return whether this is a card or a Modelfile just as portkit wrote it."""
+    """Return whether this is a card or a Modelfile that is unchanged since portkit wrote it."""
     text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n").rstrip("\n")
     body, _, last = text.rpartition("\n")
     return SIGNATURE + hashlib.sha256(body.encode()).hexdigest()[:16] in last
 
 
 def plain(text: str) -> str:
-    """As Markdown that shows just this, on one line."""
+    """Escape text so that Markdown shows it literally, on one line."""
     text = " ".join("".join(each if each.isprintable() else " " for each in text).split())
     return re.sub(r"[&<>\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", lambda match: f"&#{ord(match[0])};", text)
 
 
-def _block(command: str) -> str:
+def _code_block(command: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
     return f"{fence}sh\n{command}\n{fence}"
 
@@ -55,13 +55,13 @@ def _link(name: str) -> str:
     return f"[{plain(name)}]({quote(name)})"
 
 
-def model_card(base_model: str | None, carried: dict[str, Any], body: str) -> str:
-    """With the front matter by which the hub lists a repository among its base's quantizations."""
+def model_card(base_model: str | None, inherited: dict[str, Any], body: str) -> str:
+    """Return a signed model card, with front matter that lists it among the base model's quantizations on the hub."""
     from huggingface_hub import ModelCard, ModelCardData
 
     relation: dict[str, Any] = {"base_model": base_model, "base_model_relation": "quantized"} if base_model else {}
     card = ModelCard(f"---\n{{}}\n---\n\n{body}")
-    card.data = ModelCardData(library_name="gguf", tags=["gguf", "quantized", "portkit"], **carried | relation)
+    card.data = ModelCardData(library_name="gguf", tags=["gguf", "quantized", "portkit"], **inherited | relation)
     return signed(str(card))
 
 
@@ -76,19 +76,19 @@ def readme(release: Release) -> str:
         f"Quantizations of {origin}{at}, for llama.cpp, each held against its source before it was published. "
         + (terms if licence else "The source's card names no licence."),
         "## Files",
-        *_files(release),
+        *_files_section(release),
         "## Which to take",
-        *_advice(release),
+        *_advice_section(release),
         "## Running it",
-        _block(release.run),
+        _code_block(release.run),
         *map(plain, release.notes),
         *(["In Ollama, from the folder with the `Modelfile`:", _ollama(release)] if modelfile(release) else []),
         "## What was proven",
-        *_proofs(release),
+        *_checks_section(release),
         "## The same bytes",
         f"With portkit at llama.cpp `{release.upstream_commit[:9]}`"
         + (", and the importance matrix from here:" if "--imatrix" in release.command else ":"),
-        _block(release.command),
+        _code_block(release.command),
         "Each manifest has the sha256 of its file and of the source's. A matrix that is measured again, and the plan "
         "of a file that is fitted to a size, may differ between processors.",
     ]
@@ -97,10 +97,10 @@ def readme(release: Release) -> str:
 
 def _ollama(release: Release) -> str:
     name = re.sub(r"[^a-z0-9.]+", "-", release.name.lower()).strip("-.") or "model"
-    return _block(f"ollama create {name} -f Modelfile\nollama run {name}")
+    return _code_block(f"ollama create {name} -f Modelfile\nollama run {name}")
 
 
-def _files(release: Release) -> list[str]:
+def _files_section(release: Release) -> list[str]:
     measured = next((each for each in release.files if each.loss is not None), None)
     has_top = any(each.top1_agreement is not None for each in release.files)
 
@@ -114,8 +114,8 @@ def _files(release: Release) -> list[str]:
             *figures,
         ]
 
-    heads = ["File", "Type", "Size", *([measured.measure] if measured else []), *["Top-1 agreement"] * has_top]
-    parts = [_table(heads, *map(row, [*release.files, *filter(None, [release.projector])]))]
+    headings = ["File", "Type", "Size", *([measured.measure] if measured else []), *["Top-1 agreement"] * has_top]
+    parts = [_table(headings, *map(row, [*release.files, *filter(None, [release.projector])]))]
     if measured:
         parts += [f"![Quality against size]({CHART})"]
         parts += [
@@ -125,19 +125,19 @@ def _files(release: Release) -> list[str]:
     return parts + ([f"The importance matrix is {_link(release.imatrix.file)}."] if release.imatrix else [])
 
 
-def _advice(release: Release) -> list[str]:
-    """A file that is no better than a smaller one is never the one to take."""
-    worth: list[ReleaseEntry] = []
+def _advice_section(release: Release) -> list[str]:
+    """Return the table of which file to choose. It omits any file that is no better than a smaller one."""
+    useful: list[ReleaseEntry] = []
     for each in reversed(release.files):
-        if not worth or each.loss is None or worth[-1].loss is None or each.loss < worth[-1].loss:
-            worth.append(each)
+        if not useful or each.loss is None or useful[-1].loss is None or each.loss < useful[-1].loss:
+            useful.append(each)
     return [
-        _table(["Free memory", "Take"], *([format_size(each.memory), label(each.type)] for each in reversed(worth))),
+        _table(["Free memory", "Take"], *([format_size(each.memory), label(each.type)] for each in reversed(useful))),
         f"Take the first that fits. These are estimates for a context of {release.context:,} tokens.",
     ]
 
 
-def _proofs(release: Release) -> list[str]:
+def _checks_section(release: Release) -> list[str]:
     entries, others = [*release.files, *filter(None, [release.projector])], defaultdict(list)
     for entry in entries:
         for name, verdict in entry.checks.items():
@@ -157,11 +157,11 @@ def _proofs(release: Release) -> list[str]:
 
 
 def modelfile(release: Release) -> str | None:
-    """Ollama's format has no escapes, so a stop that would need one is left to the GGUF's own."""
-    whole = [each for each in release.files if len(each.outputs) == 1]  # Ollama imports no shards
-    if not whole or not release.runs_in_ollama:
+    """Return Ollama's Modelfile, if any. It has no escapes, so stops that need one are left to the GGUF's metadata."""
+    unsplit = [each for each in release.files if len(each.outputs) == 1]  # Ollama imports no shards
+    if not unsplit or not release.runs_in_ollama:
         return None
-    chosen = next((each for each in whole if each.type == release.recommended), whole[0])
+    chosen = next((each for each in unsplit if each.type == release.recommended), unsplit[0])
     lines = [f"FROM ./{each.outputs[0].file}" for each in (chosen, *filter(None, [release.projector]))]
     lines += [f'PARAMETER stop "{stop}"' for stop in release.stops if stop.isprintable() and '"' not in stop]
     lines += [f"PARAMETER {OLLAMA_NAMES.get(key, key)} {value}" for key, value in release.sampling.items()]

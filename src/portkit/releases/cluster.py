@@ -1,4 +1,4 @@
-"""Runs a release's jobs on Ray, which places them, sets their memory aside, and runs them again after a death."""
+"""Runs a release's jobs on Ray, which schedules them, reserves their memory, and retries those that are killed."""
 
 import importlib
 import logging
@@ -18,12 +18,12 @@ from portkit.system.private_apis import ray_without_dashboard
 from portkit.system.workspace import workspace
 
 LOCAL = "local"
-RETRIES, MOST_CORES, SECONDS_TO_ANSWER = 3, 8, 120
-# The second is the only switch that keeps Ray on loopback, on Linux too.
-PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+RETRIES, MAX_CORES, TIMEOUT_SECONDS = 3, 8, 120
+# Despite its name, the second variable also works on Linux. It is the only way to keep Ray on loopback.
+PRIVATE_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
-def _ray() -> Any:
+def _import_ray() -> Any:
     try:
         return importlib.import_module("ray")
     except ImportError as error:
@@ -32,29 +32,29 @@ def _ray() -> Any:
 
 @contextmanager
 def privately() -> Iterator[Any]:
-    """Yield Ray, set up so that a cluster that starts in the block talks to nobody else."""
-    before = {name: os.environ[name] for name in PRIVATE if name in os.environ}
-    os.environ.update(PRIVATE)
+    """Yield the `ray` module, configured so that a cluster started in the block contacts no other machine."""
+    before = {name: os.environ[name] for name in PRIVATE_ENV if name in os.environ}
+    os.environ.update(PRIVATE_ENV)
     try:
-        ray = _ray()
+        ray = _import_ray()
         with ray_without_dashboard():
             yield ray
     finally:
-        for name in PRIVATE:
+        for name in PRIVATE_ENV:
             os.environ.pop(name, None)
         os.environ.update(before)
 
 
 @contextmanager
 def joined(address: str) -> Iterator[Executor]:
-    quietly: dict[str, Any] = {"address": address, "log_to_driver": False, "logging_level": logging.ERROR}
-    with privately() if address == LOCAL else nullcontext(_ray()) as ray:
-        if ray.is_initialized():  # by the caller, whose connection it stays
+    init_args: dict[str, Any] = {"address": address, "log_to_driver": False, "logging_level": logging.ERROR}
+    with privately() if address == LOCAL else nullcontext(_import_ray()) as ray:
+        if ray.is_initialized():  # the caller opened this connection, so leave it open
             yield Cluster(ray)
             return
         try:
             ray.init(
-                **quietly | ({"include_dashboard": False, "object_store_memory": 2**28} if address == LOCAL else {})
+                **init_args | ({"include_dashboard": False, "object_store_memory": 2**28} if address == LOCAL else {})
             )
         except Exception as error:
             raise ConversionError(
@@ -66,25 +66,25 @@ def joined(address: str) -> Iterator[Executor]:
             ray.shutdown()
 
 
-def _installation() -> dict[str, str]:
+def _versions() -> dict[str, str]:
     versions = library_versions()
     return versions | {"portkit": f"{versions['portkit']} with the code {code_hash()[:12]}"}
 
 
-def _run_on(cores: int, job: ReleaseJob) -> JobResult:
-    """Run a job on a node, with no more threads than the cores that Ray has set aside for it."""
+def _run_on_node(cores: int, job: ReleaseJob) -> JobResult:
+    """Run a job on a node, with no more threads than the cores that Ray has reserved for it."""
     os.environ.update(dict.fromkeys((THREADS, "OMP_NUM_THREADS"), str(cores)))
     return jobs.run(job)
 
 
-def _lacking(versions: dict[str, str], folder: Path, sizes: dict[Path, int]) -> list[str]:
-    """On a node."""
-    found = _installation()
-    faults = [
-        f"has {name} {found.get(name)}, not {versions[name]}" for name in versions if found.get(name) != versions[name]
+def _node_problems(versions: dict[str, str], folder: Path, sizes: dict[Path, int]) -> list[str]:
+    """Return what stops this node from running jobs: wrong versions, no write access, or missing inputs."""
+    local = _versions()
+    problems = [
+        f"has {name} {local.get(name)}, not {versions[name]}" for name in versions if local.get(name) != versions[name]
     ]
-    faults += [f"can't write to {folder.parent}"] * (not os.access(folder, os.W_OK))
-    return faults + [
+    problems += [f"can't write to {folder.parent}"] * (not os.access(folder, os.W_OK))
+    return problems + [
         f"doesn't see {path}" for path, size in sizes.items() if not path.is_file() or path.stat().st_size != size
     ]
 
@@ -97,19 +97,19 @@ class Cluster(Executor):
             raise ConversionError("The Ray cluster has no node with a CPU to spare. Start one, and run it again.")
 
     def require_shared(self, writable: Path, readable: Sequence[Path]) -> None:
-        pinned = importlib.import_module("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy
-        versions = {name: version for name, version in _installation().items() if name in ("portkit", "transformers")}
-        sizes, ask = {path: path.stat().st_size for path in readable}, self.ray.remote(num_cpus=0)(_lacking)
-        with workspace(writable) as folder:  # a new name, which a node's own folder of that path wouldn't have
-            places = (ask.options(scheduling_strategy=pinned(node["NodeID"], soft=False)) for node in self.nodes)
-            for node, answer in zip(self.nodes, [each.remote(versions, folder, sizes) for each in places], strict=True):
+        affinity = importlib.import_module("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy
+        versions = {name: version for name, version in _versions().items() if name in ("portkit", "transformers")}
+        sizes, check = {path: path.stat().st_size for path in readable}, self.ray.remote(num_cpus=0)(_node_problems)
+        with workspace(writable) as folder:  # a new folder is visible to a node only if the path is really shared
+            checks = (check.options(scheduling_strategy=affinity(node["NodeID"], soft=False)) for node in self.nodes)
+            for node, answer in zip(self.nodes, [each.remote(versions, folder, sizes) for each in checks], strict=True):
                 try:
-                    faults = self.ray.get(answer, timeout=SECONDS_TO_ANSWER)
+                    problems = self.ray.get(answer, timeout=TIMEOUT_SECONDS)
                 except self.ray.exceptions.RayError as error:
-                    faults = [f"can't run portkit ({first_line(getattr(error, 'cause', error))})"]
-                if faults:
+                    problems = [f"can't run portkit ({first_line(getattr(error, 'cause', error))})"]
+                if problems:
                     raise InputError(
-                        f"The node {node['NodeManagerAddress']} {list_some(faults, 2, ', and ')}. Every node needs "
+                        f"The node {node['NodeManagerAddress']} {list_some(problems, 2, ', and ')}. Every node needs "
                         "the same portkit, and must share --outdir and the source (for a hub id, HF_HOME) under the "
                         "same paths."
                     )
@@ -117,16 +117,16 @@ class Cluster(Executor):
     def map(self, work: Sequence[ReleaseJob], progress: Progress) -> Iterator[tuple[ReleaseJob, JobResult]]:
         # No job asks for more than the largest node has, or it would wait for ever.
         largest = max((node["Resources"] for node in self.nodes), key=lambda each: each.get("memory", 0))
-        cores = min(MOST_CORES, *(node["Resources"]["CPU"] for node in self.nodes))
-        run = self.ray.remote(num_cpus=cores, max_retries=RETRIES, retry_exceptions=[Killed])(_run_on)
+        cores = min(MAX_CORES, *(node["Resources"]["CPU"] for node in self.nodes))
+        run = self.ray.remote(num_cpus=cores, max_retries=RETRIES, retry_exceptions=[Killed])(_run_on_node)
         memory, threads = largest.get("memory", 0), max(1, int(cores))
         waiting = {run.options(memory=int(min(job.memory, memory))).remote(threads, job): job for job in work}
         while waiting:
             progress.step(f"Waiting for Ray. Jobs left in this round: {len(waiting)}")
-            (ended,), _ = self.ray.wait(list(waiting))
-            job = waiting.pop(ended)
+            (finished,), _ = self.ray.wait(list(waiting))
+            job = waiting.pop(finished)
             try:
-                outcome = self.ray.get(ended)
+                outcome = self.ray.get(finished)
             except self.ray.exceptions.RayError as error:
                 outcome = JobResult.of(job, getattr(error, "cause", error))
             yield job, outcome

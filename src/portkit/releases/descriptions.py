@@ -1,7 +1,7 @@
 """Writes the files that describe a release: release.json, the card, the chart, the Modelfile and the licences.
 
-They follow the rule in `conversion.replacing`, with release.json in the place of a manifest. A card, a Modelfile or a
-licence that isn't as portkit wrote it doesn't stop a release: it stays, with a warning.
+They are replaced under the rule in `conversion.replacing`, with release.json acting as the manifest. A card, Modelfile
+or licence that differs from what portkit wrote doesn't stop a release: it is kept, with a warning.
 """
 
 import hashlib
@@ -24,9 +24,11 @@ def _sha256(data: bytes) -> str:
 
 
 def generate(plan: ReleasePlan, record: Release) -> tuple[Release, dict[str, bytes]]:
-    """Return the record with the hashes of the describing files, and their contents by name."""
-    made = {CHART: chart(record), MODELFILE: card.modelfile(record), CARD: card.readme(record)} if record.files else {}
-    texts = plan.terms.files | {name: text.encode() for name, text in made.items() if text}
+    """Generate the description files. Return the record with their hashes added, and their contents by name."""
+    drafts = (
+        {CHART: chart(record), MODELFILE: card.modelfile(record), CARD: card.readme(record)} if record.files else {}
+    )
+    texts = plan.terms.files | {name: text.encode() for name, text in drafts.items() if text}
     edits = {*(plan.earlier.edits if plan.earlier else ()), *map(_sha256, edited_texts(plan).values())}
     generated = {name: _sha256(data) for name, data in texts.items()}
     record = record.model_copy(update={"generated": generated, "edits": sorted(edits)})
@@ -34,21 +36,21 @@ def generate(plan: ReleasePlan, record: Release) -> tuple[Release, dict[str, byt
 
 
 def edited_texts(plan: ReleasePlan) -> dict[str, bytes]:
-    """Return the folder's card and Modelfile, if they are portkit's with the user's edits."""
-    found = {name: (plan.folder / name).read_bytes() for name in EDITABLE if (plan.folder / name).is_file()}
-    return {name: data for name, data in found.items() if card.is_edited(data)}
+    """Return the folder's card and Modelfile, if portkit wrote them and the user then edited them."""
+    contents = {name: (plan.folder / name).read_bytes() for name in EDITABLE if (plan.folder / name).is_file()}
+    return {name: data for name, data in contents.items() if card.is_edited(data)}
 
 
 @dataclass(frozen=True)
 class TextRule:
-    """Decides which describing files of a folder or a repository may be replaced or removed."""
+    """Decides which description files of a folder or a repository may be replaced or removed."""
 
     store: Store
-    earlier: Release | None  # the record that lies there
+    earlier: Release | None  # the release.json that is already there
     overwrite: bool
     replace_card: bool
-    edited: Collection[str] = ()  # on the hub: the names under which the user's edited versions are to be sent
-    own_edits: Collection[str] = ()  # and the hashes of such versions that portkit may have sent before
+    edited: Collection[str] = ()  # for an upload: the names of the user-edited files to send
+    own_edits: Collection[str] = ()  # the hashes of edited versions that portkit may have sent before
 
     def is_ours(self, name: str) -> bool:
         """Return whether portkit put the file there, and it is unchanged."""
@@ -66,7 +68,7 @@ class TextRule:
         return name not in self.store.names or is_allowed or self.is_ours(name)
 
     def _flag(self, name: str) -> str:
-        """Return the flag to advise. --replace-card discards the user's edits, so it is never the way to send them."""
+        """Return the flag to suggest. For edited files to upload it is never --replace-card, which discards edits."""
         return "--replace-card" if name in EDITABLE and name not in self.edited else "--overwrite"
 
     def require_replaceable(self) -> None:
@@ -75,7 +77,7 @@ class TextRule:
                 raise refusal(self.store, name)
 
     def changes(self, texts: Mapping[str, bytes], reporter: Reporter) -> tuple[dict[str, bytes], list[str]]:
-        """Return the texts to write, and the names of portkit's older ones that the release no longer has."""
+        """Return the texts to write, and the names of portkit's outdated files to remove."""
         names, changed = self.store.names, {}
         for name, data in texts.items():
             if name in names and self.store.sha256(name) == _sha256(data):
@@ -94,7 +96,7 @@ def local_rule(plan: ReleasePlan, replace_card: bool) -> TextRule:
 
 
 def describe(plan: ReleasePlan, record: Release, replace_card: bool, reporter: Reporter) -> Release:
-    """Bring the folder's describing files up to date, and return the record as it is stored."""
+    """Bring the folder's description files up to date, and return the record as it is stored."""
     record, texts = generate(plan, record)
     changed, outdated = local_rule(plan, replace_card).changes(texts, reporter)
     for name in EDITABLE:

@@ -1,4 +1,4 @@
-"""Who runs a release's jobs."""
+"""Runs a release's jobs on this machine, and reports their progress."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,19 +11,19 @@ from portkit.releases.plan import label
 
 
 class Progress(Reporter):
-    """Puts the place in the whole release before whatever a job says."""
+    """A reporter that prefixes each job's messages with the release's overall progress, such as [2/6]."""
 
     def __init__(self, reporter: Reporter) -> None:
-        self.reporter, self.total, self.done, self.doing, self.warnings = reporter, 0, 0, "", list[str]()
+        self.reporter, self.total, self.done, self.job_label, self.warnings = reporter, 0, 0, "", list[str]()
 
-    def _placed(self, text: str) -> str:
-        return f"[{self.done}/{self.total}] {self.doing}{text}"
+    def _with_prefix(self, text: str) -> str:
+        return f"[{self.done}/{self.total}] {self.job_label}{text}"
 
     def step(self, text: str) -> None:
-        self.reporter.step(self._placed(text))
+        self.reporter.step(self._with_prefix(text))
 
     def progress(self, text: str, done: int, total: int, unit: str = "bytes") -> None:
-        self.reporter.progress(self._placed(text), done, total, unit)
+        self.reporter.progress(self._with_prefix(text), done, total, unit)
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:
@@ -35,18 +35,18 @@ class Progress(Reporter):
 
 
 class Executor:
-    """On this machine, one job at a time: the worker processes of each use every core."""
+    """Runs jobs on this machine one at a time, because each job's worker processes use every core."""
 
     def require_shared(self, writable: Path, readable: Sequence[Path]) -> None:
-        """That every job will find these."""
+        """Check that every job can access these paths. On a single machine there is nothing to check."""
 
     def map(self, work: Sequence[ReleaseJob], progress: Progress) -> Iterator[tuple[ReleaseJob, JobResult]]:
-        """In the order in which they end."""
+        """Run the jobs, and yield each with its result in the order in which they finish."""
         for job in work:
-            progress.doing = f"{job.plan.name} {', '.join(map(label, job.outtypes))}: "
+            progress.job_label = f"{job.plan.name} {', '.join(map(label, job.outtypes))}: "
             try:
                 outcome = jobs.run(job, progress)
             except Killed as error:
                 outcome = JobResult.of(job, error)
-            progress.doing = ""
+            progress.job_label = ""
             yield job, outcome

@@ -1,4 +1,4 @@
-"""A release's work, in parts that pickle. Each publishes its own files, so that no failure loses another's."""
+"""Defines and runs a release's picklable jobs. Each saves its own files, so one failure loses no other output."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ class ReleaseJob:
 
     @property
     def memory(self) -> int:
-        """Proving holds the lossless model and transformers' reference, both in float32."""
+        """The peak memory in bytes. Verification holds the lossless model and the reference, both in float32."""
         return 10**9 + 8 * self.plan.parameters
 
 
@@ -40,15 +40,15 @@ class JobResult:
 
     @classmethod
     def of(cls, job: ReleaseJob, error: BaseException) -> "JobResult":
-        return cls(dict.fromkeys(job.outtypes, reason(error)))
+        return cls(dict.fromkeys(job.outtypes, error_message(error)))
 
 
-def reason(error: BaseException) -> str:
+def error_message(error: BaseException) -> str:
     return str(error) if isinstance(error, PortkitError) else f"{type(error).__name__}: {first_line(error)}"
 
 
 def run(job: ReleaseJob, reporter: Reporter = SILENT) -> JobResult:
-    """Make the job's outputs. It raises only Killed, which may pass on another try."""
+    """Produce the job's outputs, and return any failures. Only Killed is raised, since a retry may succeed."""
     findings, failed = job.context.findings.fresh(reporter), dict[str, str]()
 
     @contextmanager
@@ -59,18 +59,18 @@ def run(job: ReleaseJob, reporter: Reporter = SILENT) -> JobResult:
         except (PortkitError, OSError) as error:
             if isinstance(error, Killed) or (isinstance(error, TooLarge) and error.split):
                 raise
-            failed[output.outtype] = reason(error)
+            failed[output.outtype] = error_message(error)
             findings.problems.clear()
 
     try:
         inputs = tuple(each.on_this_machine() for each in job.context.inputs)
         context = replace(job.context, findings=findings, tree=ensure_tree(job.context.commit, reporter), inputs=inputs)
-        split = _first_split(job)
+        split = _initial_split_size(job)
         while True:
             try:
-                stages.produce(_split_at(context, split), job.outputs, guard)
+                stages.produce(_with_split_size(context, split), job.outputs, guard)
                 return JobResult(failed, tuple(findings.warnings))
-            except TooLarge as error:  # the converter splits by the lossless size, so the plan says what to ask for
+            except TooLarge as error:  # the converter splits by lossless size, so retry with the error's estimate
                 split = min(error.split, int(0.9 * (split or 2 * error.split)))
     except Killed:
         raise
@@ -78,13 +78,13 @@ def run(job: ReleaseJob, reporter: Reporter = SILENT) -> JobResult:
         return JobResult.of(job, error)
 
 
-def _first_split(job: ReleaseJob) -> int | None:
-    """Return the lossless size at which to split a fitted size that is too large for one file."""
+def _initial_split_size(job: ReleaseJob) -> int | None:
+    """Return the --split-max-size, in lossless bytes, for a target size that is too large for one file."""
     size = Size.parse(job.outtypes[0]).in_bytes(job.plan.parameters) if is_size(job.outtypes[0]) else 0
-    most = job.plan.largest_file
-    return int(0.6 * most / size * job.plan.lossless) if size > most else None  # a plan is wider in some shards
+    limit = job.plan.largest_file
+    return int(0.6 * limit / size * job.plan.lossless) if size > limit else None  # some shards get wider types
 
 
-def _split_at(context: ConversionContext, size: int | None) -> ConversionContext:
-    words = (*context.options.upstream_args, f"--split-max-size={size}")
-    return context.with_options(upstream_args=words) if size else context
+def _with_split_size(context: ConversionContext, size: int | None) -> ConversionContext:
+    args = (*context.options.upstream_args, f"--split-max-size={size}")
+    return context.with_options(upstream_args=args) if size else context

@@ -1,4 +1,4 @@
-"""Reads the licence, the languages and the task that a release takes over from its source."""
+"""Reads the licence, languages and task that a release's model card inherits from its source."""
 
 import re
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from portkit.events import Reporter
 from portkit.releases.record import CARD
 from portkit.system.text import read_text
 
-CARRIED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+INHERITED_FIELDS = ("license", "license_name", "license_link", "language", "pipeline_tag")
 LOOKS_LIKE_LICENSE = re.compile(r"(?i)licen[cs]e|notice")
 # Ids from the hub's fixed list (huggingface.co/docs/hub/repositories-licenses). Any other name is stated as `other`.
 HUB_LICENCES = """
@@ -40,7 +40,7 @@ def licence_fields(name: str) -> dict[str, str]:
 
 
 def read_license(target: Target, reporter: Reporter) -> License:
-    """Read them from the checkpoint's folder, else from the one that it lies in, else from its port."""
+    """Read the licence files and card fields from the checkpoint's folder, else its top folder, else its port."""
     terms = License()
     for source in filter(None, (target.source, target.source.whole)):
         for name in (each for each in source.names if each == CARD or LICENSE_FILE.fullmatch(each)):
@@ -48,13 +48,13 @@ def read_license(target: Target, reporter: Reporter) -> License:
                 if name != CARD:
                     terms.files.setdefault(name, source.path(name).read_bytes())
                 elif "license" not in terms.fields:
-                    stated = public_card_fields(front_matter(read_text(source.path(name), name))[0], source)
-                    terms.fields.update({key: stated[key] for key in CARRIED if key in stated})
+                    card_fields = public_card_fields(front_matter(read_text(source.path(name), name))[0], source)
+                    terms.fields.update({key: card_fields[key] for key in INHERITED_FIELDS if key in card_fields})
             except (PortkitError, OSError) as error:
                 reporter.warn(f"The source's {name} is left out of the release. {error}")
-    if others := [name for name in target.source.names if LOOKS_LIKE_LICENSE.match(name) and name not in terms.files]:
+    if skipped := [name for name in target.source.names if LOOKS_LIKE_LICENSE.match(name) and name not in terms.files]:
         reporter.warn(
-            f"The release leaves out {list_some(others)}, since only a licence's usual names are taken. "
+            f"The release leaves out {list_some(skipped)}, since only a licence's usual names are taken. "
             "If one of them is the licence, copy it to LICENSE in the source or in the repository."
         )
     link = terms.fields.pop("license_link", "").removeprefix("./")
@@ -62,8 +62,8 @@ def read_license(target: Target, reporter: Reporter) -> License:
         terms.fields["license_link"] = link
     if "," in terms.fields.get("license", ""):
         terms.fields["license"] = terms.fields["license"].split(",")
-    if "license" not in terms.fields and (own := target.ports_own_source):
-        terms.fields.update(licence_fields(own.license))
+    if "license" not in terms.fields and (port_source := target.ports_own_source):
+        terms.fields.update(licence_fields(port_source.license))
     if "license" not in terms.fields:
         reporter.warn(f"{target.source.label} names no licence in its card, so the release's card names none.")
     return terms

@@ -1,4 +1,4 @@
-"""What a release will make, where, and about how much disk that takes. It reads only headers."""
+"""Plans a release from the weights' headers alone: its output files, their folder, and the disk space needed."""
 
 import math
 import re
@@ -38,7 +38,7 @@ from portkit.system.workspace import workspace
 
 DEFAULT_TYPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "iq4_xs", "q3_k_m")
 LARGEST_FILE = "48GB"  # huggingface_hub downloads no more than 50 GB over plain HTTP
-BYTES_PER_TOKEN = 44  # in the header: its text, its type, and its merge or score
+BYTES_PER_TOKEN = 44  # in the GGUF header: a token's text, its type, and its merge or score
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Step:
     type: str
     file: str
     size: int  # an estimate
-    exists: bool  # it is kept, unless it proves stale
+    exists: bool  # an existing file is kept, unless it turns out to be stale
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,15 @@ class ReleasePlan:
     types: tuple[str, ...]
     terms: License
     largest_file: int  # bytes
-    earlier: Release | None = None  # what the folder held
+    earlier: Release | None = None  # the record that an earlier run left in the folder
     steps: tuple[Step, ...] = ()
     parameters: int = 0
     lossless: int = 0  # bytes
 
     def path(self, outtype: str) -> Path:
-        """Of the whole file, whatever its shards are called."""
-        own = {PROJECTOR: f"mmproj-{self.name}-F16.gguf", IMATRIX: self.name + IMATRIX_SUFFIX}
-        return self.folder / own.get(outtype, f"{self.name}-{label(outtype)}.gguf")
+        """Return an output's path, without shard numbers."""
+        special = {PROJECTOR: f"mmproj-{self.name}-F16.gguf", IMATRIX: self.name + IMATRIX_SUFFIX}
+        return self.folder / special.get(outtype, f"{self.name}-{label(outtype)}.gguf")
 
     def manifest(self, outtype: str) -> Path:
         return self.folder / (self.path(outtype).name + SUFFIX)
@@ -75,12 +75,12 @@ class ReleasePlan:
     def other_types(self) -> list[str]:
         """The types that earlier runs have left in the folder, and that this run wasn't asked for."""
         pattern = re.compile(rf"{re.escape(self.name)}-([\w.]+)\.gguf{re.escape(SUFFIX)}")
-        found = (match[1].lower() for match in map(pattern.fullmatch, sorted(Folder(self.folder).names)) if match)
-        return [each for each in found if each not in self.types and self.manifest(each).exists()]
+        types = (match[1].lower() for match in map(pattern.fullmatch, sorted(Folder(self.folder).names)) if match)
+        return [each for each in types if each not in self.types and self.manifest(each).exists()]
 
     @property
     def files(self) -> list[str]:
-        """Every file that the release may hold, and so upload, with those of earlier runs."""
+        """Every file that the release may contain and upload, including those from earlier runs."""
         earlier = [*self.other_types, *(each for each in (PROJECTOR, IMATRIX) if self.manifest(each).exists())]
         outputs = dict.fromkeys([*(step.file for step in self.steps), *(self.path(each).name for each in earlier)])
         return [*outputs, *(name + SUFFIX for name in outputs), *self.terms.files, CHART, MODELFILE, RECORD, CARD]
@@ -97,42 +97,45 @@ class ReleasePlan:
     def makes(self, outtype: str) -> bool:
         return any(step.type == outtype for step in self.steps)
 
-    def is_guided(self, outtype: str) -> bool:
-        """A matrix that only some type needs changes no other, so each has the bytes that `convert` gives it."""
+    def uses_imatrix(self, outtype: str) -> bool:
+        """Return whether a type uses the imatrix. Unless the user asked for one, only types that require it do.
+
+        That keeps each file byte-identical to what `convert` writes.
+        """
         given = self.options.calibration or self.options.imatrix
         return needs_imatrix(outtype) or bool(given and not is_converter_type(outtype, self.options_for(outtype)))
 
     def options_for(self, outtype: str) -> Options:
-        """A port's own type gets its tensors' types. The matrix is the release's, whatever a lock holds."""
+        """Return a type's options, with a port's tensor types for its own type, but always the release's imatrix."""
         return replace(
             self.target.with_defaults(replace(self.options, outtype=outtype)), calibration=self.options.calibration
         )
 
     @property
     def disk(self) -> int:
-        """With the lossless copy that measuring takes, and room to make a stale file again."""
+        """The disk space needed, including a lossless copy for calibration and room to rebuild a stale file."""
         missing = [step for step in self.steps if not step.exists]
-        again = max((step.size for step in self.steps if step.exists), default=0)
-        measures = any(is_size(step.type) or (step.type == IMATRIX and not self.options.imatrix) for step in missing)
-        return math.ceil(SIZE_MARGIN * (sum(step.size for step in missing) + self.lossless * measures + again))
+        rebuild = max((step.size for step in self.steps if step.exists), default=0)
+        calibrates = any(is_size(step.type) or (step.type == IMATRIX and not self.options.imatrix) for step in missing)
+        return math.ceil(SIZE_MARGIN * (sum(step.size for step in missing) + self.lossless * calibrates + rebuild))
 
 
 def label(outtype: str) -> str:
     return outtype if outtype in (PROJECTOR, IMATRIX) else outtype.upper().replace("BPW", "bpw")
 
 
-def chosen_types(types: str | Iterable[str] | None, reporter: Reporter) -> tuple[str, ...]:
+def parse_types(types: str | Iterable[str] | None, reporter: Reporter) -> tuple[str, ...]:
     words = types.split(",") if isinstance(types, str) else DEFAULT_TYPES if types is None else types
     names = (str(word).replace(" ", "").lower() for word in words)
-    found = tuple(dict.fromkeys(f"{name}b" if name.isdecimal() else name for name in names if name))
-    if not found or "auto" in found:
+    outtypes = tuple(dict.fromkeys(f"{name}b" if name.isdecimal() else name for name in names if name))
+    if not outtypes or "auto" in outtypes:
         raise InputError(f"--types has to name each type or size, such as {','.join(DEFAULT_TYPES[:2])},4.5GB.")
-    for each in found:
+    for each in outtypes:
         check_type(each, reporter, "--types")
-    return found
+    return outtypes
 
 
-def plans(
+def plan_releases(
     targets: Sequence[Target],
     options: Options,
     types: tuple[str, ...],
@@ -140,38 +143,39 @@ def plans(
     largest_file: int,
     reporter: Reporter,
 ) -> list[ReleasePlan]:
-    # Other weights than a port's own are released under their own name.
+    # Weights given with --source are released under their own name, not the port's.
     stems = ((target if target.ports_own_source else Target(target.source, None)).file_stem for target in targets)
     names = [re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "model" for stem in stems]
-    if twice := [name for name in names if [each.lower() for each in names].count(name.lower()) > 1]:
-        raise InputError(f"Two targets are named {twice[0]}, and would share a folder. Release them one at a time.")
-    found = []
+    if clash := [name for name in names if [each.lower() for each in names].count(name.lower()) > 1]:
+        raise InputError(f"Two targets are named {clash[0]}, and would share a folder. Release them one at a time.")
+    planned = []
     for target, name in zip(targets, names, strict=True):
         folder = outdir / name if targets[1:] else outdir
         if any((folder / each).exists() for each in ("config.json", "params.json", "port.toml")):
             raise InputError(
                 f"{folder} holds a checkpoint or a port, with a README of its own. Choose another --outdir."
             )
-        text = target.port.guided(options).calibration if target.port else options.calibration
+        calibration = target.port.guided(options).calibration if target.port else options.calibration
         plan = ReleasePlan(
             target,
-            replace(options, calibration=text),
+            replace(options, calibration=calibration),
             folder,
             name,
             types,
             read_license(target, reporter),
             largest_file,
         )
-        found.append(_estimated(with_earlier_run(plan)))
-    return found
+        planned.append(_estimate_sizes(with_earlier_run(plan)))
+    return planned
 
 
 def with_earlier_run(plan: ReleasePlan) -> ReleasePlan:
-    """Return the plan with the record that its folder holds now."""
+    """Return the plan, updated with the release.json that is now in its folder."""
     plan, options = replace(plan, earlier=read_record(Folder(plan.folder))), plan.options
-    guided = plan.earlier and plan.earlier.all_use_imatrix
-    takes_none = all(is_converter_type(each, options) for each in plan.types)  # so the earlier files may keep theirs
-    if guided and takes_none and not (options.calibration or options.imatrix) and plan.path(IMATRIX).exists():
+    had_imatrix = plan.earlier and plan.earlier.all_use_imatrix
+    takes_none = all(is_converter_type(each, options) for each in plan.types)
+    # If no requested type can use an imatrix, keep the earlier run's, so that its files stay current.
+    if had_imatrix and takes_none and not (options.calibration or options.imatrix) and plan.path(IMATRIX).exists():
         return replace(plan, options=replace(options, imatrix=plan.path(IMATRIX)))
     return plan
 
@@ -183,23 +187,22 @@ def read_record(store: Store) -> Release | None:
     return None
 
 
-def _estimated(plan: ReleasePlan) -> ReleasePlan:
+def _estimate_sizes(plan: ReleasePlan) -> ReleasePlan:
     options, context = plan.options, new_context(plan.target, plan.options)
     given = options.imatrix
     if given and given == plan.path(IMATRIX) and not plan.manifest(IMATRIX).exists():
         raise InputError(f"The release writes its own copy of the imatrix to {given}. Move yours out of that folder.")
-    check_quantization_options(
-        (*plan.types, "q4_k_m"), options, context.flags
-    )  # a matrix may be for an earlier run's types
+    # Adding q4_k_m lets an imatrix pass the check, since it may be meant for an earlier run's types.
+    check_quantization_options((*plan.types, "q4_k_m"), options, context.flags)
     with workspace() as scratch:
         checkpoint = read_checkpoint(context, headers_only=scratch)
     context.findings.raise_problems()
     shapes = {name: shape for name, shape in decoded_shapes(checkpoint).items() if shape}
-    if checkpoint.headers_only and not shapes:  # pickled weights have no header. They are taken to have 16 bits.
-        stated = (
+    if checkpoint.headers_only and not shapes:  # pickled weights have no header, so assume 16 bits each
+        file_sizes = (
             HubFile.at(*checkpoint.source.on_hub(name)).stated()[0] for name in choose_weights(checkpoint.source)[0]
         )
-        shapes = {"all": (sum(stated) // 512, 256)}
+        shapes = {"all": (sum(file_sizes) // 512, 256)}
     tower = sum(math.prod(shape) for name, shape in shapes.items() if OTHER_TOWERS.search(name))
     own = {name: shape for name, shape in shapes.items() if not OTHER_TOWERS.search(name)}
     parameters = sum(map(math.prod, own.values()))
@@ -210,7 +213,7 @@ def _estimated(plan: ReleasePlan) -> ReleasePlan:
             return Size.parse(outtype).in_bytes(parameters)
         return vocabulary + estimate_size(own, outtype, checkpoint.head or checkpoint.embeddings)
 
-    sizes = {IMATRIX: 4 * sum(shape[-1] for shape in own.values())} if any(map(plan.is_guided, plan.types)) else {}
+    sizes = {IMATRIX: 4 * sum(shape[-1] for shape in own.values())} if any(map(plan.uses_imatrix, plan.types)) else {}
     sizes |= {outtype: estimate(outtype) for outtype in plan.types}
     sizes |= {PROJECTOR: 2 * tower} if options.mmproj and kind.towers(checkpoint) else {}
     steps = (Step(each, plan.path(each).name, size, plan.manifest(each).exists()) for each, size in sizes.items())

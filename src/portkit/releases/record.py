@@ -1,4 +1,4 @@
-"""release.json: a release as data. The card, the chart and the Modelfile are made from it alone."""
+"""Defines release.json, the record from which a release's card, chart and Modelfile are generated."""
 
 from typing import ClassVar
 
@@ -9,13 +9,13 @@ RECORD, CARD, CHART, MODELFILE = "release.json", "README.md", "quality.svg", "Mo
 
 
 class ReleaseEntry(Record):
-    """One type."""
+    """The files, size and measured quality of one output type."""
 
     type: str
     outputs: list[OutputFile]
     manifest: str
     size: int
-    memory: int = 0  # an estimate, with the projector and a cache of `Release.context` tokens
+    memory: int = 0  # an estimate, with the projector and a KV cache of `Release.context` tokens
     mean_kl: float | None = None
     top1_agreement: float | None = None
     cosine: float | None = None
@@ -24,9 +24,9 @@ class ReleaseEntry(Record):
 
     @property
     def loss(self) -> float | None:
-        """By its kind's measure."""
-        found = (self.mean_kl, None if self.cosine is None else 1 - self.cosine, self.worst_difference)
-        return next((each for each in found if each is not None), None)
+        """The distance from the source: mean KL, 1 - cosine or the worst score difference, by kind of model."""
+        candidates = (self.mean_kl, None if self.cosine is None else 1 - self.cosine, self.worst_difference)
+        return next((each for each in candidates if each is not None), None)
 
     @property
     def measure(self) -> str:
@@ -40,7 +40,7 @@ class Release(Stored):
     name: str
     source: Origin
     base_model: str | None
-    card: dict[str, str | list[str]]  # taken from the source's: its licence, languages and task
+    card: dict[str, str | list[str]]  # inherited from the source's card: its licence, languages and task
     kind: str
     upstream_commit: Commit
     files: list[ReleaseEntry]  # the largest first
@@ -48,19 +48,19 @@ class Release(Stored):
     imatrix: OutputFile | None = None
     licence_files: list[str] = []
     failed: dict[str, str] = {}
-    recommended: str | None = None  # a type
+    recommended: str | None = None  # an output type
     context: int = 0
     run: str = ""
-    notes: list[str] = []  # on running it
+    notes: list[str] = []  # on how to run the model
     stops: list[str] = []
     sampling: dict[str, int | float] = {}
     largest_file: int
-    command: str  # that gives the same bytes
+    command: str  # reproduces the same bytes
     runs_in_ollama: bool = False
-    all_use_imatrix: bool = False  # an imatrix or a text was given, so every type that can use one does
+    all_use_imatrix: bool = False  # with --imatrix or --calibration, every type that can use an imatrix does
     code: Sha256 | None = None  # a hash of portkit's code and of a port's patches
     generated: dict[str, Sha256] = {}  # the card, the chart, the Modelfile and the licences, as portkit wrote them
-    edits: list[Sha256] = []  # every version of the card or the Modelfile that the user's edits have made
+    edits: list[Sha256] = []  # every user-edited version of the card or the Modelfile
 
     @property
     def entries(self) -> list[ReleaseEntry]:
@@ -68,10 +68,10 @@ class Release(Stored):
 
     @property
     def outputs(self) -> dict[str, list[OutputFile]]:
-        """The files of each type and of the imatrix, by the name that their manifest goes by, smallest type first."""
+        """The files of each type, smallest first, and of the imatrix, keyed by file name without shard numbers."""
         entries = [*reversed(self.files), *filter(None, [self.projector])]
-        found = {entry.manifest.removesuffix(SUFFIX): entry.outputs for entry in entries}
-        return found | ({self.imatrix.file: [self.imatrix]} if self.imatrix else {})
+        by_name = {entry.manifest.removesuffix(SUFFIX): entry.outputs for entry in entries}
+        return by_name | ({self.imatrix.file: [self.imatrix]} if self.imatrix else {})
 
     def entry(self, outtype: str | None) -> ReleaseEntry:
         return next(each for each in self.files if each.type == outtype)

@@ -1,4 +1,4 @@
-"""A hub repository that files are uploaded to, a commit for each output, so that a second run sends only the rest."""
+"""Uploads files to a hub repository, one commit per output, so that an interrupted upload can resume."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,18 +25,18 @@ class Destination:
     overwrite: bool = False
 
     def open(self, cards: Sequence[str], reporter: Reporter) -> "Repository":
-        """Create the repository if need be, after the hub has accepted these cards, and check that we may write."""
+        """Validate the cards on the hub, create the repository if it is missing, and check for write access."""
         from huggingface_hub import CommitOperationAdd, HfApi, ModelCard
 
         if not hub.REPO_ID.fullmatch(self.repo):
-            raise InputError(f"{self.repo} is no name for a repository. Give one such as owner/name-GGUF.")
+            raise InputError(f"{self.repo} is not a valid repository name. Give one such as owner/name-GGUF.")
         api = HfApi()
         with hub.explain_errors(self.repo, self.branch, writing=True):
             for text in cards:
                 hub.with_retries(ModelCard(text, ignore_metadata_errors=True).validate)
-            made = hub.with_retries(lambda: api.create_repo(self.repo, private=not self.public, exist_ok=True))
-            repo = self.repo if "/" in self.repo else made.repo_id
-            # create_repo hides a refusal if the repository can be read. This needs write access, and sends no file.
+            created = hub.with_retries(lambda: api.create_repo(self.repo, private=not self.public, exist_ok=True))
+            repo = self.repo if "/" in self.repo else created.repo_id
+            # create_repo succeeds on a read-only repository. This call needs write access, and uploads nothing.
             hub.with_retries(lambda: api.preupload_lfs_files(repo, [CommitOperationAdd(CARD, b"\n")]))
             private = hub.with_retries(lambda: api.model_info(repo, timeout=30)).private
             if private is not None and self.public == private:
@@ -82,7 +82,7 @@ class Repository:
     def require_replaceable(
         self, whole: str, hashes: Mapping[str, str | None], origins: Callable[[], list[Origin]] | None = None
     ) -> None:
-        """Apply the rule to an output's files, given with the hashes that they will have where those are known."""
+        """Check that an output may replace its files on the hub. `hashes` has the new hashes, where known."""
         if not self.to.overwrite:
             differing = [name for name, digest in hashes.items() if self.sha256(name) != digest]
             require_replaceable(self, whole, differing, origins=origins)
@@ -90,13 +90,13 @@ class Repository:
     def send_output(
         self, whole: str, files: Mapping[str, Path], manifest: Path, origins: Callable[[], list[Origin]] | None = None
     ) -> None:
-        """Send an output with its manifest, and remove the files of an older one of that name in the same commit."""
+        """Upload an output with its manifest, and delete the older version's leftover files in the same commit."""
         self.require_replaceable(whole, {name: cached_sha256(path) for name, path in files.items()}, origins)
         superseded = [name for name in unchanged_outputs(self, whole) if name not in files]
         self._commit({**files, whole + SUFFIX: manifest}, superseded)
 
     def send_texts(self, texts: Mapping[str, bytes], outdated: Sequence[str]) -> None:
-        """Send the describing files. The card goes last, so that it never lists a file that isn't there."""
+        """Upload the description files. The card goes last, so that it never lists a file that isn't there."""
         with workspace() as scratch:
             for name, data in texts.items():
                 (scratch / name).write_bytes(data)

@@ -1,4 +1,4 @@
-"""Decides which of a release's files are current, so that a later run keeps them."""
+"""Decides which of a release's files are up to date, so that a later run can resume without rebuilding them."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
@@ -35,11 +35,11 @@ class ReleaseState:
         return [*self.context.inputs[0].files.values(), *(path for path in given if path)]
 
     def options_for(self, outtype: str) -> Options:
-        """Return the options of a type, the projector or the imatrix, with only the imatrix and text that it uses."""
+        """Return an output's options, with the imatrix and the calibration text only if that output uses them."""
         plan, given = self.plan, self.plan.options
         if outtype == IMATRIX:
             return plan.options_for(outtype)
-        imatrix = plan.path(IMATRIX) if outtype != PROJECTOR and plan.is_guided(outtype) else None
+        imatrix = plan.path(IMATRIX) if outtype != PROJECTOR and plan.uses_imatrix(outtype) else None
         return replace(
             plan.options_for(outtype), imatrix=imatrix, calibration=given.calibration if is_size(outtype) else None
         )
@@ -48,45 +48,45 @@ class ReleaseState:
         """Return the fingerprint of everything that goes into a type, the projector or the imatrix."""
         if outtype == IMATRIX and self.plan.options.imatrix:
             return fingerprint(self.plan.options.imatrix)
-        # None of these changes a file's bytes, and the source is there by its hashes.
+        # None of these changes a file's bytes, and `origin` already identifies the source by its hashes.
         neutral: dict[str, Any] = {each.name: each.default for each in fields(SourceOptions)}
         options = replace(self.options_for(outtype), mmproj=True, overwrite=False, strict=False, **neutral)
         port = (self.plan.target.name, wrapper_files(options.wrapper))
         return fingerprint(self.origin, self.context.commit, options, port, self.runtime.binaries)
 
-    def matrix(self) -> ImatrixManifest | None:
+    def imatrix_manifest(self) -> ImatrixManifest | None:
         """Return the imatrix's manifest, if the imatrix is current."""
         given = self.plan.options.imatrix
         with suppress(PortkitError):
-            found = ImatrixManifest.read(self.plan.manifest(IMATRIX))
-            # One from before there were fingerprints may hold paths.
-            is_given = given and found.fingerprint and cached_sha256(given) == found.output.sha256
-            if (is_given or found.fingerprint == self.fingerprint(IMATRIX)) and self._are_unchanged(found.outputs):
-                return found
+            stored = ImatrixManifest.read(self.plan.manifest(IMATRIX))
+            # An older manifest, without a fingerprint, may contain local paths, so it is never reused.
+            is_given = given and stored.fingerprint and cached_sha256(given) == stored.output.sha256
+            if (is_given or stored.fingerprint == self.fingerprint(IMATRIX)) and self._are_unchanged(stored.outputs):
+                return stored
         return None
 
     def manifest(self, outtype: str) -> Manifest | None:
         """Return the manifest of a type or of the projector, if its files are current."""
         with suppress(PortkitError):
-            found = Manifest.read(self.plan.manifest(outtype))
-            return found if self._is_current(found, outtype) and self._are_unchanged(found.outputs) else None
+            stored = Manifest.read(self.plan.manifest(outtype))
+            return stored if self._is_current(stored, outtype) and self._are_unchanged(stored.outputs) else None
         return None
 
-    def _is_current(self, found: Manifest, outtype: str) -> bool:
+    def _is_current(self, manifest: Manifest, outtype: str) -> bool:
         is_model, files = outtype != PROJECTOR, self.context.source.files
-        opened = {name: digest for name, digest in found.source.files.items() if name not in self.origin.files}
+        extra_files = {name: digest for name, digest in manifest.source.files.items() if name not in self.origin.files}
         return (
-            not (is_model and self.plan.is_guided(outtype) and not self.matrix())
-            and found.fingerprint == self.fingerprint(outtype)
-            and all(name in files and cached_sha256(files[name]) == digest for name, digest in opened.items())
-            and not (self.plan.options.strict and any(each.result == NOT_RUN for each in found.checks.values()))
-            and (not is_model or outtype in self.made or self._is_split_as_asked(found.outputs))
+            not (is_model and self.plan.uses_imatrix(outtype) and not self.imatrix_manifest())
+            and manifest.fingerprint == self.fingerprint(outtype)
+            and all(name in files and cached_sha256(files[name]) == digest for name, digest in extra_files.items())
+            and not (self.plan.options.strict and any(each.result == NOT_RUN for each in manifest.checks.values()))
+            and (not is_model or outtype in self.made or self._matches_split_size(manifest.outputs))
         )
 
     def _are_unchanged(self, outputs: list[OutputFile]) -> bool:
         return all(Folder(self.plan.folder).sha256(each.file) == each.sha256 for each in outputs)
 
-    def _is_split_as_asked(self, outputs: list[OutputFile]) -> bool:
-        most, earlier = self.plan.largest_file, self.plan.earlier
-        is_as_asked = not outputs[1:] or not earlier or earlier.largest_file == most
-        return is_as_asked and max(each.size for each in outputs) <= most
+    def _matches_split_size(self, outputs: list[OutputFile]) -> bool:
+        limit, earlier = self.plan.largest_file, self.plan.earlier
+        same_limit = not outputs[1:] or not earlier or earlier.largest_file == limit
+        return same_limit and max(each.size for each in outputs) <= limit

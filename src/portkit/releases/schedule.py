@@ -1,4 +1,4 @@
-"""The jobs that are still to do, in three rounds: the matrix, the models, and the projector."""
+"""Schedules a release's remaining jobs in three rounds: the imatrix, the models, and the projector."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,9 +15,9 @@ from portkit.releases.plan import label
 from portkit.releases.resume import ReleaseState
 
 
-def make(states: dict[str, ReleaseState], executor: Executor, progress: Progress) -> None:
-    for round_ in (_matrix_job, _model_jobs, _projector_job):
-        _run([job for state in states.values() for job in round_(state, progress)], states, executor, progress)
+def run_rounds(states: dict[str, ReleaseState], executor: Executor, progress: Progress) -> None:
+    for round_ in (_imatrix_job, _model_jobs, _projector_job):
+        _run_jobs([job for state in states.values() for job in round_(state, progress)], states, executor, progress)
 
 
 def _job(state: ReleaseState, *outtypes: str, model: Path | None = None) -> ReleaseJob:
@@ -32,25 +32,25 @@ def _job(state: ReleaseState, *outtypes: str, model: Path | None = None) -> Rele
     return ReleaseJob(plan, context, list(map(output, outtypes)))
 
 
-def _matrix_job(state: ReleaseState, progress: Progress) -> Iterator[ReleaseJob]:
-    if state.plan.makes(IMATRIX) and state.matrix():
+def _imatrix_job(state: ReleaseState, progress: Progress) -> Iterator[ReleaseJob]:
+    if state.plan.makes(IMATRIX) and state.imatrix_manifest():
         progress.done += 1
     elif state.plan.makes(IMATRIX):
         yield _job(state, IMATRIX)
 
 
 def _model_jobs(state: ReleaseState, progress: Progress) -> Iterator[ReleaseJob]:
-    """One for each type, and one for all the sizes that can share a search."""
-    plan, wanted = state.plan, []
+    """Yield a job for each missing or stale type, and a single job for all target sizes that can share a search."""
+    plan, pending = state.plan, []
     for outtype in plan.types:
-        if IMATRIX in state.failed and plan.is_guided(outtype):
+        if IMATRIX in state.failed and plan.uses_imatrix(outtype):
             state.failed[outtype] = "Its importance matrix couldn't be made."
         elif not state.manifest(outtype):
-            wanted.append(outtype)
-    progress.done += len(plan.types) - len(wanted)
-    sizes = [each for each in wanted if is_size(each) and not plan.options_for(each).type_flags]
+            pending.append(outtype)
+    progress.done += len(plan.types) - len(pending)
+    sizes = [each for each in pending if is_size(each) and not plan.options_for(each).type_flags]
     sizes = [each for each in sizes if Size.parse(each).in_bytes(plan.parameters) <= plan.largest_file]
-    yield from (_job(state, each) for each in wanted if each not in sizes)
+    yield from (_job(state, each) for each in pending if each not in sizes)
     yield from [_job(state, *sizes)] if sizes else []
 
 
@@ -69,14 +69,14 @@ def _projector_job(state: ReleaseState, progress: Progress) -> Iterator[ReleaseJ
         state.failed[PROJECTOR] = str(error)
 
 
-def _run(work: list[ReleaseJob], states: dict[str, ReleaseState], executor: Executor, progress: Progress) -> None:
+def _run_jobs(work: list[ReleaseJob], states: dict[str, ReleaseState], executor: Executor, progress: Progress) -> None:
     for job, outcome in executor.map(work, progress):
         state = states[job.plan.name]
         for warning in outcome.warnings:
             progress.warn(warning)
         for outtype in job.outtypes:
             progress.done += 1
-            # A job that was lost may have published some of its files first.
+            # A job that died may have saved some of its files first.
             if outtype in outcome.failed and not (is_size(outtype) and state.manifest(outtype)):
                 state.failed[outtype] = outcome.failed[outtype]
                 progress.step(f"{job.plan.name} {label(outtype)} failed")

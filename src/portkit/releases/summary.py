@@ -1,4 +1,4 @@
-"""Gathers the record of a release from its finished files and its source."""
+"""Builds a release's record (release.json) from its finished files and its source."""
 
 import json
 import math
@@ -22,23 +22,23 @@ from portkit.system.fingerprint import code_hash, hash_inputs
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 CONTEXT, WORKING_MEMORY = 4096, 3 * 10**8
 NOT_MADE = "It could not be made or proven."  # the error itself may hold local paths
-USUAL_BITS = 4.9  # Q4_K_M's
+USUAL_BITS = 4.9  # Q4_K_M's bits per weight
 
 
 def summarise(state: ReleaseState, base_model: str | None, uploaded: Release | None = None) -> Release:
     """Return the record of the folder's current files. `uploaded` adds those that only the hub has."""
     plan, source = state.plan, state.context.source
-    found = {each: state.manifest(each) for each in (*plan.types, *plan.other_types) if each not in state.failed}
-    if stale := [label(each) for each, manifest in found.items() if not manifest]:
+    candidates = {each: state.manifest(each) for each in (*plan.types, *plan.other_types) if each not in state.failed}
+    if stale := [label(each) for each, manifest in candidates.items() if not manifest]:
         state.context.findings.warn(
             f"{', '.join(stale)} in {plan.folder} came from another source, other options or another portkit. "
             "The card leaves that out, and nothing of it is uploaded. Add it to --types, or delete it."
         )
-    manifests = {each: manifest for each, manifest in found.items() if manifest}
-    tower = state.manifest(PROJECTOR) if plan.options.mmproj else None
-    matrix = state.matrix() if any(each.imatrix_sha256 for each in manifests.values()) else None
-    projector = _entry(state, PROJECTOR, tower, 0) if tower else uploaded.projector if uploaded else None
-    elsewhere = uploaded.files if uploaded else []
+    manifests = {each: manifest for each, manifest in candidates.items() if manifest}
+    mmproj = state.manifest(PROJECTOR) if plan.options.mmproj else None
+    imatrix = state.imatrix_manifest() if any(each.imatrix_sha256 for each in manifests.values()) else None
+    projector = _entry(state, PROJECTOR, mmproj, 0) if mmproj else uploaded.projector if uploaded else None
+    hub_only = uploaded.files if uploaded else []
     record = Release(
         name=plan.name,
         source=state.origin,
@@ -48,24 +48,24 @@ def summarise(state: ReleaseState, base_model: str | None, uploaded: Release | N
         upstream_commit=state.context.commit,
         files=[],
         projector=projector,
-        imatrix=matrix.output if matrix else uploaded.imatrix if uploaded else None,
+        imatrix=imatrix.output if imatrix else uploaded.imatrix if uploaded else None,
         licence_files=sorted(plan.terms.files),
         failed=dict.fromkeys(state.failed, NOT_MADE),
         largest_file=plan.largest_file,
-        command=_command(state, sorted([*manifests, *(each.type for each in elsewhere)]), bool(matrix)),
-        all_use_imatrix=bool(matrix and (plan.options.calibration or plan.options.imatrix)),
+        command=_reproduce_command(state, sorted([*manifests, *(each.type for each in hub_only)]), bool(imatrix)),
+        all_use_imatrix=bool(imatrix and (plan.options.calibration or plan.options.imatrix)),
         code=hash_inputs(code_hash(), wrapper_files(state.context.options.wrapper)),
     )
     if not manifests:
         return record
     model = GgufModel.read(plan.folder / next(iter(manifests.values())).outputs[0].file)
     context = min(CONTEXT, model.header.setting("context_length") or CONTEXT)
-    beside = WORKING_MEMORY + context * _cache_per_token(model.header) + (projector.size if projector else 0)
-    files = [*(_entry(state, *each, beside) for each in manifests.items()), *elsewhere]
+    overhead = WORKING_MEMORY + context * _kv_bytes_per_token(model.header) + (projector.size if projector else 0)
+    files = [*(_entry(state, *each, overhead) for each in manifests.items()), *hub_only]
     files.sort(key=lambda each: (-each.size, each.type))
-    usual = min(files, key=lambda each: (each.type != "q4_k_m", abs(8 * each.size - USUAL_BITS * plan.parameters)))
+    default = min(files, key=lambda each: (each.type != "q4_k_m", abs(8 * each.size - USUAL_BITS * plan.parameters)))
     how = usage(
-        source, model.tensors, Path(usual.outputs[0].file), Path(projector.outputs[0].file) if projector else None
+        source, model.tensors, Path(default.outputs[0].file), Path(projector.outputs[0].file) if projector else None
     )
     generates = kind.kind_of(source, model.tensors) == kind.GENERATION
     return record.model_copy(
@@ -73,55 +73,55 @@ def summarise(state: ReleaseState, base_model: str | None, uploaded: Release | N
             kind=how.kind,
             runs_in_ollama=kind.kind_of(source, model.tensors) in (kind.GENERATION, kind.EMBEDDING),
             files=files,
-            recommended=usual.type,
+            recommended=default.type,
             context=context,
             run=how.command,
             notes=[f"{title.capitalize()}: {text}" for title, text in how.notes[1:-1]],
-            stops=_stops(source, model.header) if generates else [],
+            stops=_stop_tokens(source, model.header) if generates else [],
             sampling=_sampling(source) if generates else {},
         )
     )
 
 
-def _entry(state: ReleaseState, outtype: str, manifest: Manifest, beside: int) -> ReleaseEntry:
+def _entry(state: ReleaseState, outtype: str, manifest: Manifest, overhead: int) -> ReleaseEntry:
     size, name = sum(each.size for each in manifest.outputs), state.plan.manifest(outtype).name
-    facts = {"outputs": manifest.outputs, "size": size, "memory": size + beside, "checks": manifest.checks}
+    facts = {"outputs": manifest.outputs, "size": size, "memory": size + overhead, "checks": manifest.checks}
     return ReleaseEntry.model_validate({"type": outtype, "manifest": name, **facts, **manifest.quality})
 
 
-def _cache_per_token(header: Header) -> int:
-    """In bytes, as if every layer attended to every token."""
+def _kv_bytes_per_token(header: Header) -> int:
+    """Return the KV cache's bytes per token, assuming that every layer attends to every token."""
 
     def setting(key: str) -> int:
         return int(max(value) if isinstance(value := header.setting(key), list) else value or 0)
 
     heads = setting("attention.head_count")
     width = setting("embedding_length") // heads if heads else 0
-    both = (setting("attention.key_length") or width) + (setting("attention.value_length") or width)
-    return 2 * header.layers * (setting("attention.head_count_kv") or heads) * both
+    kv_width = (setting("attention.key_length") or width) + (setting("attention.value_length") or width)
+    return 2 * header.layers * (setting("attention.head_count_kv") or heads) * kv_width
 
 
-def _stops(source: Checkpoint, header: Header) -> list[str]:
-    """Only those that are spelt as they are printed."""
+def _stop_tokens(source: Checkpoint, header: Header) -> list[str]:
+    """Return the stop tokens, but only those whose vocabulary entry is the text that they print as."""
     pieces, kinds = (header.metadata.get(f"tokenizer.ggml.{key}", []) for key in ("tokens", "token_type"))
     ids = [*(source.vocabulary.stops if source.vocabulary else ()), header.metadata.get("tokenizer.ggml.eos_token_id")]
     return [pieces[i] for i in dict.fromkeys(ids) if i is not None and i < len(kinds) and kinds[i] in (2, 3, 4)]
 
 
 def _sampling(source: Checkpoint) -> dict[str, int | float]:
-    stated = json.loads(source.texts.get(GENERATION, "{}"))
-    found = {
-        key: stated[key] for key in SAMPLING if type(stated.get(key)) in (int, float) and math.isfinite(stated[key])
+    config = json.loads(source.texts.get(GENERATION, "{}"))
+    sampling = {
+        key: config[key] for key in SAMPLING if type(config.get(key)) in (int, float) and math.isfinite(config[key])
     }
-    return found | ({"temperature": 0} if stated.get("do_sample") is False else {})
+    return sampling | ({"temperature": 0} if config.get("do_sample") is False else {})
 
 
-def _command(state: ReleaseState, types: list[str], has_matrix: bool) -> str:
+def _reproduce_command(state: ReleaseState, types: list[str], has_imatrix: bool) -> str:
     plan, options = state.plan, state.plan.options
     source, port = plan.target.source, plan.target.port
     origin = source.repo or f"./{plan.name}"
     words = ["portkit", "release", *([port.name, "--source", origin] if port else [origin])]
-    given = has_matrix and (options.calibration or options.imatrix)
+    given = has_imatrix and (options.calibration or options.imatrix)
     largest = None if plan.largest_file == Size.parse(LARGEST_FILE).in_bytes(0) else plan.largest_file
     flags = [
         ("--source-revision", source.revision),

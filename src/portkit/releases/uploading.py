@@ -1,4 +1,4 @@
-"""Uploads a release, and adds it to whatever earlier uploads of the same source have left in the repository."""
+"""Uploads a release, and merges it with earlier uploads of the same source in the repository."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from portkit.system.text import decode
 
 
 def open_destination(plan: ReleasePlan, to: Destination, base_model: str | None, reporter: Reporter) -> Repository:
-    """Check what the hub could refuse at the end: write access, the card, and files that may not be replaced."""
+    """Open the repository, and fail early on no write access, an invalid card, or files that may not be replaced."""
     cards = [card.model_card(base_model or plan.target.source.repo, plan.terms.fields, "")]
     if not to.replace_card and (edited := descriptions.edited_texts(plan).get(CARD)):
         cards.append(decode(edited, CARD))
@@ -34,7 +34,7 @@ def open_destination(plan: ReleasePlan, to: Destination, base_model: str | None,
 
 
 def upload(state: ReleaseState, record: Release, repository: Repository, base_model: str | None) -> str:
-    """Send the release's files, and return the last commit. An edited card or Modelfile goes as it is."""
+    """Upload the release's files, and return the last commit. An edited card or Modelfile is uploaded unchanged."""
     plan, reporter = state.plan, repository.reporter
     repository.refresh()
     for whole, outputs in record.outputs.items():
@@ -43,7 +43,7 @@ def upload(state: ReleaseState, record: Release, repository: Repository, base_mo
     repository.refresh()
     edited = descriptions.edited_texts(plan)
     rule = replace(_text_rule(repository), edited=edited.keys(), own_edits=record.edits)
-    merged = summarise(state, base_model, _only_on_the_hub(rule.earlier, record, plan, repository))
+    merged = summarise(state, base_model, _hub_only_record(rule.earlier, record, plan, repository))
     merged, texts = descriptions.generate(plan, merged)
     texts |= {name: data for name, data in edited.items() if name in texts}
     repository.send_texts(*rule.changes(texts, reporter))
@@ -63,24 +63,24 @@ def _text_rule(repository: Repository) -> TextRule:
     return TextRule(repository, read_record(repository), to.overwrite, to.replace_card)
 
 
-def _only_on_the_hub(
-    theirs: Release | None, ours: Release, plan: ReleasePlan, repository: Repository
+def _hub_only_record(
+    remote: Release | None, local: Release, plan: ReleasePlan, repository: Repository
 ) -> Release | None:
     """Return the hub's record with only the files that another folder has uploaded from the same source."""
-    if not theirs or theirs.name != ours.name or not ours.source.is_same_as(theirs.source):
+    if not remote or remote.name != local.name or not local.source.is_same_as(remote.source):
         return None
-    if theirs.code != ours.code:  # they are from before a fix, or from other patches
+    if remote.code != local.code:  # its files predate a fix, or were made with other patches
         return None
 
     def is_kept(outputs: list[OutputFile], manifest: str) -> bool:
-        # A type that this folder has too was either just sent, or is known here to be stale.
-        is_whole = all(repository.sha256(each.file) == each.sha256 for each in outputs)
-        return is_whole and not (plan.folder / manifest).exists()
+        # A type that also exists locally was either just uploaded, or is known to be stale.
+        is_intact = all(repository.sha256(each.file) == each.sha256 for each in outputs)
+        return is_intact and not (plan.folder / manifest).exists()
 
-    projector, imatrix = theirs.projector, theirs.imatrix
-    return theirs.model_copy(
+    projector, imatrix = remote.projector, remote.imatrix
+    return remote.model_copy(
         update={
-            "files": [each for each in theirs.files if is_kept(each.outputs, each.manifest)],
+            "files": [each for each in remote.files if is_kept(each.outputs, each.manifest)],
             "projector": projector if projector and is_kept(projector.outputs, projector.manifest) else None,
             "imatrix": imatrix if imatrix and is_kept([imatrix], imatrix.file + SUFFIX) else None,
         }
