@@ -1,1 +1,1 @@
-"""One upstream defect a file: why, when it applies, and its hooks."""
+"""Fixes for llama.cpp's converter. Each file describes one defect, tests whether it applies, and hooks in a fix."""

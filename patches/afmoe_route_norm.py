@@ -1,11 +1,11 @@
-"""transformers always normalises AFMoE's routing weights, but upstream says so only if the config has `route_norm`."""
+"""transformers always normalises AFMoE's routing weights, but upstream enables that only with `route_norm` set."""
 
 from typing import Any
 
 from portkit.patching import Checkpoint, Patch, Pending, Upstream, editing_hparams, samples
 
 
-def lacks_the_key(checkpoint: Checkpoint) -> bool:
+def lacks_route_norm(checkpoint: Checkpoint) -> bool:
     return checkpoint.model_type == "afmoe" and "route_norm" not in checkpoint.settings and not checkpoint.adapter
 
 
@@ -18,4 +18,4 @@ def fixed(upstream: Upstream) -> bool:
     return sample.convert(upstream).metadata.get("{arch}.expert_weights_norm") is True
 
 
-PATCH = Patch(status=Pending(), applies=lacks_the_key, hooks=editing_hparams("AfmoeModel", normalise), fixed=fixed)
+PATCH = Patch(status=Pending(), applies=lacks_route_norm, hooks=editing_hparams("AfmoeModel", normalise), fixed=fixed)

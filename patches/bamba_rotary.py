@@ -1,4 +1,4 @@
-"""Bamba rotates half of each head, but upstream reorders q and k as if all of it rotated."""
+"""Bamba applies RoPE to half of each head, but upstream permutes q and k as if it applied to the whole head."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,14 +10,14 @@ def is_bamba(checkpoint: Checkpoint) -> bool:
     return checkpoint.model_type == "bamba"
 
 
-def state_the_half(hparams: dict[str, Any]) -> None:
-    """transformers ignores this key, so a config needn't have it."""
+def set_rotary_size(hparams: dict[str, Any]) -> None:
+    """Set `attn_rotary_emb` to half a head. transformers ignores this key, so a config needn't have it."""
     hparams["attn_rotary_emb"] = (
         hparams.get("head_dim") or hparams["hidden_size"] // hparams["num_attention_heads"]
     ) // 2
 
 
-def permute_the_half(permute: Original, rows: Any, heads: int, key_heads: int | None) -> Any:
+def permute_rotary_half(permute: Original, rows: Any, heads: int, key_heads: int | None) -> Any:
     import torch
 
     order = torch.arange(rows.shape[0]).reshape(key_heads or heads, 2, -1)
@@ -26,7 +26,7 @@ def permute_the_half(permute: Original, rows: Any, heads: int, key_heads: int | 
 
 
 def modify_tensors(original: Original, model: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    with current().hook("LlamaModel.permute", permute_the_half):
+    with current().hook("LlamaModel.permute", permute_rotary_half):
         return iter(list(original(*args, **kwargs)))
 
 
@@ -43,7 +43,7 @@ PATCH = Patch(
     status=Pending(),
     applies=is_bamba,
     hooks={
-        **editing_hparams("GraniteHybridModel", state_the_half),
+        **editing_hparams("GraniteHybridModel", set_rotary_size),
         "GraniteHybridModel.modify_tensors": modify_tensors,
     },
     fixed=fixed,

@@ -1,4 +1,4 @@
-"""Upstream takes every GPT-BigCode for multi-query, and one with a key for each head doesn't load."""
+"""Upstream assumes that every GPT-BigCode uses multi-query attention, so a multi-head one doesn't load."""
 
 from typing import Any
 
@@ -7,18 +7,18 @@ from portkit.patching import Checkpoint, Metadata, Original, Patch, Pending, Ups
 KEY = "{arch}.attention.head_count_kv"
 
 
-def has_all_heads(checkpoint: Checkpoint) -> bool:
+def is_multi_head(checkpoint: Checkpoint) -> bool:
     family = checkpoint.model_type == "gpt_bigcode" and not checkpoint.adapter
     return family and checkpoint.settings.get("multi_query") is False
 
 
-def count_heads(original: Original, model: Any) -> None:
+def write_kv_heads(original: Original, model: Any) -> None:
     original()
     Metadata(model.gguf_writer)[KEY] = model.hparams["n_head"]
 
 
-def group_by_role(original: Original, model: Any, data: Any, name: str, bid: int | None) -> Any:
-    """transformers keeps each head's query, key and value together; the runtime, all the queries."""
+def regroup_qkv(original: Original, model: Any, data: Any, name: str, bid: int | None) -> Any:
+    """Regroup the fused QKV weight from transformers' order (head by head) to the runtime's (all queries first)."""
     if ".attn.c_attn." in name:
         data = data.reshape(model.hparams["n_head"], 3, -1).transpose(0, 1).reshape(data.shape)
     else:
@@ -33,7 +33,7 @@ def fixed(upstream: Upstream) -> bool:
 
 PATCH = Patch(
     status=Pending(),
-    applies=has_all_heads,
-    hooks={"StarCoderModel.set_gguf_parameters": count_heads, "StarCoderModel.modify_tensors": group_by_role},
+    applies=is_multi_head,
+    hooks={"StarCoderModel.set_gguf_parameters": write_kv_heads, "StarCoderModel.modify_tensors": regroup_qkv},
     fixed=fixed,
 )

@@ -1,4 +1,4 @@
-"""Upstream loses chat templates in some layouts, and writes several in an order that changes from run to run."""
+"""Upstream loses chat templates in some file layouts, and writes multiple templates in a nondeterministic order."""
 
 import re
 
@@ -7,12 +7,12 @@ from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, cur
 KEY = "tokenizer.chat_template"
 
 
-def is_at_risk(checkpoint: Checkpoint) -> bool:
+def has_affected_templates(checkpoint: Checkpoint) -> bool:
     templates = checkpoint.vocabulary.templates if checkpoint.vocabulary else {}
     return bool(set(templates) - {"default"} or (templates and "tokenizer_config.json" not in checkpoint.files))
 
 
-def write_all(metadata: Metadata) -> None:
+def write_templates(metadata: Metadata) -> None:
     vocabulary = current().checkpoint.vocabulary
     assert vocabulary
     named = {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in vocabulary.templates.items()}
@@ -29,7 +29,7 @@ def write_all(metadata: Metadata) -> None:
 
 def fixed(upstream: Upstream) -> bool:
     names = ["code", "plan", "rag", "think", "tool_use"]
-    wanted = [*((f"{KEY}.{name}", name) for name in names), (f"{KEY}s", names), (KEY, "default")]
+    expected = [*((f"{KEY}.{name}", name) for name in names), (f"{KEY}s", names), (KEY, "default")]
     base = samples.byte_level(samples.llama())
     files = base.with_files({f"additional_chat_templates/{name}.jinja": name for name in names})
     listed = [{"name": name, "template": name} for name in ("default", *names)]
@@ -40,7 +40,7 @@ def fixed(upstream: Upstream) -> bool:
         base.with_json("tokenizer_config.json", chat_template=listed),
     )
     written = (layout.convert(upstream).metadata.items() for layout in layouts)
-    return all([item for item in items if item[0].startswith(KEY)] == wanted for items in written)
+    return all([item for item in items if item[0].startswith(KEY)] == expected for items in written)
 
 
-PATCH = Patch(status=Pending(), applies=is_at_risk, hooks=editing_metadata(write_all), fixed=fixed)
+PATCH = Patch(status=Pending(), applies=has_affected_templates, hooks=editing_metadata(write_templates), fixed=fixed)

@@ -1,4 +1,4 @@
-"""Upstream drops BERT's pooler, a head's default labels and DistilBERT's ReLU, so the scores are wrong."""
+"""Upstream drops BERT's pooler, a classifier's default labels and DistilBERT's ReLU, so the scores are wrong."""
 
 import re
 from typing import Any
@@ -23,20 +23,20 @@ LABELS, ACTIVATION = "{arch}.classifier.output_labels", "{arch}.classifier.activ
 STEEPNESS = 128  # a power of two, so that no weight is rounded
 
 
-def has_a_head(checkpoint: Checkpoint) -> bool:
+def is_classifier(checkpoint: Checkpoint) -> bool:
     scoring = checkpoint.architecture.endswith("ForSequenceClassification") and not checkpoint.sentence.pooling
     return scoring and not checkpoint.adapter
 
 
-def as_robertas(name: str) -> str:
-    """The runtime's head is RoBERTa's: a dense layer, an activation, and the projection to the labels."""
+def to_roberta_name(name: str) -> str:
+    """Rename a tensor to fit RoBERTa's head, which the runtime implements: dense, activation, label projection."""
     name = re.sub(r"^classifier\.(weight|bias)$", r"classifier.out_proj.\1", name)
     return name.replace("bert.pooler.dense.", "classifier.dense.")
 
 
 def index_tensors(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     if current().checkpoint.model_type in ("bert", "distilbert", "modernbert"):
-        return renaming(as_robertas)["ModelBase.index_tensors"](original, model, *args, **kwargs)
+        return renaming(to_roberta_name)["ModelBase.index_tensors"](original, model, *args, **kwargs)
     stand_aside()
     return original(*args, **kwargs)
 
@@ -49,8 +49,11 @@ def describe_head(metadata: Metadata) -> None:
         metadata[ACTIVATION] = "gelu"
 
 
-def steepen(original: Original, model: Any, data: Any, name: str, bid: int | None) -> Any:
-    """The runtime's head has no ReLU. But gelu(k * x) / k is within 0.17 / k of it, and equal away from zero."""
+def imitate_relu(original: Original, model: Any, data: Any, name: str, bid: int | None) -> Any:
+    """Scale the head's weights so that GELU imitates ReLU, which the runtime's head lacks.
+
+    gelu(k * x) / k is within 0.17 / k of relu(x), and equal to it away from zero.
+    """
     factor = STEEPNESS if name.startswith("pre_classifier.") else 1 / STEEPNESS if name.endswith("proj.weight") else 1
     if factor == 1 or "classifier" not in name:
         stand_aside()
@@ -67,10 +70,10 @@ def fixed(upstream: Upstream) -> bool:
 
 PATCH = Patch(
     status=Pending(),
-    applies=has_a_head,
+    applies=is_classifier,
     hooks={
         "ModelBase.index_tensors": index_tensors,
-        "DistilBertModel.modify_tensors": steepen,
+        "DistilBertModel.modify_tensors": imitate_relu,
         **editing_settings(describe_head),
     },
     fixed=fixed,

@@ -1,4 +1,4 @@
-"""For GLM-4, MPT, ModernBERT and Phi upstream doesn't read a norm epsilon, rope base or size that the config has."""
+"""For GLM-4, MPT, ModernBERT and Phi, upstream ignores a norm epsilon, RoPE base or size that the config sets."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, current, editing_settings, samples
 
@@ -11,11 +11,11 @@ KEYS = {
 }
 
 
-def is_one_of_them(checkpoint: Checkpoint) -> bool:
+def is_affected_family(checkpoint: Checkpoint) -> bool:
     return checkpoint.model_type in KEYS and not checkpoint.adapter
 
 
-def follow_the_config(metadata: Metadata) -> None:
+def copy_from_config(metadata: Metadata) -> None:
     checkpoint = current().checkpoint
     stated = {key: checkpoint.settings.get(name) for key, name in KEYS[checkpoint.model_type].items()}
     base = {"{arch}.rope.freq_base": checkpoint.rope["rope_theta"]} if checkpoint.model_type == "glm" else {}
@@ -27,4 +27,4 @@ def fixed(upstream: Upstream) -> bool:
     return glm.convert(upstream).metadata.get(EPSILON) == 0.25
 
 
-PATCH = Patch(status=Pending(), applies=is_one_of_them, hooks=editing_settings(follow_the_config), fixed=fixed)
+PATCH = Patch(status=Pending(), applies=is_affected_family, hooks=editing_settings(copy_from_config), fixed=fixed)

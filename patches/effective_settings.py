@@ -1,4 +1,4 @@
-"""Upstream stops at a key that transformers doesn't save, because it derives the value or names it otherwise."""
+"""Upstream fails on a missing config key that transformers doesn't save, because it derives or renames it."""
 
 from collections.abc import Callable, Iterable
 from itertools import takewhile
@@ -9,37 +9,40 @@ from portkit.patching import Original, Patch, Pending, Upstream, always, current
 Setting = Callable[[str], Any]
 
 
-def leading(kind: str, kinds: list[str] | None) -> int | None:
+def count_leading(kind: str, kinds: list[str] | None) -> int | None:
     return len(list(takewhile(kind.__eq__, kinds))) if kinds else None
 
 
-# The published configs' keys, from those that transformers has instead.
-SPELLED_OTHERWISE: dict[str, Callable[[Setting], Any]] = {
-    "first_k_dense_replace": lambda setting: leading("dense", setting("mlp_layer_types")),
-    "num_hash_layers": lambda setting: leading("hash_moe", setting("mlp_layer_types")),
+# How to compute a key of the published configs from the keys that transformers uses instead.
+DERIVED_KEYS: dict[str, Callable[[Setting], Any]] = {
+    "first_k_dense_replace": lambda setting: count_leading("dense", setting("mlp_layer_types")),
+    "num_hash_layers": lambda setting: count_leading("hash_moe", setting("mlp_layer_types")),
     "rotary_pct": lambda setting: 1.0 if setting("model_type") == "cohere2" else None,  # it rotates the whole head
 }
 
 
-class Effective(dict[str, Any]):
-    """It answers only where upstream would have failed, so a checkpoint that converted without it keeps its bytes."""
+class HparamsWithFallback(dict[str, Any]):
+    """Hyperparameters that fall back to transformers' value for a missing key.
+
+    That happens only where upstream would have failed, so the output of other checkpoints doesn't change.
+    """
 
     def __missing__(self, key: str) -> Any:
         from portkit.patching import reference
 
         checkpoint = current().checkpoint
         value = reference.implied(checkpoint, key)
-        if value is None and key in SPELLED_OTHERWISE:
-            value = SPELLED_OTHERWISE[key](lambda name: reference.setting(checkpoint, name))
+        if value is None and key in DERIVED_KEYS:
+            value = DERIVED_KEYS[key](lambda name: reference.setting(checkpoint, name))
         if value is None:
             raise KeyError(key)
         current().calls[PATCH.name] += 1
         return value
 
 
-def answer_for_missing_keys(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+def add_fallback(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
-    model.hparams = Effective(model.hparams)
+    model.hparams = HparamsWithFallback(model.hparams)
     stand_aside()
 
 
@@ -64,6 +67,6 @@ def fixed(upstream: Upstream) -> bool:
 PATCH = Patch(
     status=Pending(),
     applies=always,
-    hooks={"TextModel.__init__": answer_for_missing_keys, "ModelBase.find_hparam": find_hparam},
+    hooks={"TextModel.__init__": add_fallback, "ModelBase.find_hparam": find_hparam},
     fixed=fixed,
 )

@@ -1,4 +1,4 @@
-"""The runtime needs one token for each embedding row, and upstream asserts or writes another number."""
+"""The runtime needs one token per embedding row, but upstream fails an assertion or writes a different count."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def has_vocabulary(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.vocabulary and checkpoint.vocabulary.size and checkpoint.embeddings)
 
 
-def fit_to_rows(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+def pad_or_trim(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     vocabulary, metadata = current().checkpoint.vocabulary, Metadata(model.gguf_writer)
     assert vocabulary
     table = metadata.shape("token_embd.weight")
@@ -34,11 +34,11 @@ def fit_to_rows(original: Original, model: Any, *args: Any, **kwargs: Any) -> No
         original(*args, **kwargs)
         return
 
-    def with_room(set_vocab: Original, _: Any) -> None:
+    def set_vocab_with_all_tokens(set_vocab: Original, _: Any) -> None:
         model.hparams["vocab_size"] = max(rows, vocabulary.size)
         set_vocab()
 
-    with hooked(type(model), "set_vocab", with_room):
+    with hooked(type(model), "set_vocab", set_vocab_with_all_tokens):
         original(*args, **kwargs)
     if tokens := metadata.get(TOKENS):
         text = str.encode if isinstance(tokens[0], bytes) else str
@@ -70,4 +70,4 @@ def fixed(upstream: Upstream) -> bool:
     return all(fits(sample, samples.TOKENS + spare) for sample in kinds for spare in (0, 3))
 
 
-PATCH = Patch(status=Pending(), applies=has_vocabulary, hooks={"TextModel.prepare_metadata": fit_to_rows}, fixed=fixed)
+PATCH = Patch(status=Pending(), applies=has_vocabulary, hooks={"TextModel.prepare_metadata": pad_or_trim}, fixed=fixed)

@@ -1,4 +1,4 @@
-"""transformers always routes DeepSeek V3 and its kin by a sigmoid, but upstream says so only if the config does."""
+"""DeepSeek V3 and related models always use sigmoid routing, but upstream writes that only if the config has it."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, current, editing_settings, quirks, samples
 

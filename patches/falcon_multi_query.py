@@ -1,4 +1,4 @@
-"""Upstream ignores Falcon's `multi_query`, and takes `num_kv_heads`, which transformers fills in and doesn't use."""
+"""Upstream ignores Falcon's `multi_query` and reads `num_kv_heads`, which transformers fills in but doesn't use."""
 
 from typing import Any
 
@@ -7,11 +7,11 @@ from portkit.patching import Checkpoint, Patch, Pending, Upstream, editing_hpara
 
 def has_one_key_head(checkpoint: Checkpoint) -> bool:
     settings = checkpoint.settings
-    one = settings.get("multi_query", True) and not settings.get("new_decoder_architecture")
-    return checkpoint.model_type == "falcon" and bool(one) and settings.get("num_kv_heads") != 1
+    multi_query = settings.get("multi_query", True) and not settings.get("new_decoder_architecture")
+    return checkpoint.model_type == "falcon" and bool(multi_query) and settings.get("num_kv_heads") != 1
 
 
-def state_one(hparams: dict[str, Any]) -> None:
+def force_mqa(hparams: dict[str, Any]) -> None:
     hparams["num_kv_heads"] = 1
 
 
@@ -20,4 +20,4 @@ def fixed(upstream: Upstream) -> bool:
     return sample.with_config(head_dim=None).convert(upstream).metadata.get("{arch}.attention.head_count_kv") == 1
 
 
-PATCH = Patch(status=Pending(), applies=has_one_key_head, hooks=editing_hparams("FalconModel", state_one), fixed=fixed)
+PATCH = Patch(status=Pending(), applies=has_one_key_head, hooks=editing_hparams("FalconModel", force_mqa), fixed=fixed)

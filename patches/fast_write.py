@@ -1,6 +1,6 @@
-"""Upstream widens each whole tensor to f32, quantizes it on one thread, and packs a vocabulary value by value.
+"""Upstream is slow: it upcasts whole tensors to f32, quantizes on one thread, and packs tokens one at a time.
 
-It still decides every name, shape and type. Only the making of the bytes is replaced.
+It still decides every name, shape and type. Only the code that produces the bytes is replaced.
 """
 
 import struct
@@ -12,7 +12,7 @@ from typing import Any
 from portkit.patching import Original, Ours, Patch, always, stand_aside
 
 BLOCKS = {"F32": 1, "F16": 1, "BF16": 1, "Q8_0": 32}
-LONG = 100  # items in an array
+LONG = 100  # the shortest array that is packed in one step
 
 
 @cache
@@ -33,7 +33,7 @@ def stream_when_written(original: Original, data: Any, qtype: Any) -> Any:
         and sys.byteorder == "little"
     ):
         pieces = streaming.Pieces(BLOCKS[qtype.name])
-        # Whatever upstream still does to the result, such as swapping its bytes, makes a new tensor without this.
+        # Any later operation on the result, such as a byte swap, makes a new tensor without this override.
         result.tofile = lambda file: streaming.write(pieces.of(data), encoder(qtype, original), file)
     else:
         stand_aside()
@@ -41,18 +41,21 @@ def stream_when_written(original: Original, data: Any, qtype: Any) -> Any:
 
 
 def pack_at_once(original: Original, writer: Any, val: Any, *args: Any, **kwargs: Any) -> Any:
-    """Upstream packs an array of the first item alone. If it ends as ours does, the rest follows in the same form."""
+    """Serialize a long metadata array in one step.
+
+    Upstream packs the first item alone. If those bytes end with our encoding of it, ours is used for all items.
+    """
     typed_by_items = len(args) <= 2 and kwargs.get("sub_type") is None
     if isinstance(val, list) and len(val) >= LONG and typed_by_items and (whole := count_and_items(val)):
-        theirs, ours = original(val[:1], *args, **kwargs), count_and_items(val[:1])
-        if theirs.endswith(ours):
-            return theirs.removesuffix(ours) + whole
+        upstream_bytes, our_bytes = original(val[:1], *args, **kwargs), count_and_items(val[:1])
+        if upstream_bytes.endswith(our_bytes):
+            return upstream_bytes.removesuffix(our_bytes) + whole
     stand_aside()
     return original(val, *args, **kwargs)
 
 
 def count_and_items(items: list[Any]) -> bytes:
-    """Little-endian. Empty unless the items are all texts, all floats or all 32-bit integers."""
+    """Return the count and items as little-endian bytes, or nothing unless all are strings, floats or int32s."""
     kinds, count = set(map(type, items)), struct.pack("<Q", len(items))
     if kinds <= {str, bytes}:
         texts = (item.encode() if isinstance(item, str) else item for item in items)

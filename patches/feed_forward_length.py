@@ -1,9 +1,9 @@
-"""For GPT-2, Phi and others upstream assumes an MLP four times the model's width, and any other doesn't load."""
+"""For GPT-2, Phi and others, upstream assumes an MLP of four times the hidden size, so other sizes don't load."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, current, editing_metadata, samples, weight
 
 KEY = "{arch}.feed_forward_length"
-FAMILIES = {  # those that show the defect: the setting, and the MLP's last weight
+FAMILIES = {  # affected architectures: the config key, and the MLP's down projection
     "GPT2LMHeadModel": ("n_inner", "transformer.h.0.mlp.c_proj.weight"),
     "GPTBigCodeForCausalLM": ("n_inner", "transformer.h.0.mlp.c_proj.weight"),
     "CodeShellForCausalLM": ("n_inner", "transformer.h.0.mlp.c_proj.weight"),
@@ -20,7 +20,7 @@ def states_length(checkpoint: Checkpoint) -> bool:
     return not checkpoint.adapter and isinstance(stated_length(checkpoint), int)
 
 
-def follow_the_tensors(metadata: Metadata) -> None:
+def write_length(metadata: Metadata) -> None:
     stated, down = stated_length(current().checkpoint), metadata.shape("blk.0.ffn_down.weight")
     if down and down[-1] == stated and metadata.get(KEY) == 4 * down[0]:
         metadata[KEY] = stated
@@ -35,4 +35,4 @@ def fixed(upstream: Upstream) -> bool:
     return all(follows(architecture, *rest) for architecture, rest in FAMILIES.items())
 
 
-PATCH = Patch(status=Pending(), applies=states_length, hooks=editing_metadata(follow_the_tensors), fixed=fixed)
+PATCH = Patch(status=Pending(), applies=states_length, hooks=editing_metadata(write_length), fixed=fixed)

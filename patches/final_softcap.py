@@ -1,4 +1,4 @@
-"""For a Gemma 4 without a cap on its logits upstream writes nothing, and the runtime then caps them at 30."""
+"""For a Gemma 4 without logit softcapping, upstream writes no value, so the runtime caps the logits at 30."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, editing_settings, samples
 
@@ -10,7 +10,7 @@ def states_no_cap(checkpoint: Checkpoint) -> bool:
     return family and not checkpoint.settings.get("final_logit_softcapping") and not checkpoint.adapter
 
 
-def switch_off(metadata: Metadata) -> None:
+def disable_softcap(metadata: Metadata) -> None:
     if metadata.architecture == "gemma4":
         metadata.setdefault(KEY, 0.0)
 
@@ -28,4 +28,4 @@ def fixed(upstream: Upstream) -> bool:
     return sample.with_config(final_logit_softcapping=None).convert(upstream).metadata.get(KEY) == 0
 
 
-PATCH = Patch(status=Pending(), applies=states_no_cap, hooks=editing_settings(switch_off), fixed=fixed)
+PATCH = Patch(status=Pending(), applies=states_no_cap, hooks=editing_settings(disable_softcap), fixed=fixed)

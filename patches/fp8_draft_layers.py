@@ -1,6 +1,6 @@
 """With `--outtype auto`, upstream keeps a draft (MTP) layer in FP8, and the runtime then fails on its scales.
 
-Hidden from the step that keeps FP8, such a layer is decoded to float by the next.
+This patch hides such layers from the step that keeps FP8, so the next step dequantizes them to float.
 """
 
 from typing import Any
@@ -33,8 +33,8 @@ def fixed(upstream: Upstream) -> bool:
         stored = weight(samples.WIDTH, samples.WIDTH).to(torch.float8_e4m3fn)
         fp8 = base.with_tensors({f"{module}.weight": stored, f"{module}.weight_scale": torch.tensor(0.5)})
         fp8 = fp8.with_config(quantization_config={"quant_method": "modelopt", "quant_algo": "FP8"})
-        twin = base.with_tensors({f"{module}.weight": stored.float() * 0.5})
-        return fp8.convert(upstream, "auto").has_tensors_of(twin.convert(upstream, "auto"))
+        as_float = base.with_tensors({f"{module}.weight": stored.float() * 0.5})
+        return fp8.convert(upstream, "auto").has_tensors_of(as_float.convert(upstream, "auto"))
 
     qwen, nemotron = samples.qwen3_5(), samples.nemotron_h(num_nextn_predict_layers=1)
     return decodes(qwen, "mtp.layers.0.mlp.up_proj") and decodes(nemotron, "mtp.layers.0.mixer.q_proj")

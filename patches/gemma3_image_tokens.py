@@ -1,4 +1,4 @@
-"""Upstream takes Gemma 3's tokens for an image from its processor, or assumes 256, and not from the config."""
+"""Upstream reads Gemma 3's tokens per image from its processor, or assumes 256, instead of using the config."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ def states_tokens(checkpoint: Checkpoint) -> bool:
     return "mm_tokens_per_image" in checkpoint.config and not checkpoint.adapter
 
 
-def follow_the_config(original: Original, model: Any) -> None:
+def use_config_token_count(original: Original, model: Any) -> None:
     if model.preprocessor_config.get("image_seq_length", 256) == (count := model.global_config["mm_tokens_per_image"]):
         stand_aside()
     model.preprocessor_config["image_seq_length"] = count
@@ -23,6 +23,6 @@ def fixed(upstream: Upstream) -> bool:
 PATCH = Patch(
     status=Pending(),
     applies=states_tokens,
-    hooks={"Gemma3VisionModel.set_gguf_parameters": follow_the_config},
+    hooks={"Gemma3VisionModel.set_gguf_parameters": use_config_token_count},
     fixed=fixed,
 )

@@ -1,15 +1,15 @@
-"""Without `partial_rotary_factor`, upstream rotates half a head in GLM's kin, where transformers may rotate all."""
+"""Without `partial_rotary_factor`, upstream rotates half of a GLM-style head where transformers may rotate all."""
 
 from typing import Any
 
 from portkit.patching import Checkpoint, Original, Patch, Pending, Upstream, current, samples, stand_aside
 
-KEY, SHARE = "{arch}.rope.dimension_count", "partial_rotary_factor"
+KEY, FACTOR = "{arch}.rope.dimension_count", "partial_rotary_factor"
 
 
-def states_no_share(checkpoint: Checkpoint) -> bool:
-    kin = checkpoint.model_type.startswith("glm") or "n_routed_experts" in checkpoint.settings
-    return kin and SHARE not in checkpoint.settings and SHARE not in checkpoint.rope
+def lacks_rotary_factor(checkpoint: Checkpoint) -> bool:
+    glm_like = checkpoint.model_type.startswith("glm") or "n_routed_experts" in checkpoint.settings
+    return glm_like and FACTOR not in checkpoint.settings and FACTOR not in checkpoint.rope
 
 
 def rotate_as_transformers(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -17,11 +17,11 @@ def rotate_as_transformers(original: Original, model: Any, *args: Any, **kwargs:
 
     original(*args, **kwargs)
     checkpoint = current().checkpoint
-    assumes_half = model.model_arch.name in ("GLM4", "GLM4_MOE") and SHARE not in model.rope_parameters
+    assumes_half = model.model_arch.name in ("GLM4", "GLM4_MOE") and FACTOR not in model.rope_parameters
     if assumes_half and (source := reference.skeleton(checkpoint)):
         sizes = {2 * len(table) for name, table in source.named_buffers() if name.endswith("rotary_emb.inv_freq")}
         if reference.implied(checkpoint, "head_dim") in sizes:
-            model.rope_parameters[SHARE] = 1.0
+            model.rope_parameters[FACTOR] = 1.0
             return
     stand_aside()
 
@@ -34,5 +34,5 @@ def fixed(upstream: Upstream) -> bool:
 
 
 PATCH = Patch(
-    status=Pending(), applies=states_no_share, hooks={"TextModel.__init__": rotate_as_transformers}, fixed=fixed
+    status=Pending(), applies=lacks_rotary_factor, hooks={"TextModel.__init__": rotate_as_transformers}, fixed=fixed
 )

@@ -1,4 +1,4 @@
-"""GPTQ v1 lowers its zero points by subtracting from the packed word. Upstream raises each alone, so 0 goes wrong."""
+"""GPTQ v1 decrements its zero points as one packed word, but upstream increments each alone, so 0 decodes wrong."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,8 +11,8 @@ def has_zero_points(checkpoint: Checkpoint) -> bool:
     return not checkpoint.adapter and any(name.endswith(".qzeros") for name in checkpoint.tensors)
 
 
-def restored(load: Callable[[], Any], bits: int) -> Any:
-    """The sum wraps around, as the difference did."""
+def restore_zero_points(load: Callable[[], Any], bits: int) -> Any:
+    """Add 1 to every zero point by adding to the packed word, which wraps around as GPTQ's subtraction did."""
     words = load()
     return words + sum(1 << shift for shift in range(0, 8 * words.dtype.itemsize, bits))
 
@@ -21,7 +21,7 @@ def read_as_v2(original: Original, model: Any) -> None:
     config = model.hparams.get("quantization_config") or {}
     if config.get("quant_method") == config.get("checkpoint_format", "gptq") == "gptq":
         for name in (name for name in model.model_tensors if name.endswith(".qzeros")):
-            model.model_tensors[name] = partial(restored, model.model_tensors[name], config["bits"])
+            model.model_tensors[name] = partial(restore_zero_points, model.model_tensors[name], config["bits"])
         config["checkpoint_format"] = "gptq_v2"
     else:
         stand_aside()
@@ -31,12 +31,12 @@ def read_as_v2(original: Original, model: Any) -> None:
 def fixed(upstream: Upstream) -> bool:
     import torch
 
-    width, whole = samples.WIDTH, partial(torch.full, dtype=torch.int32)
+    width, full_int32 = samples.WIDTH, partial(torch.full, dtype=torch.int32)
     parts = {
-        "qweight": whole((width // 8, width), 0x11111111),
-        "qzeros": whole((1, width // 8), -0x11111111),
+        "qweight": full_int32((width // 8, width), 0x11111111),
+        "qzeros": full_int32((1, width // 8), -0x11111111),
         "scales": torch.ones(1, width),
-        "g_idx": whole((width,), 0),
+        "g_idx": full_int32((width,), 0),
     }
     sample = samples.llama(quantization_config={"quant_method": "gptq", "bits": 4})
     sample = sample.with_tensors({f"model.layers.0.mlp.up_proj.{part}": each for part, each in parts.items()})

@@ -1,4 +1,4 @@
-"""transformers 5 calls a hybrid Granite's attention layers `full_attention`, and upstream takes them for Mamba."""
+"""transformers 5 calls a hybrid Granite's attention layers `full_attention`, and upstream treats them as Mamba."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ from portkit.patching import Checkpoint, Original, Patch, Pending, Upstream, sam
 
 
 def is_hybrid_granite(checkpoint: Checkpoint) -> bool:
-    """transformers renames the kinds as it loads a config, so a published one is affected too."""
+    """Match every hybrid Granite: transformers renames the layer types on load, so published configs are hit too."""
     return checkpoint.model_type == "granitemoehybrid"
 
 
-def under_either_name(original: Original, model: Any) -> list[int]:
+def find_attention_layers(original: Original, model: Any) -> list[int]:
     kinds = model.hparams.get("layer_types") or ()
     if "full_attention" not in kinds:
         stand_aside()
@@ -25,6 +25,6 @@ def fixed(upstream: Upstream) -> bool:
 PATCH = Patch(
     status=Pending(),
     applies=is_hybrid_granite,
-    hooks={"GraniteHybridModel.get_attn_layers": under_either_name},
+    hooks={"GraniteHybridModel.get_attn_layers": find_attention_layers},
     fixed=fixed,
 )

@@ -1,4 +1,4 @@
-"""Upstream takes a Granite with Mamba layers to have no RoPE, whatever `position_embedding_type` says."""
+"""Upstream assumes that a Granite with Mamba layers has no RoPE, whatever `position_embedding_type` says."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, editing_settings, samples
 
@@ -10,7 +10,7 @@ def asks_for_rope(checkpoint: Checkpoint) -> bool:
     return rotates and checkpoint.model_type == "granitemoehybrid" and not checkpoint.adapter
 
 
-def switch_on(metadata: Metadata) -> None:
+def enable_rope(metadata: Metadata) -> None:
     metadata[KEY] = True
 
 
@@ -19,4 +19,4 @@ def fixed(upstream: Upstream) -> bool:
     return sample.with_config(position_embedding_type="rope").convert(upstream).metadata.get(KEY) is True
 
 
-PATCH = Patch(status=Pending(), applies=asks_for_rope, hooks=editing_settings(switch_on), fixed=fixed)
+PATCH = Patch(status=Pending(), applies=asks_for_rope, hooks=editing_settings(enable_rope), fixed=fixed)

@@ -1,4 +1,4 @@
-"""Trainers save heads of their own, such as PPO's value head. transformers ignores them, and upstream stops."""
+"""Trainers save extra heads, such as PPO's value head. transformers ignores them, but upstream fails on them."""
 
 from typing import Any
 
@@ -17,8 +17,8 @@ from portkit.patching import (
 )
 
 
-def strays(checkpoint: Checkpoint) -> set[str]:
-    """The tensors that lie beside the model's body and its own head."""
+def extra_tensors(checkpoint: Checkpoint) -> set[str]:
+    """Return the tensors that are outside the model's layers, embeddings, output head and other towers."""
     body = (checkpoint.embeddings or "").rpartition(".")[0].rpartition(".")[0]
     inside = (f"{body}.layers.", f"{body}.h.", "mtp.", "lm_head.", "embed_out.")
     return {
@@ -28,12 +28,15 @@ def strays(checkpoint: Checkpoint) -> set[str]:
     }
 
 
-def has_strays(checkpoint: Checkpoint) -> bool:
-    return not checkpoint.adapter and bool(strays(checkpoint))
+def has_extras(checkpoint: Checkpoint) -> bool:
+    return not checkpoint.adapter and bool(extra_tensors(checkpoint))
 
 
 def is_ignored(checkpoint: Checkpoint, name: str) -> bool:
-    """A stray tensor in a module that the model does have may be part of a scheme, and is no head."""
+    """Return whether transformers ignores the tensor and has no top-level module of that name.
+
+    An unused tensor inside a module that the model does have may belong to a quantization scheme, so it isn't a head.
+    """
     from portkit.patching import reference
 
     if (model := reference.skeleton(checkpoint)) is None or reference.purpose(checkpoint, name) != (False, ""):
@@ -43,15 +46,15 @@ def is_ignored(checkpoint: Checkpoint, name: str) -> bool:
     }
 
 
-def leave_out(original: Original, model: Any) -> None:
+def drop_heads(original: Original, model: Any) -> None:
     session, dropped = current(), []
-    suspects = strays(session.checkpoint)
+    candidates = extra_tensors(session.checkpoint)
 
     def modify_tensors(modify: Original, _: Any, data: Any, name: str, bid: int | None) -> Any:
         try:
             yield from modify(data, name, bid)
         except ValueError as error:
-            if "Can not map" not in str(error) or name not in suspects or not is_ignored(session.checkpoint, name):
+            if "Can not map" not in str(error) or name not in candidates or not is_ignored(session.checkpoint, name):
                 raise
             dropped.append(name)
 
@@ -71,4 +74,4 @@ def fixed(upstream: Upstream) -> bool:
     return trained.convert(upstream).has_tensors_of(usual.convert(upstream))
 
 
-PATCH = Patch(status=Pending(), applies=has_strays, hooks={"ModelBase.prepare_tensors": leave_out}, fixed=fixed)
+PATCH = Patch(status=Pending(), applies=has_extras, hooks={"ModelBase.prepare_tensors": drop_heads}, fixed=fixed)

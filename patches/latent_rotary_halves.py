@@ -1,4 +1,4 @@
-"""Upstream ignores `rope_interleave`, and the runtime rotates neighbours where DeepSeek's kin may rotate halves."""
+"""Upstream ignores `rope_interleave`: the runtime rotates pairs, but DeepSeek-style models may rotate halves."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def rotates_halves(checkpoint: Checkpoint) -> bool:
 
 
 def interleave(original: Original, model: Any, data: Any, name: str, bid: int | None) -> Any:
-    """The rotated rows end each head of the queries, and the one head of the keys."""
+    """Interleave the RoPE rows, which are the last rows of each query head and of the single key head."""
     import torch
 
     if not name.endswith((*QUERIES, KEYS)):

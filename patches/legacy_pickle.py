@@ -11,7 +11,7 @@ def has_old_files(checkpoint: Checkpoint) -> bool:
     return any(name.endswith(".bin") and not zipfile.is_zipfile(path) for name, path in checkpoint.weights.items())
 
 
-def read_whole(original: Original, file: Any, **options: Any) -> Any:
+def load_without_mmap(original: Original, file: Any, **options: Any) -> Any:
     return original(file, **options | {"mmap": zipfile.is_zipfile(file), "weights_only": True})
 
 
@@ -24,4 +24,4 @@ def fixed(upstream: Upstream) -> bool:
     return old.convert(upstream).has_tensors_of(usual.convert(upstream))
 
 
-PATCH = Patch(status=Pending(), applies=has_old_files, hooks={"torch.load": read_whole}, fixed=fixed)
+PATCH = Patch(status=Pending(), applies=has_old_files, hooks={"torch.load": load_without_mmap}, fixed=fixed)

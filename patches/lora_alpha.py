@@ -1,6 +1,6 @@
-"""The runtime scales every pair by `lora_alpha / rank`, so rsLoRA and `alpha_pattern` come out silently wrong.
+"""The runtime scales every LoRA pair by `lora_alpha / rank`, so rsLoRA and `alpha_pattern` are silently wrong.
 
-The difference is folded into B.
+This patch folds the correction into each pair's B matrix.
 """
 
 import math
@@ -47,7 +47,7 @@ def fixed(upstream: Upstream) -> bool:
 
     up, experts, square = "model.layers.0.mlp.up_proj", "model.layers.1.mixer.experts", (samples.WIDTH, samples.WIDTH)
     adapt = partial(samples.llama().adapted, {up: square}, lora_alpha=4)  # of rank 2
-    # peft names a stack of experts by its parameter, so upstream must match the pattern before anyone splits it.
+    # peft names a stack of experts by its parameter, so upstream must match the pattern before the stack is split.
     stacked = samples.nemotron_h().adapted(
         {experts: (samples.EXPERTS, *square)},
         target_parameters=["experts.up_proj"],

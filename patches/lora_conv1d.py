@@ -1,4 +1,4 @@
-"""Upstream transposes GPT-2's weights, and an adapter's pairs too, which are already the right way round."""
+"""Upstream transposes GPT-2's Conv1D weights, and also an adapter's LoRA matrices, which need no transposing."""
 
 from typing import Any
 

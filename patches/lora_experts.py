@@ -1,4 +1,4 @@
-"""peft keeps one pair for all routed experts, and upstream wants a pair for each expert and each projection."""
+"""peft stores one LoRA pair for all routed experts, but upstream needs a pair for each expert and projection."""
 
 import re
 from collections import defaultdict
@@ -17,7 +17,7 @@ def projections(stack: str) -> list[str]:
     return ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
 
 
-def per_expert(tensors: dict[str, Any]) -> dict[str, Any]:
+def split_per_expert(tensors: dict[str, Any]) -> dict[str, Any]:
     from portkit.patching.reference import expert_parameter, short, skeleton
 
     checkpoint = current().checkpoint
@@ -25,8 +25,8 @@ def per_expert(tensors: dict[str, Any]) -> dict[str, Any]:
     if (model := skeleton(checkpoint)) is None:
         return tensors
     for module, pair in pairs(checkpoint.adapter).items():
-        if found := expert_parameter(checkpoint.adapter, module, model):
-            (count, rows, columns), names = found[1].shape, projections(found[0])
+        if parameter := expert_parameter(checkpoint.adapter, module, model):
+            (count, rows, columns), names = parameter[1].shape, projections(parameter[0])
             a, b = tensors.pop(pair["A"]).reshape(count, -1, columns), tensors.pop(pair["B"]).reshape(rows, -1, count)
             for expert in range(count):
                 for name, part in zip(names, b[:, :, expert].chunk(len(names)), strict=True):
@@ -43,11 +43,11 @@ def per_expert(tensors: dict[str, Any]) -> dict[str, Any]:
         stacks = modules[short(layer)].named_parameters(recurse=False) if short(layer) in modules else ()
         for stack, (count, rows, columns) in ((name, value.shape) for name, value in stacks if value.ndim == 3):
             for name in projections(stack):
-                like = adapted.get(name, next(iter(adapted.values())))
-                shapes = {"A": (len(like), columns), "B": (rows // len(projections(stack)), len(like))}
+                template = adapted.get(name, next(iter(adapted.values())))
+                shapes = {"A": (len(template), columns), "B": (rows // len(projections(stack)), len(template))}
                 for expert in range(count):
                     for half, shape in shapes.items():
-                        tensors.setdefault(f"{layer}.{expert}.{name}.lora_{half}.weight", like.new_zeros(shape))
+                        tensors.setdefault(f"{layer}.{expert}.{name}.lora_{half}.weight", template.new_zeros(shape))
     return tensors
 
 
@@ -74,7 +74,7 @@ def fixed(upstream: Upstream) -> bool:
 PATCH = Patch(
     status=Pending(),
     applies=adapts_experts,
-    hooks=editing_adapter(per_expert),
+    hooks=editing_adapter(split_per_expert),
     fixed=fixed,
     after=["lora_alpha"],  # which looks for the pairs under their saved names
 )

@@ -1,6 +1,6 @@
-"""Upstream joins Qwen3.5's linear-attention projections in a model but not in its adapter, which then doesn't load.
+"""Upstream fuses Qwen3.5's linear-attention projections in a model but not in its adapter, which fails to load.
 
-Two pairs become one: their As stacked, their Bs on a diagonal.
+This patch fuses two LoRA pairs into one, by stacking their A matrices and making their B matrices block-diagonal.
 """
 
 from typing import Any
@@ -14,32 +14,32 @@ def adapts_linear_attention(checkpoint: Checkpoint) -> bool:
     return bool(adapter and not adapter.base_is_quantized and any(".in_proj_" in name for name in adapter.tensors))
 
 
-def add_as(writer: Any, name: str, values: Any, kind: Any) -> None:
-    """As upstream does it, with F16 for rows that don't fill the type's blocks."""
+def add_quantized(writer: Any, name: str, values: Any, kind: Any) -> None:
+    """Add a tensor quantized to `kind`. Like upstream, fall back to F16 if its rows aren't whole blocks."""
     import gguf
 
     kind = gguf.GGMLQuantizationType.F16 if values.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
     writer.add_tensor(name, gguf.quants.quantize(values, kind), raw_dtype=kind)
 
 
-def join(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+def fuse(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     import gguf
     import numpy as np
 
     writer, sizes, held = model.gguf_writer, model.hparams, {}
-    asked = gguf.GGMLQuantizationType[model.ftype.name.partition("_")[2]]
+    outtype = gguf.GGMLQuantizationType[model.ftype.name.partition("_")[2]]
     merges = {
         gguf.TENSOR_NAMES[joined]: [gguf.TENSOR_NAMES[part] for part in parts]
         for joined, parts, _ in getattr(model, "_SHARED_INPUT_MERGES", ())
     }
     layers = [i for i, kind in enumerate(sizes["layer_types"]) if kind == "linear_attention"] if merges else []
-    wanted = {f"{part.format(bid=i)}.weight" for parts in merges.values() for part in parts for i in layers}
+    to_fuse = {f"{part.format(bid=i)}.weight" for parts in merges.values() for part in parts for i in layers}
 
     def keep_exact(force: Original, _: Any, name: str, new_name: str, *rest: Any) -> Any:  # to be rounded only once
-        return gguf.GGMLQuantizationType.F32 if new_name.rpartition(".")[0] in wanted else force(name, new_name, *rest)
+        return gguf.GGMLQuantizationType.F32 if new_name.rpartition(".")[0] in to_fuse else force(name, new_name, *rest)
 
     def hold_back(add_tensor: Original, _: Any, name: str, data: Any, **options: Any) -> None:
-        if name.rpartition(".")[0] in wanted:
+        if name.rpartition(".")[0] in to_fuse:
             held[name] = gguf.LazyNumpyTensor.to_eager(data)
         else:
             add_tensor(name, data, **options)
@@ -63,11 +63,11 @@ def join(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
                     blocks[-1][:, column : column + b.shape[1]] = b * (len(a) / b.shape[1])
                     column += b.shape[1]
             for half, values in (("a", a), ("b", np.concatenate(blocks))):
-                add_as(writer, f"{joined.format(bid=layer)}.weight.lora_{half}", values, asked)
+                add_quantized(writer, f"{joined.format(bid=layer)}.weight.lora_{half}", values, outtype)
 
 
 def fixed(upstream: Upstream) -> bool:
-    """An adapter must come out as a model would whose weights are its changes, joined or not."""
+    """Check that an adapter converts like a model whose weights are the adapter's deltas, fused or not."""
     rows = {"qkv": 3 * samples.WIDTH, "z": samples.WIDTH, "a": 2, "b": 2}
     shapes = {f"model.layers.0.linear_attn.in_proj_{part}": (rows[part], samples.WIDTH) for part in rows}
 
@@ -81,4 +81,4 @@ def fixed(upstream: Upstream) -> bool:
     return matches(shapes) and matches({module: shapes[module] for module in shapes if module.endswith("_z")})
 
 
-PATCH = Patch(status=Pending(), applies=adapts_linear_attention, hooks={"ModelBase.prepare_tensors": join}, fixed=fixed)
+PATCH = Patch(status=Pending(), applies=adapts_linear_attention, hooks={"ModelBase.prepare_tensors": fuse}, fixed=fixed)

@@ -1,4 +1,4 @@
-"""Upstream takes a dense Nemotron-H for a mixture of experts, and writes a file that doesn't load.
+"""Upstream mistakes a dense Nemotron-H for a mixture of experts, and writes a file that doesn't load.
 
 It tests for the key `num_experts_per_tok`, which transformers 5 adds to every config as a class default.
 """
@@ -13,7 +13,7 @@ EXPERT_KEYS = (
 )  # fmt: skip
 
 
-def promises_experts(checkpoint: Checkpoint) -> bool:
+def config_has_experts(checkpoint: Checkpoint) -> bool:
     layers = checkpoint.settings.get("layers_block_type") or checkpoint.settings.get("hybrid_override_pattern") or ""
     return "E" in layers or "moe" in layers
 
@@ -22,12 +22,12 @@ def is_dense(checkpoint: Checkpoint) -> bool:
     if checkpoint.model_type != "nemotron_h":
         return False
     if not checkpoint.tensors:  # an adapter's base may come without weights
-        return not promises_experts(checkpoint)
+        return not config_has_experts(checkpoint)
     return not any(".experts." in name for name in checkpoint.tensors)
 
 
 def drop_expert_keys(hparams: dict[str, Any]) -> None:
-    if promises_experts(current().checkpoint):
+    if config_has_experts(current().checkpoint):
         raise InputError(
             "config.json has expert layers in its layer pattern, but the weights hold no expert tensor. "
             "Download the weights again, or restore the config that was saved with them."

@@ -1,4 +1,4 @@
-"""Nemotron-H's norms use `layer_norm_epsilon`, but upstream writes a leftover key's value, or 1e-5."""
+"""Nemotron-H's norms use `layer_norm_epsilon`, but upstream writes the value of an unused key, or 1e-5."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, current, editing_metadata, samples
 
@@ -17,8 +17,8 @@ def write_epsilon(metadata: Metadata) -> None:
 
 def fixed(upstream: Upstream) -> bool:
     leftovers: list[dict[str, float]] = [{}, {"rms_norm_eps": 0.5}, {"norm_eps": 0.5}]
-    tried = (samples.nemotron_h(layer_norm_epsilon=0.25, **leftover) for leftover in leftovers)
-    return all(sample.convert(upstream).metadata.get(KEY) == 0.25 for sample in tried)
+    cases = (samples.nemotron_h(layer_norm_epsilon=0.25, **leftover) for leftover in leftovers)
+    return all(sample.convert(upstream).metadata.get(KEY) == 0.25 for sample in cases)
 
 
 PATCH = Patch(
@@ -26,5 +26,5 @@ PATCH = Patch(
     applies=states_epsilon,
     hooks=editing_metadata(write_epsilon),
     fixed=fixed,
-    after=["chat_templates"],  # the order of new keys reaches the bytes
+    after=["chat_templates"],  # the order of new keys affects the output bytes
 )

@@ -17,10 +17,10 @@ def restore_size(hparams: dict[str, Any]) -> None:
 
 
 def fixed(upstream: Upstream) -> bool:
-    """A config that was saved with the default in it shows the defect under transformers 4 too."""
+    """Check the head size, also with the default saved in the config, which shows the defect in transformers 4 too."""
     size = samples.WIDTH // 2
-    tried = (samples.nemotron_h(attention_head_dim=size, head_dim=saved) for saved in (DEFAULT, None))
-    return all(sample.convert(upstream).metadata.get("{arch}.attention.key_length") == size for sample in tried)
+    cases = (samples.nemotron_h(attention_head_dim=size, head_dim=saved) for saved in (DEFAULT, None))
+    return all(sample.convert(upstream).metadata.get("{arch}.attention.key_length") == size for sample in cases)
 
 
 PATCH = Patch(

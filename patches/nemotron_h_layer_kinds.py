@@ -1,4 +1,4 @@
-"""transformers 5 renames Nemotron-H's layer kinds to words that upstream doesn't know, so layers get size 0."""
+"""transformers 5 gives Nemotron-H's layer types new names that upstream doesn't know, so layers get size 0."""
 
 from typing import Any
 

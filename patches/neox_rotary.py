@@ -11,7 +11,7 @@ def is_neox(checkpoint: Checkpoint) -> bool:
     return checkpoint.model_type == "gpt_neox"
 
 
-def restore_share(hparams: dict[str, Any]) -> None:
+def restore_rotary_pct(hparams: dict[str, Any]) -> None:
     checkpoint = current().checkpoint
     settings = checkpoint.settings
     older = settings.get("rotary_pct", settings.get("partial_rotary_factor", DEFAULT))
@@ -34,4 +34,4 @@ def fixed(upstream: Upstream) -> bool:
     return bool(model.gguf_writer.kv_data[0]["gptneox.rope.dimension_count"].value == 8)
 
 
-PATCH = Patch(status=Pending(), applies=is_neox, hooks=editing_hparams("GPTNeoXModel", restore_share), fixed=fixed)
+PATCH = Patch(status=Pending(), applies=is_neox, hooks=editing_hparams("GPTNeoXModel", restore_rotary_pct), fixed=fixed)

@@ -38,15 +38,15 @@ BLOCK = 64
 HEAD_SCALE = 'LLM_TENSOR_OUTPUT, "scale"'  # older runtimes don't load one
 
 
-def decode(packed: Any, scale: Any, overall: Any, inverted: bool) -> Any:
+def decode(packed: Any, scale: Any, global_scale: Any, inverted: bool) -> Any:
     import torch
 
     codes = torch.stack([packed & 15, packed >> 4], dim=-1).reshape(*scale.shape, 16)
-    step = scale.float() * (1 / overall.float() if inverted else overall.float()).reshape(())
+    step = scale.float() * (1 / global_scale.float() if inverted else global_scale.float()).reshape(())
     return (torch.tensor(E2M1)[codes.int()] * step[..., None]).flatten(-2)
 
 
-def decoded(parts: dict[str, Any]) -> Any:
+def load_decoded(parts: dict[str, Any]) -> Any:
     import torch
 
     lazy, inverted = current().upstream["LazyTorchTensor"], "weight_global_scale" in parts
@@ -64,19 +64,19 @@ def decoded(parts: dict[str, Any]) -> Any:
 
 
 def is_transformed(model: Any, module: str, shape: tuple[int, int]) -> bool:
-    """Whether upstream would change this weight if it were float. Its NVFP4 path skips that step."""
+    """Return whether upstream would transform this weight if it were float. Its NVFP4 path skips that step."""
     import torch
 
     upstream = current().upstream
     own_repacking = type(model)._repack_nvfp4 is not upstream["ModelBase"]._repack_nvfp4
-    # Linear attention is reordered while packed, by upstream or by the backport, and so are the Llamas' q and k.
+    # Linear attention is reordered while packed, by upstream or by the backport, and so are Llama's q and k.
     if ".experts." in module or ".linear_attn." in module or (own_repacking and module.endswith(("q_proj", "k_proj"))):
         return False
-    lazy, twin = upstream["LazyTorchTensor"], copy.copy(model)
-    twin.fuse_qkv = False
+    lazy, model_copy = upstream["LazyTorchTensor"], copy.copy(model)
+    model_copy.fuse_qkv = False
     weight = lazy(meta=lazy.meta_with_dtype_and_shape(torch.float32, shape), func=lambda: torch.zeros(shape))
     layer = next((int(part) for part in module.split(".") if part.isdecimal()), None)
-    results = [tensor for _, tensor in twin.modify_tensors(weight, f"{module}.weight", layer)]
+    results = [tensor for _, tensor in model_copy.modify_tensors(weight, f"{module}.weight", layer)]
     return len(results) != 1 or results[0] is not weight
 
 
@@ -99,14 +99,14 @@ def decode_first(original: Original, model: Any) -> None:
             else:
                 floats.append(module)
 
-    def group(module: str) -> str:  # a layer's experts are stacked together, so they go the same way
+    def group(module: str) -> str:  # a layer's experts are stacked, so all or none of them are decoded
         return re.sub(r"(\.experts)\.\d+\..*", r"\1", module)
 
     chosen = {group(module) for module in floats} | {group(m) for m in shapes if must_decode(model, m, shapes[m])}
     modules = [module for module in shapes if group(module) in chosen]
     for module in modules:
         parts = {part: tensors.pop(f"{module}.{part}") for part in PARTS if f"{module}.{part}" in tensors}
-        tensors[f"{module}.weight"] = partial(decoded, parts)
+        tensors[f"{module}.weight"] = partial(load_decoded, parts)
     if not modules:
         stand_aside()
     original()
@@ -115,9 +115,9 @@ def decode_first(original: Original, model: Any) -> None:
 def fixed(upstream: Upstream) -> bool:
     def decodes(sample: Sample, module: str, columns: int = BLOCK) -> bool:
         packed = samples.packed(sample, module, columns=columns)
-        weights, scale, overall = (packed.tensors[f"{module}.weight{part}"] for part in ("", "_scale", "_scale_2"))
-        twin = sample.with_tensors({f"{module}.weight": decode(weights, scale, overall, False)})
-        return packed.convert(upstream).has_tensors_of(twin.convert(upstream))
+        weights, scale, global_scale = (packed.tensors[f"{module}.weight{part}"] for part in ("", "_scale", "_scale_2"))
+        as_float = sample.with_tensors({f"{module}.weight": decode(weights, scale, global_scale, False)})
+        return packed.convert(upstream).has_tensors_of(as_float.convert(upstream))
 
     return (
         decodes(samples.nemotron_h(), "backbone.layers.1.mixer.gate")

@@ -1,6 +1,6 @@
 """Upstream packs every NVFP4 weight before it writes the first, so it holds the whole model in memory.
 
-Here its own packing code runs for each tensor only when that tensor is written.
+This patch defers upstream's packing of each tensor until that tensor is written.
 """
 
 import copy
@@ -16,27 +16,27 @@ class Packed(Exception):
     """Carries the bytes out of upstream's repacking, before it adds them to the file a second time."""
 
 
-def deferred(shape: tuple[int, ...], compute: Any) -> Any:
+def lazy_bytes(shape: tuple[int, ...], compute: Any) -> Any:
     import gguf
     import numpy as np
 
     return gguf.LazyNumpyTensor(meta=gguf.LazyNumpyTensor.meta_with_dtype_and_shape(np.uint8, shape), func=compute)
 
 
-def sizes(weight: Any, scale: Any) -> tuple[tuple[int, int], list[int]]:
-    """The shapes that _nvfp4_pack gives, in bytes and in values: 36 for every 64."""
+def packed_shapes(weight: Any, scale: Any) -> tuple[tuple[int, int], list[int]]:
+    """Return the shape of _nvfp4_pack's result, in bytes and in values. A block of 64 values takes 36 bytes."""
     rows, blocks = weight.shape[0], scale.shape[1] // 4
     return (rows, 36 * blocks), [rows, 64 * blocks]
 
 
 def placeholder(compute: Any, weight: Any, scale: Any) -> tuple[Any, list[int]]:
-    in_bytes, in_values = sizes(weight, scale)
-    return deferred(in_bytes, compute), in_values
+    in_bytes, in_values = packed_shapes(weight, scale)
+    return lazy_bytes(in_bytes, compute), in_values
 
 
 @dataclass(frozen=True, slots=True)
 class Expert:
-    """Stands in for one expert's bytes. There are so many that even a lazy tensor for each would add up."""
+    """A placeholder for one expert's bytes. There are so many that a lazy tensor for each would cost too much."""
 
     weight: Any
     scale: Any
@@ -58,11 +58,11 @@ def pack_lazily(original: Original, model: Any) -> None:
     session, pack, repack = current(), model._nvfp4_pack, type(model)._repack_nvfp4
 
     def run_repack(packer: Any, name: str, *tensors: Any) -> None:
-        twin = copy.copy(model)
-        twin._nvfp4_pack = packer
-        repack(twin, name, *evaluate(tensors))
+        model_copy = copy.copy(model)
+        model_copy._nvfp4_pack = packer
+        repack(model_copy, name, *evaluate(tensors))
         vars(model).update(
-            {key: value for key, value in vars(twin).items() if key not in vars(model) and value is not packer}
+            {key: value for key, value in vars(model_copy).items() if key not in vars(model) and value is not packer}
         )
 
     def capture(weight: Any, scale: Any) -> None:
@@ -75,7 +75,7 @@ def pack_lazily(original: Original, model: Any) -> None:
             return packed.args[0]
 
     def expert(weight: Any, scale: Any) -> tuple[Expert, list[int]]:
-        in_bytes, in_values = sizes(weight, scale)
+        in_bytes, in_values = packed_shapes(weight, scale)
         return Expert(loader(weight), loader(scale), in_bytes), in_values
 
     def stack(stack_now: Original, experts: list[Any], axis: int = 0) -> Any:
@@ -85,7 +85,7 @@ def pack_lazily(original: Original, model: Any) -> None:
         def packed() -> Iterator[Any]:
             return (pack(each.weight(), each.scale())[0] for each in experts)
 
-        stacked = deferred((len(experts), *experts[0].shape), lambda: np.stack(list(packed())))
+        stacked = lazy_bytes((len(experts), *experts[0].shape), lambda: np.stack(list(packed())))
         stacked.tofile = lambda file: file.writelines(packed())
         return stacked
 
@@ -103,17 +103,17 @@ def pack_lazily(original: Original, model: Any) -> None:
 def fixed(upstream: Upstream) -> bool:
     import numpy as np
 
-    waiting = []
+    still_lazy = []
 
     def watch(add_tensor: Original, writer: Any, name: str, data: Any, *args: Any, **kwargs: Any) -> None:
         if data.dtype == np.uint8:
-            waiting.append(not isinstance(data, np.ndarray))
+            still_lazy.append(not isinstance(data, np.ndarray))
         add_tensor(name, data, *args, **kwargs)
 
     base = samples.nemotron_h()
     modules = [name.removesuffix(".weight") for name in base.tensors if "_proj" in name]
     result = samples.packed(base, *modules).with_hooks({"gguf.GGUFWriter.add_tensor": watch}).convert(upstream)
-    return not result.failure and waiting == [True] * 3  # a single weight, and two stacks of experts
+    return not result.failure and still_lazy == [True] * 3  # a single weight, and two stacks of experts
 
 
 PATCH = Patch(

@@ -1,4 +1,4 @@
-"""Older commits strip the `language_model.` prefix only after NVFP4 weights have failed to map."""
+"""Older llama.cpp commits strip the `language_model.` prefix too late, so NVFP4 weights fail to map."""
 
 from typing import Any
 

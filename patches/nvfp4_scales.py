@@ -1,4 +1,4 @@
-"""Older commits miss weight-only and compressed-tensors NVFP4, so packed weights and scales reach the write loop."""
+"""Older commits don't detect weight-only or compressed-tensors NVFP4, so its tensors reach the write loop raw."""
 
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ def refuse_fp8(original: Original, model: Any) -> None:
 
 
 def repack_first(original: Original, model: Any) -> None:
-    """Upstream calls dequant_model just before its write loop."""
+    """Repack the NVFP4 weights in dequant_model, which upstream calls just before its write loop."""
     tensors = model.model_tensors
     for name in list(tensors):
         if name.endswith(".weight_packed"):

@@ -13,8 +13,8 @@ def has_packed_linear_attention(checkpoint: Checkpoint) -> bool:
     return any(".linear_attn." in name and module.scheme == "NVFP4" for name, module in modules)
 
 
-def reordered(model: Any, name: str, packed: Any) -> Any:
-    """Serves the weights and their scales alike: a head is a run of rows, or of whole bytes in a row."""
+def reorder_heads(model: Any, name: str, packed: Any) -> Any:
+    """Reorder the value heads of packed weights or their scales. In both, a head is whole rows, or whole bytes."""
     import torch
 
     sizes = model.hparams
@@ -34,7 +34,7 @@ def reordered(model: Any, name: str, packed: Any) -> Any:
 
 def repack(original: Original, model: Any, name: str, weight: Any, scale: Any, *rest: Any) -> Any:
     mapped = model.map_tensor_name(name)
-    return original(name, reordered(model, mapped, weight), reordered(model, mapped, scale), *rest)
+    return original(name, reorder_heads(model, mapped, weight), reorder_heads(model, mapped, scale), *rest)
 
 
 def fixed(upstream: Upstream) -> bool:

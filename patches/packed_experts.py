@@ -1,4 +1,4 @@
-"""Upstream transposes Qwen3-VL's packed experts, which transformers 5 may already have saved the other way round."""
+"""Upstream transposes Qwen3-VL's packed experts, which transformers 5 may have saved already transposed."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ PACKED = ("mlp.experts.down_proj", "mlp.experts.gate_up_proj")
 
 
 def has_outputs_first(checkpoint: Checkpoint) -> bool:
-    """One of the two may be square, but never both."""
+    """Detect (experts, outputs, inputs) order from both projections, since one may be square but never both."""
     width = checkpoint.settings.get("hidden_size")
     shapes = [
         (name.endswith(PACKED[0]), info.shape) for name, info in checkpoint.tensors.items() if name.endswith(PACKED)

@@ -1,4 +1,4 @@
-"""Upstream writes no `q_lora_rank` for a DeepSeek that has none, and the runtime allows that only at a few depths."""
+"""Upstream omits a DeepSeek's null `q_lora_rank`, but the runtime allows that only for a few layer counts."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, editing_settings, quirks, samples
 
@@ -23,5 +23,5 @@ PATCH = Patch(
     applies=has_no_rank,
     hooks=editing_settings(write_zero),
     fixed=fixed,
-    after=["expert_gating"],  # the order of new keys reaches the bytes
+    after=["expert_gating"],  # the order of new keys affects the output bytes
 )

@@ -1,4 +1,4 @@
-"""Without its draft (MTP) tensors, a Qwen3.5 hits a bare assert or declares a block that it doesn't have."""
+"""For a Qwen3.5 without its draft (MTP) tensors, upstream fails an assertion or declares a layer that is absent."""
 
 from typing import Any
 

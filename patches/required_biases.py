@@ -1,4 +1,4 @@
-"""For StarCoder 2, Mamba and others the runtime insists on biases, which a config can switch off."""
+"""For StarCoder 2, Mamba and others, the runtime requires bias tensors, which a config can turn off."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, editing_settings, quirks, samples, weight
 

@@ -1,4 +1,4 @@
-"""For OLMo 2, GPT-NeoX and others the runtime insists on an output head, which a tied checkpoint doesn't store."""
+"""For OLMo 2, GPT-NeoX and others, the runtime requires an output head, which a tied checkpoint doesn't store."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""For GPT-NeoX, Gemma and others upstream writes no rope base, so the runtime silently uses 10000."""
+"""For GPT-NeoX, Gemma and others, upstream writes no RoPE base, so the runtime silently uses 10000."""
 
 from typing import Any
 
@@ -19,13 +19,13 @@ def write_base(metadata: Metadata) -> None:
 
 
 def fixed(upstream: Upstream) -> bool:
-    dialects: list[dict[str, Any]] = [
+    spellings: list[dict[str, Any]] = [
         {"rope_theta": 5e4},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 5e4}},
     ]
-    tried = [samples.family(f"{family}ForCausalLM", **dialect) for family in FAMILIES for dialect in dialects]
-    tried.append(samples.family("GPTNeoXForCausalLM", rotary_emb_base=5e4))
-    return all(sample.convert(upstream).metadata.get(KEY) == 5e4 for sample in tried)
+    cases = [samples.family(f"{family}ForCausalLM", **spelling) for family in FAMILIES for spelling in spellings]
+    cases.append(samples.family("GPTNeoXForCausalLM", rotary_emb_base=5e4))
+    return all(sample.convert(upstream).metadata.get(KEY) == 5e4 for sample in cases)
 
 
 PATCH = Patch(
@@ -33,5 +33,5 @@ PATCH = Patch(
     applies=has_another_base,
     hooks=editing_metadata(write_base),
     fixed=fixed,
-    after=["nemotron_h_epsilon"],  # the order of new keys reaches the bytes
+    after=["nemotron_h_epsilon"],  # the order of new keys affects the output bytes
 )

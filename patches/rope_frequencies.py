@@ -9,13 +9,13 @@ FREQS, ORIGINAL = "rope_freqs.weight", "{arch}.rope.scaling.original_context_len
 RAMP, FACTORS = ("beta_fast", "beta_slow", "truncate"), ("long", "short")
 
 
-def shapes_its_frequencies(checkpoint: Checkpoint) -> bool:
+def has_frequency_settings(checkpoint: Checkpoint) -> bool:
     ropes = (checkpoint.settings.get(key) or {} for key in ("rope_parameters", "rope_scaling"))
     return not checkpoint.adapter and any(key in rope for rope in ropes for key in (*RAMP, "long_factor"))
 
 
-def yarn(metadata: Metadata, fast: float, slow: float, truncate: bool) -> list[float]:
-    """By how much YaRN multiplies each frequency."""
+def yarn_factors(metadata: Metadata, fast: float, slow: float, truncate: bool) -> list[float]:
+    """Return the factor by which YaRN multiplies each RoPE frequency."""
     head = metadata["{arch}.embedding_length"] // metadata["{arch}.attention.head_count"]
     size = metadata.get("{arch}.rope.dimension_count") or metadata.get("{arch}.attention.key_length", head)
     base, factor = metadata.get("{arch}.rope.freq_base", 1e4), metadata["{arch}.rope.scaling.factor"]
@@ -28,12 +28,13 @@ def yarn(metadata: Metadata, fast: float, slow: float, truncate: bool) -> list[f
 
 
 def correct_yarn(metadata: Metadata, rope: dict[str, Any]) -> None:
-    """The runtime goes on with its own ramp, and divides each frequency by this tensor."""
+    """Add a tensor that corrects the runtime's own YaRN ramp. The runtime divides each frequency by it."""
     fast, slow = (rope.get(key) or usual for key, usual in zip(RAMP, quirks.YARN_BETAS, strict=False))
     used = (fast, slow) if metadata.architecture in quirks.READS_YARN_BETAS else quirks.YARN_BETAS
-    ours, theirs = yarn(metadata, *used, True), yarn(metadata, fast, slow, rope.get("truncate", True))
-    if ours != theirs:
-        metadata.add_vector(FREQS, [a / b for a, b in zip(ours, theirs, strict=True)])
+    in_runtime = yarn_factors(metadata, *used, True)
+    in_source = yarn_factors(metadata, fast, slow, rope.get("truncate", True))
+    if in_runtime != in_source:
+        metadata.add_vector(FREQS, [a / b for a, b in zip(in_runtime, in_source, strict=True)])
 
 
 def write_frequencies(metadata: Metadata) -> None:
@@ -64,8 +65,8 @@ def fixed(upstream: Upstream) -> bool:
 
 PATCH = Patch(
     status=Pending(),
-    applies=shapes_its_frequencies,
+    applies=has_frequency_settings,
     hooks=editing_settings(write_frequencies),
     fixed=fixed,
-    after=["required_biases"],  # the order of new tensors reaches the bytes
+    after=["required_biases"],  # the order of new tensors affects the output bytes
 )

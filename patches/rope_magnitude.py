@@ -1,4 +1,4 @@
-"""YaRN's and longrope's `attention_factor` and `mscale` don't reach the key by which the runtime scales q and k."""
+"""Upstream omits YaRN's and longrope's `attention_factor` and `mscale` from the runtime's scale for q and k."""
 
 import math
 from typing import Any
@@ -15,21 +15,21 @@ def may_set_magnitude(checkpoint: Checkpoint) -> bool:
     return stated and not checkpoint.adapter and "kv_lora_rank" not in checkpoint.settings
 
 
-def growth(factor: float, weight: float = 1.0) -> float:
+def yarn_mscale(factor: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
-def for_yarn(metadata: Metadata, rope: dict[str, Any]) -> float:
-    """What transformers multiplies by, over what the runtime does by itself."""
+def yarn_correction(metadata: Metadata, rope: dict[str, Any]) -> float:
+    """Return transformers' YaRN attention factor divided by the one that the runtime applies by itself."""
     factor = metadata["{arch}.rope.scaling.factor"]
-    wanted = growth(factor)
+    wanted = yarn_mscale(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        wanted = growth(factor, rope["mscale"]) / growth(factor, rope["mscale_all_dim"])
+        wanted = yarn_mscale(factor, rope["mscale"]) / yarn_mscale(factor, rope["mscale_all_dim"])
     divisor = metadata.get(LOG_MULTIPLIER, 0) if metadata.architecture == "mistral3" else 0
-    return float(rope.get("attention_factor") or wanted) * growth(factor, divisor) / growth(factor)
+    return float(rope.get("attention_factor") or wanted) * yarn_mscale(factor, divisor) / yarn_mscale(factor)
 
 
-def for_longrope(metadata: Metadata, rope: dict[str, Any]) -> float:
+def longrope_factor(metadata: Metadata, rope: dict[str, Any]) -> float:
     original = metadata["{arch}.rope.scaling.original_context_length"]
     factor = rope.get("factor") or metadata["{arch}.context_length"] / original
     return float(rope.get("attention_factor") or math.sqrt(1 + math.log(max(factor, 1)) / math.log(original)))
@@ -40,13 +40,13 @@ def write_magnitude(metadata: Metadata) -> None:
 
     rope = reference.rope(current().checkpoint)
     if rope.get("rope_type") == metadata.get("{arch}.rope.scaling.type") == "yarn" and KEY not in metadata:
-        wanted = for_yarn(metadata, rope)
+        wanted = yarn_correction(metadata, rope)
     elif (
         rope.get("rope_type") == "longrope" and metadata.shape("rope_factors_long.weight") and "long_mscale" not in rope
     ):
         if "{arch}.rope.scaling.original_context_length" not in metadata:
             return
-        wanted = for_longrope(metadata, rope)
+        wanted = longrope_factor(metadata, rope)
     else:
         return
     if not math.isclose(wanted, metadata.get(KEY, 1.0), rel_tol=1e-4):  # a config may state the usual value, rounded
@@ -57,7 +57,7 @@ def fixed(upstream: Upstream) -> bool:
     def writes(wanted: float, **rope: Any) -> bool:
         rope |= {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}
         written = samples.llama(rope_scaling=rope).convert(upstream).metadata.get(KEY, 0)
-        return math.isclose(written * growth(2), wanted, rel_tol=1e-4)
+        return math.isclose(written * yarn_mscale(2), wanted, rel_tol=1e-4)
 
     return writes(1.5, attention_factor=1.5) and writes(1.0, mscale=1.0, mscale_all_dim=1.0)
 

@@ -1,10 +1,10 @@
-"""For some families `save_pretrained` writes other tensor names than the published ones, which upstream knows."""
+"""For some families, `save_pretrained` writes tensor names that differ from the published ones upstream expects."""
 
 import re
 
 from portkit.patching import Checkpoint, Patch, Pending, Upstream, current, renaming, samples, weight
 
-# By what the architecture's name starts with: the saved form, and the published one.
+# For each prefix of an architecture's name: pairs of a saved pattern and its published form.
 RENAMES = {
     "HYV4": (
         (r"\.hc_pre\.hc_head\.", ".hc_head."),
@@ -16,7 +16,7 @@ RENAMES = {
 }
 
 
-def published(checkpoint: Checkpoint, name: str) -> str:
+def published_name(checkpoint: Checkpoint, name: str) -> str:
     for family, renames in RENAMES.items():
         for saved, known in renames if checkpoint.architecture.startswith(family) else ():
             name = re.sub(saved, known, name)
@@ -26,7 +26,7 @@ def published(checkpoint: Checkpoint, name: str) -> str:
 def has_saved_names(checkpoint: Checkpoint) -> bool:
     if checkpoint.adapter or not checkpoint.architecture.startswith(tuple(RENAMES)):
         return False
-    return any(published(checkpoint, name) != name for name in checkpoint.tensors)
+    return any(published_name(checkpoint, name) != name for name in checkpoint.tensors)
 
 
 def fixed(upstream: Upstream) -> bool:
@@ -51,6 +51,6 @@ def fixed(upstream: Upstream) -> bool:
 PATCH = Patch(
     status=Pending(),
     applies=has_saved_names,
-    hooks=renaming(lambda name: published(current().checkpoint, name)),
+    hooks=renaming(lambda name: published_name(current().checkpoint, name)),
     fixed=fixed,
 )

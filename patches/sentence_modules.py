@@ -24,7 +24,7 @@ def has_modules(checkpoint: Checkpoint) -> bool:
 
 
 def add_dense(model: Any) -> dict[str, Callable[[], Any]]:
-    """Only if the runtime's graph has a place for each."""
+    """Return loaders for the Dense modules' weights, but only if the runtime's graph can run all of them."""
     from portkit.patching import reference
 
     checkpoint, metadata = current().checkpoint, Metadata(model.gguf_writer)

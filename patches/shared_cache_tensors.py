@@ -1,4 +1,4 @@
-"""transformers 5 saves no k and v for the layers of Gemma 3n that share a cache, and the runtime insists on them."""
+"""transformers 5 saves no k and v weights for Gemma 3n layers that share a KV cache, but the runtime needs them."""
 
 import re
 from collections.abc import Callable
@@ -13,8 +13,8 @@ def shares_caches(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.settings.get("num_kv_shared_layers")) and not checkpoint.adapter
 
 
-def stand_ins(model: Any) -> dict[str, Callable[[], Any]]:
-    """The runtime never reads them, so an earlier layer's will do."""
+def placeholders(model: Any) -> dict[str, Callable[[], Any]]:
+    """Return an earlier layer's tensors as placeholders for the missing ones, which the runtime never reads."""
     first = model.block_count - current().checkpoint.settings["num_kv_shared_layers"]
     if first != quirks.SHARES_CACHE_FROM.get(model.gguf_writer.arch):
         return {}
@@ -42,4 +42,4 @@ def fixed(upstream: Upstream) -> bool:
     return "blk.20.attn_k.weight" in sample.with_tensors(tensors).convert(upstream).tensors
 
 
-PATCH = Patch(status=Pending(), applies=shares_caches, hooks=adding_tensors(stand_ins), fixed=fixed)
+PATCH = Patch(status=Pending(), applies=shares_caches, hooks=adding_tensors(placeholders), fixed=fixed)

@@ -1,4 +1,4 @@
-"""For ERNIE 4.5 upstream derives the shared expert's width from the key and value heads, which fits only by chance."""
+"""For ERNIE 4.5, upstream derives the shared expert's width from the KV head count, and is right only by chance."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, editing_settings, samples, weight
 
@@ -9,7 +9,7 @@ def has_shared_experts(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.settings.get("moe_num_shared_experts")) and not checkpoint.adapter
 
 
-def follow_the_tensors(metadata: Metadata) -> None:
+def write_length(metadata: Metadata) -> None:
     shapes = (metadata.shape(f"blk.{layer}.ffn_down_shexp.weight") for layer in range(metadata.layers))
     if KEY in metadata and (shape := next(filter(None, shapes), None)):
         metadata[KEY] = int(shape[-1])
@@ -22,4 +22,4 @@ def fixed(upstream: Upstream) -> bool:
     return sample.with_tensors(tensors).convert(upstream).metadata.get(KEY) == 40
 
 
-PATCH = Patch(status=Pending(), applies=has_shared_experts, hooks=editing_settings(follow_the_tensors), fixed=fixed)
+PATCH = Patch(status=Pending(), applies=has_shared_experts, hooks=editing_settings(write_length), fixed=fixed)

@@ -1,4 +1,4 @@
-"""Upstream doesn't say that T5's encoder alone looks both ways, so the runtime may mask what follows a token."""
+"""Upstream doesn't mark an encoder-only T5 as bidirectional, so the runtime may apply a causal mask."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, editing_settings, samples
 
@@ -9,7 +9,7 @@ def is_encoder(checkpoint: Checkpoint) -> bool:
     return checkpoint.architecture == "T5EncoderModel" and not checkpoint.adapter
 
 
-def look_both_ways(metadata: Metadata) -> None:
+def disable_causal_mask(metadata: Metadata) -> None:
     metadata[KEY] = False
 
 
@@ -17,4 +17,4 @@ def fixed(upstream: Upstream) -> bool:
     return samples.t5().with_config(architectures=["T5EncoderModel"]).convert(upstream).metadata.get(KEY) is False
 
 
-PATCH = Patch(status=Pending(), applies=is_encoder, hooks=editing_settings(look_both_ways), fixed=fixed)
+PATCH = Patch(status=Pending(), applies=is_encoder, hooks=editing_settings(disable_causal_mask), fixed=fixed)

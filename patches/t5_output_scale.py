@@ -1,4 +1,4 @@
-"""The first T5s scale the decoder's output by the root of its width. The runtime doesn't, and is overconfident."""
+"""The original T5s divide the decoder's output by sqrt(d_model). The runtime doesn't, so logits are too large."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Upstream writes tensors shard by shard, so the same weights in other shards give other bytes."""
+"""Upstream writes tensors in shard order, so the same weights give a different file when sharded differently."""
 
 from typing import Any
 

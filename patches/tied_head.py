@@ -1,4 +1,4 @@
-"""A tied model saved under the head's name alone converts to a file with no embeddings."""
+"""A model with tied embeddings that stores only the output head converts to a file with no embeddings."""
 
 from portkit.patching import Checkpoint, Patch, Pending, Sample, Upstream, current, renaming, samples
 
@@ -8,15 +8,15 @@ def has_only_the_head(checkpoint: Checkpoint) -> bool:
     return bool(tied and checkpoint.head and not checkpoint.embeddings and not checkpoint.adapter)
 
 
-def as_embeddings(name: str) -> str:
+def rename_head_to_embeddings(name: str) -> str:
     from portkit.patching import reference
 
     checkpoint = current().checkpoint
     assert checkpoint.head
     if name in (checkpoint.head, checkpoint.tensors[checkpoint.head].key) and (model := reference.skeleton(checkpoint)):
-        wanted = reference.name_of(model, model.get_input_embeddings()) or name
-        if reference.short(wanted) not in map(reference.short, checkpoint.tensors):
-            return wanted
+        embeddings = reference.name_of(model, model.get_input_embeddings()) or name
+        if reference.short(embeddings) not in map(reference.short, checkpoint.tensors):
+            return embeddings
     return name
 
 
@@ -34,4 +34,4 @@ def fixed(upstream: Upstream) -> bool:
     )
 
 
-PATCH = Patch(status=Pending(), applies=has_only_the_head, hooks=renaming(as_embeddings), fixed=fixed)
+PATCH = Patch(status=Pending(), applies=has_only_the_head, hooks=renaming(rename_head_to_embeddings), fixed=fixed)

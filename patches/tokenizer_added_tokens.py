@@ -1,4 +1,4 @@
-"""Depending on their file, upstream turns added tokens into padding, mangles them or drops their special flag."""
+"""Depending on where added tokens are stored, upstream makes them padding, mangles them or loses `special`."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Sample, Upstream, current, editing_metadata, samples
 
@@ -10,7 +10,7 @@ def has_added_tokens(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.vocabulary and checkpoint.vocabulary.added)
 
 
-def restore(metadata: Metadata) -> None:
+def restore_added_tokens(metadata: Metadata) -> None:
     vocabulary, model = current().checkpoint.vocabulary, metadata.get("tokenizer.ggml.model")
     assert vocabulary
     if model not in ("llama", "gpt2", "t5") or TYPES not in metadata:
@@ -18,18 +18,18 @@ def restore(metadata: Metadata) -> None:
     tokens, types = list(metadata[TOKENS]), list(metadata[TYPES])
     encode = str.encode if isinstance(tokens[0], bytes) else str
     for token in (token for token in vocabulary.added if token["id"] < len(tokens)):
-        number, text = token["id"], token["content"]
+        token_id, text = token["id"], token["content"]
         # In a SentencePiece vocabulary, a run of spaces is saved with ▁ but must match the spaces in a text.
         spaced = vocabulary.kind != "byte-level" and not token["special"]
         wanted = encode(text.replace("▁", " ") if spaced else text)
         # Some converters make a special token visible on purpose; SentencePiece's path does it by accident.
-        settled = (
+        kept_types = (
             (UNKNOWN, CONTROL, BYTE) if token["special"] and model != "gpt2" else (UNKNOWN, CONTROL, BYTE, USER_DEFINED)
         )
-        if types[number] not in settled or tokens[number] not in (wanted, encode(text)):
-            types[number] = CONTROL if token["special"] else USER_DEFINED
-        if types[number] == USER_DEFINED or tokens[number] != encode(text):
-            tokens[number] = wanted
+        if types[token_id] not in kept_types or tokens[token_id] not in (wanted, encode(text)):
+            types[token_id] = CONTROL if token["special"] else USER_DEFINED
+        if types[token_id] == USER_DEFINED or tokens[token_id] != encode(text):
+            tokens[token_id] = wanted
     if len(set(tokens)) == len(tokens):  # the runtime aborts on a duplicate
         metadata[TOKENS] = tokens
     if types != list(metadata[TYPES]):
@@ -43,7 +43,7 @@ def fixed(upstream: Upstream) -> bool:
         return written == [["<é>", plain], [CONTROL, USER_DEFINED]]
 
     base, added = samples.llama(vocab_size=samples.TOKENS + 2), {"<é>": True, "<é▁b>": False}
-    numbers = {text: number for number, text in enumerate(added, samples.TOKENS)}
+    numbers = {text: token_id for token_id, text in enumerate(added, samples.TOKENS)}
     apart = samples.pieces(base).with_files({"added_tokens.json": numbers})
     return (
         keeps(samples.with_added(samples.pieces(base), added), "<é b>")
@@ -55,7 +55,7 @@ def fixed(upstream: Upstream) -> bool:
 PATCH = Patch(
     status=Pending(),
     applies=has_added_tokens,
-    hooks=editing_metadata(restore),
+    hooks=editing_metadata(restore_added_tokens),
     fixed=fixed,
     after=["embedding_rows"],  # which settles how many tokens there are
 )

@@ -1,4 +1,4 @@
-"""Upstream guesses whether BOS is added from the vocabulary's size or the pre-tokenizer's name."""
+"""Upstream guesses whether to add BOS from the vocabulary's size or the pre-tokenizer's name."""
 
 import json
 
@@ -11,7 +11,7 @@ def has_merges(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.vocabulary and checkpoint.vocabulary.kind != "other")
 
 
-def follow_the_file(metadata: Metadata) -> None:
+def write_bos_settings(metadata: Metadata) -> None:
     session = current()
     assert session.checkpoint.vocabulary
     if "tokenizer.ggml.tokens" not in metadata:
@@ -51,7 +51,7 @@ def fixed(upstream: Upstream) -> bool:
 PATCH = Patch(
     status=Pending(),
     applies=has_merges,
-    hooks=editing_metadata(follow_the_file),
+    hooks=editing_metadata(write_bos_settings),
     fixed=fixed,
     after=["embedding_rows", "rope_base"],  # one removes token ids, and the other adds a key
 )

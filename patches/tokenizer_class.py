@@ -25,7 +25,7 @@ def load_as_saved(original: Original, cls: type, folder: Any, *args: Any, **opti
 
 def fixed(upstream: Upstream) -> bool:
     def as_version_4(*args: Any, **options: Any) -> None:
-        """Whichever is installed: the answer at the pin is recorded for both."""
+        """Fail as transformers 4 does, whichever is installed, since the pin records one result for both."""
         raise ValueError("Tokenizer class TokenizersBackend does not exist or is not currently imported.")
 
     def loads(base: Sample) -> bool:

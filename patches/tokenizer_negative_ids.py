@@ -10,9 +10,9 @@ def has_negative_id(checkpoint: Checkpoint) -> bool:
     return any(key.endswith("_token_id") and type(value) is int and value < 0 for key, value in settings)
 
 
-def skip_negative(original: Original, vocabulary: Any, kind: str, number: Any) -> None:
-    if type(number) is not int or number >= 0:
-        original(kind, number)
+def skip_negative(original: Original, vocabulary: Any, kind: str, token_id: Any) -> None:
+    if type(token_id) is not int or token_id >= 0:
+        original(kind, token_id)
 
 
 def fixed(upstream: Upstream) -> bool:

@@ -1,6 +1,6 @@
 """Without a matching tokenizer.model, upstream gives every SentencePiece token the same score, or crashes.
 
-The staged folder gets one, rebuilt from tokenizer.json, so that every family's converter takes its usual path.
+This patch rebuilds it from tokenizer.json in the staged folder, so that every family's converter takes its usual path.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Upstream decides by model family, and not from tokenizer.json, whether a SentencePiece text starts with a space."""
+"""Upstream decides from the model family, not from tokenizer.json, whether SentencePiece prepends a space."""
 
 from portkit.patching import (
     Checkpoint,
@@ -19,7 +19,7 @@ def is_sentencepiece(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.vocabulary and checkpoint.vocabulary.kind == "sentencepiece")
 
 
-def follow_the_file(metadata: Metadata) -> None:
+def write_space_prefix(metadata: Metadata) -> None:
     vocabulary = current().checkpoint.vocabulary
     assert vocabulary
     wanted = sentencepiece.adds_space(vocabulary.rules)
@@ -38,7 +38,7 @@ def fixed(upstream: Upstream) -> bool:
 PATCH = Patch(
     status=Pending(),
     applies=is_sentencepiece,
-    hooks=editing_metadata(follow_the_file),
+    hooks=editing_metadata(write_space_prefix),
     fixed=fixed,
-    after=["tokenizer_bos"],  # the order of new keys reaches the bytes
+    after=["tokenizer_bos"],  # the order of new keys affects the output bytes
 )

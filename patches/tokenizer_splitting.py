@@ -1,4 +1,4 @@
-"""Upstream knows a pre-tokenizer by a hash of token ids, which one added token breaks and which can mislead."""
+"""Upstream identifies a pre-tokenizer by a hash of token ids, which can mislead or break on one added token."""
 
 import json
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def has_vocabulary(checkpoint: Checkpoint) -> bool:
     return checkpoint.vocabulary is not None
 
 
-def by_hash(original: Original, tokenizer: Any) -> str | None:
+def name_by_hash(original: Original, tokenizer: Any) -> str | None:
     with suppress(NotImplementedError):
         return str(original(tokenizer))
     return None
@@ -38,17 +38,17 @@ def runtime_knows(name: str) -> bool:
     return f'tokenizer_pre == "{name}"' in current().upstream.runtime_source("src/llama-vocab.cpp")
 
 
-def by_rules(vocabulary: Vocabulary, hashed: str | None, hash_as_saved: Callable[[], str | None]) -> str:
+def name_by_rules(vocabulary: Vocabulary, hashed: str | None, hash_as_saved: Callable[[], str | None]) -> str:
     document = vocabulary.rules
-    tabled = {name for rules in splitting.TABLE for name in (*rules.merging[:1], *rules.whole_words[:1])}
+    known = {name for rules in splitting.TABLE for name in (*rules.merging[:1], *rules.whole_words[:1])}
     if not splitting.normalizer_is_supported(vocabulary):
         if not hash_as_saved():
             raise no_match("normalizer", document["normalizer"])
         current().findings.warn(
-            "llama.cpp doesn't apply tokenizer.json's normalizer, so some texts will split otherwise."
+            "llama.cpp doesn't apply tokenizer.json's normalizer, so some texts will split differently."
         )
     if (rules := splitting.identify(document["pre_tokenizer"])) is None:
-        if (guess := hash_as_saved()) and guess not in tabled:  # a rarer family, which upstream knows and we don't
+        if (guess := hash_as_saved()) and guess not in known:  # a rarer family, which only upstream knows
             current().findings.warn(f"The pre-tokenizer {guess} is llama.cpp's guess. Run `portkit verify`.")
             return guess
         raise no_match("splitting rule", document["pre_tokenizer"])
@@ -66,7 +66,7 @@ def by_rules(vocabulary: Vocabulary, hashed: str | None, hash_as_saved: Callable
         return names[0]
     if hashed:
         current().findings.warn(
-            f"llama.cpp's {hashed} doesn't follow ignore_merges, so rare words will split otherwise."
+            f"llama.cpp's {hashed} doesn't follow ignore_merges, so rare words will split differently."
         )
         return hashed
     raise no_match("splitting rule with this ignore_merges", document["pre_tokenizer"])
@@ -81,7 +81,7 @@ def no_match(what: str, rule: Any) -> InputError:
 
 def identify(original: Original, model: Any, tokenizer: Any) -> str:
     session = current()
-    vocabulary, hashed = session.checkpoint.vocabulary, by_hash(original, tokenizer)
+    vocabulary, hashed = session.checkpoint.vocabulary, name_by_hash(original, tokenizer)
     assert vocabulary
     if name := session.pre_tokenizer:
         if not runtime_knows(name) and name != hashed and vocabulary.algorithm != "WordPiece":
@@ -90,7 +90,7 @@ def identify(original: Original, model: Any, tokenizer: Any) -> str:
     elif vocabulary.kind == "byte-level":
         # transformers 5 rebuilds a tokenizer from its class, so what upstream hashes may not be the file.
         as_saved = SimpleNamespace(encode=lambda text: vocabulary.tokenizer.encode(text).ids)
-        name = by_rules(vocabulary, hashed, partial(by_hash, original, as_saved))
+        name = name_by_rules(vocabulary, hashed, partial(name_by_hash, original, as_saved))
     elif hashed:
         name = hashed
     elif vocabulary.algorithm == "WordPiece":

@@ -11,8 +11,8 @@ def has_stops(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.vocabulary and checkpoint.vocabulary.stops)
 
 
-def stops_by_name() -> set[str]:
-    """The token texts at which the runtime stops whatever the metadata says."""
+def hardcoded_stops() -> set[str]:
+    """Return the token texts at which the runtime always stops, whatever the metadata says."""
     source = current().upstream.runtime_source("src/llama-vocab.cpp")
     listing = source.partition("special_eog_ids.clear();")[2].partition("special_eog_ids.insert(t.second)")[0]
     return set(re.findall(r'^\s*\|\| t\.first == "(.+?)"', listing, re.MULTILINE))
@@ -21,18 +21,18 @@ def stops_by_name() -> set[str]:
 def fill_slots(metadata: Metadata) -> None:
     session, tokens = current(), metadata.get("tokenizer.ggml.tokens", ())
     assert session.checkpoint.vocabulary
-    held = {metadata.get(slot) for slot in SLOTS}
-    lost = [stop for stop in session.checkpoint.vocabulary.stops if stop not in held and stop < len(tokens)]
+    written = {metadata.get(slot) for slot in SLOTS}
+    lost = [stop for stop in session.checkpoint.vocabulary.stops if stop not in written and stop < len(tokens)]
     if not lost or metadata.get("{arch}.attention.causal") is False:
         return
     texts = {stop: token.decode() if isinstance(token := tokens[stop], bytes) else token for stop in lost}
-    named = stops_by_name()
-    lost.sort(key=lambda stop: texts[stop] in named)
+    hardcoded = hardcoded_stops()
+    lost.sort(key=lambda stop: texts[stop] in hardcoded)
     for slot in SLOTS:
         if lost and slot not in metadata:
             metadata[slot] = lost.pop(0)
     for stop in lost:
-        if texts[stop] not in named:
+        if texts[stop] not in hardcoded:
             session.findings.warn(
                 f"GGUF holds three stop tokens, and has no room for {texts[stop]} (id {stop}). "
                 "Pass it to the runtime as a stop string."
@@ -54,5 +54,5 @@ PATCH = Patch(
     applies=has_stops,
     hooks=editing_metadata(fill_slots),
     fixed=fixed,
-    after=["tokenizer_added_tokens", "tokenizer_space_prefix"],  # one mends texts, and the other adds a key
+    after=["tokenizer_added_tokens", "tokenizer_space_prefix"],  # one fixes token texts, and the other adds a key
 )

@@ -1,4 +1,4 @@
-"""llama.cpp hands a chat template only the file's BOS and EOS, so a token such as `pad_token` renders as nothing."""
+"""llama.cpp gives a chat template only BOS and EOS, so a token such as `pad_token` renders as an empty string."""
 
 from portkit.patching import (
     Checkpoint,
@@ -15,22 +15,22 @@ from portkit.patching import (
 KEY = "tokenizer.chat_template"
 
 
-def names_tokens(checkpoint: Checkpoint) -> bool:
+def template_uses_tokens(checkpoint: Checkpoint) -> bool:
     vocabulary = checkpoint.vocabulary
     return bool(vocabulary and any(name in text for text in vocabulary.templates.values() for name in vocabulary.named))
 
 
-def handed_over(metadata: Metadata, name: str) -> str | None:
-    tokens, number = metadata.get("tokenizer.ggml.tokens", ()), metadata.get(f"tokenizer.ggml.{name}_id")
-    if name not in ("bos_token", "eos_token") or number is None or number >= len(tokens):
+def runtime_token_text(metadata: Metadata, name: str) -> str | None:
+    tokens, token_id = metadata.get("tokenizer.ggml.tokens", ()), metadata.get(f"tokenizer.ggml.{name}_id")
+    if name not in ("bos_token", "eos_token") or token_id is None or token_id >= len(tokens):
         return None
-    return token.decode() if isinstance(token := tokens[number], bytes) else str(token)
+    return token.decode() if isinstance(token := tokens[token_id], bytes) else str(token)
 
 
-def spell_out(metadata: Metadata) -> None:
+def inline_tokens(metadata: Metadata) -> None:
     vocabulary = current().checkpoint.vocabulary
     assert vocabulary
-    lost = {name: text for name, text in vocabulary.named.items() if handed_over(metadata, name) != text}
+    lost = {name: text for name, text in vocabulary.named.items() if runtime_token_text(metadata, name) != text}
     for key in [key for key in metadata if key == KEY or key.startswith(f"{KEY}.")]:
         metadata[key] = templates.spelled_out(metadata[key], templates.tokens_used(metadata[key], lost))
 
@@ -43,8 +43,8 @@ def fixed(upstream: Upstream) -> bool:
 
 PATCH = Patch(
     status=Pending(),
-    applies=names_tokens,
-    hooks=editing_metadata(spell_out),
+    applies=template_uses_tokens,
+    hooks=editing_metadata(inline_tokens),
     fixed=fixed,
-    after=("chat_templates", "tokenizer_stops"),  # they settle the templates, BOS and EOS
+    after=("chat_templates", "tokenizer_stops"),  # they finalize the templates, BOS and EOS
 )

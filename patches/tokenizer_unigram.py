@@ -1,6 +1,6 @@
-"""Upstream takes every BERT's tokenizer for WordPiece, and needs a SentencePiece file for T5's and XLM-RoBERTa's.
+"""Upstream assumes that every BERT uses WordPiece, and needs a SentencePiece file for T5 and XLM-RoBERTa.
 
-The staged folder gets one, rebuilt from tokenizer.json, and upstream reads it as it does T5's.
+This patch rebuilds that file from tokenizer.json in the staged folder, and upstream reads it as it does T5's.
 """
 
 from typing import Any
@@ -29,7 +29,7 @@ def supply_model(model: Any) -> None:
     if steps := sentencepiece.unapplied(vocabulary):
         session.findings.refuse(
             f"tokenizer.json has the step {steps[0]}, which llama.cpp's Unigram tokenizer lacks, so many texts would "
-            "split otherwise. Override this only if you apply that step to your texts yourself.",
+            "split differently. Override this only if you apply that step to your texts yourself.",
             "tokenizer",
         )
     (path := session.folder / "tokenizer.model").unlink(missing_ok=True)  # it is a link to the user's file
@@ -59,8 +59,8 @@ def for_xlm_roberta(original: Original, model: Any) -> None:
 
 
 def fixed(upstream: Upstream) -> bool:
-    tried = map(samples.unigram, (samples.t5(), samples.family("BertModel"), samples.family("XLMRobertaModel")))
-    return all(sample.convert(upstream).metadata.get("tokenizer.ggml.model") == "t5" for sample in tried)
+    cases = map(samples.unigram, (samples.t5(), samples.family("BertModel"), samples.family("XLMRobertaModel")))
+    return all(sample.convert(upstream).metadata.get("tokenizer.ggml.model") == "t5" for sample in cases)
 
 
 PATCH = Patch(

@@ -1,4 +1,4 @@
-"""Upstream may lose a WordPiece tokenizer's special ids and its folding of case, and mangles its added tokens."""
+"""Upstream may lose a WordPiece tokenizer's special token ids and case folding, and mangles its added tokens."""
 
 from portkit.patching import (
     Checkpoint,
@@ -22,7 +22,7 @@ def is_wordpiece(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.vocabulary and checkpoint.vocabulary.algorithm == "WordPiece")
 
 
-def follow_the_file(metadata: Metadata) -> None:
+def copy_from_tokenizer(metadata: Metadata) -> None:
     vocabulary = current().checkpoint.vocabulary
     assert vocabulary
     if metadata.get("tokenizer.ggml.model") != "bert":
@@ -61,7 +61,7 @@ def fixed(upstream: Upstream) -> bool:
 PATCH = Patch(
     status=Pending(),
     applies=is_wordpiece,
-    hooks=editing_metadata(follow_the_file),
+    hooks=editing_metadata(copy_from_tokenizer),
     fixed=fixed,
     after=["embedding_rows"],
 )

@@ -1,13 +1,13 @@
-"""For Mistral, Phi-3, Qwen and others the runtime ignores the sliding window, and goes wrong on longer texts."""
+"""For Mistral, Phi-3, Qwen and others, the runtime ignores the sliding window, so it is wrong on longer texts."""
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Upstream, current, editing_settings, quirks, samples
 
 CONTEXT = "{arch}.context_length"
-LEAST_CONTEXT = 1024
+MIN_CONTEXT = 1024
 
 
 def is_whole_model(checkpoint: Checkpoint) -> bool:
-    """A window can be transformers' default, which config.json needn't state."""
+    """Match everything but adapters, since a window can be a transformers default that config.json omits."""
     return not checkpoint.adapter
 
 
@@ -19,8 +19,8 @@ def cap_context(metadata: Metadata) -> None:
         return
     used = quirks.runtime_window(name, metadata.layers, metadata.get("{arch}.attention.sliding_window"))
     key = "sliding_window" if reference.setting(checkpoint, "sliding_window") == window else "attention_chunk_size"
-    does = f"always uses {used:,}" if used else "ignores it"
-    fault = f"This model's {key} is {window:,}, but llama.cpp's {name} {does}"
+    behaviour = f"always uses {used:,}" if used else "ignores it"
+    fault = f"This model's {key} is {window:,}, but llama.cpp's {name} {behaviour}"
     if not used and name in quirks.WINDOW_AT_DEPTH and not all(reference.windowed_layers(checkpoint) or ()):
         findings.refuse(
             f"{fault} unless there are {quirks.WINDOW_AT_DEPTH[name]} layers, and would apply RoPE "
@@ -28,13 +28,13 @@ def cap_context(metadata: Metadata) -> None:
             "settings",
         )
     elif (safe := quirks.safe_context(window, used)) and safe < metadata[CONTEXT]:
-        if safe < LEAST_CONTEXT:
+        if safe < MIN_CONTEXT:
             findings.refuse(
                 f"{fault}, so it would be right only for the first {safe:,} tokens. The checkpoint is sound; "
                 "llama.cpp can't run it.",
                 "settings",
             )
-        if safe >= LEAST_CONTEXT or "settings" in findings.skip:
+        if safe >= MIN_CONTEXT or "settings" in findings.skip:
             findings.warn(
                 f"{fault}. The file's context length is {safe:,} instead of {metadata[CONTEXT]:,}: up to there the "
                 "results are the same. Don't run it with a longer one."

@@ -1,4 +1,4 @@
-"""Upstream drops `layer_types` for Gemma 2 and 3, gpt-oss and others, so the runtime slides in the usual layers."""
+"""Upstream drops `layer_types` for Gemma 2 and 3, gpt-oss and others, so the default sliding layers are used."""
 
 from portkit.patching import (
     Checkpoint,
@@ -16,7 +16,7 @@ from portkit.patching import (
 WINDOW, KEY = "{arch}.attention.sliding_window", "{arch}.attention.sliding_window_pattern"
 
 
-def orders_its_layers(checkpoint: Checkpoint) -> bool:
+def has_layer_pattern(checkpoint: Checkpoint) -> bool:
     stated = any(key == "layer_types" or "pattern" in key or "every_n" in key for key in checkpoint.settings)
     return stated and not checkpoint.adapter
 
@@ -34,7 +34,7 @@ def write_pattern(metadata: Metadata) -> None:
         return
     if any(wanted):
         metadata.replace(KEY, wanted + used[layers:])
-    elif name in quirks.SLIDES_ONLY_BY_MASK:  # the runtime insists on a sliding layer
+    elif name in quirks.SLIDES_ONLY_BY_MASK:  # the runtime requires a sliding layer
         metadata[WINDOW] = metadata["{arch}.context_length"]
     elif name in quirks.OPTIONAL_WINDOW:
         metadata[WINDOW] = 0
@@ -60,8 +60,8 @@ def fixed(upstream: Upstream) -> bool:
 
 PATCH = Patch(
     status=Pending(),
-    applies=orders_its_layers,
+    applies=has_layer_pattern,
     hooks=editing_settings(write_pattern),
     fixed=fixed,
-    after=["window_context"],  # which settles the context length; and the order of new keys reaches the bytes
+    after=["window_context"],  # which sets the context length; also, the order of new keys affects the output bytes
 )

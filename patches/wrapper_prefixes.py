@@ -5,7 +5,7 @@ from functools import partial
 
 from portkit.patching import WRAPPERS, Checkpoint, Patch, Pending, Upstream, renaming, samples
 
-STARTS = (  # what each kind of wrapper makes of "model."
+STARTS = (  # what "model." becomes under each kind of wrapper
     "_orig_mod.model.", "module._orig_mod.model.", "_forward_module.model.", "base_model.model.model.",
     "_fsdp_wrapped_module.model._orig_mod.", "model._fsdp_wrapped_module._checkpoint_wrapped_module.",
 )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Everything that a patch file needs. What takes torch is in `reference` and `streaming`."""
+"""Everything that a patch file may import. Helpers that need torch are in `reference` and `streaming`."""
 
 from portkit.checkpoint import Checkpoint, kind
 from portkit.checkpoint.adapter import pairs

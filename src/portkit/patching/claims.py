@@ -1,4 +1,4 @@
-"""Holds a wrapper's list of patches against those that fired, since the wrapper is what a reviewer reads."""
+"""Compares a wrapper's list of patches with those that fired, since the wrapper is what a reviewer reads."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -10,15 +10,15 @@ from portkit.patching.registry import all_patches, wrapper_patches
 
 def check_claim(wrapper: Path, fired: Collection[str], without: Collection[str], findings: Findings) -> None:
     listed = [patch.name for patch in wrapper_patches(wrapper)]
-    excused = [*without, *(patch.name for patch in wrapper_patches(wrapper, "SOMETIMES"))]
+    exempt = [*without, *(patch.name for patch in wrapper_patches(wrapper, "SOMETIMES"))]
     known, name = all_patches(wrapper), f"{wrapper.parent.name}/{wrapper.name}"
-    if idle := [patch for patch in listed if patch not in (*fired, *excused)]:
+    if unused := [patch for patch in listed if patch not in (*fired, *exempt)]:
         findings.warn(
-            f"{name} lists {', '.join(idle)} in PATCHES, which changed nothing here. "
+            f"{name} lists {', '.join(unused)} in PATCHES, which changed nothing here. "
             "Remove it, or move it to SOMETIMES if other checkpoints or commits need it."
         )
-    mending = (patch for patch in fired if not isinstance(known[patch].status, Ours))
-    if unlisted := [patch for patch in mending if patch not in (*listed, *excused)]:
+    upstream_fixes = (patch for patch in fired if not isinstance(known[patch].status, Ours))
+    if unlisted := [patch for patch in upstream_fixes if patch not in (*listed, *exempt)]:
         findings.warn(
             f"{', '.join(unlisted)} also mended this checkpoint, and {name} doesn't say so. Add it to PATCHES."
         )

@@ -1,4 +1,4 @@
-"""Ready-made hooks for the commonest kinds of patch."""
+"""Ready-made hooks for the most common kinds of patch."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -11,7 +11,10 @@ from portkit.patching.session import current, stand_aside
 
 
 class Metadata(MutableMapping[str, Any]):
-    """The keys that upstream is about to write. A new key takes its GGUF type from its Python type."""
+    """The GGUF metadata that upstream's `writer` is about to write. In a key, `{arch}` stands for the architecture.
+
+    A new key takes its GGUF type from its Python type.
+    """
 
     def __init__(self, writer: Any) -> None:
         self.writer = writer
@@ -23,7 +26,7 @@ class Metadata(MutableMapping[str, Any]):
 
     @property
     def layers(self) -> int:
-        """Without the draft layers."""
+        """The number of layers, not counting draft (MTP) layers."""
         return int(self.get("{arch}.block_count", 0) - self.get("{arch}.nextn_predict_layers", 0))
 
     def __getitem__(self, key: str) -> Any:
@@ -52,14 +55,14 @@ class Metadata(MutableMapping[str, Any]):
         self[key] = value
 
     def add_vector(self, tensor: str, values: Sequence[float]) -> None:
-        """One more tensor, in F32."""
+        """Add a one-dimensional F32 tensor, named `tensor`, that holds `values`."""
         import numpy as np
 
         self.writer.add_tensor(tensor, np.array(values, dtype=np.float32))
         self.changed = True
 
     def shape(self, tensor: str) -> tuple[int, ...] | None:
-        """Of a tensor that is about to be written, in torch's order."""
+        """Return the shape, in torch's order, of the named GGUF tensor, or None if it won't be written."""
         return next((tuple(shard[tensor].shape) for shard in self.writer.tensors if tensor in shard), None)
 
     def __iter__(self) -> Iterator[str]:
@@ -70,13 +73,13 @@ class Metadata(MutableMapping[str, Any]):
 
 
 def is_draft(model: Any, name: str) -> bool:
-    """Whether a tensor or module belongs to a draft (MTP) layer, which upstream numbers after the model's own."""
+    """Return whether the tensor or module `name` is in a draft (MTP) layer, which `model` numbers after its own."""
     layer = re.search(r"layers\.(\d+)\.", name)
     return name.startswith("mtp.") or bool(layer and int(layer[1]) >= model.hparams.get("num_hidden_layers", 10**6))
 
 
 def editing_metadata(edit: Callable[[Metadata], None]) -> dict[str, Hook]:
-    """Call `edit` once upstream has set a language model's metadata and vocabulary."""
+    """Return hooks that call `edit(metadata)` once upstream has set a language model's metadata and vocabulary."""
 
     def prepare_metadata(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -88,7 +91,7 @@ def editing_metadata(edit: Callable[[Metadata], None]) -> dict[str, Hook]:
 
 
 def editing_settings(edit: Callable[[Metadata], None]) -> dict[str, Hook]:
-    """Call `edit` once upstream has set a language model's tensors and settings, and before its vocabulary."""
+    """Return hooks that call `edit(metadata)` after a language model's tensors and settings, before its vocabulary."""
 
     def prepare_metadata(original: Original, model: Any, vocab_only: bool) -> None:
         original(vocab_only=vocab_only)
@@ -102,11 +105,11 @@ def editing_settings(edit: Callable[[Metadata], None]) -> dict[str, Hook]:
 
 
 def adding_tensors(make: Callable[[Any], Mapping[str, Callable[[], Any]]]) -> dict[str, Hook]:
-    """Show upstream more source tensors: those that `make` returns for its language model, as loaders by name."""
+    """Return hooks that add source tensors to a language model. `make(model)` returns their loaders, by name."""
 
     def prepare_tensors(original: Original, model: Any) -> None:
-        if isinstance(model, current().upstream["TextModel"]) and (more := make(model)):
-            model.model_tensors.update(more)
+        if isinstance(model, current().upstream["TextModel"]) and (extra := make(model)):
+            model.model_tensors.update(extra)
         else:
             stand_aside()
         original()
@@ -115,29 +118,29 @@ def adding_tensors(make: Callable[[Any], Mapping[str, Callable[[], Any]]]) -> di
 
 
 def editing_hparams(model_class: str, edit: Callable[[dict[str, Any]], None]) -> dict[str, Hook]:
-    """Call `edit` on the language model's hyper-parameters as the class is built.
+    """Return hooks that call `edit(hparams)` on the language model's hyperparameters as `model_class` is built.
 
     Depending on the commit, the class reads them from its argument, through load_hparams, or both.
     """
 
-    def edited(hparams: dict[str, Any]) -> dict[str, Any]:
+    def apply_edit(hparams: dict[str, Any]) -> dict[str, Any]:
         edit(hparams.get("text_config", hparams))
         return hparams
 
     def init(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
         session = current()
-        with session.hook("ModelBase.load_hparams", lambda load, *a, **k: edited(load(*a, **k))):
+        with session.hook("ModelBase.load_hparams", lambda load, *a, **k: apply_edit(load(*a, **k))):
             given = kwargs.get("hparams")
-            hparams = edited(given) if given else session.upstream["ModelBase"].load_hparams(session.folder, False)
+            hparams = apply_edit(given) if given else session.upstream["ModelBase"].load_hparams(session.folder, False)
             original(*args, **kwargs | {"hparams": hparams})
 
     return {f"{model_class}.__init__": init}
 
 
 def renaming(rename: Callable[[str], str]) -> dict[str, Hook]:
-    """Show upstream the checkpoint's tensors under other names, as if they had been saved so."""
+    """Return hooks that show upstream each tensor as if it had been saved under `rename(name)`."""
 
-    def renamed(original: Original, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def load_renamed(original: Original, *args: Any, **kwargs: Any) -> dict[str, Any]:
         tensors: dict[str, Any] = {}
         for name, tensor in original(*args, **kwargs).items():
             if (new := rename(name)) in tensors:
@@ -149,8 +152,8 @@ def renaming(rename: Callable[[str], str]) -> dict[str, Hook]:
         session = current()
         (session.folder / INDEX).unlink(missing_ok=True)  # it has the old names
         with (
-            session.hook("gguf.utility.SafetensorsLocal.__enter__", lambda enter, _: renamed(enter)),
-            session.hook("torch.load", renamed),
+            session.hook("gguf.utility.SafetensorsLocal.__enter__", lambda enter, _: load_renamed(enter)),
+            session.hook("torch.load", load_renamed),
         ):
             return original(*args, **kwargs)
 
@@ -158,7 +161,7 @@ def renaming(rename: Callable[[str], str]) -> dict[str, Hook]:
 
 
 def editing_adapter(edit: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Hook]:
-    """Pass the adapter's tensors through `edit` as upstream loads them."""
+    """Return hooks that replace an adapter's tensors with `edit(tensors)` as upstream loads them."""
 
     def load(original: Original, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return edit(original(*args, **kwargs))

@@ -1,4 +1,4 @@
-"""Replaces one attribute with a hook that receives the original."""
+"""Temporarily replaces a function or method with a hook that receives the original."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -13,11 +13,11 @@ Filter = Callable[[Item], Item | None]
 
 @contextmanager
 def hooked(owner: Any, attribute: str, hook: Hook) -> Iterator[None]:
-    """Route calls through `hook(original, *arguments)`.
+    """Route calls of `owner`'s `attribute` through `hook(original, *arguments)`, inside a `with` block.
 
     For a method or classmethod the first argument is `self` or `cls`, and `original` is already bound to it.
     """
-    own = attribute in vars(owner)
+    defined_on_owner = attribute in vars(owner)
     static = inspect.getattr_static(owner, attribute)
     replacement: Any
     if not inspect.isclass(owner) or isinstance(static, staticmethod):
@@ -28,29 +28,29 @@ def hooked(owner: Any, attribute: str, hook: Hook) -> Iterator[None]:
 
         replacement = staticmethod(replacement) if inspect.isclass(owner) else replacement
     else:
-        on_class = isinstance(static, classmethod)
+        is_classmethod = isinstance(static, classmethod)
 
         def replacement(receiver: Any, *args: Any, **kwargs: Any) -> Any:
-            if not own and (on_class or isinstance(receiver, owner)):
+            if not defined_on_owner and (is_classmethod or isinstance(receiver, owner)):
                 # What a class inherits depends on the receiver's mixins, so look it up at each call.
                 bound = getattr(super(owner, receiver), attribute)
             else:
-                bound = static.__get__(None, receiver) if on_class else static.__get__(receiver)
+                bound = static.__get__(None, receiver) if is_classmethod else static.__get__(receiver)
             return hook(bound, receiver, *args, **kwargs)
 
-        replacement = classmethod(replacement) if on_class else replacement
+        replacement = classmethod(replacement) if is_classmethod else replacement
     setattr(owner, attribute, replacement)
     try:
         yield
     finally:
-        if own:
+        if defined_on_owner:
             setattr(owner, attribute, static)
         else:
             delattr(owner, attribute)
 
 
 def signature_mismatch(owner: Any, attribute: str, hook: Hook) -> str | None:
-    """Why the hook can't take the calls that the original takes, if it can't."""
+    """Return why the hook can't accept the original's required arguments, or None if it can."""
     static = inspect.getattr_static(owner, attribute)
     signature = inspect.signature(getattr(static, "__func__", static))
     required = [
@@ -61,10 +61,10 @@ def signature_mismatch(owner: Any, attribute: str, hook: Hook) -> str | None:
     ]
     positional = [None for parameter in required if parameter.kind != parameter.KEYWORD_ONLY]
     keywords = {parameter.name: None for parameter in required if parameter.kind == parameter.KEYWORD_ONLY}
-    open_ended = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in signature.parameters.values())
-    ours = inspect.signature(hook)
+    takes_varargs = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in signature.parameters.values())
+    hook_signature = inspect.signature(hook)
     try:
-        (ours.bind_partial if open_ended else ours.bind)(None, *positional, **keywords)
+        (hook_signature.bind_partial if takes_varargs else hook_signature.bind)(None, *positional, **keywords)
     except TypeError:
         return f"now takes ({', '.join(signature.parameters)})"
     return None

@@ -1,7 +1,7 @@
 """Reads upstream's lazy tensors as a sequence of small pieces, without ever holding a large one whole.
 
-A lazy tensor records the operations that upstream applied. Only those that provably keep every value, and keep the
-values' order, are seen through; everything else is computed by upstream's own recorded functions.
+A lazy tensor records the operations that upstream applied. Only those that provably preserve every value, and the
+values' order, are bypassed; everything else is computed by upstream's own recorded functions.
 """
 
 import math
@@ -46,16 +46,16 @@ def _parents(value: Any) -> list[Any]:
     return [value] if is_lazy(value) else []
 
 
-def _widens(node: Any) -> bool:
+def _is_upcast(node: Any) -> bool:
     return operation(node) in ("to", "float") and node.dtype == torch.float32 and node._args[0].dtype in NAMES
 
 
-def _all_of(node: Any, allowed: Callable[[Any], bool]) -> bool:
-    return node._data is not None or (allowed(node) and all(_all_of(each, allowed) for each in _parents(node._args)))
+def _all_nodes(node: Any, allowed: Callable[[Any], bool]) -> bool:
+    return node._data is not None or (allowed(node) and all(_all_nodes(each, allowed) for each in _parents(node._args)))
 
 
-def _only(node: Any, operations: tuple[str, ...]) -> bool:
-    """Whether the tensor is stored values of one type, merely moved about by these operations."""
+def _only_rearranged(node: Any, operations: tuple[str, ...]) -> bool:
+    """Return whether the tensor is stored values of one dtype, only rearranged by these operations or upcast."""
     stored = set()
 
     def allowed(each: Any) -> bool:
@@ -64,18 +64,21 @@ def _only(node: Any, operations: tuple[str, ...]) -> bool:
             return each.dtype in NAMES
         parents = _parents(each._args)
         same_type = operation(each) in operations and bool(parents) and all(p.dtype == each.dtype for p in parents)
-        return (same_type or _widens(each)) and all(parent._data is None for parent in parents)
+        return (same_type or _is_upcast(each)) and all(parent._data is None for parent in parents)
 
-    return _all_of(node, allowed) and len(stored) == 1
+    return _all_nodes(node, allowed) and len(stored) == 1
 
 
-def _in_place(node: Any) -> bool:
+def _is_in_place(node: Any) -> bool:
     name = operation(node)
     return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
 
 
 def evaluate(value: Any, widen: bool = True, memo: dict[int, Any] | None = None) -> Any:
-    """Like upstream's to_eager, but the graph keeps no result alive."""
+    """Compute a lazy tensor like upstream's to_eager, but without caching results in the graph.
+
+    With `widen` false, upcasts to f32 are skipped. `memo` holds the results of one evaluation, by node id.
+    """
     memo = {} if memo is None else memo
     if isinstance(value, (list, tuple)):
         items = [evaluate(item, widen, memo) for item in value]
@@ -86,22 +89,22 @@ def evaluate(value: Any, widen: bool = True, memo: dict[int, Any] | None = None)
         return value._data
     if id(value) not in memo:
         arguments = evaluate(value._args, widen, memo)
-        memo[id(value)] = arguments[0] if not widen and _widens(value) else value._func(*arguments, **value._kwargs)
+        memo[id(value)] = arguments[0] if not widen and _is_upcast(value) else value._func(*arguments, **value._kwargs)
     return memo[id(value)]
 
 
 def loader(value: Any) -> Loader:
-    """A function that evaluates the tensor. For one that is simply stored, it keeps no lazy tensor alive."""
+    """Return a function that evaluates `value`. For a plain stored tensor, it keeps no lazy tensor alive."""
     stored = is_lazy(value) and value._data is None and operation(value) == "stored"
     return partial(value._func, *value._args) if stored else partial(evaluate, value)
 
 
 @dataclass(frozen=True)
 class Pieces:
-    block: int  # every piece holds a whole number of these
+    block: int  # values per quantization block; every piece holds whole blocks
 
     def of(self, node: Any) -> Iterator[Loader]:
-        """Functions that each return the next values, as a flat bf16, f16 or f32 torch tensor."""
+        """Yield functions that each return the next piece of `node`, as a flat bf16, f16 or f32 torch tensor."""
         if not is_lazy(node) or node._data is not None:
             yield from self._split(evaluate(node))
             return
@@ -112,18 +115,18 @@ class Pieces:
             read = first.piece if name == "computed" else partial(_read, first.data_range, node.dtype)
             for start in range(0, count, PIECE):
                 yield partial(read, start, min(PIECE, count - start))
-        elif name == "numpy" or _widens(node) or (name in KEEP_ORDER and first.dtype == node.dtype):
+        elif name == "numpy" or _is_upcast(node) or (name in KEEP_ORDER and first.dtype == node.dtype):
             yield from self.of(first)
         elif name in JOINS and self._joins_whole_blocks(node):
             for part in first:
                 yield from self.of(part)
-        elif _only(node, VIEWS) and node.shape and (row := math.prod(node.shape[1:])) % self.block == 0:
+        elif _only_rearranged(node, VIEWS) and node.shape and (row := math.prod(node.shape[1:])) % self.block == 0:
             rows = max(1, SLAB // max(1, row))
-            for start in range(0, node.shape[0], rows):  # a fresh mapping for each slab lets go of its pages
+            for start in range(0, node.shape[0], rows):  # mmap afresh for each slab, to release its pages
                 yield from self._split(evaluate(node, widen=False)[start : start + rows])
-        elif _all_of(node, lambda each: not _in_place(each)):
-            yield from self._split(evaluate(node, widen=not _only(node, (*VIEWS, *KEEP_ORDER, *JOINS))))
-        else:  # other tensors may be meant to see the change
+        elif _all_nodes(node, lambda each: not _is_in_place(each)):
+            yield from self._split(evaluate(node, widen=not _only_rearranged(node, (*VIEWS, *KEEP_ORDER, *JOINS))))
+        else:  # an in-place operation, whose change other tensors may need to see
             yield from self._split(type(node).to_eager(node))
 
     def _joins_whole_blocks(self, node: Any) -> bool:

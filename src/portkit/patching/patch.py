@@ -1,4 +1,4 @@
-"""A patch: one upstream defect, the evidence for it, and the hooks that mend it."""
+"""Defines `Patch`: one upstream defect, the test for whether it applies, and the hooks that fix it."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from portkit.patching.session import Upstream
 
 @dataclass(frozen=True)
 class Pending:
-    """Belongs upstream, and has not been sent."""
+    """The status of a fix that belongs upstream, and has not been submitted."""
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Submitted:
 
 @dataclass(frozen=True)
 class Backport:
-    """Upstream has the fix; older commits need the patch."""
+    """The status of a fix that upstream already has, and that only older commits need."""
 
 
 @dataclass(frozen=True)
 class Ours:
-    """Serves portkit's own promises, and is not meant for upstream."""
+    """The status of a patch that serves portkit's own guarantees, and is not meant for upstream."""
 
 
 def always(checkpoint: Checkpoint) -> bool:
@@ -36,23 +36,26 @@ def always(checkpoint: Checkpoint) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Patch:
-    """`name` and `defect` default to the name of the defining file and the first line of its docstring."""
+    """A fix for one defect of llama.cpp's converter, installed for each checkpoint where `applies` is true.
+
+    `name` and `defect` default to the name of the defining file and the first line of its docstring.
+    """
 
     status: Pending | Submitted | Backport | Ours
     applies: Callable[[Checkpoint], bool]
     hooks: Mapping[str, Hook]  # by target, such as "GPT2Model.filter_tensors" or "gguf.quants.quantize"
-    fixed: Callable[[Upstream], bool] | None = None  # tries upstream's code; True makes the patch stand aside
-    after: "Sequence[Patch | str] | Patch" = ()  # patches, or their names, whose hooks go inside this one's
+    fixed: Callable[[Upstream], bool] | None = None  # tests upstream's code; if True, the patch isn't installed
+    after: "Sequence[Patch | str] | Patch" = ()  # patches, or their names, whose hooks nest inside this one's
     name: str = ""
     defect: str = ""
 
     def __post_init__(self) -> None:
-        definer = sys._getframe(2).f_globals  # past the generated __init__
-        file = Path(definer.get("__file__", "patch"))
+        caller_globals = sys._getframe(2).f_globals  # past the generated __init__
+        file = Path(caller_globals.get("__file__", "patch"))
         object.__setattr__(
             self, "name", self.name or (file.parent.name if file.stem == "convert_wrapper" else file.stem)
         )
-        object.__setattr__(self, "defect", self.defect or (definer.get("__doc__") or "").split("\n")[0])
+        object.__setattr__(self, "defect", self.defect or (caller_globals.get("__doc__") or "").split("\n")[0])
 
     @property
     def follows(self) -> tuple[str, ...]:

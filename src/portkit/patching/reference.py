@@ -1,4 +1,4 @@
-"""transformers' and peft's view of a checkpoint, for hooks. It loads torch, so import it inside the hook."""
+"""Tells hooks how transformers and peft read a checkpoint. It loads torch, so import it inside the hook."""
 
 from portkit.reference.adapter_fit import expert_parameter, pattern_keys
 from portkit.reference.effective_config import implied, rope, router_source, setting, windowed_layers

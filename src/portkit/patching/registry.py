@@ -1,4 +1,4 @@
-"""Finds the patches, and selects those whose evidence is in a checkpoint."""
+"""Finds the patches, orders them, and selects those that apply to a checkpoint."""
 
 import difflib
 import graphlib
@@ -16,7 +16,7 @@ PACKAGE = "portkit.patches"
 
 
 def wrapper_patches(wrapper: Path, name: str = "PATCHES") -> tuple[Patch, ...]:
-    """PATCHES are those that its model needs. SOMETIMES is optional, and holds those that only some inputs need."""
+    """Return a wrapper's PATCHES (which its model needs) or its optional SOMETIMES (which only some inputs need)."""
     try:
         patches = ({"SOMETIMES": ()} | runpy.run_path(str(wrapper), run_name="portkit_wrapper")).get(name)
     except Exception as error:
@@ -27,7 +27,7 @@ def wrapper_patches(wrapper: Path, name: str = "PATCHES") -> tuple[Patch, ...]:
 
 
 def all_patches(wrapper: Path | None = None) -> dict[str, Patch]:
-    """By name, and then a wrapper's own as it lists them."""
+    """Return the built-in patches sorted by name, followed by the wrapper's own in the order that it lists them."""
     modules = pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__)
     patches = {name: importlib.import_module(f"{PACKAGE}.{name}").PATCH for name in sorted(m.name for m in modules)}
     own: dict[str, Patch] = {}
@@ -40,18 +40,20 @@ def all_patches(wrapper: Path | None = None) -> dict[str, Patch]:
 
 
 def nesting_order(patches: Mapping[str, Patch]) -> list[Patch]:
-    """The innermost first. Where `after` leaves a choice, the order is the given one."""
+    """Return the patches from innermost to outermost. Where `after` leaves a choice, keep the given order."""
     for name, patch in patches.items():
         if unknown := [other for other in patch.follows if other not in patches]:
-            near = difflib.get_close_matches(str(unknown[0]), patches, 1)
-            cure = f"Did you mean {near[0]}?" if near else "Add it to PATCHES, or take it out of after=."
-            raise InputError(f"The patch {name} comes after {unknown[0]}, and there is no such patch. {cure}")
+            close_matches = difflib.get_close_matches(str(unknown[0]), patches, 1)
+            advice = (
+                f"Did you mean {close_matches[0]}?" if close_matches else "Add it to PATCHES, or take it out of after=."
+            )
+            raise InputError(f"The patch {name} comes after {unknown[0]}, and there is no such patch. {advice}")
     sorter = graphlib.TopologicalSorter({name: patch.follows for name, patch in patches.items()})
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
-        circle = " after ".join(reversed(error.args[1]))
-        raise InputError(f"Patches come after each other in a circle: {circle}. Take one out of after=.") from error
+        cycle = " after ".join(reversed(error.args[1]))
+        raise InputError(f"Patches come after each other in a circle: {cycle}. Take one out of after=.") from error
     order: list[Patch] = []
     ready: set[str] = set()
     while ready := ready | set(sorter.get_ready()):
@@ -65,8 +67,8 @@ def nesting_order(patches: Mapping[str, Patch]) -> list[Patch]:
 def check_names(names: Iterable[str], patches: dict[str, Patch]) -> None:
     for name in names:
         if name not in patches:
-            near = difflib.get_close_matches(name, patches, 1)
-            hint = f"Did you mean {near[0]}? " if near else ""
+            close_matches = difflib.get_close_matches(name, patches, 1)
+            hint = f"Did you mean {close_matches[0]}? " if close_matches else ""
             raise InputError(f"There is no patch named {name}. {hint}`portkit patches` lists them.")
 
 

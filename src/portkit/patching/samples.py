@@ -1,4 +1,4 @@
-"""Healthy tiny checkpoints, for a `fixed` to spoil in its own way and hand to upstream."""
+"""Builds tiny valid checkpoints, which a patch's `fixed` modifies to trigger its defect and then converts."""
 
 import json
 from typing import Any
@@ -19,7 +19,7 @@ SIZES = {
     "max_position_embeddings": 128,
     "vocab_size": TOKENS,
 }
-# What the converters of other families ask for, in their own words.
+# Settings that other families' converters require, under each family's key names.
 DIALECTS = {
     **dict.fromkeys(("n_embd", "d_model", "query_pre_attn_scalar"), WIDTH),
     **dict.fromkeys(("n_ctx", "n_positions", "max_seq_len", "sliding_window"), 128),
@@ -33,7 +33,10 @@ DIALECTS = {
 
 
 def family(architecture: str, **config: Any) -> Sample:
-    """Without weights. Without a model_type too, so that upstream sees this config under any transformers."""
+    """Return a weightless sample of `architecture`, with `config` overriding the default settings.
+
+    Its model_type is a dummy, so that upstream sees the same config under any version of transformers.
+    """
     base = {"architectures": [architecture], "model_type": "trial", **SIZES, **DIALECTS}
     if architecture.startswith("Gemma2"):  # Gemma 3's converter refuses it
         base["attn_logit_softcapping"] = 50.0
@@ -51,7 +54,7 @@ def gpt2(**config: Any) -> Sample:
 
 
 def nemotron_h(**config: Any) -> Sample:
-    """Its layers are Mamba, experts and attention."""
+    """Return a Nemotron-H sample with three layers: Mamba, experts and attention."""
     settings = {
         "architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h", "hybrid_override_pattern": "ME*",
         "num_hidden_layers": 3, "mamba_num_heads": 2, "mamba_head_dim": WIDTH, "ssm_state_size": 16, "n_groups": 1,
@@ -71,7 +74,7 @@ def nemotron_h(**config: Any) -> Sample:
 
 
 def deepseek(**config: Any) -> Sample:
-    """DeepSeek V3 with a dense layer and one of experts. Each has just the weight that shows its kind."""
+    """Return a DeepSeek V3 sample with a dense and an MoE layer, each with only the weight that shows its kind."""
     settings = {
         "architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "num_hidden_layers": 2,
         "first_k_dense_replace": 1, "n_routed_experts": EXPERTS, "num_experts_per_tok": 1, "n_group": 1,
@@ -85,13 +88,13 @@ def deepseek(**config: Any) -> Sample:
 
 
 def mamba_hybrid(name: str, model_type: str, **config: Any) -> Sample:
-    """Of two layers, and without weights."""
+    """Return a weightless two-layer sample of the Mamba hybrid `{name}ForCausalLM`."""
     mamba = {"mamba_n_heads": 2, "mamba_d_head": WIDTH, "mamba_d_state": 16, "mamba_n_groups": 1, "mamba_expand": 2}
     return family(f"{name}ForCausalLM", model_type=model_type, num_hidden_layers=2, mamba_d_conv=4, **mamba, **config)
 
 
 def qwen3_5() -> Sample:
-    """With one layer of linear attention and one draft layer, and without weights."""
+    """Return a weightless Qwen3.5 sample with one linear-attention layer and one draft (MTP) layer."""
     heads = {f"linear_num_{kind}_heads": 2 for kind in ("key", "value")}
     sizes = {f"linear_{kind}_head_dim": WIDTH // 2 for kind in ("key", "value")}
     layers = {"layer_types": ["linear_attention"], "mtp_num_hidden_layers": 1, "linear_conv_kernel_dim": 4}
@@ -104,7 +107,7 @@ def t5() -> Sample:
 
 
 def gemma3_tower() -> Sample:
-    """Upstream converts its projector. An image has 16 patches, and 4 tokens."""
+    """Return a Gemma 3 sample that is converted with --mmproj. An image has 16 patches, and 4 tokens."""
     tower = SIZES | {"model_type": "siglip_vision_model", "image_size": 56, "patch_size": 14}
     config = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "trial", "mm_tokens_per_image": 4}
     files = {
@@ -115,21 +118,21 @@ def gemma3_tower() -> Sample:
 
 
 def unigram(sample: Sample) -> Sample:
-    """With such a tokenizer, in tokenizer.json alone."""
+    """Return `sample` with a Unigram tokenizer, stored in tokenizer.json with no SentencePiece file."""
     table = [[text, -1.0] for text in (*SPECIAL, "▁", "a", "b")]
     step = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
     return _with_tokenizer(sample, [], {"type": "Unigram", "unk_id": 0, "vocab": table}, pre_tokenizer=step)
 
 
 def wordpiece(sample: Sample) -> Sample:
-    """With such a tokenizer, which has no normalizer."""
+    """Return `sample` with a WordPiece tokenizer that has no normalizer."""
     model = {"type": "WordPiece", "unk_token": SPECIAL[0], "continuing_subword_prefix": "##"}
     sample = _with_tokenizer(sample, ["a", "##a"], model | {"max_input_chars_per_word": 100})
     return sample.with_hooks({"TextModel.get_vocab_base_pre": lambda *_: "default"})
 
 
 def packed(sample: Sample, *modules: str, columns: int = WIDTH) -> Sample:
-    """With these modules in ModelOpt's NVFP4."""
+    """Return `sample` with `modules` added in ModelOpt's NVFP4 format, each with `columns` input features."""
     import torch
 
     parts = {
@@ -144,7 +147,7 @@ def packed(sample: Sample, *modules: str, columns: int = WIDTH) -> Sample:
 
 
 def byte_level(sample: Sample, **model: Any) -> Sample:
-    """With a tokenizer of GPT-2's sort. No merges lead to its last word."""
+    """Return `sample` with a byte-level BPE tokenizer like GPT-2's. No merges lead to its last token."""
     from tokenizers.pre_tokenizers import ByteLevel
 
     words = [*sorted(ByteLevel.alphabet()), "ab", "abc", "ba", "Ġa", "cab"]
@@ -155,7 +158,10 @@ def byte_level(sample: Sample, **model: Any) -> Sample:
 
 
 def pieces(sample: Sample, adds_space: bool = True) -> Sample:
-    """With a SentencePiece tokenizer in both of its files. Its last word merges before the one ahead of it."""
+    """Return `sample` with a SentencePiece tokenizer, in both tokenizer.json and tokenizer.model.
+
+    Its last token merges before the second to last. `adds_space` says whether it prepends a space to a text.
+    """
     words = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁ab", "ab"]
     step = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first" if adds_space else "never"}
     model = {"merges": ["a b", "▁ ab"], "byte_fallback": True, "unk_token": SPECIAL[0]}
@@ -167,18 +173,18 @@ def pieces(sample: Sample, adds_space: bool = True) -> Sample:
 
 
 def with_added(sample: Sample, tokens: dict[str, bool]) -> Sample:
-    """With more tokens in tokenizer.json alone, each special or not."""
-    more = [_added(number, text, special) for number, (text, special) in enumerate(tokens.items(), TOKENS)]
+    """Return `sample` with `tokens` added to tokenizer.json alone. Each maps its text to whether it is special."""
+    more = [_added_token(token_id, text, special) for token_id, (text, special) in enumerate(tokens.items(), TOKENS)]
     return sample.with_json("tokenizer.json", added_tokens=sample.files["tokenizer.json"]["added_tokens"] + more)
 
 
-def _added(number: int, text: str, special: bool) -> dict[str, Any]:
-    return FLAGS | {"id": number, "content": text, "special": special}
+def _added_token(token_id: int, text: str, special: bool) -> dict[str, Any]:
+    return FLAGS | {"id": token_id, "content": text, "special": special}
 
 
 def _with_tokenizer(sample: Sample, words: list[str], model: dict[str, Any], **steps: Any) -> Sample:
-    model = {"type": "BPE", "vocab": {text: number for number, text in enumerate([*SPECIAL, *words])}, **model}
-    added = [_added(number, text, True) for number, text in enumerate(SPECIAL)]
+    model = {"type": "BPE", "vocab": {text: token_id for token_id, text in enumerate([*SPECIAL, *words])}, **model}
+    added = [_added_token(token_id, text, True) for token_id, text in enumerate(SPECIAL)]
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": SPECIAL[1], "eos_token": SPECIAL[2]}
     document = {"version": "1.0", "added_tokens": added, "model": model, **steps}
     return sample.with_files({"tokenizer.json": document, "tokenizer_config.json": config})

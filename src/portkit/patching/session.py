@@ -1,4 +1,4 @@
-"""What a hook can reach while upstream runs."""
+"""The state that hooks can access while upstream's converter runs."""
 
 import importlib
 import io
@@ -29,15 +29,17 @@ class Upstream:
         first, *rest = dotted.split(".")
         if first in self.classes:
             return reduce(getattr, rest, self.classes[first])
-        found = importlib.import_module(first)
+        resolved = importlib.import_module(first)
         for part in rest:
-            found = (
-                getattr(found, part) if hasattr(found, part) else importlib.import_module(f"{found.__name__}.{part}")
+            resolved = (
+                getattr(resolved, part)
+                if hasattr(resolved, part)
+                else importlib.import_module(f"{resolved.__name__}.{part}")
             )
-        return found
+        return resolved
 
     def trial(self, name: str, **config: Any) -> Any:
-        """One of upstream's models, built from this config and no weights. With no model_type, it gets no defaults."""
+        """Build upstream's model class `name` from `config`, without weights. With no model_type, no defaults apply."""
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps({"model_type": "trial"} | config))
             return self[name](Path(folder), self["gguf.LlamaFileType"].ALL_F32, Path(folder, "out.gguf"))
@@ -48,7 +50,7 @@ class Upstream:
 
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
-        """For a trial: nothing is logged, and whatever upstream sets on its classes is taken back."""
+        """Silence all output inside the block, and afterwards undo whatever upstream set on its classes."""
         before, level = {cls: dict(vars(cls)) for cls in self.classes.values()}, logging.root.manager.disable
         logging.disable()
         try:
@@ -79,7 +81,7 @@ class Session:
     running: list[str] = field(default_factory=list)
 
     def hook(self, target: str, hook: Hook) -> AbstractContextManager[None]:
-        """Hook one more target, for the length of a `with` block."""
+        """Route calls of `target` through `hook`, inside a `with` block."""
         return self.upstream.hook(target, hook)
 
 
@@ -91,6 +93,6 @@ def current() -> Session:
 
 
 def stand_aside() -> None:
-    """In a hook: this call changed nothing, so it doesn't count as the patch having fired."""
+    """Record that the running hook's call changed nothing, so that it doesn't count as the patch firing."""
     session = current()
     session.calls[session.running[-1]] -= 1

@@ -50,7 +50,7 @@ def state_of(patch: Patch, upstream: Upstream) -> State:
     return State(BROKEN, failure) if failure else State(NEEDED)
 
 
-def _sparing_trials(patch: Patch, upstream: Upstream, recorded: Mapping[str, str]) -> State:
+def _recorded_or_tested_state(patch: Patch, upstream: Upstream, recorded: Mapping[str, str]) -> State:
     if recorded.get(patch.name) == FIXED:
         return State(FIXED)
     # The targets are still checked, because some belong to the installed libraries.
@@ -58,7 +58,7 @@ def _sparing_trials(patch: Patch, upstream: Upstream, recorded: Mapping[str, str
 
 
 def fingerprint(upstream: Upstream, target: str) -> str | None:
-    """A hash of a hooked function's source."""
+    """Return a hash of a hooked function's source, or None if the source can't be found."""
     try:
         return hashlib.sha256(inspect.getsource(getattr(*_locate(upstream, target))).encode()).hexdigest()
     except (ImportError, AttributeError, OSError, TypeError):
@@ -67,9 +67,12 @@ def fingerprint(upstream: Upstream, target: str) -> str | None:
 
 @contextmanager
 def installed(patches: Iterable[Patch], session: Session, known: Mapping[str, Patch] | None = None) -> Iterator[None]:
-    """All the `known` patches are put in order, so that `after` holds across one that isn't installed."""
+    """Install the hooks of those `patches` that are still needed, inside a `with` block.
 
-    def counted(name: str, hook: Hook, *args: Any, **kwargs: Any) -> Any:
+    All the `known` patches are sorted, so that `after` also holds through a patch that isn't installed.
+    """
+
+    def call_and_count(name: str, hook: Hook, *args: Any, **kwargs: Any) -> Any:
         session.calls[name] += 1
         session.running.append(name)
         try:
@@ -81,8 +84,8 @@ def installed(patches: Iterable[Patch], session: Session, known: Mapping[str, Pa
     chosen = [patch for patch in nesting_order({**(known or all_patches()), **given}) if patch.name in given]
     at_the_pin = session.upstream.root == location(pin())
     recorded = dict.fromkeys(all_patches(), NEEDED) | recorded_states() if at_the_pin else {}
-    # Before any hook can sway a trial.
-    states = [(patch, _sparing_trials(patch, session.upstream, recorded)) for patch in chosen]
+    # Find every state first, so that no installed hook can affect a patch's `fixed`.
+    states = [(patch, _recorded_or_tested_state(patch, session.upstream, recorded)) for patch in chosen]
     with ExitStack() as stack:
         active.append(session)
         stack.callback(active.pop)
@@ -93,5 +96,7 @@ def installed(patches: Iterable[Patch], session: Session, known: Mapping[str, Pa
                     f"Use the pinned commit, mend the patch, or go on with --without {patch.name}."
                 )
             for target, hook in patch.hooks.items() if state.state == NEEDED else ():
-                stack.enter_context(hooked(*_locate(session.upstream, target), partial(counted, patch.name, hook)))
+                stack.enter_context(
+                    hooked(*_locate(session.upstream, target), partial(call_and_count, patch.name, hook))
+                )
         yield

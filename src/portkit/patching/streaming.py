@@ -1,4 +1,4 @@
-"""Upstream's lazy tensors in pieces, for hooks. It loads torch, so import it inside the hook."""
+"""Lets hooks stream upstream's lazy tensors in pieces. It loads torch, so import it inside the hook."""
 
 from portkit.patching.lazy_tensors import Pieces, evaluate, is_lazy, loader
 from portkit.quantization.encoders import encoder

@@ -19,7 +19,7 @@ RANK, ALPHA = 2, 6
 
 @dataclass(frozen=True)
 class Result:
-    """What upstream wrote. After a failure that is nothing, so a test for the right value is false."""
+    """What upstream wrote. It is empty after a failure, so a test for the correct value is then false."""
 
     metadata: dict[str, Any] = field(default_factory=dict)  # with "{arch}" for the architecture's name
     tensors: dict[str, Any] = field(default_factory=dict)  # numpy arrays; of bytes, where the type is packed
@@ -33,7 +33,7 @@ class Result:
         )
 
     def adds(self, tensor: str, change: Any) -> bool:
-        """Whether the runtime, given this adapter, would add `change` to the tensor."""
+        """Return whether the runtime, given this adapter, would add `change` to the tensor."""
         a, b = (self.tensors.get(f"{tensor}.weight.lora_{half}") for half in "ab")
         if a is None or b is None or b.shape[-1] != a.shape[-2]:
             return False
@@ -41,14 +41,14 @@ class Result:
         return _equal(b @ a * (alpha / b.shape[-1] if alpha else 1), change)
 
 
-def _equal(ours: Any, theirs: Any) -> bool:
+def _equal(actual: Any, expected: Any) -> bool:
     import numpy as np
 
-    return bool(ours.shape == theirs.shape and np.allclose(ours, theirs, atol=1e-4))
+    return bool(actual.shape == expected.shape and np.allclose(actual, expected, atol=1e-4))
 
 
 def weight(*shape: int) -> Any:
-    """Random, and the same each time."""
+    """Return a random tensor of this `shape`, with the same values on every call."""
     import torch
 
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
@@ -56,35 +56,38 @@ def weight(*shape: int) -> Any:
 
 @dataclass(frozen=True)
 class Sample:
-    """A checkpoint with no more in it than a trial needs. Without tokenizer.json, upstream skips the vocabulary."""
+    """A minimal checkpoint for testing upstream. Without tokenizer.json, upstream skips the vocabulary."""
 
     files: Mapping[str, Any]  # by name: bytes, a text, or a JSON document
     tensors: Mapping[str, Any] = field(default_factory=dict)
     pairs: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)  # an adapter's A and B, by module
-    hooks: Mapping[str, Hook] = field(default_factory=dict)  # to watch upstream, or to keep another defect out
+    hooks: Mapping[str, Hook] = field(default_factory=dict)  # to observe upstream, or to avoid another defect
     flags: tuple[str, ...] = ()  # for upstream's script
 
     def with_files(self, files: Mapping[str, Any]) -> Self:
-        """None removes one."""
-        return replace(self, files=_merged(self.files, files))
+        """Return a copy with `files` added or replaced. A value of None removes that file."""
+        return replace(self, files=_merge(self.files, files))
 
     def with_json(self, name: str, /, **changes: Any) -> Self:
-        return self.with_files({name: _merged(self.files.get(name, {}), changes)})
+        return self.with_files({name: _merge(self.files.get(name, {}), changes)})
 
     def with_config(self, **changes: Any) -> Self:
         return self.with_json("config.json", **changes)
 
     def with_tensors(self, tensors: Mapping[str, Any]) -> Self:
-        return replace(self, tensors=_merged(self.tensors, tensors))
+        return replace(self, tensors=_merge(self.tensors, tensors))
 
     def with_hooks(self, hooks: Mapping[str, Hook | None]) -> Self:
-        return replace(self, hooks=_merged(self.hooks, hooks))
+        return replace(self, hooks=_merge(self.hooks, hooks))
 
     def renamed(self, rename: Callable[[str], str]) -> Self:
         return replace(self, tensors={rename(name): tensor for name, tensor in self.tensors.items()})
 
     def adapted(self, shapes: Mapping[str, tuple[int, ...]], **config: Any) -> Self:
-        """An adapter for this base. Each module's shape is (rows, columns), after the number of experts if stacked."""
+        """Return a copy with a LoRA adapter, where `config` overrides the defaults of adapter_config.json.
+
+        `shapes` maps each module to (rows, columns), or to (experts, rows, columns) for stacked experts.
+        """
         pairs = {}
         for module, (*experts, rows, columns) in shapes.items():
             rank = RANK * (experts[0] if experts else 1)
@@ -93,7 +96,7 @@ class Sample:
         return replace(self, pairs=pairs).with_json("adapter_config.json", **config)
 
     def change(self, module: str, scale: float = ALPHA / RANK) -> Any:
-        """What peft adds to a module's weight."""
+        """Return the delta that peft adds to `module`'s weight: B @ A, times `scale`."""
         a, b = self.pairs[module]
         if len(a) == RANK:
             return b @ a * scale
@@ -131,7 +134,7 @@ class Sample:
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def _merged(old: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def _merge(old: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in {**old, **changes}.items() if key not in changes or value is not None}
 
 
