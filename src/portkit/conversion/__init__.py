@@ -1,1 +1,1 @@
-"""The pipeline, and a module for each of its stages."""
+"""Turns one checkpoint into one GGUF file: reads the source, chooses the output, and runs the converter."""

@@ -1,4 +1,4 @@
-"""Reads an adapter together with as much of its base as converting it takes."""
+"""Reads a LoRA adapter, and the parts of its base model that are needed to convert it."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -28,28 +28,32 @@ def read_with_base(source: Source, options: Options, findings: Findings) -> Chec
         card = card_text(fields | {"name": options.model_name}, body)
         adapter = replace(adapter, texts=adapter.texts | {"README.md": card})
     checkpoint = _read_base(_base_source(adapter, options), adapter, findings)
-    _warn_of_new_turns(checkpoint, adapter, findings)
+    _warn_of_new_chat_format(checkpoint, adapter, findings)
     return checkpoint if options.upstream else without_wrapper_class(checkpoint, findings)
 
 
-def _warn_of_new_turns(base: Checkpoint, adapter: Adapter, findings: Findings) -> None:
-    """The base's GGUF has the template and the stop tokens, and an adapter's can't replace them."""
+def _warn_of_new_chat_format(base: Checkpoint, adapter: Adapter, findings: Findings) -> None:
+    """Warn if the adapter has a new chat template or stop token. A GGUF adapter can't override the base's."""
     if not any(is_tokenizer_file(name) or name == GENERATION for name in adapter.files):
         return
     names = tuple(name for name in base.source.names if is_tokenizer_file(name) or name in ("config.json", GENERATION))
-    plain = read_settings(replace(base.source, names=names), Findings())
+    base_settings = read_settings(replace(base.source, names=names), Findings())
     try:
-        ours, theirs = plain.vocabulary, with_adapters_tokenizer(plain, adapter).vocabulary
+        original, adapted = base_settings.vocabulary, with_adapters_tokenizer(base_settings, adapter).vocabulary
     except InputError:  # converting an adapter doesn't need these files
         return
-    if not ours or not theirs:
+    if not original or not adapted:
         return
-    spelled = {token["id"]: token["content"] for token in theirs.added}
-    stops = [spelled.get(stop, f"id {stop}") for stop in theirs.stops if stop not in ours.stops]
-    new = ["chat template"] * any(text != ours.templates.get(name) for name, text in theirs.templates.items())
+    token_texts = {token["id"]: token["content"] for token in adapted.added}
+    stops = [token_texts.get(stop, f"id {stop}") for stop in adapted.stops if stop not in original.stops]
+    new = ["chat template"] * any(text != original.templates.get(name) for name, text in adapted.templates.items())
     new += [f"stop token ({list_some(stops)})"] * bool(stops)
     if new:
-        origin = "that the base doesn't have" if ours.text or ours.templates else "that the base's folder doesn't show"
+        origin = (
+            "that the base doesn't have"
+            if original.text or original.templates
+            else "that the base's folder doesn't show"
+        )
         findings.warn(
             f"The adapter's folder has a {' and a '.join(new)} {origin}. A GGUF adapter can't carry that, so "
             "llama.cpp will use the base's. To keep it: `portkit convert BASE --merge-lora ADAPTER`."
@@ -60,10 +64,10 @@ def _base_source(adapter: Adapter, options: AdapterOptions) -> Source:
     if (given := options.base) is not None:
         is_config = Path(given).name == "config.json" and Path(given).parent.expanduser().is_dir()
         return open_source(Path(given).parent if is_config else given, options.base_revision, options.base_subfolder)
-    if not (named := adapter.config.get("base_model_name_or_path")):
+    if not (name := adapter.config.get("base_model_name_or_path")):
         raise InputError("adapter_config.json names no base model. Give it with --base.")
     try:
-        return open_source(str(named), options.base_revision or adapter.config.get("revision"), options.base_subfolder)
+        return open_source(str(name), options.base_revision or adapter.config.get("revision"), options.base_subfolder)
     except InputError as error:
         raise InputError(
             f"The base that the adapter names can't be opened. {error} Give the base with --base."
@@ -71,7 +75,7 @@ def _base_source(adapter: Adapter, options: AdapterOptions) -> Source:
 
 
 def _read_base(source: Source, adapter: Adapter, findings: Findings) -> Checkpoint:
-    """The base's config, and the headers of its weights if they happen to be here."""
+    """Read the base's config, and the headers of its weights if they are on disk."""
     only_config = replace(source, names=tuple(name for name in source.names if name == "config.json"))
     base = read_settings(only_config, findings)
     if base.unrecognised:
@@ -79,14 +83,14 @@ def _read_base(source: Source, adapter: Adapter, findings: Findings) -> Checkpoi
     check_limits(base, findings)
     findings.raise_problems()
     adapter = replace(adapter, base_is_quantized=stays_quantized(base))
-    config = without_quantization(base.config)  # how the base was stored is nothing to the adapter
+    config = without_quantization(base.config)  # the base's quantization doesn't affect the adapter
     stored, base = base, replace(base, source=source, vocabulary=None).with_config(config)
     if source.folder and any(name.endswith(WEIGHT_SUFFIXES) and not LEFTOVERS.fullmatch(name) for name in source.names):
-        # The config is enough, so broken weights are no reason to refuse. But a part of them would mislead.
-        weighed = with_weights(replace(stored, source=source), about_weights := Findings())
-        with about_weights.collecting():
-            weighed = in_transformers_layout(decoded(weighed))
-        for problem in about_weights.problems:
+        # The config is enough, so broken weights only warn. All are then ignored: a partial set would mislead.
+        with_tensors = with_weights(replace(stored, source=source), weight_findings := Findings())
+        with weight_findings.collecting():
+            with_tensors = in_transformers_layout(decoded(with_tensors))
+        for problem in weight_findings.problems:
             findings.warn(f"The base's weights are left out, so only its config is checked. {problem}")
-        base = base if about_weights.problems else replace(base, tensors=weighed.tensors)
+        base = base if weight_findings.problems else replace(base, tensors=with_tensors.tensors)
     return replace(base, adapter=adapter)

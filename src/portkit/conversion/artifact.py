@@ -1,4 +1,4 @@
-"""One output on its way through the pipeline, and what is left of it once it is published."""
+"""Defines Artifact, which describes one output file as it moves through the pipeline, and its shards."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from portkit.wrappers.job import PART
 
 @dataclass(frozen=True)
 class Shard:
-    path: Path  # under its unfinished name
+    path: Path  # still has the temporary suffix PART
     scan: Scan
 
     @property
@@ -30,15 +30,15 @@ def link_shards(shards: Iterable[Shard], folder: Path) -> Path:
 
 @dataclass(frozen=True)
 class Artifact:
-    """Each stage returns it with more filled in."""
+    """One output, from its plan to its manifest. Each stage returns a copy with more fields filled in."""
 
     outtype: str
     destination: Path
-    folder: Path  # the workspace beside the destination, which holds the shards until they are published
-    template: str | None = None  # from which upstream makes the name, in place of the destination's
-    named_by_user: bool = False  # with --outfile
-    has_projector: bool = False  # whether the model's tower is to be written with it
-    runs_with: Path | None = None  # for a projector that is written alone: a finished model to prove it with
+    folder: Path  # a workspace beside the destination, which holds the shards until they are moved into place
+    template: str | None = None  # if set, the converter fills this in to name the file, overriding `destination`
+    named_by_user: bool = False  # whether --outfile gave the name
+    has_projector: bool = False  # whether the model's vision or audio tower is written too
+    runs_with: Path | None = None  # for a projector that is written alone: an existing model to verify it with
     fingerprint: str | None = None  # set in a release, where it goes into the manifest
     shards: tuple[Shard, ...] = ()  # none after a dry run
     tensors: tuple[str, ...] = ()

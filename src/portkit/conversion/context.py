@@ -1,4 +1,4 @@
-"""Defines the one value that holds a run's state, which each stage takes and returns with more filled in."""
+"""Defines ConversionContext, the state of a run. Each stage takes it and returns a copy with more filled in."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,9 +27,9 @@ else:
 
 @dataclass(frozen=True)
 class LockedChoices:
-    """Holds what a port's lock fixes, so that its bytes come out again on any machine."""
+    """The choices that a port's lock fixes, so that any machine reproduces the same bytes."""
 
-    plan: FitPlan | None = None  # in place of a search
+    plan: FitPlan | None = None  # used instead of running the --fit search
     quantizer: str | None = None  # the llama.cpp commit whose build quantizes, if not the pinned one
     keeps_levels: bool = True  # whether Q4_0 and Q4_1 keep a 4-bit source's values
 
@@ -49,12 +49,10 @@ class ConversionContext:
     adapter_to_merge: Adapter | None = None
     inputs: tuple[SourceFiles, ...] = ()  # the source's files, and then the adapter's
     locked: LockedChoices = field(default_factory=LockedChoices)
-    adapted: dict[str, bool] = field(
-        default_factory=dict
-    )  # whether llama.cpp applies an adapter to each kind of matrix
+    adapted: dict[str, bool] = field(default_factory=dict)  # by kind of matrix: whether llama.cpp applies an adapter
     measured_imatrix: bool = False  # `options.imatrix` was measured in this run, and is saved with the output
-    largest_file: int | None = None  # bytes. If a shard would have more, TooLarge is raised before it is written.
-    shared: Path | None = None  # a folder in which several proofs share what transformers computes
+    largest_file: int | None = None  # in bytes; a larger shard raises TooLarge before it is written
+    shared: Path | None = None  # a folder in which several verifications share transformers' reference outputs
     inspecting: bool = False  # only headers are read, and problems are collected instead of raised
 
     @property
@@ -82,7 +80,7 @@ class ConversionContext:
 
 
 def parse_flags(options: Options, reporter: Reporter, is_adapter: bool = False) -> UpstreamFlags:
-    """Have the converter's own parser read the words after `--`."""
+    """Parse the arguments after `--` with the converter's own parser."""
     if not options.upstream_args:
         return UpstreamFlags()
     tree = ensure_tree(full_commit(options.upstream), reporter)

@@ -1,4 +1,4 @@
-"""Decides where the output goes, and refuses places where it would destroy something."""
+"""Chooses the output's path, and refuses one that would overwrite an input or llama.cpp's source."""
 
 import os
 import re
@@ -20,7 +20,7 @@ FIELD = re.compile(r"\{(ftype|outtype|FTYPE|OUTTYPE|)\}|[{}]")
 
 
 def destination(outfile: str | None, default_name: str) -> Path:
-    """An absolute path."""
+    """Return the output's absolute path. `default_name` is used if --outfile is missing or names a folder."""
     if outfile is None:
         return long_path(Path.cwd() / default_name)
     path = Path(outfile).expanduser()
@@ -40,21 +40,18 @@ def fill_template(text: str, outtype: str) -> str:
 
 
 def as_template(name: str) -> str:
-    """Upstream formats the name, so its braces have to be doubled."""
+    """Escape the braces in a file name, because the converter treats the name as a format string."""
     return name.replace("{", "{{").replace("}", "}}")
 
 
 def plan_output(context: ConversionContext, guess_type: Callable[[], str]) -> Artifact:
-    """Return the output with its type and destination, whose folder is made. `guess_type` says what `auto` will be.
+    """Choose the output's type and destination, and create its folder.
 
-    Only what the user wrote in --outfile is a template.
+    `guess_type` returns the type that `auto` will become. Placeholders such as {ftype} are filled in only in what the
+    user wrote in --outfile.
     """
-    options, target, outtype, given = (
-        context.options,
-        context.target,
-        str(context.options.outtype),
-        context.options.outfile,
-    )
+    options, target = context.options, context.target
+    outtype, given = str(options.outtype), options.outfile
     stem = target.file_stem + ("-LoRA" if target.is_adapter else "-merged" if context.adapter_to_merge else "")
     stem = f"{companion[2:]}-{stem}" if (companion := context.flags.first(*PARTS[:4])) else stem
     if outtype == "auto" and context.adapter_to_merge:  # merged weights are float32, which must not decide the type
@@ -62,11 +59,11 @@ def plan_output(context: ConversionContext, guess_type: Callable[[], str]) -> Ar
     if outtype == "auto" and given and fill_template(os.path.dirname(given), "") != os.path.dirname(given):  # noqa: PTH120
         outtype = guess_type()
     outfile = given and (given if outtype == "auto" else fill_template(given, outtype))
-    kind = "vocab" if "vocab_only" in context.flags else "{FTYPE}"
-    output, template = output_at(context, outtype, outfile, f"{stem}-{fill_template(kind, outtype)}.gguf"), None
+    type_label = "vocab" if "vocab_only" in context.flags else "{FTYPE}"
+    output, template = output_at(context, outtype, outfile, f"{stem}-{fill_template(type_label, outtype)}.gguf"), None
     if not output.named_by_user:
         if outtype == "auto" or (is_converter_type(outtype, options) and not outfile):  # it may be NVFP4
-            template = f"{as_template(stem)}-{kind}.gguf"
+            template = f"{as_template(stem)}-{type_label}.gguf"
     elif outtype == "auto":
         template = FIELD.sub(lambda m: m[0] * (2 if m[1] is None else 1), output.destination.name)
     return replace(output, template=template, plan=context.locked.plan)
@@ -80,8 +77,8 @@ def output_at(context: ConversionContext, outtype: str, outfile: str | None, def
     return Artifact(outtype, path, path.parent, named_by_user=bool(outfile) and not _is_folder(str(outfile)))
 
 
-def _protected(context: ConversionContext) -> list[Path]:
-    """The files that are read, and everything else in their folders but our own outputs."""
+def _protected_files(context: ConversionContext) -> list[Path]:
+    """Return the files that the conversion reads, and all others in their folders except portkit's outputs."""
     paths = [path for path in (context.options.imatrix, context.options.calibration) if path]
     for each in context.inputs:
         paths += each.files.values()
@@ -93,13 +90,14 @@ def _protected(context: ConversionContext) -> list[Path]:
 
 
 def guard(path: Path, context: ConversionContext) -> None:
+    """Raise InputError if `path` is inside llama.cpp's tree, is not a regular file, or is one of the inputs."""
     if path.is_relative_to(real_path(context.tree)):
         raise InputError(f"{path} is inside llama.cpp's tree, which stays untouched. Choose another --outfile.")
     if not path.exists():
         return
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. Choose another --outfile.")
-    if any(source.exists() and path.samefile(source) for source in _protected(context)):
+    if any(source.exists() and path.samefile(source) for source in _protected_files(context)):
         raise InputError(f"The output {path} is one of the inputs. Choose another --outfile.")
 
 

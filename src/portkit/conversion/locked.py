@@ -1,4 +1,4 @@
-"""What a lock holds of a conversion's measurements, which another machine's arithmetic would not repeat."""
+"""Reuses the imatrix and --fit plan from a port's lock, since another machine would measure different ones."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -42,14 +42,14 @@ class LockedRecipe(Stored):
 
 
 def with_lock(context: ConversionContext, given: Options) -> ConversionContext:
-    """Give a port that is converted as it was locked the lock's imatrix and plan. `given` lacks the port's defaults."""
+    """Use the lock's imatrix and plan if the source and options match it. `given` lacks the port's defaults."""
     port, source, options = context.target.port, context.target.source, context.options
-    varied = given.imatrix or given.calibration or given.model_name or given.upstream_args or given.merge_lora
-    if varied or not port or not port.imatrix_path.exists() or not port.lock_path.exists():
+    is_customized = given.imatrix or given.calibration or given.model_name or given.upstream_args or given.merge_lora
+    if is_customized or not port or not port.imatrix_path.exists() or not port.lock_path.exists():
         return context
     lock = LockedRecipe.read(port.lock_path)
-    then = (lock.source.repo, lock.source.revision, lock.source.subfolder, lock.outtype, tuple(lock.type_flags))
-    now = (source.repo, source.revision, source.subfolder, str(options.outtype).lower(), options.type_flags)
-    if not lock.source.repo or not lock.imatrix_sha256 or then != now:
+    locked = (lock.source.repo, lock.source.revision, lock.source.subfolder, lock.outtype, tuple(lock.type_flags))
+    requested = (source.repo, source.revision, source.subfolder, str(options.outtype).lower(), options.type_flags)
+    if not lock.source.repo or not lock.imatrix_sha256 or locked != requested:
         return context
     return replace(context.with_options(calibration=None, imatrix=lock.imatrix(port)), locked=LockedChoices(lock.plan))

@@ -1,4 +1,4 @@
-"""The lossless conversion that a file is held against. It is streamed, and never stored."""
+"""Streams a lossless conversion of the source, without storing it, so that a file can be compared with it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -19,7 +19,7 @@ Consumer = Callable[[Iterator[memoryview]], T]
 def stream(context: ConversionContext, outtype: str, pre_tokenizer: str | None, consumer: Consumer[T]) -> list[T]:
     """Convert the source, and call `consumer` in the worker on each shard's bytes. Return what it returns for each.
 
-    No check stops it and no warning shows, because what matters is how the file compares.
+    Skippable checks are skipped and warnings are hidden, because only the comparison matters here.
     """
     context = context.with_options(outtype=outtype, pre_tokenizer=pre_tokenizer, skip_checks=SKIPPABLE)
     context = replace(context, findings=Findings(SKIPPABLE, WithoutWarnings(context.reporter)))

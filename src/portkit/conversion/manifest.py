@@ -1,4 +1,4 @@
-"""OUTFILE.manifest.json: what a file was made from. It holds no path and no time, so it is repeatable too."""
+"""Defines OUTFILE.manifest.json, which records a file's inputs. It has no paths or times, so it is reproducible."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -69,8 +69,8 @@ class Manifest(Stored):
     libraries: dict[str, str]
     outputs: list[OutputFile]
     checks: Checks = {}
-    quality: dict[str, float] = {}  # of those that verifying measured
-    fingerprint: Sha256 | None = None  # in a release, by which a later run knows whether the file is current
+    quality: dict[str, float] = {}  # those of QUALITIES that verification measured
+    fingerprint: Sha256 | None = None  # set in a release, so that a later run can tell if the file is up to date
 
 
 class ImatrixManifest(Stored):

@@ -1,4 +1,4 @@
-"""The stage for `--merge-lora`. Plain pairs are added as the weights are read; peft does the rest."""
+"""Merges an adapter for `--merge-lora`. Plain LoRA pairs are added as weights are read; peft merges other kinds."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ REWRITTEN = ("config.json", "hf_quant_config.json")
 
 @contextmanager
 def merge_adapter(context: ConversionContext, parent: Path) -> Iterator[Checkpoint]:
-    """`parent` is the folder for what peft saves. The system's temporary one is often small."""
+    """Yield the merged checkpoint. peft saves under `parent`, because the system's temp folder is often small."""
     base, adapter, options, findings = context.source, context.adapter_to_merge, context.options, context.findings
     assert adapter
     if is_activated(adapter):

@@ -1,4 +1,4 @@
-"""The output types, and who writes each."""
+"""Lists the output types, says whether the converter or the quantizer writes each, and checks related options."""
 
 import re
 from dataclasses import replace
@@ -16,7 +16,7 @@ from portkit.upstream.tree import pin
 
 CONVERTER_TYPES = ("auto", "f32", "f16", "bf16", "q8_0", "tq1_0", "tq2_0")
 ADAPTER_TYPES = ("f32", "f16", "bf16", "q8_0", "auto")
-PROJECTOR, IMATRIX = "mmproj", "imatrix"  # outputs that are no model. They stand where a type does.
+PROJECTOR, IMATRIX = "mmproj", "imatrix"  # outputs that aren't models, but are named in place of a type
 NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s")
 
 
@@ -27,7 +27,7 @@ def quantizer_types(tree: Path) -> list[str]:
 
 
 def is_size(outtype: str) -> bool:
-    """A size stands for the best file that is no larger."""
+    """Return whether the output type is a --fit size, which asks for the best file that is no larger."""
     return bool((match := SIZE.fullmatch(outtype)) and match[2])
 
 
@@ -36,17 +36,17 @@ def needs_imatrix(outtype: str) -> bool:
 
 
 def measures_imatrix(outtypes: tuple[str, ...], options: Options) -> bool:
-    """Whether one is asked for or needed, and none is given."""
+    """Return whether an imatrix must be measured: one is requested or needed, and none is given."""
     return not options.imatrix and bool(options.calibration or any(map(needs_imatrix, outtypes)))
 
 
 def is_converter_type(outtype: str, options: Options) -> bool:
-    """Whether llama.cpp's converter chooses each tensor's type, and not its quantizer."""
+    """Return whether llama.cpp's converter, rather than its quantizer, chooses each tensor's type."""
     return outtype in CONVERTER_TYPES and not options.type_flags
 
 
 def with_output_type(options: Options) -> Options:
-    """Return the options with --fit, and any of portkit's own flags after `--`, turned into plain ones."""
+    """Return the options with --fit moved into `outtype`, and portkit's own flags after `--` made into options."""
     if options.fit is not None and options.outtype:
         raise InputError("--fit chooses the types itself. Leave out --outtype, or pin some with --tensor-type.")
     if options.fit is not None:
@@ -63,7 +63,7 @@ def check_type(outtype: str, reporter: Reporter, flag: str = "--outtype") -> Non
 
 
 def check_quantization_options(outtypes: tuple[str, ...], options: Options, flags: UpstreamFlags) -> None:
-    """The flags that steer the quantizer."""
+    """Check that the imatrix, calibration and tensor type options are valid and suit the output types."""
     for flag, path in (("--imatrix", options.imatrix), ("--calibration", options.calibration)):
         if path and all(is_converter_type(each, options) for each in outtypes):
             raise InputError(f"{flag} has no effect on {outtypes[0]}. Leave it out, or choose a type such as q4_k_m.")
@@ -87,11 +87,11 @@ def check_quantization_options(outtypes: tuple[str, ...], options: Options, flag
             re.compile(pattern.lower())
         except re.error as error:
             raise InputError(
-                f"--tensor-type {each}: {pattern} is not a regular expression ({error}). Mend it."
+                f"--tensor-type {each}: {pattern} is not a regular expression ({error}). Fix it."
             ) from error
         if not pattern or not equals:
             raise InputError(f"--tensor-type takes PATTERN=TYPE, such as attn_v=q6_k, and not {each}.")
-    named = [value.rpartition("=")[2] for value in options.type_flags[1::2]]
-    known = [each.name.lower() for each in known_types() if each.errors and each.can_be_chosen]
-    if (unknown := next((each for each in named if each.lower() not in known), None)) is not None:
-        raise InputError(f"{unknown or 'Nothing'} is not a tensor's type. Those are: {', '.join(known)}.")
+    chosen_types = [value.rpartition("=")[2] for value in options.type_flags[1::2]]
+    valid_types = [each.name.lower() for each in known_types() if each.errors and each.can_be_chosen]
+    if (unknown := next((each for each in chosen_types if each.lower() not in valid_types), None)) is not None:
+        raise InputError(f"{unknown or 'Nothing'} is not a tensor's type. Those are: {', '.join(valid_types)}.")

@@ -1,4 +1,4 @@
-"""A port: a folder with port.toml, convert_wrapper.py and RECIPE.md."""
+"""Finds and reads ports. A port is a folder with port.toml, convert_wrapper.py and RECIPE.md."""
 
 import difflib
 import importlib
@@ -16,7 +16,7 @@ from portkit.errors import InputError
 from portkit.options import Options
 from portkit.stored import Commit, Record, Sha256, Stored
 
-# port.toml is among these because its settings reach a fingerprint as options.
+# Files left out of a port's fingerprint. port.toml is one, because its settings are fingerprinted as options.
 NOT_READ_BY_PATCHES = re.compile(
     r"port\.\w+|(oracle|release)\.json|quality\.svg|Modelfile|LICENSE.*|\..*|__pycache__"
     r"|.*\.(md|log|gguf|imatrix|manifest\.json|safetensors|bin)"
@@ -32,7 +32,7 @@ class PortSource(Record):
 
 
 class Published(Record):
-    """Someone else's figure, from `llama-perplexity -c 128 -b 128 -ub 128 --chunks 4`."""
+    """A perplexity that someone else measured, with `llama-perplexity -c 128 -b 128 -ub 128 --chunks 4`."""
 
     perplexity: Annotated[float, Field(gt=0)]
     tolerance: Annotated[float, Field(ge=0, lt=1)]  # a fraction
@@ -46,12 +46,12 @@ class Hosted(Record):
     file: str
     sha256: Sha256
     built_by: Literal["portkit", "others"]
-    shards: list[Sha256] = []  # of those after the first
+    shards: list[Sha256] = []  # the hashes of the shards after the first
 
 
 class PortSettings(Stored):
     kind: Literal["model", "adapter"] = "model"
-    family: str  # the checkpoint's model_type, or its start
+    family: str  # the checkpoint's model_type, or a prefix of it
     outtype: str = "q8_0"  # or a size, as for --fit
     calibration: str | None = None  # a file in the port's folder
     tensor_types: list[str] = Field(default_factory=list)
@@ -94,7 +94,7 @@ class Port:
         return self.folder / "port.imatrix"
 
     def guided(self, options: Options) -> Options:
-        """With what port.toml says of its own output type, where the options say nothing."""
+        """Return the options with port.toml's calibration text and tensor types as defaults."""
         settings, text = self.settings, self.settings.calibration
         return replace(
             options,
@@ -125,15 +125,16 @@ def builtin_ports() -> dict[str, Path]:
 
 
 def _model_files(folder: Path) -> list[str]:
-    """The files that make a folder a checkpoint, whatever else it holds."""
+    """Return the folder's config and weight files. Any of them makes the folder a checkpoint."""
     names = open_source(folder).names
     return [name for name in names if name in CONFIGS or name.endswith(WEIGHT_SUFFIXES)]
 
 
 def find_port(target: str | os.PathLike[str], named: bool = False) -> Port | None:
-    """A port's wrapper is code that gets run, so a checkpoint can't turn itself into a port by shipping one.
+    """Return the port that `target` names, or None if it isn't one.
 
-    Where the user has `named` it as a port, it may keep its weights in a subfolder.
+    A folder with model files is never a port: a port's wrapper gets run, so a checkpoint must not become a port by
+    shipping one. If the user has explicitly `named` it as a port, it may keep its weights in a subfolder.
     """
     if isinstance(target, str) and target in builtin_ports():
         return Port.read(builtin_ports()[target])

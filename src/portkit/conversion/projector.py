@@ -1,4 +1,4 @@
-"""The stage that writes a vision or audio tower beside its language model."""
+"""Plans the projector (mmproj) file, which holds a model's vision or audio tower beside the language model."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from portkit.conversion.destination import guard
 from portkit.errors import OutOfResources, PortkitError
 from portkit.upstream.flags import PARTS
 
-TYPES = ("f32", "f16", "bf16", "auto")  # a tower loses more to quantizing than it saves, so the others get f16
+TYPES = ("f32", "f16", "bf16", "auto")  # any other type gets f16: quantizing a tower costs more than it saves
 KEPT_FLAGS = ("verbose", "bigendian", "mistral_format", "no_lazy", "use_temp_file")
 
 
@@ -48,8 +48,8 @@ def for_model(context: ConversionContext, model: Artifact) -> tuple[ConversionCo
     """Return the projector that goes with a model, in the same workspace so that they are moved into place together."""
     name, template = model.destination.name, model.template and f"mmproj-{model.template}"
     if model.outtype not in TYPES:
-        for spelling, ours in ((model.outtype.upper(), "F16"), (model.outtype, "f16")):
-            name = name.replace(f"-{spelling}.gguf", f"-{ours}.gguf")
-    guard(place := model.destination.with_name(f"mmproj-{name}"), context)
-    projector = Artifact(model.outtype if model.outtype in TYPES else "f16", place, model.folder, template)
+        for spelling, replacement in ((model.outtype.upper(), "F16"), (model.outtype, "f16")):
+            name = name.replace(f"-{spelling}.gguf", f"-{replacement}.gguf")
+    guard(path := model.destination.with_name(f"mmproj-{name}"), context)
+    projector = Artifact(model.outtype if model.outtype in TYPES else "f16", path, model.folder, template)
     return as_projector(context), replace(projector, runs_with=model.runs_with, fingerprint=model.fingerprint)

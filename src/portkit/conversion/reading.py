@@ -1,4 +1,4 @@
-"""The first stage: checks the options, reads the source, and finds what is wrong with it."""
+"""Runs a conversion's first stage: checks the options, reads the source, and collects its problems."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -33,9 +33,9 @@ def read_source(context: ConversionContext, stack: ExitStack) -> ConversionConte
     if not context.inspecting:
         _check_options(context)
     context.reporter.step(f"Reading {target.source.label}")
-    merge = open_source(options.merge_lora) if options.merge_lora else None
-    seen = file_statuses(target.source, merge)
-    context = replace(context, adapter_to_merge=read_adapter(merge, findings) if merge else None)
+    adapter_source = open_source(options.merge_lora) if options.merge_lora else None
+    statuses = file_statuses(target.source, adapter_source)
+    context = replace(context, adapter_to_merge=read_adapter(adapter_source, findings) if adapter_source else None)
     if target.is_adapter:
         checkpoint = read_with_base(target.source, options, findings)
     else:
@@ -46,8 +46,8 @@ def read_source(context: ConversionContext, stack: ExitStack) -> ConversionConte
         return context
     adapters = filter(None, (context.adapter_to_merge, checkpoint.adapter))
     inputs = (
-        SourceFiles(checkpoint.source, model_files(checkpoint), seen, checkpoint.streamed),
-        *(SourceFiles(adapter.source, adapter.files, seen) for adapter in adapters),
+        SourceFiles(checkpoint.source, model_files(checkpoint), statuses, checkpoint.streamed),
+        *(SourceFiles(adapter.source, adapter.files, statuses) for adapter in adapters),
     )
     stack.enter_context(watching(inputs))
     return replace(context, inputs=inputs)
@@ -60,12 +60,12 @@ def read_checkpoint(
     target, options, findings = context.target, context.options, context.findings
     mistral = "mistral_format" in context.flags
     config = "params.json" if mistral else "config.json"
-    foreign = bool(
+    runs_other_code = bool(
         options.upstream
         or (options.wrapper and options.wrapper.parent not in map(Path.resolve, builtin_ports().values()))
     )
     checkpoint = read_settings(
-        target.source, findings, code=options.trust_remote_code, config=config, unforeseen=foreign
+        target.source, findings, code=options.trust_remote_code, config=config, unforeseen=runs_other_code
     )
     check_settings(checkpoint, findings, context.adapter_to_merge)
     if mistral and "vocab_only" not in context.flags:
@@ -80,11 +80,11 @@ def read_checkpoint(
     if "vocab_only" in context.flags:
         findings.not_run("With --vocab-only no weights are read.", "quantization", "tokenizer", "shapes")
         return checkpoint
-    before = len(findings.problems)
+    problem_count = len(findings.problems)
     checkpoint = with_weights(checkpoint, findings, headers_only=headers_only, stream=stream, mistral=mistral)
-    if len(findings.problems) == before:
+    if len(findings.problems) == problem_count:
         check_tensors(checkpoint, findings)
-    if len(findings.problems) == before:
+    if len(findings.problems) == problem_count:
         with findings.collecting():
             checkpoint = in_transformers_layout(checkpoint)
     return checkpoint
@@ -105,9 +105,9 @@ def _check_options(context: ConversionContext) -> None:
     if options.strict and "dry_run" in flags:
         raise InputError("With --dry-run there is no file for --strict to prove. Leave one out.")
     if options.proves and (flag := flags.first("vocab_only", "mmproj", "remote")):
-        ours = "--verify" if options.verify else "--strict"
+        verify_flag = "--verify" if options.verify else "--strict"
         raise InputError(
-            f"{ours} needs a whole language model and its weights, and with {flag} there is none. Leave one out."
+            f"{verify_flag} needs a whole language model and its weights, and with {flag} there is none. Leave one out."
         )
     check_quantization_options((str(options.outtype),), options, flags)
     if options.stream:
@@ -118,7 +118,7 @@ def _check_stream(context: ConversionContext) -> None:
     options, source, outtype = context.options, context.target.source, str(context.options.outtype)
     if not source.repo:
         raise InputError(f"--stream is for hub ids, and {source.label} is a folder. Leave it out.")
-    needing = {
+    needs_weights = {
         "Verifying": options.proves,
         "Measuring an imatrix": measures_imatrix((outtype,), options),
         "--fit": is_size(outtype) and not context.locked.plan,
@@ -126,5 +126,5 @@ def _check_stream(context: ConversionContext) -> None:
         "Running llama-quantize": takes_two_steps(context, outtype)
         and not context.flags.first("dry_run", "vocab_only"),
     }
-    if what := next(filter(needing.get, needing), None):
-        raise InputError(f"{what} needs the weights or a copy of them, and --stream stores none. Leave one out.")
+    if feature := next(filter(needs_weights.get, needs_weights), None):
+        raise InputError(f"{feature} needs the weights or a copy of them, and --stream stores none. Leave one out.")

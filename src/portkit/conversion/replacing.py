@@ -1,4 +1,4 @@
-"""The one rule for replacing a file, in a folder or on the hub.
+"""Decides whether an existing file may be replaced, in a local folder or on the hub.
 
 A file that the user named with --outfile may be replaced. A name that portkit derived may be replaced only if portkit
 wrote the file and it is unchanged, which the manifest beside it shows, and, outside a release, only if it came from the
@@ -100,11 +100,11 @@ def require_replaceable(
     manifest = read_manifest(store, whole)
     if not manifest and exists(store, whole + SUFFIX):
         raise refusal(store, whole + SUFFIX)
-    taken = [name for name in names if exists(store, name) and not (named_by_user and name == whole)]
-    ours = unchanged_outputs(store, whole) if taken or not named_by_user else []
-    if foreign := [name for name in taken if name not in ours]:
+    existing = [name for name in names if exists(store, name) and not (named_by_user and name == whole)]
+    unchanged = unchanged_outputs(store, whole) if existing or not named_by_user else []
+    if foreign := [name for name in existing if name not in unchanged]:
         raise refusal(store, foreign[0])
-    if manifest and ours and origins and not named_by_user:
+    if manifest and unchanged and origins and not named_by_user:
         new, old = origins(), [manifest.source, *filter(None, [manifest.adapter])]
         if len(new) != len(old) or not all(map(Origin.is_same_as, new, old)):
-            raise refusal(store, ours[0], OTHER_SOURCE)
+            raise refusal(store, unchanged[0], OTHER_SOURCE)

@@ -1,4 +1,4 @@
-"""Hashes a source's files in the background, while the worker imports and writes."""
+"""Hashes a source's files in the background, and detects whether any changes during the conversion."""
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from portkit.system.machine import cores, file_sha256, lower_thread_priority
 
 
 def file_statuses(*sources: Source | None) -> dict[Path, FileStatus | None]:
-    """Of the files in their folders, taken before any is read."""
+    """Return the status of each file in the sources' folders. Call this before reading any of them."""
     paths = (each.folder / name for each in sources if each and each.folder for name in each.names)
     return {path: FileStatus.of(path) for path in paths}
 
@@ -25,7 +25,7 @@ def changed(name: str) -> ConversionError:
 
 
 class SourceFiles:
-    """Files that a conversion reads, so that any change to them shows."""
+    """The files that a conversion reads, with their initial status, so that any change is detected."""
 
     def __init__(
         self,
@@ -35,10 +35,10 @@ class SourceFiles:
         streamed: Mapping[str, RemoteFile] = {},
     ) -> None:
         self.source, self.files, self.streamed = source, dict(sorted(files.items())), streamed
-        found = {name: seen.get(path) or FileStatus.of(path) for name, path in self.files.items()}
-        if gone := [name for name, identity in found.items() if not identity]:
-            raise changed(gone[0])
-        self.before = {name: identity for name, identity in found.items() if identity}
+        statuses = {name: seen.get(path) or FileStatus.of(path) for name, path in self.files.items()}
+        if missing := [name for name, status in statuses.items() if not status]:
+            raise changed(missing[0])
+        self.before = {name: status for name, status in statuses.items() if status}
 
         self._hashes: Mapping[str, Future[str] | str] = {}
 
@@ -54,9 +54,9 @@ class SourceFiles:
                 stop.set()
 
     def origin(self, as_stated: bool = False) -> Origin:
-        """Wait for the hashes. With `as_stated`, a streamed file gets the hub's hash, and isn't fetched."""
+        """Wait for the hashes and return them. With `as_stated`, use the hub's hash instead of fetching a file."""
         hashes = {name: each if isinstance(each, str) else each.result() for name, each in self._hashes.items()}
-        self._hashes = dict(hashes)  # now it pickles
+        self._hashes = dict(hashes)  # without futures, this object can be pickled
         self.require_unchanged(hashes)
         for name, remote in self.streamed.items():
             hashes[name] = remote.etag if as_stated and len(remote.etag) == 64 else remote.sha256()
@@ -64,15 +64,15 @@ class SourceFiles:
         return Origin(repo=source.repo, revision=source.revision, subfolder=source.subfolder, files=files)
 
     def on_this_machine(self) -> "SourceFiles":
-        """Return the same files as another machine that shares them sees them. Only sizes and times are the same."""
-        twin = SourceFiles(self.source, self.files)
-        if other := [name for name in self.files if twin.before[name][2:5] != self.before[name][2:5]]:
-            raise changed(other[0])
-        twin._hashes = self._hashes
-        return twin
+        """Return these files as seen from another machine that shares them. Only sizes and times must match."""
+        local = SourceFiles(self.source, self.files)
+        if differing := [name for name in self.files if local.before[name][2:5] != self.before[name][2:5]]:
+            raise changed(differing[0])
+        local._hashes = self._hashes
+        return local
 
     def require_unchanged(self, hashes: Mapping[str, str] = {}) -> None:
-        """After a chmod or a new link the times tell nothing, and the file is hashed again."""
+        """Raise if a file has changed. A chmod or a new link also moves its ctime, so then it is hashed again."""
         for name, path in self.files.items():
             if (now := FileStatus.of(path)) == (before := self.before[name]):
                 continue
@@ -84,7 +84,7 @@ class SourceFiles:
 
 @contextmanager
 def watching(inputs: Sequence[SourceFiles]) -> Iterator[None]:
-    """If the block fails and an input has changed, then that is the cause."""
+    """Report a changed input file as the cause, if the block fails and one has changed."""
     try:
         yield
     except Exception:

@@ -1,4 +1,4 @@
-"""Resolves what the user named to a source, and reads it."""
+"""Resolves the name that the user gave (a port, a folder or a hub id) to a source."""
 
 import difflib
 import re
@@ -34,7 +34,7 @@ class Target:
     @property
     def file_stem(self) -> str:
         stem = self.name or (real_path(self.source.folder).name if self.source.folder else "model")
-        stem = re.sub("[\ud800-\udfff]", "_", stem)  # a folder's name may not be UTF-8, and a manifest's text is
+        stem = re.sub("[\ud800-\udfff]", "_", stem)  # a folder's name may not be UTF-8, which a manifest needs
         return "-".join(filter(None, [stem, *(self.source.subfolder or "").split("/")]))
 
     def with_defaults(self, options: Options) -> Options:
@@ -60,7 +60,7 @@ def resolve_target(target: PathLike | Port, options: SourceOptions) -> Target:
         assert not isinstance(target, Port)
         if source is not None:
             if Path(target, "port.toml").exists():
-                open_port(target)  # says why it is none
+                open_port(target)  # raises, with the reason why it isn't a port
             raise InputError(f"--source gives a port its weights, and {target} is not a port. See `portkit list`.")
         try:
             return Target(open_source(target, revision, subfolder), None)
@@ -74,6 +74,6 @@ def resolve_target(target: PathLike | Port, options: SourceOptions) -> Target:
         )
     if source is not None:
         return Target(open_source(source, revision, subfolder), port)
-    if (own := port.settings.source) is None:
+    if (default := port.settings.source) is None:
         raise InputError(f"The port {port.name} has no checkpoint of its own. Give yours with --source.")
-    return Target(open_source(own.repo, revision or own.revision, subfolder or own.subfolder), port)
+    return Target(open_source(default.repo, revision or default.revision, subfolder or default.subfolder), port)

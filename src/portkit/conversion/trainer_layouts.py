@@ -1,4 +1,4 @@
-"""Reads what a trainer or a vendor has saved in its own way as the model that it is."""
+"""Handles checkpoints saved in a nonstandard way: under a trainer's wrapper class, or in Mistral's own layout."""
 
 import json
 import re
@@ -22,7 +22,7 @@ LENGTHS = ("max_position_embeddings", "n_ctx", "n_positions", "max_length", "max
 
 
 def without_wrapper_class(checkpoint: Checkpoint, findings: Findings) -> Checkpoint:
-    """With the class of its model_type, if a wrapper has put its own name into `architectures`."""
+    """Replace a wrapper class's name in `architectures` with the model class for the config's model_type."""
     name, config = checkpoint.architecture, checkpoint.config
     if not config.get("architectures") or "auto_map" in config or name in shipped_atlas().architectures:
         return checkpoint
@@ -33,14 +33,17 @@ def without_wrapper_class(checkpoint: Checkpoint, findings: Findings) -> Checkpo
 
 
 def has_only_mistrals_layout(source: Source) -> bool:
-    own = any(re.fullmatch(r"consolidated.*\.safetensors", name) for name in source.names)
-    usual = any(re.fullmatch(r"(pytorch_)?model.*\.(safetensors|bin)", name) for name in source.names)
+    has_own = any(re.fullmatch(r"consolidated.*\.safetensors", name) for name in source.names)
+    has_hf = any(re.fullmatch(r"(pytorch_)?model.*\.(safetensors|bin)", name) for name in source.names)
     tokenizer = any(name.startswith(("tokenizer.model", "tekken")) for name in source.names)
-    return MISTRAL in source.names and own and tokenizer and not (usual and "config.json" in source.names)
+    return MISTRAL in source.names and has_own and tokenizer and not (has_hf and "config.json" in source.names)
 
 
 def with_context_length(checkpoint: Checkpoint, findings: Findings) -> Checkpoint:
-    """For Mistral's layout. Upstream assumes one for a mixture of experts; without one, a file doesn't load."""
+    """Set the context length in Mistral's params.json, because a file without one doesn't load.
+
+    A mixture of experts is left alone: the converter assumes a length for it.
+    """
     params = checkpoint.config
     length = next((params[key] for key in (*LENGTHS, "max_seq_len") if params.get(key)), None)
     if MISTRAL not in checkpoint.texts or params.get("moe"):
@@ -51,8 +54,8 @@ def with_context_length(checkpoint: Checkpoint, findings: Findings) -> Checkpoin
             'Add the length from the model\'s card, for example "max_position_embeddings": 32768.'
         )
         return checkpoint
-    stated = params.get("sliding_window")
-    windows = [size for size in (stated if isinstance(stated, list) else [stated]) if type(size) is int and size > 0]
+    window = params.get("sliding_window")
+    windows = [size for size in (window if isinstance(window, list) else [window]) if type(size) is int and size > 0]
     if windows and min(windows) < length:
         length = min(windows)
         findings.warn(f"llama.cpp ignores this model's sliding_window, so the context length is capped at {length:,}.")

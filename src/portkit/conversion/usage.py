@@ -1,4 +1,4 @@
-"""How llama.cpp runs each kind of file."""
+"""Builds the llama.cpp command that runs an output file, with usage notes for its kind of model."""
 
 import json
 from collections.abc import Collection
@@ -16,9 +16,9 @@ ADAPTER = "adapter"
 class Usage:
     kind: str
     command: str  # for a shell; words in capitals are the user's to fill in
-    prompts: dict[str, str] = field(default_factory=dict)  # what goes before a text, by its use
-    max_tokens: int | None = None  # after which sentence-transformers cuts a text. llama.cpp doesn't.
-    dimensions: int | None = None  # to which it cuts a vector
+    prompts: dict[str, str] = field(default_factory=dict)  # the prefix to put before a text, for each use
+    max_tokens: int | None = None  # sentence-transformers truncates texts to this length; llama.cpp doesn't
+    dimensions: int | None = None  # sentence-transformers truncates embeddings to this size
 
     @property
     def notes(self) -> list[tuple[str, str]]:
@@ -36,7 +36,7 @@ class Usage:
 def usage(checkpoint: Checkpoint, tensors: Collection[str], file: Path, projector: Path | None) -> Usage:
     if checkpoint.adapter:
         return Usage(ADAPTER, for_the_shell("llama-cli", "-m", "BASE.gguf", "--lora", file))
-    sort, sentence = kind.kind_of(checkpoint, tensors), checkpoint.sentence
+    model_kind, sentence = kind.kind_of(checkpoint, tensors), checkpoint.sentence
     length = [word for flag in ("-c", "-ub") for word in (flag, str(sentence.max_length)) if sentence.max_length]
     pooling = [] if sentence.pooling else ["--pooling", "none" if sentence.of("Dense") else "mean"]
     norm = "2" if sentence.normalises else "-1"
@@ -46,16 +46,16 @@ def usage(checkpoint: Checkpoint, tensors: Collection[str], file: Path, projecto
         kind.EMBEDDING: ["llama-embedding", *pooling, *length, "--embd-normalize", norm, "-p", "TEXT"],
         kind.RERANKER: ["llama-server", "--rerank"],
         kind.CLASSIFIER: ["llama-embedding", "--pooling", "rank", "--embd-normalize", "-1", "-p", "TEXT"],
-    }[sort]
+    }[model_kind]
     if projector and program in ("llama-cli", "llama-server"):
         program, flags = program.replace("-cli", "-mtmd-cli"), ["--mmproj", str(projector), *flags]
-    found = Usage(
-        kind.described(sort, kind.towers(checkpoint) if projector else []),
+    basic = Usage(
+        kind.described(model_kind, kind.towers(checkpoint) if projector else []),
         for_the_shell(program, "-m", file, *flags),
     )
-    if sort != kind.EMBEDDING:
-        return found
+    if model_kind != kind.EMBEDDING:
+        return basic
     texts = checkpoint.texts
     return replace(
-        found, prompts=read_prompts(texts), max_tokens=sentence.max_length, dimensions=read_dimensions(texts)
+        basic, prompts=read_prompts(texts), max_tokens=sentence.max_length, dimensions=read_dimensions(texts)
     )

@@ -1,4 +1,4 @@
-"""The stage that runs upstream's converter in a worker, and reports what it says and how far it has written."""
+"""Runs llama.cpp's converter in a worker to write the output, and reports its warnings and progress."""
 
 import re
 import shutil
@@ -49,13 +49,13 @@ def write(context: ConversionContext, artifact: Artifact, last: bool = False) ->
     keeps_levels = keeps_levels and any(module.has_few_levels for module in sources(checkpoint))
     _warn_if_quantized_again(checkpoint, outtype, keeps_levels, findings)
     if two_steps and "dry_run" not in context.flags:
-        quantizer_runtime(context)  # if it can't be had, say so before the long work
+        quantizer_runtime(context)  # fail before the slow conversion if the runtime is unavailable
     name = "lossless.gguf" if two_steps else artifact.template or as_template(artifact.destination.name)
     with workspace() as scratch:
-        job = make_job(context, _first_type(context, outtype), scratch, artifact.folder / name, context.target.name)
+        job = make_job(context, _converter_type(context, outtype), scratch, artifact.folder / name, context.target.name)
         job = replace(job, then_type=outtype if two_steps else None, adapted=context.adapted)
         if not is_converter_type(outtype, options):
-            artifact, settings = _with_settings(artifact, options, scratch)
+            artifact, settings = _with_quantize_settings(artifact, options, scratch)
             if not two_steps:
                 artifact = replace(artifact, quantizer=Quantizer(commit=pin(), kept_levels=keeps_levels))
                 job = replace(job, quantizing=Quantizing(settings, build_planner(context.reporter), keeps_levels))
@@ -78,8 +78,8 @@ def write(context: ConversionContext, artifact: Artifact, last: bool = False) ->
         return _check_values(context, run_llama_quantize(context, artifact, settings)) if two_steps else artifact
 
 
-def _first_type(context: ConversionContext, outtype: str) -> str:
-    """Return the type that the converter itself is asked for. Any other is made from a lossless one."""
+def _converter_type(context: ConversionContext, outtype: str) -> str:
+    """Return the type to ask the converter for. The quantizer's types are made from a lossless conversion."""
     return outtype if is_converter_type(outtype, context.options) else lossless_type(context.checkpoint)
 
 
@@ -91,7 +91,7 @@ def dry_run(context: ConversionContext, outtype: str, name: str = "planned.gguf"
 
 
 def quietly(context: ConversionContext) -> ConversionContext:
-    """Return the context with findings of its own, for work whose warnings and results the user shouldn't get twice."""
+    """Return the context with separate findings, so that the user doesn't see the same warnings and results twice."""
     return replace(context, findings=Findings(context.options.skip_checks))
 
 
@@ -104,12 +104,12 @@ def guess_auto_type(context: ConversionContext) -> str:
 def planned_names(context: ConversionContext, artifact: Artifact) -> list[str]:
     """Return the names that the converter will give an output's files. It chooses the shards, and fills a template."""
     name = artifact.template or as_template(artifact.destination.name)
-    plan = dry_run(quietly(context), _first_type(context, artifact.outtype), name).plan
+    plan = dry_run(quietly(context), _converter_type(context, artifact.outtype), name).plan
     return [file.path.name.removesuffix(PART) for file in plan]
 
 
-def _with_settings(artifact: Artifact, options: Options, folder: Path) -> tuple[Artifact, QuantizeSettings]:
-    """Return llama-quantize's settings. The imatrix is copied, so that its hash is of what was read."""
+def _with_quantize_settings(artifact: Artifact, options: Options, folder: Path) -> tuple[Artifact, QuantizeSettings]:
+    """Return llama-quantize's settings. The imatrix is copied, so that its hash matches what was read."""
     mix, types = (artifact.plan.mix, artifact.plan.types) if artifact.plan else (artifact.outtype, {})
     if not options.imatrix:
         return artifact, QuantizeSettings(mix, None, options.type_flags, types)
@@ -124,7 +124,7 @@ def make_job(
     """Stage the context's checkpoint in `scratch`, and select its patches."""
     checkpoint, options, flags = context.checkpoint, context.options, context.flags
     # The converter makes the model's name out of the folder's, so the folder gets one that depends on no path.
-    name = re.sub(r"[^\w.-]|^\.", "-", name or _plain_name(checkpoint), flags=re.ASCII)[:200]
+    name = re.sub(r"[^\w.-]|^\.", "-", name or _fallback_name(checkpoint), flags=re.ASCII)[:200]
     if "remote" not in flags:
         checkpoint = for_upstream(checkpoint, outtype == "auto" and "fp8_as_q8" not in flags)
     elif checkpoint.derived:
@@ -140,9 +140,9 @@ def make_job(
     return ConverterJob(checkpoint, folder, tuple(arguments), patches, options, flags, context.largest_file)
 
 
-def _plain_name(checkpoint: Checkpoint) -> str:
-    strips = checkpoint.vocabulary is not None and any(token["rstrip"] for token in checkpoint.vocabulary.added)
-    return harmless_name(checkpoint.model_type, strips) or "model"
+def _fallback_name(checkpoint: Checkpoint) -> str:
+    strips_spaces = checkpoint.vocabulary is not None and any(token["rstrip"] for token in checkpoint.vocabulary.added)
+    return harmless_name(checkpoint.model_type, strips_spaces) or "model"
 
 
 def run_converter(
@@ -164,7 +164,7 @@ def run_converter(
             findings.reporter.progress(label, min(done, total - 1), total)
 
     outcome = context.worker(listen, last).run(run.convert, job)
-    if total:  # an estimate, so only now is it known to be reached
+    if total:  # the total is an estimate, so 100% is reported only at the end
         findings.reporter.progress(label, total, total)
     return outcome
 
