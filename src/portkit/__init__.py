@@ -1,4 +1,4 @@
-"""Convert Hugging Face checkpoints to GGUF: right, proven right, and the same every time."""
+"""Converts Hugging Face checkpoints to GGUF, reproducibly, and verifies each file against its source model."""
 
 import importlib.util
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from portkit.releases.api import Released, release
     from portkit.verification.report import Report
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "atlas.verdicts": ("Architecture", "architectures"),
     "checks": ("Check",),
     "errors": ("ConversionError", "InputError", "PortkitError"),
@@ -58,10 +58,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Names are imported when they are first used, so that the command can see to Ctrl-C before that."""
-    for home, names in _HOMES.items():
+    """Import a public name on first use, so that the CLI can set up Ctrl-C handling before any slow import."""
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            return getattr(importlib.import_module(f"portkit.{home}"), name)
+            return getattr(importlib.import_module(f"portkit.{module}"), name)
     if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"portkit.{name}"):
         return importlib.import_module(f"portkit.{name}")
     raise AttributeError(f"module 'portkit' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Defines every check and its result, and collects a run's results and problems so that it reports them all."""
+"""Defines every check and its result, and collects a run's results and problems to report them together."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,12 +11,12 @@ from portkit.errors import InputError
 from portkit.events import SILENT, Reporter
 
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
-LIMITED = "limited"  # the file is as right as llama.cpp can be, and that is not quite the source
-RESULTS = (PASSED, LIMITED, NOT_RUN, FAILED)  # a check in several parts ends as the last of these that any part has
+LIMITED = "limited"  # the file is as accurate as llama.cpp allows, but doesn't quite match the source
+RESULTS = (PASSED, LIMITED, NOT_RUN, FAILED)  # best to worst; a check with several parts gets the worst status
 
 
 class Stage(Flag):
-    """Says when a check runs. One that runs in two stages answers the same question twice, from more evidence."""
+    """When a check runs. A check that runs in two stages is repeated in the second, with more evidence."""
 
     SOURCE = auto()  # on the checkpoint, before any file is planned
     PLAN = auto()  # on the tensors and metadata that the converter is about to write
@@ -30,13 +30,13 @@ class Stage(Flag):
 class CheckKind:
     name: str  # its key in stored files and in --json
     stages: Stage
-    meaning: str  # of passing it
+    meaning: str  # what a pass means
     skippable: bool = False  # whether --skip-check overrides its refusal
     on_card: bool = False  # whether a release's card lists it as proven
 
 
 _SOURCE, _PLAN, _WRITTEN, _PROOF, _SOME, _PROJECTOR = Stage
-# In the order of a report.
+# Reports list the checks in this order.
 CHECKS = {
     kind.name: kind
     for kind in (
@@ -94,11 +94,11 @@ class Check:
 
     @property
     def reason(self) -> str:
-        """The figure and the detail as one text."""
+        """The figure and the detail, joined into one string."""
         return " ".join(filter(None, (self.figure and f"{self.figure}.", self.detail)))
 
     def stored(self) -> dict[str, str]:
-        """Return the form in which a manifest holds it, under its name."""
+        """Return the dict that a manifest stores under this check's name."""
         return {"result": self.status, "reason": self.reason}
 
 
@@ -108,7 +108,7 @@ def worst(checks: Iterable[Check]) -> Check:
 
 
 class Refusal(InputError):
-    """Every problem found so far, one a line."""
+    """An error that lists every problem found so far, one per line."""
 
     @property
     def problems(self) -> list[str]:
@@ -116,7 +116,7 @@ class Refusal(InputError):
 
 
 def unproven(checks: Mapping[str, Check]) -> list[str]:
-    """Return a line for each reason why checks didn't run, with their names."""
+    """Return one line for each reason why checks didn't run, with the names of those checks."""
     by_reason: dict[str, list[str]] = {}
     for name, check in checks.items():
         if check.status == NOT_RUN:
@@ -131,7 +131,7 @@ class Findings:
         reporter: Reporter = SILENT,
         tell: Callable[[Check], None] | None = None,
     ) -> None:
-        """`tell` passes each verdict on, out of a worker."""
+        """Start with no results. `tell` is called with each recorded check, so that a worker can forward it."""
         self.skip = tuple(skip)
         self.reporter, self.tell = reporter, tell
         self.checks: dict[str, Check] = {}
@@ -142,16 +142,16 @@ class Findings:
             raise InputError(f"There is no check named {unknown[0]}. --skip-check takes: {', '.join(SKIPPABLE)}.")
 
     def branch(self, checks: Mapping[str, Check] | None = None) -> "Findings":
-        """For one of several outputs: the same warnings and problems, and verdicts of its own."""
-        twin = copy(self)
-        twin.checks = dict(self.checks if checks is None else checks)
-        return twin
+        """Return a copy for one of several outputs. It shares the warnings and problems, but not the check results."""
+        duplicate = copy(self)
+        duplicate.checks = dict(self.checks if checks is None else checks)
+        return duplicate
 
     def fresh(self, reporter: Reporter = SILENT) -> "Findings":
-        """The verdicts so far, for work that goes on elsewhere."""
-        twin = Findings(self.skip, reporter)
-        twin.checks = dict(self.checks)
-        return twin
+        """Return a copy with the check results but no warnings or problems, for work that continues elsewhere."""
+        duplicate = Findings(self.skip, reporter)
+        duplicate.checks = dict(self.checks)
+        return duplicate
 
     def record(self, check: Check) -> None:
         self.checks[check.name] = worst([self.checks.get(check.name, check), check])
@@ -159,7 +159,7 @@ class Findings:
             self.tell(check)
 
     def ran(self, *names: str) -> None:
-        """Record these checks as passed, unless something is refused in their name."""
+        """Record these checks as passed. A failure recorded under the same name takes precedence."""
         for name in names:
             self.record(Check(name, PASSED, detail=CHECKS[name].meaning))
 
@@ -173,7 +173,7 @@ class Findings:
             self.reporter.warn(message)
 
     def refuse(self, message: str, check: str | None = None, also: str | None = None) -> None:
-        """Record a problem. One that names its `check` can be overridden, by that name or by `also`."""
+        """Record a problem. If it names a `check`, --skip-check with that name or with `also` makes it a warning."""
         if check:
             self.record(Check(check, FAILED, detail=message))
         if skipped := next((name for name in (check, also) if name in self.skip), None):
@@ -185,7 +185,7 @@ class Findings:
             self.problems.append(line)
 
     def refuse_unless(self, excuse: str | None, fault: str, cure: str, check: str, also: str) -> None:
-        """With an excuse it only warns, and the check is recorded as failed."""
+        """Record the check as failed, and refuse. If `excuse` gives a reason to continue, only warn."""
         if excuse:
             self.record(Check(check, FAILED, detail=fault))
             self.warn(f"{fault} (Going on, because of {excuse}.)")
@@ -194,7 +194,7 @@ class Findings:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Turn bad input inside the block into a recorded problem."""
+        """Record an InputError from the block as a problem, instead of raising it."""
         try:
             yield
         except InputError as error:

@@ -1,4 +1,4 @@
-"""The errors that users see. Each message names the cause and the cure."""
+"""Defines the errors that users see. Each message states the cause and how to fix it."""
 
 import errno
 import os
@@ -16,7 +16,7 @@ class PortkitError(Exception):
         self.detail = detail
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without calling `__init__`, whose arguments a subclass may have changed."""
+        """Pickle the error so that loading it skips `__init__`, whose arguments a subclass may have changed."""
         return _restore, (type(self), self.args), vars(self)
 
 
@@ -38,16 +38,16 @@ class DiskFull(OutOfResources):
     """A write failed because the disk, a quota or the limit on a file's size was reached."""
 
     def __init__(self, what: str, detail: str = "") -> None:
-        cure = "Free some where the output goes and in TMPDIR, or point those at another disk, and run it again."
-        super().__init__(f"{what} ran out of disk space. {cure}", detail)
+        advice = "Free some where the output goes and in TMPDIR, or point those at another disk, and run it again."
+        super().__init__(f"{what} ran out of disk space. {advice}", detail)
 
 
 class Killed(OutOfResources):
     """The operating system killed one of portkit's processes."""
 
     def __init__(self, what: str, detail: str = "") -> None:
-        cure = "Free some, or use a machine with more, and run it again."
-        super().__init__(f"{what} was killed, probably for lack of memory. {cure}", detail)
+        advice = "Free some, or use a machine with more, and run it again."
+        super().__init__(f"{what} was killed, probably for lack of memory. {advice}", detail)
 
 
 class InputError(PortkitError):
@@ -74,7 +74,7 @@ def raise_if_disk_full(error: BaseException, what: str) -> None:
 
 
 def list_some(items: Iterable[str], most: int = 3, between: str = ", ") -> str:
-    """The first few items, for a message."""
+    """Join the first few items for a message, and say how many more there are."""
     names = list(items)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return between.join(names[:most]) + rest

@@ -1,20 +1,20 @@
-"""How long jobs tell their caller what is happening."""
+"""Defines Reporter, through which long jobs send progress, warnings and logs to their caller."""
 
 
 class Reporter:
-    """Ignores everything. Subclass it to show progress."""
+    """Receives a job's events, and ignores them all. Subclass it to show progress."""
 
     def step(self, text: str) -> None:
-        """A stage of unknown length began."""
+        """Report the start of a stage whose length is unknown."""
 
     def progress(self, text: str, done: int, total: int, unit: str = "bytes") -> None:
-        """A measured stage advanced. It may be called from another thread."""
+        """Report that `done` out of `total` units are finished. It may be called from another thread."""
 
     def warn(self, text: str) -> None:
-        """Something that the user should know, though the job goes on."""
+        """Report a problem that doesn't stop the job."""
 
     def log(self, line: str) -> None:
-        """A line of llama.cpp's own log."""
+        """Report one line of llama.cpp's own log."""
 
 
 class WithoutWarnings(Reporter):

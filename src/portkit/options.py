@@ -1,4 +1,4 @@
-"""Defines every choice that a user can make, once. The public functions and the command line are made from these."""
+"""Defines every user option once. The public functions' keyword arguments and the CLI's flags are built from these."""
 
 import argparse
 import inspect
@@ -25,16 +25,16 @@ def option(default: Any, doc: str, metavar: str | None = None, *flags: str) -> A
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions:
-    """These say where the checkpoint is."""
+    """Options for where the checkpoint is."""
 
-    source: PathLike | None = option(None, "Other weights for a port: a folder or a hub id.", "SOURCE")
+    source: PathLike | None = option(None, "A folder or hub id to use instead of a port's source.", "SOURCE")
     revision: str | None = option(None, "A hub id's branch, tag or commit.", "REV")
     subfolder: str | None = option(None, "The folder in the source that holds the checkpoint.", "DIR")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadingOptions:
-    """These say how the checkpoint is read and checked."""
+    """Options for how the checkpoint is read and checked."""
 
     skip_checks: tuple[str, ...] = option(
         (), f"Turn a refusal into a warning: {', '.join(SKIPPABLE)}.", "CHECK", "--skip-check"
@@ -45,7 +45,7 @@ class ReadingOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions:
-    """These say what is written, and where."""
+    """Options for what is written, and where."""
 
     outtype: str | None = option(
         None, "f32, f16, bf16, q8_0, q4_k_m or any llama-quantize type. The default is a port's own, or auto.", "TYPE"
@@ -59,7 +59,7 @@ class OutputOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    """These say which parts go into a whole model."""
+    """Options for converting a full model, as opposed to an adapter."""
 
     merge_lora: PathLike | None = option(None, "Merge this adapter into the model first.", "ADAPTER")
     mmproj: bool = option(True, "Write a vision or audio tower's projector too.")
@@ -68,7 +68,7 @@ class ModelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterOptions:
-    """These say where an adapter's base model is."""
+    """Options for where an adapter's base model is."""
 
     base: PathLike | None = option(
         None, "The base model's folder or hub id; its config is enough. The default is the adapter's own.", "SOURCE"
@@ -79,11 +79,11 @@ class AdapterOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizationOptions:
-    """These steer the quantizer."""
+    """Options for the quantizer."""
 
     imatrix: Path | None = option(None, "An imatrix (importance matrix) to quantize with.", "FILE")
     calibration: Path | None = option(None, "Text or JSONL to measure an imatrix on.", "FILE")
-    fit: str | int | None = option(None, "Write the best file that is no larger: bytes, 4.5GB or 4.25bpw.", "SIZE")
+    fit: str | int | None = option(None, "Write the best file within this size: bytes, 4.5GB or 4.25bpw.", "SIZE")
     tensor_types: tuple[str, ...] = option(
         (), "The type of the tensors that match a pattern. Repeatable.", "PATTERN=TYPE", "--tensor-type"
     )
@@ -92,18 +92,18 @@ class QuantizationOptions:
 
     @property
     def type_flags(self) -> tuple[str, ...]:
-        """The choices of single tensors' types, as llama-quantize's arguments."""
-        given = [("--tensor-type", each) for each in self.tensor_types]
-        given += [
+        """The per-tensor type overrides, as llama-quantize's arguments."""
+        overrides = [("--tensor-type", each) for each in self.tensor_types]
+        overrides += [
             ("--token-embedding-type", self.token_embedding_type or ""),
             ("--output-tensor-type", self.output_tensor_type or ""),
         ]
-        return tuple(word for pair in given if pair[1] for word in pair)
+        return tuple(word for pair in overrides if pair[1] for word in pair)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProofOptions:
-    """These say whether a file is verified, and how strictly."""
+    """Options for whether a file is verified, and how strictly."""
 
     verify: bool = option(False, "Write the file only if `portkit verify` passes.")
     strict: bool = option(False, "Verify, and fail unless every check ran.")
@@ -117,16 +117,16 @@ class ProofOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """These say how `verify` runs a file."""
+    """Options for how `verify` runs a file."""
 
     corpus: Path | None = option(None, "Another text to compare the logits on.", "FILE")
     device: str | None = option(None, "Run the file fully offloaded to this device, such as CUDA0.", "NAME")
-    runtime_args: tuple[str, ...] = option((), "More of llama-perplexity's flags, for the runtime.")
+    runtime_args: tuple[str, ...] = option((), "Extra llama-perplexity flags to run the file with.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConverterOptions:
-    """These steer llama.cpp's converter and its patches."""
+    """Options for llama.cpp's converter and its patches."""
 
     upstream: str | None = option(None, "Another llama.cpp commit than the pinned one.", "COMMIT")
     without: tuple[str, ...] = option((), "Leave a patch out. Repeatable.", "PATCH")
@@ -169,16 +169,16 @@ class Options(
         for flag in ("--outfile", "--outtype", "--model-name"):
             parser.add_argument(flag)
         try:
-            ours, rest = parser.parse_known_args(self.upstream_args)
+            own_flags, rest = parser.parse_known_args(self.upstream_args)
         except (argparse.ArgumentError, SystemExit) as error:
             raise InputError(f"The words after `--` are incomplete or ambiguous: {error}. Spell them out.") from error
-        outtype, name = ours.outtype or self.outtype, ours.model_name or self.model_name
+        outtype, name = own_flags.outtype or self.outtype, own_flags.model_name or self.model_name
         if name and name.encode(errors="replace").decode() != name:
             raise InputError(f"--model-name {name!a} is not valid UTF-8. Set your terminal to UTF-8, or use ASCII.")
         return replace(
             self,
             outtype=outtype.lower() if outtype else None,
-            outfile=ours.outfile or self.outfile,
+            outfile=own_flags.outfile or self.outfile,
             model_name=name,
             upstream_args=tuple(rest),
         )
@@ -197,23 +197,23 @@ def takes_options(*accepted: type | str) -> Callable[[Callable[P, T]], Callable[
     ]
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        own = inspect.signature(function)
+        original = inspect.signature(function)
         added = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=each.type)
             for name in names
             for each in [FIELDS[name]]
         ]
-        signature = own.replace(parameters=[*list(own.parameters.values())[:-1], *added])
+        signature = original.replace(parameters=[*list(original.parameters.values())[:-1], *added])
 
         @wraps(function)
-        def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        def with_checked_options(*args: P.args, **kwargs: P.kwargs) -> T:
             signature.bind(*args, **kwargs)
             return function(*args, **kwargs)
 
         lines = (f"{name}: {FIELDS[name].metadata['doc']}" for name in names)
         documented = (textwrap.fill(line, 116, initial_indent=" " * 4, subsequent_indent=" " * 8) for line in lines)
-        checked.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), *documented])
-        vars(checked).update(__signature__=signature, option_names=names)
-        return checked
+        with_checked_options.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), *documented])
+        vars(with_checked_options).update(__signature__=signature, option_names=names)
+        return with_checked_options
 
     return decorate

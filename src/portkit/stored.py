@@ -1,4 +1,4 @@
-"""The base of every file that portkit stores: a format number, and a schema that is checked on reading."""
+"""Defines the base classes of portkit's JSON and TOML files, whose format number and schema are checked on reading."""
 
 import difflib
 import json
@@ -27,8 +27,8 @@ class _StoredCheck(BaseModel):
 def _read_checks(value: Any) -> dict[str, Check]:
     if not isinstance(value, dict):
         raise ValueError("it must be an object")
-    found = {name: each.stored() if isinstance(each, Check) else each for name, each in value.items()}
-    stored = {name: _StoredCheck.model_validate(each) for name, each in found.items()}
+    raw = {name: each.stored() if isinstance(each, Check) else each for name, each in value.items()}
+    stored = {name: _StoredCheck.model_validate(each) for name, each in raw.items()}
     return {name: Check(name, each.result, detail=each.reason) for name, each in stored.items()}
 
 
@@ -74,8 +74,8 @@ class Stored(Record):
             known = {
                 name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())
             }
-            near = difflib.get_close_matches(str(error["loc"][-1]).lower(), known, 1)
-            return f"`{key}` is not a known key. " + (f"Did you mean `{near[0]}`?" if near else "Remove it.")
+            similar = difflib.get_close_matches(str(error["loc"][-1]).lower(), known, 1)
+            return f"`{key}` is not a known key. " + (f"Did you mean `{similar[0]}`?" if similar else "Remove it.")
         if error["type"] == "missing":
             return f"The key `{key}` is missing."
         if error["type"] == "string_pattern_mismatch":

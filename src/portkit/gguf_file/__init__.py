@@ -1,1 +1,1 @@
-"""GGUF files: their headers, their tensor types, and a scan of their values."""
+"""Reads, writes and compares GGUF files: their headers, their tensor types and their values."""

@@ -1,4 +1,4 @@
-"""`portkit.diff`: what differs between two GGUFs, or between one and the hashes that a lock keeps of another."""
+"""Implements `portkit.diff`, which compares two GGUFs, and computes the hashes by which a lock is compared with one."""
 
 import hashlib
 import math
@@ -15,7 +15,7 @@ from portkit.gguf_file.model import GgufModel, decode, same_shape
 from portkit.gguf_file.types import tensor_type
 
 ADDED, REMOVED, CHANGED = "only in the second", "only in the first", "changed"
-RETYPED = "retyped"  # the same values
+RETYPED = "retyped"  # the same values, stored in another type
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,14 @@ class Change:
     name: str
     kind: str
     detail: str = ""
-    error: float | None = None  # of a tensor: the norm of the difference over the first's
-    row: int | None = None  # the one that differs most
+    error: float | None = None  # for a tensor: norm(first - second) / norm(first)
+    row: int | None = None  # the row that differs most
 
 
 @dataclass(frozen=True)
 class Diff:
+    """The differences between two GGUFs."""
+
     metadata: tuple[Change, ...]
     tensors: tuple[Change, ...]  # the worst first
 
@@ -50,7 +52,7 @@ def metadata_hashes(model: GgufModel) -> dict[str, str]:
 
 
 def tensor_hashes(model: GgufModel, reporter: Reporter = SILENT) -> dict[str, str]:
-    """Of each tensor's type, shape and bytes."""
+    """Return a hash of each tensor's type, shape and bytes."""
     hashes = {}
     for name, (_, tensor) in model.tensors.items():
         digest = hashlib.sha256(f"{tensor.type} {list(tensor.shape)}".encode())
@@ -62,7 +64,7 @@ def tensor_hashes(model: GgufModel, reporter: Reporter = SILENT) -> dict[str, st
 
 
 def contrast(first: Any, second: Any) -> str:
-    """Two metadata values, cut down to where they part."""
+    """Describe two differing metadata values. Long ones are shown from the first index at which they diverge."""
     if (
         isinstance(first, (list, str))
         and type(first) is type(second)
@@ -72,15 +74,21 @@ def contrast(first: Any, second: Any) -> str:
         at = next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
         count = 25 if isinstance(first, str) else 1
         return f"{first[at : at + count]!r:.80} against {second[at : at + count]!r:.80} at index {at}"
-    return f"{_shown(first)} against {_shown(second)}"
+    return f"{_format_value(first)} against {_format_value(second)}"
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return f"{value:.8g}" if isinstance(value, float) else reprlib.repr(value)
 
 
 def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, reporter: Reporter = SILENT) -> Diff:
-    """The metadata and tensors in which two GGUFs differ. Tensors are compared by value, whatever their types."""
+    """Return the metadata and tensors in which two GGUFs differ. Tensors are compared by value, whatever their types.
+
+    Args:
+        first: A GGUF file, or any shard of a split one.
+        second: The file to compare with it.
+        reporter: Gets the progress.
+    """
     for path in (first, second):
         if not Path(path).is_file():
             raise InputError(f"There is no file {path}. Check the path.")
@@ -94,7 +102,7 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, repor
     for change in changes(a.stored_metadata(), b.stored_metadata()):
         values = [each.header.metadata[change.name] for each in (a, b) if change.name in each.header.metadata]
         detail = (
-            _shown(values[0])
+            _format_value(values[0])
             if not values[1:]
             else contrast(*values)
             if values[0] != values[1]
@@ -103,30 +111,35 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, repor
         metadata.append(Change(change.name, change.kind, detail))
     tensors = changes(tensor_hashes(a, reporter), tensor_hashes(b, reporter))
     for number, change in enumerate(tensors):
-        tensors[number] = _measure(change.name, a, b) if change.kind == CHANGED else change
+        tensors[number] = _compare_tensor(change.name, a, b) if change.kind == CHANGED else change
         reporter.progress("Comparing values", number + 1, len(tensors), "tensors")
     tensors.sort(key=lambda change: -math.inf if change.error is None else -change.error)
     return Diff(tuple(metadata), tuple(tensors))
 
 
-def _measure(name: str, a: GgufModel, b: GgufModel) -> Change:
+def _compare_tensor(name: str, a: GgufModel, b: GgufModel) -> Change:
     import numpy as np
 
     first, second = a.tensors[name][1], b.tensors[name][1]
     types = first.type if first.type == second.type else f"{first.type} against {second.type}"
     if not same_shape(first, second):
         return Change(name, CHANGED, f"shape {list(first.shape)} against {list(second.shape)}")
-    apart, whole, worst, start = 0.0, 0.0, (0.0, 0), 0
-    for ours, theirs in zip(a.pieces(name), b.pieces(name), strict=True):
+    squared_error, squared_norm, worst, start = 0.0, 0.0, (0.0, 0), 0
+    for piece_a, piece_b in zip(a.pieces(name), b.pieces(name), strict=True):
         try:
-            x, y = decode(ours, first, "f8"), decode(theirs, second, "f8")
+            x, y = decode(piece_a, first, "f8"), decode(piece_b, second, "f8")
         except NotImplementedError:
             return Change(name, CHANGED, f"{types}, which can't be decoded")
         with np.errstate(all="ignore"):
-            gaps = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, x - y)
-            errors = np.nan_to_num(np.square(gaps).sum(-1), nan=np.inf, posinf=np.inf)
-        apart, whole = apart + float(errors.sum()), whole + float(np.square(x[np.isfinite(x)]).sum())
+            deltas = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, x - y)
+            errors = np.nan_to_num(np.square(deltas).sum(-1), nan=np.inf, posinf=np.inf)
+        squared_error, squared_norm = (
+            squared_error + float(errors.sum()),
+            squared_norm + float(np.square(x[np.isfinite(x)]).sum()),
+        )
         worst, start = max(worst, (float(errors.max()), -start - int(errors.argmax()))), start + len(x)
-    if not apart:
+    if not squared_error:
         return Change(name, RETYPED, types, 0.0)
-    return Change(name, CHANGED, types, math.sqrt(apart / whole) if whole else math.inf, -worst[1])
+    return Change(
+        name, CHANGED, types, math.sqrt(squared_error / squared_norm) if squared_norm else math.inf, -worst[1]
+    )

@@ -1,7 +1,7 @@
 """Reads a GGUF's header from a stream.
 
-gguf-py's reader needs the whole file and seconds for a vocabulary. This one also reads bytes that are on their way
-to the disk.
+gguf-py's reader needs the whole file, and takes seconds to parse a vocabulary. This one can also parse a file while it
+is being written.
 """
 
 import math
@@ -38,7 +38,7 @@ class Header:
     tensors: tuple[GgufTensor, ...]
     length: int
     byte_order: str
-    value_types: dict[str, tuple[int, int | None]]  # of each key: GGUF's number for its type, and for an array's items'
+    value_types: dict[str, tuple[int, int | None]]  # each key's GGUF type id, and for an array, its items' type id
     spans: dict[str, tuple[int, int]]  # where each key starts and its value ends
 
     @property
@@ -47,7 +47,7 @@ class Header:
 
     @property
     def layers(self) -> int:
-        """Without the draft layers."""
+        """The number of layers, not counting the draft (NextN) layers."""
         return int((self.setting("block_count") or 0) - (self.setting("nextn_predict_layers") or 0))
 
     def setting(self, key: str) -> Any:
@@ -81,16 +81,16 @@ class _Parser:
         return str(self.take(self.number("Q")), "utf-8", "surrogateescape")
 
     def strings(self, count: int) -> list[str]:
-        """In few reads: each string that is still to come has at least its eight bytes of length."""
-        found, data, at, length_at = [], b"", 0, struct.Struct(f"{self.order}Q").unpack_from
-        for left in range(count, 0, -1):
-            if (held := len(data) - at) < 8:
-                data, at = data[at:] + self.take(8 * left - held), 0
+        """Read `count` strings in few reads. It can read ahead, as each remaining string has an 8-byte length."""
+        strings, data, at, length_at = [], b"", 0, struct.Struct(f"{self.order}Q").unpack_from
+        for remaining in range(count, 0, -1):
+            if (buffered := len(data) - at) < 8:
+                data, at = data[at:] + self.take(8 * remaining - buffered), 0
             length, at = length_at(data, at)[0], at + 8
-            if (held := len(data) - at) < length:
-                data, at = data[at:] + self.take(length - held + 8 * (left - 1)), 0
-            found.append(data[at : (at := at + length)].decode("utf-8", "surrogateescape"))
-        return found
+            if (buffered := len(data) - at) < length:
+                data, at = data[at:] + self.take(length - buffered + 8 * (remaining - 1)), 0
+            strings.append(data[at : (at := at + length)].decode("utf-8", "surrogateescape"))
+        return strings
 
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind in SCALARS:
@@ -144,7 +144,7 @@ def parse_header(read: Read, name: str) -> Header:
 
 
 def read_header(path: Path) -> Header:
-    """The header of a complete file."""
+    """Return a GGUF file's header, after checking that the file isn't truncated."""
     if not path.is_file():
         raise InputError(f"{path} is missing. Convert or download it again.")
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Reads an imatrix file, in llama.cpp's GGUF format or its older one, and copies it without its text's path."""
+"""Reads an imatrix in llama.cpp's GGUF or legacy format, and copies it without the path of its calibration text."""
 
 import io
 import re
@@ -12,7 +12,7 @@ from portkit.gguf_file.header import Header, read_header
 from portkit.gguf_file.writing import write_header
 
 DATASETS = "imatrix.datasets"
-TEXT_NAME = "calibration.txt"  # what every imatrix that portkit passes on calls its text
+TEXT_NAME = "calibration.txt"  # replaces the calibration text's path in every imatrix that portkit passes on
 NEUTRAL_NAME = re.compile(r"(calibration|text)(\.txt)?")
 
 
@@ -22,8 +22,8 @@ class ImatrixFile:
     tensors: frozenset[str]  # the names of the model's tensors that it has values for
     draft_layers: int
     datasets: list[str]  # llama-imatrix records the path of each text
-    header: Header | None = None  # of a GGUF
-    paths_start: int = 0  # in the older format, where the text's path ends the file
+    header: Header | None = None  # None in the legacy format
+    paths_start: int = 0  # in the legacy format, the offset of the text's path, which ends the file
 
     @classmethod
     def read(cls, path: Path) -> "ImatrixFile":
@@ -37,7 +37,7 @@ class ImatrixFile:
         return cls(path, tensors, header.metadata.get("imatrix.n_layer_nextn", 0), datasets, header)
 
     def copy_without_paths(self, copy: Path) -> Path:
-        """Write a copy that calls its text TEXT_NAME. llama-quantize would put the real name into the model."""
+        """Write a copy with TEXT_NAME as its text's path, since llama-quantize puts that path into the model."""
         if all(NEUTRAL_NAME.fullmatch(str(name)) for name in self.datasets):
             return Path(shutil.copyfile(self.path, copy))
         with self.path.open("rb") as source:

@@ -1,4 +1,4 @@
-"""A whole model, however many shards it has, and its values a few rows at a time."""
+"""Reads a GGUF model across all its shards, and decodes its tensors a few rows at a time."""
 
 import math
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class GgufModel:
         return cls(*next(iter(headers.items())), tensors)
 
     def stored_metadata(self) -> dict[str, bytes]:
-        """Each key with its type and value. How a model is split is no part of it."""
+        """Return the raw bytes of each metadata entry (key, type and value), except for the `split.*` keys."""
         with self.first.open("rb") as file:
             raw = file.read(self.header.length)
         return {key: raw[slice(*span)] for key, span in self.header.spans.items() if not key.startswith("split.")}
@@ -43,22 +43,22 @@ def width(tensor: GgufTensor) -> int:
 
 
 def same_shape(first: GgufTensor, second: GgufTensor) -> bool:
-    """Converters differ in whether they keep an axis of length 1."""
+    """Return whether two shapes match, ignoring axes of length 1, which only some converters keep."""
     return [side for side in first.shape if side != 1] == [side for side in second.shape if side != 1]
 
 
 def piece_sizes(tensor: GgufTensor) -> Iterator[int]:
-    """In bytes. Tensors of the same shape are cut at the same rows, whatever their types."""
+    """Yield the byte size of each piece of a tensor. Tensors of one shape split at the same rows, whatever the type."""
     rows, step = math.prod(tensor.shape) // max(1, width(tensor)), max(1, PIECE // max(1, width(tensor)))
     return (min(step, rows - start) * (tensor.nbytes // rows) for start in range(0, rows, step))
 
 
 def decode(data: bytes | memoryview, tensor: GgufTensor, dtype: str = "f4") -> Any:
-    """A piece as rows of floats. It raises NotImplementedError for a type that gguf-py can't decode."""
+    """Decode a piece of a tensor into rows of floats. Raise NotImplementedError if gguf-py can't decode its type."""
     import numpy as np
 
-    if plain := tensor_type(tensor.type).numpy:
-        values = np.frombuffer(data, plain)
+    if numpy_dtype := tensor_type(tensor.type).numpy:
+        values = np.frombuffer(data, numpy_dtype)
     else:
         quants, number = gguf_py.quants(), tensor_type(tensor.type).number
         if number < 0:

@@ -22,7 +22,7 @@ class Scan:
 
 
 class Stream:
-    """Reads across chunks, and copies only what straddles two."""
+    """Reads bytes from a sequence of chunks, and copies them only when a read spans more than one."""
 
     def __init__(self, chunks: Iterable[memoryview]) -> None:
         self.chunks, self.rest, self.position = iter(chunks), memoryview(b""), 0
@@ -48,13 +48,13 @@ def is_finite(data: bytes | memoryview, kind: str, byte_order: str = "<") -> boo
         values = values.reshape(-1, tensor_type(kind).block_bytes // values.itemsize)[:, floats]
     if not values.size:
         return True
-    # As signed integers, the positive floats come last, and as unsigned ones the negative.
+    # Viewed as integers, the signed maximum is the largest positive float, and the unsigned one the most negative.
     sign = 1 << 8 * values.itemsize - 1
     return bool(values.view(values.dtype.str.replace("u", "i")).max() < exponent and values.max() < sign | exponent)
 
 
 def not_finite(chunks: Iterable[memoryview], strict: bool = True) -> tuple[GgufTensor, ...]:
-    """The tensors that hold a NaN or an Inf. `strict` allows nothing but padding after the last tensor."""
+    """Return the tensors that contain a NaN or an Inf. With `strict`, only padding may follow the last tensor."""
     stream, faulty = Stream(chunks), []
     try:
         header = parse_header(stream.read, "The output")
@@ -63,16 +63,15 @@ def not_finite(chunks: Iterable[memoryview], strict: bool = True) -> tuple[GgufT
     for tensor in sorted(header.tensors, key=lambda tensor: tensor.offset):
         stream.read(max(0, tensor.offset - stream.position))
         step = PIECE - PIECE % (tensor_type(tensor.type).block_bytes or 1)
-        checked = tensor_type(tensor.type).floats is not None and not tensor.name.endswith(
-            ("_min", "_max")
-        )  # clamps may be infinite
+        # Clamp bounds may be infinite.
+        needs_check = tensor_type(tensor.type).floats is not None and not tensor.name.endswith(("_min", "_max"))
         for start in range(0, tensor.nbytes, step):
             data = stream.read(count := min(step, tensor.nbytes - start))
             if len(data) < count:
                 raise ConversionError(f"The output ends inside {tensor.name}. Check the free disk space.")
-            if checked and not is_finite(data, tensor.type, header.byte_order):
+            if needs_check and not is_finite(data, tensor.type, header.byte_order):
                 faulty.append(tensor)
-                checked = False
+                needs_check = False
     stream.read(-stream.position % header.metadata.get("general.alignment", 32))
     if strict and stream.read(1):
         raise ConversionError("The output is longer than its header says. Report this with --verbose.")
@@ -80,15 +79,15 @@ def not_finite(chunks: Iterable[memoryview], strict: bool = True) -> tuple[GgufT
 
 
 def scan(path: Path) -> Scan:
-    """Of a complete file."""
+    """Return a complete GGUF file's size, its sha256, and the tensors that contain a NaN or an Inf."""
     digest = hashlib.sha256()
 
-    def hashed() -> Iterator[memoryview]:
+    def read_and_hash() -> Iterator[memoryview]:
         for piece in read_chunks(path):
             digest.update(piece)
             yield piece
 
-    faulty = not_finite(pieces := hashed(), strict=False)
+    faulty = not_finite(pieces := read_and_hash(), strict=False)
     for _ in pieces:
         pass
     return Scan(path.stat().st_size, digest.hexdigest(), faulty)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class FloatFields(NamedTuple):
-    """Says where a block's floats lie, so that NaN and Inf can be found without decoding it."""
+    """The positions of the floats in a block, so that NaN and Inf can be found without decoding it."""
 
     view: str  # the integer type to view a block as
     items: slice  # which of its items are floats
@@ -16,27 +16,27 @@ class FloatFields(NamedTuple):
 @dataclass(frozen=True)
 class TensorType:
     name: str
-    # The most error that a right row has, in verification/row_errors.py's measure: without an imatrix, and with any.
+    # The largest error allowed in a row, as verification/row_errors.py measures it: without an imatrix, and with one.
     # Each lies a third or more above the worst that ggml's quantizers gave on real weights. docs/verify.md has more.
     errors: tuple[float, float] | None = None
     floats: FloatFields | None = None
     numpy: str | None = None  # its dtype, if numpy reads it as it is
-    largest: float = float("inf")  # value
+    largest: float = float("inf")  # the largest value that it can store
     fit: bool = False  # --fit chooses among these
     needs_imatrix: bool = False
     slow: bool = False  # ggml searches a codebook for it
-    shrinks: bool = False  # it can lose most of a row's size
+    shrinks: bool = False  # it can lose most of a row's magnitude
     holds_source_levels: bool = False  # it can hold a 4-bit source's own values
     source_format: bool = False  # it holds a quantized source's own values, and expands to F32 without loss
     can_be_chosen: bool = True  # with --tensor-type
-    # These come from the gguf package, but for the types that it lacks or has wrong.
+    # These come from the gguf package, except for the types that it lacks or has wrong.
     number: int = -1
-    block: int = 1  # values
+    block: int = 1  # values per block
     block_bytes: int = 0
 
     @property
     def bits(self) -> float:
-        """Bits for each value."""
+        """The number of bits per value."""
         return 8 * self.block_bytes / self.block
 
     @property
@@ -45,7 +45,7 @@ class TensorType:
 
     @property
     def least_error(self) -> float:
-        """The error however small the values are: half the smallest scale's step, times the integers beside it."""
+        """The error floor for tiny values: half the smallest step of the scale, times the integers that it scales."""
         if self.source_format:  # their smallest step is an E4M3's
             return 2.0**-10 * (6 if self.block > 1 else 1)
         return 2.0**-25 * (4096 if self.block > 32 else 128 if self.block > 1 else 1)
@@ -101,15 +101,15 @@ def known_types() -> tuple[TensorType, ...]:
     """Return the table's types with their sizes, and any other that the gguf package knows."""
     from gguf import GGML_QUANT_SIZES
 
-    found = {each.name: each for each in TYPES}
+    by_name = {each.name: each for each in TYPES}
     for kind, (block, block_bytes) in GGML_QUANT_SIZES.items():
-        if (facts := found.get(kind.name, TensorType(kind.name))).number < 0:
-            found[kind.name] = replace(facts, number=int(kind), block=block, block_bytes=block_bytes)
-    return tuple(found.values())
+        if (facts := by_name.get(kind.name, TensorType(kind.name))).number < 0:
+            by_name[kind.name] = replace(facts, number=int(kind), block=block, block_bytes=block_bytes)
+    return tuple(by_name.values())
 
 
 @cache
 def tensor_type(key: int | str) -> TensorType:
-    """Return a type by ggml's number or name. One that is newer than the pin takes no bytes, so it is never read."""
+    """Return a type by ggml's number or name. One newer than the pin gets a size of 0, so its data is never read."""
     unknown = TensorType(key if isinstance(key, str) else f"type {key}")
     return next((each for each in known_types() if key in (each.number, each.name)), unknown)

@@ -20,19 +20,19 @@ def write_header(
     import numpy as np
     from gguf import GGUFValueType, GGUFWriter
 
-    def encoded(value: Any) -> Any:  # a token may not be UTF-8
+    def encode(value: Any) -> Any:  # a token may not be UTF-8
         if isinstance(value, list):
-            return list(map(encoded, value)) if value and isinstance(value[0], (str, list)) else value
+            return list(map(encode, value)) if value and isinstance(value[0], (str, list)) else value
         return value.encode(errors="surrogateescape") if isinstance(value, str) else value
 
     writer = GGUFWriter(path, "")
     writer.kv_data[0].clear()
     writer.data_alignment = alignment = like.metadata.get("general.alignment", 32)
     for key, value in {**like.metadata, **changes}.items():
-        kind, items = like.value_types[key]
+        kind, item_kind = like.value_types[key]
         if not key.startswith("split.") and value != []:  # the writer takes no empty array, and llama.cpp needs none
             writer.add_key_value(
-                key, encoded(value), GGUFValueType(kind), None if items is None else GGUFValueType(items)
+                key, encode(value), GGUFValueType(kind), None if item_kind is None else GGUFValueType(item_kind)
             )
     offsets, end = {}, 0
     for each in tensors:

@@ -1,1 +1,1 @@
-"""Every call that differs between operating systems: locks, links, signals, flushing and processes."""
+"""Wraps what differs between operating systems (locks, links, signals, processes), and has the cache and the worker."""

@@ -1,4 +1,4 @@
-"""portkit's cache. It may be read-only, and any file in it may have been cut short."""
+"""Manages portkit's cache folder, which may be read-only, and in which any file may be truncated."""
 
 import atexit
 import json
@@ -20,7 +20,7 @@ SEALS = ".sizes"
 
 
 def cache_dir(*parts: str) -> Path:
-    """It is made, if that is possible."""
+    """Return a folder in the cache, and create it if possible."""
     root = Path(os.environ.get("PORTKIT_CACHE") or platformdirs.user_cache_dir("portkit"))
     folder = long_path(root).joinpath(*parts)
     with suppress(OSError):
@@ -30,13 +30,13 @@ def cache_dir(*parts: str) -> Path:
 
 @dataclass(frozen=True)
 class DiskCache:
-    """Keeps results as JSON in a folder of the cache. A missing or damaged entry is a miss, and so is no error."""
+    """Stores results as JSON in a cache folder. A missing or damaged entry is a cache miss, not an error."""
 
     name: str
-    most: int = 2000  # entries, after which the oldest are removed
+    most: int = 2000  # the maximum number of entries; beyond it, the oldest are removed
 
     def path(self, key: str) -> Path:
-        """Return where an entry lies. A result that isn't JSON, such as a library, is written there by its maker."""
+        """Return an entry's path. For a result that isn't JSON, such as a library, the caller writes there itself."""
         return cache_dir(self.name) / key
 
     def get(self, key: str) -> Any:
@@ -62,7 +62,7 @@ def is_writable(folder: Path) -> bool:
 
 @cache
 def temporary_cache() -> Path:
-    """Where what the cache can't take is kept, until this process ends."""
+    """Return a folder for what can't be written to the cache. It is removed when this process exits."""
     folder = TemporaryDirectory(prefix="portkit-")
     atexit.register(folder.cleanup)
     return Path(folder.name)
@@ -83,13 +83,13 @@ def exclusive_lock(name: str, on_wait: Callable[[], None] = lambda: None) -> Ite
 
 
 def seal(*paths: Path) -> None:
-    """Note their sizes. A program or a library that is cut short would crash, and say nothing."""
+    """Record these files' sizes for `is_intact`. A truncated program or library would crash with no message."""
     for path in paths:
         (path.parent / SEALS).mkdir(exist_ok=True)
         (path.parent / SEALS / path.name).write_text(f"{path.stat().st_size}\n")
 
 
 def is_intact(path: Path) -> bool:
-    """One that was never sealed is taken to be."""
-    note = path.parent / SEALS / path.name
-    return path.is_file() and (not note.exists() or note.read_bytes().strip() == b"%d" % path.stat().st_size)
+    """Return whether a file exists and has the size that `seal` recorded, if it recorded one."""
+    size_file = path.parent / SEALS / path.name
+    return path.is_file() and (not size_file.exists() or size_file.read_bytes().strip() == b"%d" % path.stat().st_size)

@@ -1,4 +1,4 @@
-"""Python processes that talk to this one over a connection, and end with it."""
+"""Starts and stops child Python processes, which talk to this one over a pipe and exit when it does."""
 
 import os
 import signal
@@ -16,19 +16,19 @@ CAN_FORK = sys.platform == "linux"  # elsewhere, forking after torch's imports i
 
 
 def start(code: str, arguments: Sequence[str], env: Mapping[str, str]) -> tuple[subprocess.Popen[bytes], Any]:
-    """Run `code` in a process group of its own. It calls `attach` for the other end of the connection."""
-    ours, theirs = connection.Pipe()
+    """Run `code` in a new process group, and return the process and a connection. `code` calls `attach` for its end."""
+    parent_end, child_end = connection.Pipe()
     options: dict[str, Any]
     if sys.platform == "win32":
-        os.set_handle_inheritable(theirs.fileno(), True)
-        handles = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [theirs.fileno()]})
+        os.set_handle_inheritable(child_end.fileno(), True)
+        handles = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [child_end.fileno()]})
         options = {"startupinfo": handles, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     else:
-        options = {"pass_fds": [theirs.fileno()], "process_group": 0}
-    with theirs:
+        options = {"pass_fds": [child_end.fileno()], "process_group": 0}
+    with child_end:
         process = subprocess.Popen(
             # -P: the working folder may be a checkpoint, whose Python must not be importable.
-            [sys.executable, "-P", "-c", code, str(theirs.fileno()), *arguments],
+            [sys.executable, "-P", "-c", code, str(child_end.fileno()), *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -36,7 +36,7 @@ def start(code: str, arguments: Sequence[str], env: Mapping[str, str]) -> tuple[
             **options,
         )
     adopt(process)
-    return process, ours
+    return process, parent_end
 
 
 def adopt(process: subprocess.Popen[Any]) -> None:
@@ -45,15 +45,15 @@ def adopt(process: subprocess.Popen[Any]) -> None:
 
 
 def attach() -> tuple[Any, int, list[str]]:
-    """In the child: its connection, a pipe that closes when the parent dies, and its arguments."""
-    lifeline = os.dup(0)
+    """Return a child's connection, a pipe that closes when its parent dies, and its arguments. The child calls this."""
+    parent_alive_fd = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    kind = getattr(connection, "PipeConnection", connection.Connection)
-    return kind(int(sys.argv[1])), lifeline, sys.argv[2:]
+    connection_class = getattr(connection, "PipeConnection", connection.Connection)
+    return connection_class(int(sys.argv[1])), parent_alive_fd, sys.argv[2:]
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:
-    """With whatever it has started."""
+    """Kill a process and all the processes that it started."""
     if sys.platform == "win32":
         import psutil
 
@@ -68,10 +68,10 @@ def kill(process: subprocess.Popen[bytes]) -> None:
 
 
 def fork() -> int:
-    """0 in the child, and its id in the parent. Only where CAN_FORK."""
+    """Fork, and return 0 in the child and the child's pid in the parent. Call it only if CAN_FORK."""
     return os.fork()
 
 
 def wait(child: int) -> int:
-    """A fork's exit status."""
+    """Wait for a forked child, and return its exit status."""
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

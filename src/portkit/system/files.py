@@ -1,4 +1,4 @@
-"""Links, flushing, unbuffered writing, and files in memory."""
+"""Provides portable file operations: links, long paths, fsync, direct I/O and in-memory files."""
 
 import os
 import shutil
@@ -19,12 +19,15 @@ else:
 
 PAGE = 4096
 DIRECT = getattr(os, "O_DIRECT", 0)
-HAS_SYMLINKS = sys.platform != "win32"  # where an ordinary account can make none
-SHORT_PATH = 110  # characters, after which a folder leaves too few of Windows' 260 for what is put in it
+HAS_SYMLINKS = sys.platform != "win32"  # on Windows, an ordinary account can't create them
+SHORT_PATH = 110  # a longer folder path leaves too little of Windows' 260-character limit for the files in it
 
 
 def link(path: Path, target: Path, ours: bool = True) -> Path:
-    """Make `path` stand for `target`. A hard link moves a file's change time, so only `ours` get one."""
+    """Make `path` a symlink to `target`, or failing that a hard link, or failing that a copy.
+
+    A hard link updates the target's ctime, so it is tried only if `ours` says that the file is portkit's own.
+    """
     with suppress(OSError):
         if HAS_SYMLINKS:
             path.symlink_to(target.absolute())
@@ -37,12 +40,12 @@ def link(path: Path, target: Path, ours: bool = True) -> Path:
 
 
 def links_folder(near: Path) -> Path | None:
-    """The parent for a workspace of links to files in that folder. Hard links stay on their own disk."""
+    """Return where to create links to files in `near`: None (anywhere), or `near` if they must be hard links."""
     return None if HAS_SYMLINKS else near
 
 
 def long_path(path: Path, always: bool = False) -> Path:
-    """An absolute path, spelt so that Windows lets it grow past 260 characters."""
+    """Return an absolute path. On Windows, a long one gets the prefix that lifts the 260-character limit."""
     text = os.path.abspath(path)  # noqa: PTH100
     if sys.platform != "win32" or (len(text) <= SHORT_PATH and not always) or text.startswith("\\\\?\\"):
         return path.absolute()
@@ -50,19 +53,19 @@ def long_path(path: Path, always: bool = False) -> Path:
 
 
 def real_path(path: Path) -> Path:
-    """With its links resolved. On Windows that would turn a mapped drive into a share, and can fail on a long path."""
+    """Resolve symlinks, except on Windows, where that turns a mapped drive into a share and can fail on long paths."""
     return long_path(Path(os.path.abspath(path))) if sys.platform == "win32" else path.resolve()  # noqa: PTH100
 
 
 def change_time(path: Path, status: os.stat_result) -> int:
-    """When its content or its attributes last changed, in nanoseconds. Setting its other times moves this one."""
+    """Return when a file's content or attributes last changed, in nanoseconds. Setting its mtime updates this too."""
     if sys.platform == "win32":
         return max(windows.change_time(path), status.st_ctime_ns)
     return status.st_ctime_ns
 
 
 def remove_tree(folder: Path) -> None:
-    """As far as it can be. Windows doesn't remove a read-only file, as git's are."""
+    """Remove as much of a folder as possible, including read-only files such as git's, which Windows won't delete."""
     shutil.rmtree(folder, ignore_errors=True)
     for path in folder.rglob("*") if sys.platform == "win32" and folder.exists() else ():
         with suppress(OSError):
@@ -72,39 +75,39 @@ def remove_tree(folder: Path) -> None:
 
 @contextmanager
 def memory_file(size: int, folder: Path) -> Iterator[Path]:
-    """A file of zeros that other processes can open. It is in `folder` only if it can't be in memory."""
+    """Yield a zero-filled file that other processes can open. It is in memory if possible, or else in `folder`."""
     if hasattr(os, "memfd_create") and size <= usable_memory():
         with os.fdopen(os.memfd_create("portkit"), "r+b") as file:
             file.truncate(size)
             yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
     else:
         require_disk(folder, size)
-        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as own:
-            (path := Path(own, "spare")).touch()
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
+            (path := Path(scratch, "spare")).touch()
             os.truncate(path, size)
             yield path
 
 
 def is_ours(path: Path) -> bool:
-    """Whether it is this user's own, and no link to somewhere else."""
+    """Return whether a path belongs to this user and is not a symlink."""
     return not path.is_symlink() and (sys.platform == "win32" or path.stat().st_uid == os.geteuid())
 
 
 def umask() -> int:
-    """It can be read only by setting it. A file that another thread makes meanwhile is at worst private."""
+    """Return the umask. Reading it means setting it, so a file that another thread creates meanwhile may be private."""
     os.umask(mask := os.umask(0o077))
     return mask
 
 
 def most_open_files() -> int:
     if sys.platform == "win32":
-        return 512  # the C library's streams
+        return 512  # the C runtime's limit on open streams
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return sys.maxsize if soft == resource.RLIM_INFINITY else soft
 
 
 def _sync(descriptor: int) -> None:
-    with suppress(OSError):  # not every file system can
+    with suppress(OSError):  # not every file system supports F_FULLFSYNC
         if sys.platform == "darwin":  # where fsync leaves the data in the drive's own cache
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
@@ -112,7 +115,7 @@ def _sync(descriptor: int) -> None:
 
 
 def flush(path: Path) -> None:
-    """Windows flushes only what is open for writing, and no folder."""
+    """Flush a file or folder to disk. Windows can flush only a file that is open for writing, and no folders."""
     if sys.platform == "win32" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
@@ -128,7 +131,10 @@ def _bypass_cache(descriptor: int, on: bool) -> None:
 
 
 def store(descriptor: int, chunks: Iterable[memoryview], final: bool) -> None:
-    """On Linux a final file's whole pages bypass the page cache. That saves a copy, and the disk works all along."""
+    """Write chunks to a file descriptor, and fsync it if the file is `final`.
+
+    On Linux, a final file's whole pages bypass the page cache. That saves a copy and keeps the disk busy throughout.
+    """
     position, direct = 0, final
     for chunk in chunks:
         while chunk:
@@ -139,7 +145,7 @@ def store(descriptor: int, chunks: Iterable[memoryview], final: bool) -> None:
             except OSError:
                 if not bypass:
                     raise
-                count, direct = 0, False  # not every file system can; any other fault will show again
+                count, direct = 0, False  # O_DIRECT may be unsupported; any other error recurs on the retry
             position, chunk = position + count, chunk[count:]
     if final:
         _sync(descriptor)

@@ -1,4 +1,4 @@
-"""The fingerprint that decides whether a cached or released result is still current."""
+"""Computes the fingerprint that decides whether a cached or released result is still up to date."""
 
 import dataclasses
 import hashlib
@@ -26,7 +26,7 @@ def fingerprint(*inputs: Any) -> str:
 
 
 def hash_inputs(*inputs: Any) -> str:
-    """Return a hash of these inputs alone. It is for what a compiler makes of them, where portkit's code has no say."""
+    """Return a hash of these inputs alone. Use it for compiler output, which doesn't depend on portkit's own code."""
     return hashlib.sha256(json.dumps(inputs, default=_as_json).encode()).hexdigest()
 
 

@@ -20,14 +20,14 @@ _hashed_in_this_process: dict[str, str] = {}
 
 
 class FileStatus(NamedTuple):
-    """What `stat` says of a file. As git does, portkit takes a file to be unchanged while all of this is."""
+    """A file's `stat` fields. Like git, portkit treats a file as unchanged while they all stay the same."""
 
     device: int
     inode: int
     size: int
     written: int
-    changed: int  # no program can set this time back
-    access: tuple[int, ...]  # a change of these moves that time too
+    changed: int  # the ctime, which no program can set back
+    access: tuple[int, ...]  # mode, owner, group and link count; changing one also updates `changed`
 
     @classmethod
     def of(cls, path: Path) -> "FileStatus | None":
@@ -39,18 +39,18 @@ class FileStatus(NamedTuple):
 
 
 def cached_sha256(path: Path, stop: threading.Event | None = None) -> str:
-    """Return a file's sha256, from the cache if the file is unchanged. Once `stop` is set, the result is useless."""
-    began, before = time.time_ns(), FileStatus.of(path)
+    """Return a file's sha256, from the cache if it is unchanged. Setting `stop` aborts, and the result is invalid."""
+    start_time, before = time.time_ns(), FileStatus.of(path)
     key = hashlib.sha256(ascii((real_path(path), before and before[:5])).encode()).hexdigest()
     if key in _hashed_in_this_process:
         return _hashed_in_this_process[key]
     is_large = before is not None and before.size >= CACHED_FROM
-    if is_large and isinstance(known := HASHES.get(key), str):
-        return known
+    if is_large and isinstance(cached := HASHES.get(key), str):
+        return cached
     digest, stop = hashlib.sha256(), stop or threading.Event()
-    for piece in takewhile(lambda _: not stop.is_set(), read_chunks(path)):
-        digest.update(piece)
-    if before and began - before.changed > SETTLED_NS and FileStatus.of(path) == before and not stop.is_set():
+    for chunk in takewhile(lambda _: not stop.is_set(), read_chunks(path)):
+        digest.update(chunk)
+    if before and start_time - before.changed > SETTLED_NS and FileStatus.of(path) == before and not stop.is_set():
         _hashed_in_this_process[key] = digest.hexdigest()
         if is_large:
             HASHES.put(key, digest.hexdigest())

@@ -1,4 +1,4 @@
-"""Facts about this machine and this installation."""
+"""Reports this machine's cores, memory, disk space and library versions, and has low-level I/O helpers."""
 
 import hashlib
 import mmap
@@ -20,8 +20,8 @@ LIBRARIES = ("numpy", "peft", "safetensors", "sentencepiece", "tokenizers", "tor
 
 def cores() -> int:
     """Return how many threads to run: PORTKIT_THREADS, or else one for each core that this process may use."""
-    if (stated := os.environ.get(THREADS, "")).isdecimal() and int(stated):
-        return int(stated)
+    if (override := os.environ.get(THREADS, "")).isdecimal() and int(override):
+        return int(override)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -34,15 +34,15 @@ def lower_thread_priority() -> None:
 
 
 def page_aligned(count: int) -> memoryview:
-    """A buffer that the disk can be written from directly."""
+    """Return a page-aligned buffer of `count` bytes, as direct I/O needs."""
     pages = mmap.mmap(-1, count, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
-    with suppress(AttributeError, OSError):  # with huge pages, the disk takes a buffer in few requests
+    with suppress(AttributeError, OSError):  # with huge pages, writing the buffer takes fewer disk requests
         pages.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(pages)
 
 
 def read_chunks(path: Path) -> Iterator[memoryview]:
-    """A file's bytes, in one buffer that each piece overwrites."""
+    """Yield a file's bytes in chunks. They share one buffer, so each chunk overwrites the previous one."""
     buffer = memoryview(bytearray(2**19))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
@@ -50,14 +50,14 @@ def read_chunks(path: Path) -> Iterator[memoryview]:
 
 
 def usable_memory() -> int:
-    """Bytes that a model may take. PORTKIT_MEMORY_GB overrides it."""
+    """Return how many bytes of memory a model may use. PORTKIT_MEMORY_GB overrides it."""
     import psutil
 
-    if stated := os.environ.get("PORTKIT_MEMORY_GB"):
-        return int(float(stated) * 1e9)
+    if override := os.environ.get("PORTKIT_MEMORY_GB"):
+        return int(float(override) * 1e9)
     available = psutil.virtual_memory().available
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.is_file() and (limit := container.read_text().strip()).isdigit():
+    cgroup_limit = Path("/sys/fs/cgroup/memory.max")
+    if cgroup_limit.is_file() and (limit := cgroup_limit.read_text().strip()).isdigit():
         available = min(available, int(limit))
     return int(available * 0.6)
 
@@ -75,7 +75,7 @@ def library_versions() -> dict[str, str]:
     versions = {"portkit": __version__}
     for name in LIBRARIES:
         try:
-            versions[name] = metadata.version(name).partition("+")[0]  # torch adds its kind of build
+            versions[name] = metadata.version(name).partition("+")[0]  # torch appends its build, such as +cpu
         except metadata.PackageNotFoundError:
             continue
     return versions

@@ -1,4 +1,4 @@
-"""The one place that touches private names of Ray, peft and transformers.
+"""Wraps every use of a private name of Ray, peft or transformers.
 
 pyproject.toml has an upper bound on each of the three, and tests/system/test_private_apis.py fails when a name goes.
 The libraries are imported inside the functions, so importing this module loads none of them.
@@ -12,7 +12,7 @@ from typing import Any
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of a module or a class for the length of the block."""
+    """Set an attribute of a module or a class for the duration of the block."""
     before = {name: vars(owner)[name]} if name in vars(owner) else {}
     setattr(owner, name, value)
     try:
@@ -48,5 +48,5 @@ def peft_pattern_lookup(wrap: Callable[[Any], Any]) -> Iterator[None]:
 
 
 def model_from_config(model_class: Any, config: Any, **options: Any) -> Any:
-    """Build a transformers model with fresh weights. The public way serves only the Auto classes."""
+    """Build a transformers model with fresh weights. Only the Auto classes have a public `from_config`."""
     return model_class._from_config(config, **options)

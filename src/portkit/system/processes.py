@@ -1,4 +1,4 @@
-"""Runs llama.cpp's programs and its build."""
+"""Runs llama.cpp's programs and its build as subprocesses, and streams their logs."""
 
 import os
 import re
@@ -20,19 +20,19 @@ HOLD_SECONDS = 20
 
 
 def executable(name: str) -> str:
-    """A program's file name."""
+    """Return a program's file name, with .exe on Windows."""
     return name.removesuffix(".exe") + ".exe" * WINDOWS
 
 
 def for_the_shell(*words: object) -> str:
-    """A command that the user can paste."""
+    """Quote and join words into a command that the user can paste into a shell."""
     texts = list(map(str, words))
-    if WINDOWS:  # a name can't hold a quote there
+    if WINDOWS:  # where a file name can't contain a double quote
         return " ".join(text if re.fullmatch(r"[\w./:\\=+-]+", text) else f'"{text}"' for text in texts)
     return shlex.join(texts)
 
 
-def _lines(log: IO[str] | None, records: str | None) -> Iterator[str]:
+def _read_lines(log: IO[str] | None, records: str | None) -> Iterator[str]:
     assert log
     if not records:
         yield from log
@@ -56,22 +56,23 @@ def stream(
     hold_until: str | None = None,
     records: str | None = None,
 ) -> tuple[int, str]:
-    """The exit status and the log, passing each line to `show` as it comes. `stdout` takes that stream apart.
+    """Run a command, pass each line of its log to `show` as it arrives, and return the exit status and the log.
 
-    With `hold_until`, standard input stays open until the log has that text, so a program that reads it can't exit,
-    and lose the rest of its log, before then. `records` matches the end of what counts as a line without a line end.
+    With `stdout`, standard output goes to that file, and the log has only standard error.
+    With `hold_until`, standard input stays open until the log has that text, so that a program that reads it can't exit
+    early and lose the rest of its log. `records` is a regex that ends a line even where there is no newline.
     """
-    # llama.cpp reads any of its flags from LLAMA_ARG_* too, and a stray one would change results unseen.
+    # llama.cpp reads any of its flags from LLAMA_ARG_* too, and a stray one would silently change results.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
     if THREADS in os.environ:
         inherited["LLAMA_ARG_THREADS"] = str(cores())
     lines = []
     with (
-        (stdout or Path(os.devnull)).open("wb") as apart,
+        (stdout or Path(os.devnull)).open("wb") as stdout_file,
         subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
-            stdout=apart if stdout else subprocess.PIPE,
+            stdout=stdout_file if stdout else subprocess.PIPE,
             stderr=subprocess.PIPE if stdout else subprocess.STDOUT,
             cwd=cwd,
             env=inherited | dict(env or {}),
@@ -81,10 +82,10 @@ def stream(
     ):
         assert process.stdin
         adopt(process)
-        release = threading.Timer(HOLD_SECONDS if hold_until else 0, process.stdin.close)
-        release.start()
+        stdin_timer = threading.Timer(HOLD_SECONDS if hold_until else 0, process.stdin.close)
+        stdin_timer.start()
         try:
-            for line in _lines(process.stdout or process.stderr, records):
+            for line in _read_lines(process.stdout or process.stderr, records):
                 lines.append(line)
                 if hold_until and hold_until in line:
                     process.stdin.close()
@@ -93,7 +94,7 @@ def stream(
             process.terminate()
             raise
         finally:
-            release.cancel()
+            stdin_timer.cancel()
     code, log, what = process.returncode, "".join(lines), f"llama.cpp's runtime ({Path(command[0]).name})"
     if code in KILLED:
         raise Killed(what, log)

@@ -1,4 +1,4 @@
-"""Requests to stop."""
+"""Handles the signals that ask this process to stop, and defines the exit statuses of killed children."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-KILLED = (-9, 128 + 9)  # a child's status after SIGKILL, and what a shell makes of it
+KILLED = (-9, 128 + 9)  # a child's status after SIGKILL, directly and as a shell reports it
 FILE_TOO_LARGE = -getattr(signal, "SIGXFSZ", 25)  # a child's status after it wrote past `ulimit -f`
 REQUESTS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
@@ -17,36 +17,36 @@ def _exit(number: int, _: FrameType | None) -> None:
 
 
 def exit_when_asked() -> None:
-    """Stop by an exception, so that temporary files are removed on the way out."""
+    """Make termination signals raise SystemExit, so that temporary files are removed on the way out."""
     for number in REQUESTS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # keep ignoring what nohup ignores
             signal.signal(number, _exit)
 
 
 @contextmanager
 def ending_at_once() -> Iterator[None]:
-    """For imports, which leave nothing to clear up, and may turn a KeyboardInterrupt into any error."""
-    if (usual := signal.getsignal(signal.SIGINT)) != signal.SIG_IGN:
+    """Exit at once on Ctrl-C. Use it for imports, which need no cleanup and may turn Ctrl-C into any error."""
+    if (previous := signal.getsignal(signal.SIGINT)) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, usual)
+        signal.signal(signal.SIGINT, previous)
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A request to stop waits until the block has ended."""
-    if threading.current_thread() is not threading.main_thread():  # only that one is interrupted
+    """Defer Ctrl-C and termination signals until the block has ended."""
+    if threading.current_thread() is not threading.main_thread():  # only the main thread handles signals
         yield
         return
-    came: list[int] = []
+    received: list[int] = []
     numbers = [each for each in (signal.SIGINT, *REQUESTS) if signal.getsignal(each) is not None]
-    usual = {each: signal.signal(each, lambda number, _: came.append(number)) for each in numbers}
+    previous = {each: signal.signal(each, lambda number, _: received.append(number)) for each in numbers}
     try:
         yield
     finally:
-        for number, handler in usual.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)
-        for number in came:
+        for number in received:
             signal.raise_signal(number)

@@ -1,17 +1,20 @@
-"""Makes the command's surroundings ordinary, however it was started."""
+"""Normalizes the CLI's text encoding and standard streams, however it was started."""
 
 import os
 import sys
 
 
 def use_utf8() -> None:
-    """In an ASCII locale Python can't spell a name with an accent, so it is started again in its UTF-8 mode."""
+    """Restart Python in UTF-8 mode if the locale is ASCII, in which it can't encode non-ASCII file names."""
     if sys.getfilesystemencoding() == "ascii":
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
 def settle_streams() -> None:
-    """A closed one is opened on nothing, or else the next file would get its number, and what is printed."""
+    """Open closed standard streams on the null device, and make stdout and stderr accept any character.
+
+    Otherwise the next file to be opened would get a closed stream's descriptor, and with it whatever is printed.
+    """
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115

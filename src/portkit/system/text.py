@@ -1,4 +1,4 @@
-"""Reads text and JSON however they were saved."""
+"""Reads text and JSON in any UTF encoding, with limits on size and nesting."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 def check_download(path: Path, name: str) -> int:
-    """The file's size, unless it is a stand-in for the real one."""
+    """Return a file's size, after checking that it exists, is readable, and is not a Git LFS pointer."""
     if not path.exists():
         what = "is a link to a file that is gone" if path.is_symlink() else "is missing"
         raise InputError(f"{name} {what}. Download it again.")
@@ -30,7 +30,7 @@ def check_download(path: Path, name: str) -> int:
 
 
 def decode(data: bytes, name: str) -> str:
-    """Text with no byte-order mark and with Unix line ends."""
+    """Decode bytes to text, with no byte-order mark and with Unix line endings."""
     encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)

@@ -1,4 +1,4 @@
-"""Compilers, cmake and shared libraries, as each system has them."""
+"""Finds compilers and cmake, and loads shared libraries, on each operating system."""
 
 import ctypes
 import importlib
@@ -17,13 +17,13 @@ HOW_TO_GET_ONE = {
     "darwin": "Run `xcode-select --install`",
 }.get(sys.platform, "Install g++ (on Debian: `apt install g++`; on Fedora: `dnf install gcc-c++`)")
 LIBRARY = re.compile(r".*\.(dll|dylib|so(\.\d+)*)")
-ALIGNS_WIDE_VECTORS = not WINDOWS  # on its stack, which MinGW's gcc doesn't
+ALIGNS_WIDE_VECTORS = not WINDOWS  # whether the compiler aligns them on the stack; MinGW's gcc doesn't
 
 
 def compiler(variable: str) -> list[str] | None:
-    """The command in CC or CXX, or else the first usual one."""
-    if stated := os.environ.get(variable):
-        words = [stated] if Path(stated).is_file() else shlex.split(stated, posix=not WINDOWS)
+    """Return the compiler command in `variable` (CC or CXX), or if that is unset, the first common one on the PATH."""
+    if override := os.environ.get(variable):
+        words = [override] if Path(override).is_file() else shlex.split(override, posix=not WINDOWS)
         return words if shutil.which(words[0]) else None
     return next(([name] for name in COMPILERS[variable] if shutil.which(name)), None)
 
@@ -33,32 +33,32 @@ def can_compile() -> bool:
 
 
 def has_cuda() -> bool:
-    """Both the toolkit and a driver."""
+    """Return whether both the CUDA toolkit and a driver are installed."""
     return bool(shutil.which(os.environ.get("CUDACXX") or "nvcc") and shutil.which("nvidia-smi"))
 
 
 def program(name: str) -> str:
-    """cmake or ninja, from its Python package. pipx and uv don't put a dependency's programs on the PATH."""
+    """Return the path of cmake or ninja in its Python package. pipx and uv don't put those on the PATH."""
     package = importlib.import_module(name)
     return shutil.which(name, path=getattr(package, "CMAKE_BIN_DIR", None) or package.BIN_DIR or None) or name
 
 
 def cmake_settings(work: Path) -> list[str]:
-    """So that programs and libraries end up in one folder, and find each other there once it is moved."""
+    """Return cmake flags that put programs and libraries in one folder, which still works after it is moved."""
     # Visual Studio's compiler is on the PATH only in its own prompt. Elsewhere, cmake's default generator finds it.
-    found = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={program('ninja')}"] if compiler("CXX") else []
+    flags = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={program('ninja')}"] if compiler("CXX") else []
     if WINDOWS:
-        found += [f"-DCMAKE_{kind}_OUTPUT_DIRECTORY_RELEASE={work / 'bin'}" for kind in ("RUNTIME", "ARCHIVE")]
-        found += [f"-DCMAKE_PROJECT_INCLUDE={Path(__file__).with_name('utf8').as_posix()}/utf8.cmake"]
+        flags += [f"-DCMAKE_{kind}_OUTPUT_DIRECTORY_RELEASE={work / 'bin'}" for kind in ("RUNTIME", "ARCHIVE")]
+        flags += [f"-DCMAKE_PROJECT_INCLUDE={Path(__file__).with_name('utf8').as_posix()}/utf8.cmake"]
         # The planner calls functions that llama.cpp doesn't mark for export.
         is_gnu = (compiler("CXX") or ["cl"])[0] != "cl"
         exports = "SHARED_LINKER_FLAGS=-Wl,--export-all-symbols" if is_gnu else "WINDOWS_EXPORT_ALL_SYMBOLS=ON"
-        return [*found, "-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_{exports}"]
+        return [*flags, "-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_{exports}"]
     if MACOS:
-        return [*found, "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON", "-DCMAKE_INSTALL_RPATH=@loader_path"]
-    return [*found, "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON"]
+        return [*flags, "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON", "-DCMAKE_INSTALL_RPATH=@loader_path"]
+    return [*flags, "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON"]
 
 
 def load(library: Path) -> ctypes.CDLL:
-    """On Windows, with the compiler's own libraries, which lie on the PATH."""
+    """Load a shared library. On Windows, search the PATH for the compiler's runtime libraries too."""
     return ctypes.CDLL(str(library), winmode=8)  # LOAD_WITH_ALTERED_SEARCH_PATH

@@ -1,4 +1,4 @@
-"""What only Windows' own API can do. Only on Windows does it hold anything."""
+"""Calls the Windows API for job objects and file change times. On other systems, this module is empty."""
 
 import sys
 
@@ -22,11 +22,11 @@ if sys.platform == "win32":
         return job
 
     def end_with_us(process_handle: int) -> None:
-        """The process, and those that it starts, end when this one does, however that comes about."""
+        """Make a process and its descendants end when this one does, even if it is killed."""
         KERNEL.AssignProcessToJobObject(_job(), wintypes.HANDLE(process_handle))
 
     def change_time(path: Path) -> int:
-        """In nanoseconds. Python's st_ctime is the time of creation here."""
+        """Return a file's last change time in nanoseconds. On Windows, Python's st_ctime is the creation time."""
         times = (ctypes.c_int64 * 5)()  # a FILE_BASIC_INFO
         with path.open("rb") as file:
             handle = wintypes.HANDLE(msvcrt.get_osfhandle(file.fileno()))

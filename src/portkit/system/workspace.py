@@ -1,4 +1,4 @@
-"""Temporary folders that never outlive a run for long, and atomic publishing from them."""
+"""Creates temporary folders, removes those left by killed runs, and moves finished files into place atomically."""
 
 import json
 import tempfile
@@ -21,25 +21,25 @@ STARTING_SECONDS = 60
 
 
 def recover(parent: Path) -> None:
-    """Clear up after killed runs. A live run holds the lock on its ALIVE file, and takes it before it writes."""
+    """Finish or remove the workspaces of killed runs. A live run locks its ALIVE file before it writes anything."""
     for folder in parent.glob(PREFIX + "*"):
         with suppress(OSError, ValueError):  # filelock's Timeout is an OSError
             used = any(entry.name != ALIVE for entry in folder.iterdir())
             if is_ours(folder) and (used or time.time() - folder.stat().st_mtime > STARTING_SECONDS):
                 with FileLock(folder / ALIVE, timeout=0):
-                    _finish_publishing(folder)
+                    _finish_moves(folder)
                 remove_tree(folder)
 
 
 @contextmanager
 def workspace(parent: Path | None = None) -> Iterator[Path]:
-    """A private folder in `parent` (by default the system's), removed afterwards."""
+    """Yield a private temporary folder in `parent` (by default the system's), and remove it afterwards."""
     parent = real_path(parent or Path(tempfile.gettempdir()))
     recover(parent)
     folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
     try:
         with ExitStack() as stack:
-            with suppress(OSError, NotImplementedError):  # a file system without locks, where nothing is swept either
+            with suppress(OSError, NotImplementedError):  # no locks on this file system, so `recover` skips it too
                 stack.enter_context(FileLock(folder / ALIVE, thread_local=False))
             yield folder
     finally:
@@ -50,8 +50,8 @@ def workspace(parent: Path | None = None) -> Iterator[Path]:
 def move_into_place(folder: Path, names: Mapping[str, str], entry: str | None = None) -> None:
     """Move finished files from a workspace into its parent, as one set.
 
-    Several renames can't be one atomic step. So `entry`, the shard through which a split model is opened, is taken
-    away first and comes back last: no mix of old and new shards ever loads. A journal lets the next run in that
+    Several renames can't be one atomic step. So `entry`, the shard through which a split model is opened, is
+    removed first and moved in last: no mix of old and new shards ever loads. A journal lets the next run in that
     folder complete the renames after a kill.
     """
     for part in names:
@@ -62,7 +62,7 @@ def move_into_place(folder: Path, names: Mapping[str, str], entry: str | None = 
     with uninterrupted():
         (folder / "journal").rename(folder / JOURNAL)
         try:
-            _finish_publishing(folder)
+            _finish_moves(folder)
         except PermissionError as error:  # Windows doesn't replace a file that is open or mapped
             name = Path(error.filename2 or error.filename)
             raise ConversionError(
@@ -71,12 +71,12 @@ def move_into_place(folder: Path, names: Mapping[str, str], entry: str | None = 
             ) from error
 
 
-def _finish_publishing(folder: Path) -> None:
+def _finish_moves(folder: Path) -> None:
     if not (folder / JOURNAL).exists():
         return
     journal = json.loads((folder / JOURNAL).read_text())
     waiting = {Path(part).name: Path(name).name for part, name in journal["names"].items() if (folder / part).exists()}
-    with exclusive_lock("publishing"):  # or two runs to one path could each land a part of their set
+    with exclusive_lock("publishing"):  # or two runs to one path could interleave their files
         if journal["entry"] in waiting.values():
             (folder.parent / journal["entry"]).unlink(missing_ok=True)
         for part in sorted(waiting, key=lambda part: waiting[part] == journal["entry"]):

@@ -1,1 +1,1 @@
-"""Obtains, checks, compiles and moves the pinned llama.cpp."""
+"""Fetches and checks llama.cpp's pinned source, and records facts about how it behaves."""

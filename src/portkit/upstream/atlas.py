@@ -1,4 +1,4 @@
-"""What the pin's runtime was measured to do with each architecture and setting. `make atlas` writes the file."""
+"""Defines the atlas: which architectures and settings the pinned llama.cpp runs correctly. `make atlas` measures it."""
 
 import json
 from collections.abc import Callable
@@ -18,7 +18,7 @@ Flat = dict[str, Any]  # a language model's effective settings, with dots in the
 
 
 def is_per_layer(value: Any, depth: int) -> bool:
-    """Whether it names each layer's kind."""
+    """Return whether a value is a list that gives each layer's kind, such as `layer_types`."""
     return isinstance(value, list) and len(value) == depth > 1 and all(map(_names_a_kind, value))
 
 
@@ -27,7 +27,7 @@ def _names_a_kind(item: Any) -> bool:
 
 
 def kind(settings: Flat, key: str) -> Any:
-    """Values of one kind take the same path through the code."""
+    """Return the kind of a setting's value. Values of the same kind take the same code path."""
     value: Any = settings.get(key)
     if is_per_layer(value, settings[DEPTH]):
         return sorted(set(value))
@@ -36,8 +36,8 @@ def kind(settings: Flat, key: str) -> Any:
     return NUMBER if type(value) in (int, float) and value else value
 
 
-def _brief(settings: Flat, key: str) -> Any:
-    """A list with one kind of layer is the same at any depth."""
+def _comparable_value(settings: Flat, key: str) -> Any:
+    """Return a setting's value. A per-layer list of one repeated item is cut to that item, so depth doesn't matter."""
     value: Any = settings.get(key)
     return value[:1] if is_per_layer(value, settings[DEPTH]) and len(set(value)) == 1 else value
 
@@ -48,15 +48,20 @@ class Rule(Record):
     setting: str
     wrong: list[Any]  # kinds of value
     right: Any = None  # a value that works
-    same_as: str | None = None  # or the setting whose value does
+    same_as: str | None = None  # or another setting whose value works for this one
     when: Flat = {}
     loads: bool = True
     misread: bool = False  # it was wrong although transformers ignored it
 
     def is_broken(self, settings: Flat, derived: Flat) -> bool:
-        """`derived` has the lists that transformers makes for the layers where the config gives none."""
+        """Return whether these settings violate the rule.
+
+        `derived` has the per-layer lists that transformers generates when the config gives none.
+        """
         value: Any = settings.get(self.setting)
-        if value == self.wanted(settings, derived) or any(_brief(settings, key) != self.when[key] for key in self.when):
+        if value == self.wanted(settings, derived) or any(
+            _comparable_value(settings, key) != self.when[key] for key in self.when
+        ):
             return False
         if is_per_layer(value, settings[DEPTH]) and len(runs := [item for item, _ in groupby(value)]) > 1:
             uneven = BOUNDARY in self.wrong and runs != [self.right[0], self.right[-1]]
@@ -70,16 +75,16 @@ class Rule(Record):
 
 
 class AtlasEntry(Record):
-    """One model_type, at the usual sizes or at those by which the runtime recognises a certain model."""
+    """The results for one model_type, at its usual sizes or at those by which llama.cpp detects a specific model."""
 
     architecture: str  # the class that was tried
-    sizes: dict[str, list[int]] = {}  # the least and the most
+    sizes: dict[str, list[int]] = {}  # each setting's minimum and maximum
     untried: str = ""  # why transformers gave no reference
-    fault: str = ""  # why no config of it was found to be right
-    silent: bool = False  # and nothing but the runtime shows that
-    settings: Flat = {}  # a config that is right
-    followed: dict[str, list[Any]] = {}  # other kinds of value that are right
-    idle: list[str] = []  # those among them that changed nothing, and may matter beside another switch
+    fault: str = ""  # why no config of it gave correct results
+    silent: bool = False  # whether that fault shows only when the file is run
+    settings: Flat = {}  # a config that gives correct results
+    followed: dict[str, list[Any]] = {}  # for each setting, the other kinds of value that do too
+    idle: list[str] = []  # the followed settings that had no effect, but may have one if another changes kind
     rules: list[Rule] = []
     refused: list[str] = []  # settings on which the converter or another check stops
     unexplained: list[str] = []  # sizes that failed, and for which no rule was found
@@ -89,12 +94,15 @@ class AtlasEntry(Record):
         return {rule.setting for rule in self.rules} | {*self.refused, *self.unexplained}
 
     def covers(self, settings: Flat, derived: Flat, is_read: Callable[[str], bool]) -> bool:
-        """Whether each difference was tried. Two switches may meet in a way that wasn't, so only one may differ."""
+        """Return whether the atlas tested every way in which these settings differ from the entry's config.
+
+        At most one setting may change its kind of value, since two could interact in a way that wasn't tested.
+        """
         if not self.followed or any(rule.is_broken(settings, derived) for rule in self.rules):
             return False
         known = self.settings.keys() | self.followed.keys() | self.exceptions
         keys = (known | set(filter(is_read, settings.keys() - known))) - {HEAD_SIZE}
-        differing = {key for key in keys if _brief(settings, key) != _brief(self.settings, key)}
+        differing = {key for key in keys if _comparable_value(settings, key) != _comparable_value(self.settings, key)}
         switches = {key for key in differing if kind(settings, key) != kind(self.settings, key)}
         return (
             all(kind(settings, key) in self.followed.get(key, ()) for key in differing)
@@ -107,7 +115,7 @@ class AtlasEntry(Record):
 class Atlas(Stored):
     commit: str
     transformers: str
-    architectures: dict[str, str]  # each that the pin converts: its model_type here, or else why it has none
+    architectures: dict[str, str]  # for each class that the pin converts: its model_type, or why it has none
     families: dict[str, list[AtlasEntry]]  # by model_type; the first is for the usual sizes
 
     def entry(self, family: str, settings: Flat) -> AtlasEntry | None:
@@ -117,7 +125,7 @@ class Atlas(Stored):
         return next(filter(fits, reversed(self.families.get(family, []))), None)
 
     def text(self) -> str:
-        """A line for each family and architecture, so that a diff shows what changed."""
+        """Return the atlas as JSON, with a line for each family and architecture so that a diff shows what changed."""
 
         def lines(value: Any) -> str:
             if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""What each of llama.cpp's backends can run, from the tables in its docs/ops."""
+"""Reads which operations each llama.cpp backend supports, from the tables in llama.cpp's docs/ops."""
 
 import csv
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from portkit.errors import InputError
 from portkit.upstream.quirks import untabled_gap
 
-NARROWING = ("type", "mode", "v", "n_dims")  # the parameters by which a table's trials are told apart, in order
+NARROWING = ("type", "mode", "v", "n_dims")  # the parameters that narrow down a table's test cases, in order
 SPELLINGS = {"mtl": "metal", "gpuopencl": "opencl", "htp": "hexagon"}  # devices that aren't named after their table
 
 
@@ -29,16 +29,16 @@ class Backend:
                 self.trials[row["op_name"]].append((dict(parameters) | {"type": kind}, row["supported"] == "1"))
 
     def lacks(self, operation: Mapping[str, object]) -> str | None:
-        """What about it the backend can't do, if none of the table's nearest trials is supported."""
-        trials, given = self.trials.get(str(operation["op"]), []), list[str]()
+        """Describe the operation if none of the table's closest test cases is supported, or else return None."""
+        trials, matched = self.trials.get(str(operation["op"]), []), list[str]()
         for key in NARROWING:
             if not trials or not any(supported for _, supported in trials):
                 break
-            if nearer := [trial for trial in trials if trial[0].get(key) == str(operation.get(key))]:
-                trials, given = nearer, [*given, f"{key}={operation[key]}"]
+            if closer := [trial for trial in trials if trial[0].get(key) == str(operation.get(key))]:
+                trials, matched = closer, [*matched, f"{key}={operation[key]}"]
         if not trials or any(supported for _, supported in trials):
             return untabled_gap(self.name, operation)
-        return f"{operation['op']} ({', '.join(given)})" if given else str(operation["op"])
+        return f"{operation['op']} ({', '.join(matched)})" if matched else str(operation["op"])
 
     def matrix_types(self) -> dict[str, bool]:
         kinds = dict.fromkeys(parameters["type"] for parameters, _ in self.trials["MUL_MAT"])

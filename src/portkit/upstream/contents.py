@@ -1,4 +1,4 @@
-"""Tells the pinned tree by its files alone, for a machine without git, or one whose git has changed the line ends."""
+"""Recognizes the pinned llama.cpp tree by a hash of its files, for when git is missing or has changed line endings."""
 
 import hashlib
 import os
@@ -11,34 +11,34 @@ from portkit.system.files import long_path
 IGNORED = {".git", "__pycache__", ".DS_Store"}
 
 
-def _files(tree: Path) -> dict[str, os.DirEntry[str]]:
-    found, waiting = {}, [("", os.fspath(long_path(tree, always=True)))]
-    while waiting:
-        prefix, folder = waiting.pop()
+def _list_files(tree: Path) -> dict[str, os.DirEntry[str]]:
+    files, pending = {}, [("", os.fspath(long_path(tree, always=True)))]
+    while pending:
+        prefix, folder = pending.pop()
         for entry in (each for each in os.scandir(folder) if each.name not in IGNORED):
             if entry.is_dir():
-                waiting.append((f"{prefix}{entry.name}/", entry.path))
+                pending.append((f"{prefix}{entry.name}/", entry.path))
             else:
-                found[prefix + entry.name] = entry
-    return dict(sorted(found.items()))
+                files[prefix + entry.name] = entry
+    return dict(sorted(files.items()))
 
 
 def digest(tree: Path) -> str:
-    whole = hashlib.sha256()
-    for name, entry in _files(tree).items():
+    tree_hash = hashlib.sha256()
+    for name, entry in _list_files(tree).items():
         data = Path(entry).read_bytes()
         text = data if b"\0" in data else data.replace(b"\r\n", b"\n")
-        whole.update(os.fsencode(name) + b"\0" + hashlib.sha256(text).digest())
-    return whole.hexdigest()
+        tree_hash.update(os.fsencode(name) + b"\0" + hashlib.sha256(text).digest())
+    return tree_hash.hexdigest()
 
 
 def has_digest(tree: Path, wanted: str) -> bool:
-    """A match is remembered for as long as every file keeps its size and time."""
-    seen = [(name, entry.stat().st_size, entry.stat().st_mtime_ns) for name, entry in _files(tree).items()]
-    memo = cache_dir("trees") / hashlib.sha256(repr((str(tree), wanted, seen)).encode()).hexdigest()
-    if memo.exists():
+    """Return whether a tree has this digest. A match is cached while every file keeps its size and mtime."""
+    file_stats = [(name, entry.stat().st_size, entry.stat().st_mtime_ns) for name, entry in _list_files(tree).items()]
+    marker = cache_dir("trees") / hashlib.sha256(repr((str(tree), wanted, file_stats)).encode()).hexdigest()
+    if marker.exists():
         return True
     if matches := digest(tree) == wanted:
         with suppress(OSError):
-            memo.touch()
+            marker.touch()
     return matches

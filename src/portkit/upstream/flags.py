@@ -13,7 +13,7 @@ def spelled_out(name: str) -> str:
 
 @dataclass(frozen=True)
 class UpstreamFlags:
-    """Holds the options that the converter's own parser set from the words after `--`, by their names there."""
+    """Holds the names of the options that the converter's own parser set from the arguments after `--`."""
 
     names: frozenset[str] = frozenset()
 

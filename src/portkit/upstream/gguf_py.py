@@ -1,4 +1,4 @@
-"""The pinned gguf-py's decoders, which know types that the gguf package lacks."""
+"""Imports the pinned gguf-py's dequantizers, which support types that the installed gguf package lacks."""
 
 import importlib
 import sys
@@ -13,7 +13,7 @@ NAME = "portkit_pinned_gguf"
 
 @cache
 def quants() -> ModuleType:
-    """Under a name of its own, so that the caller's `gguf` stays what it was."""
+    """Return the pinned `gguf.quants`, imported under another name so that the caller's `gguf` is unaffected."""
     package = sys.modules[NAME] = ModuleType(NAME)
     package.__path__ = [str(ensure_tree(pin()) / "gguf-py/gguf")]
     importlib.import_module("numpy")

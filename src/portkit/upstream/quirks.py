@@ -1,12 +1,12 @@
-"""What llama.cpp's runtime, or MLX, does for one family or backend and not for the others, read from its source."""
+"""Lists the special cases that llama.cpp and MLX hard-code for some model families or backends, from their source."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-# These scale attention by the head size, but at exactly this depth by the width per head.
+# These scale attention by the head size, except with exactly this many layers, when they use hidden size / heads.
 SCALE_BY_WIDTH = {"gemma2": 46, "gemma3": 62}
-# The matrices that graphs multiply through the LoRA-aware path. `make sweep` holds these two against the runtime.
+# The matrices that graphs multiply through the LoRA-aware path. `make sweep` compares this and DIRECT with the runtime.
 ADAPTED = re.compile(
     r"token_embd|output|attn_(q|k|v|qkv|gate|qkv_gate|output)|ffn_(gate|up|down|gate_up)(_exps|_shexp)?"
     r"|ffn_gate_inp(_shexp)?|ssm_(in|out|x|dt|alpha|beta|ba|beta_alpha\w*)|shortconv\.(in|out)_proj"
@@ -14,7 +14,7 @@ ADAPTED = re.compile(
     r"|time_mix_(key|value|receptance|gate|output)|channel_mix_(key|value|receptance)"
     r"|(hc_attn|hc_ffn|output_hc)_(up|down(_inject)?)|ffn_router_(fc[12]|out)"
 )
-# The graphs that multiply some of those directly.
+# The graphs that multiply some of those matrices directly, and so ignore a LoRA on them.
 DIRECT = {
     r"bailingmoe3|deepseek[2-9].*|dots3note|glm-dsa|glm5.*|hy.v4|kimi.*|mistral.?(large)?4|plm|xing.*": (
         r"output|attn_(q|k|v|qkv|gate)|ssm_.*"
@@ -23,12 +23,12 @@ DIRECT = {
     r"kimi-k31?": r"ffn_(gate|up|down)(_shexp)?|ffn_gate_inp",
     r"clef|granite.?switch|metis.*": r"(?!ffn_(gate|up|down)_(exps|shexp)$).*",
 }
-# Upstream's converter can write a window for these, and their graphs have none.
+# Upstream's converter can write a sliding window for these, but their graphs ignore it.
 DROPS_WINDOW = ("phi3", "phimoe", "deepseek2", "deepseek2-ocr", "deepseek32", "glm-dsa", "hy_v4", "xing4_0")
 FIXED_WINDOW = {"llama4": 8192, "smallthinker": 4096}
-# These have a window at exactly this depth. With one, their other layers don't rotate.
+# These have a sliding window only with exactly this many layers. Their full-attention layers then skip RoPE.
 WINDOW_AT_DEPTH = {"exaone4": 64}
-# Where the file has no list of sliding layers, the last of every so many is full; in FULL_FIRST, the first.
+# If the file lists no sliding layers, the last of every N layers has full attention (in FULL_FIRST, the first).
 WINDOW_PERIOD = {
     **dict.fromkeys(("gemma2", "gpt-oss"), 2),
     "modern-bert": 3,
@@ -48,7 +48,7 @@ NEEDS_HEAD = re.compile(
     r"|internlm2|jais|kimi-(k31?|linear)|kolibri1|llada-moe|maion-coder|maple|mellum|mimo2|minimax-m[23]|mistral-large4"
     r"|muse-(glimmer|spark)|nemotron|olmo[2e]|orion|phi2|phimoe|plamo|qwen|qwen2moe|rwkv(6|6qwen2|7)|stablelm|xverse"
 )
-# The tensors of each layer whose bias these insist on.
+# The tensors of each layer whose bias these require.
 NEEDS_BIASES = {
     **dict.fromkeys(("jais2", "starcoder2"), ("attn_output", "ffn_up", "ffn_down")),
     **dict.fromkeys(("falcon-h1", "granitehybrid", "jamba", "mamba", "mamba2"), ("ssm_conv1d",)),
@@ -56,7 +56,7 @@ NEEDS_BIASES = {
     "gptneox": ("attn_qkv", "attn_output"),
     "gpt-oss": ("attn_output",),
 }
-# From this layer on, these use an earlier layer's keys and values, and still insist on the layer's own tensors.
+# From this layer on, these reuse an earlier layer's KV cache, but still require the layer's own tensors.
 SHARES_CACHE_FROM = {"gemma3n": 20}
 # Its sparse layers divide a variance by n - 1, where transformers has n. That shows in an MLP narrower than this.
 LEAST_SPARSE_WIDTH = {"gemma3n": 1024}
@@ -67,8 +67,8 @@ READS_ROPE_FREQS = re.compile(
 )
 READS_LONGROPE = re.compile(r"apertus|deci|granite(moe|_swa)?|llama|minicpm3?|mistral3|pangu-embedded|phi3|refact")
 READS_YARN_BETAS = ("grok", "k2-horizon", "laguna", "mistral3")
-YARN_BETAS = (32.0, 1.0)  # what the others use. All of them round the ends of the ramp.
-# Without expert_gating_func, these take softmax or abort.
+YARN_BETAS = (32.0, 1.0)  # what the other architectures always use. All of them round the ends of the ramp.
+# Without expert_gating_func, these assume softmax or abort.
 NEEDS_GATING = (
     "deepseek2",
     "deepseek2-ocr",
@@ -82,7 +82,7 @@ NEEDS_GATING = (
 )
 # Whether these normalise the weights of the chosen experts, whatever the file says.
 NORMALISES_EXPERTS = {"qwen2moe": False, "olmoe": False, "qwen3moe": True, "lfm2moe": True}
-# The sizes, least and most, by which the runtime takes a file for a certain model, and what else it then assumes.
+# The sizes (minimum, maximum) by which the runtime detects a specific model. It then assumes the settings in GUESSED.
 RECOGNISED_BY = {
     "command-r": [{"num_hidden_layers": [64, 10_000]}],
     "deepseek2": [
@@ -94,32 +94,41 @@ RECOGNISED_BY = {
 }
 GUESSED = {"q_lora_rank", "sliding_window", "layer_types", "use_qk_norm"}
 
-# The families whose tensors mlx-lm rearranges, and that were held against it: with what it calls the experts' parts.
+# The families whose tensors mlx-lm rearranges, and that were compared with it, each with its names for expert tensors.
 MLX_LAYOUTS: dict[str, dict[str, str]] = {
     **{family: {} for family in ("glm4_moe", "lfm2", "mamba2", "olmoe", "qwen2_moe", "qwen3_moe")},
     **{family: {} for family in ("qwen3_5", "qwen3_5_moe", "qwen3_next")},
     "mixtral": {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"},
     "nemotron_h": {"fc1": "up_proj", "fc2": "down_proj"},
 }
-# It stores these families' norms with the 1 that transformers adds to them as it runs.
+# mlx-lm stores these families' norm weights plus 1, whereas transformers adds the 1 at run time.
 MLX_ADDS_ONE = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 MLX_NORMS = re.compile(r"(\.input_layernorm|\.post_attention_layernorm|model\.norm|\.[qk]_norm)\.weight$")
 
 
 def needs_gating(architecture: str, layers: int, tokens: int) -> bool:
-    """Whether the runtime must be told that a router is a sigmoid. It knows GLM 4.7 Flash by its sizes."""
+    """Return whether the file must state that a router uses a sigmoid. The runtime detects GLM 4.7 Flash by size.
+
+    `architecture` is the GGUF's name for it, `layers` the number of layers, and `tokens` the vocabulary size.
+    """
     return architecture in NEEDS_GATING and not (
         architecture == "deepseek2" and layers in (47, 48) and tokens == 154880
     )
 
 
 def needs_query_rank(architecture: str, layers: int, tokens: int) -> bool:
-    """Whether the runtime insists on q_lora_rank. It knows the models that have none by their sizes."""
+    """Return whether the runtime requires q_lora_rank. It detects the models that have none by their sizes.
+
+    `architecture` is the GGUF's name for it, `layers` the number of layers, and `tokens` the vocabulary size.
+    """
     return architecture in ("deepseek2", "mistral4") and layers not in (26, 27) and (layers, tokens) != (48, 128256)
 
 
 def runtime_window(architecture: str, layers: int, stated: int | None) -> int:
-    """The window or chunk that the runtime gives some layers, or 0. `stated` is the file's."""
+    """Return the size of the sliding window or attention chunk that the runtime uses, or 0 for none.
+
+    `architecture` is the GGUF's name for it, `layers` the number of layers, and `stated` the window in the file.
+    """
     if architecture in DROPS_WINDOW or layers != WINDOW_AT_DEPTH.get(architecture, layers):
         return 0
     if stated is None:
@@ -128,12 +137,15 @@ def runtime_window(architecture: str, layers: int, stated: int | None) -> int:
 
 
 def safe_context(wanted: int, used: int) -> int | None:
-    """Up to this length, two different windows give the same results. 0 is no window."""
+    """Return the longest context at which the windows `wanted` and `used` agree, or None for any. 0 means no window."""
     return None if wanted == used else min(size for size in (wanted, used) if size)
 
 
 def sliding_layers(architecture: str, layers: int, stated: int | list[bool] | None) -> list[bool] | None:
-    """Which layers the runtime gives its window, given the file's pattern. None if it takes no such pattern."""
+    """Return whether the runtime gives each layer a sliding window, or None if `architecture` takes no pattern.
+
+    `layers` is the number of layers, and `stated` the file's pattern: a period, or a flag for each layer.
+    """
     if architecture not in WINDOW_PERIOD:
         return None
     if isinstance(stated, list):
@@ -143,14 +155,17 @@ def sliding_layers(architecture: str, layers: int, stated: int | list[bool] | No
 
 
 def attention_scalar(architecture: str, layers: int, width: int, heads: int, head_size: int) -> int | None:
-    """The number by whose root the runtime divides attention scores, for the families whose configs state one."""
+    """Return the number whose square root divides the attention scores, or None unless the family's configs set one."""
     if architecture not in SCALE_BY_WIDTH:
         return None
     return width // heads if layers == SCALE_BY_WIDTH[architecture] else head_size
 
 
 def fixed_temperature(architecture: str, settings: Mapping[str, Any], context: int) -> list[tuple[str, Any, Any]]:
-    """Each setting of Llama 4's attention temperature that differs from the runtime's, if a text can reach it."""
+    """Return (key, config's value, runtime's value) for each Llama 4 attention temperature setting that is ignored.
+
+    The list is empty if `context` is too short for the temperature to apply.
+    """
     used = {"attn_temperature_tuning": True, "floor_scale": 8192, "attn_scale": 0.1}
     stated = {key: settings.get(key, value) for key, value in used.items()}
     stated["attn_temperature_tuning"] = tuned = bool(stated["attn_temperature_tuning"])
@@ -160,7 +175,7 @@ def fixed_temperature(architecture: str, settings: Mapping[str, Any], context: i
 
 
 def runs_dense(architecture: str, layers: list[tuple[int, int, bool]]) -> bool:
-    """Whether the graph has a place for these linear layers after the pooling, each as (outputs, inputs, biased)."""
+    """Return whether `architecture` can run these linear `layers` after pooling. Each is (outputs, inputs, biased)."""
     if architecture == "gemma-embedding":
         return len(layers) <= 2 and layers[-1][0] == layers[0][1] and not any(biased for *_, biased in layers)
     return architecture == "qwen3" and len(layers) == 1
@@ -171,33 +186,33 @@ def matrix_kind(tensor: str) -> str:
 
 
 def applies_adapter(architecture: str, kind: str) -> bool:
-    """For where the runtime can't be asked."""
+    """Return whether the runtime applies a LoRA to this kind of matrix. Use it when the runtime can't be queried."""
     direct = (kinds for graphs, kinds in DIRECT.items() if re.fullmatch(graphs, architecture))
     return bool(ADAPTED.fullmatch(kind)) and not any(re.fullmatch(kinds, kind) for kinds in direct)
 
 
 def may_be_idle(tensor: str) -> bool:
-    """Whether a graph can rightly do without it: a rope's factors go by the context's size, and some layers share."""
+    """Return whether a graph may leave a tensor unused: RoPE factors vary by context, and some layers share KV."""
     return bool(re.search(r"^rope_f|\.nextn\.|^blk\.[2-9]\d\.attn_(k|v|k_norm)\.weight$|\.input_scale$", tensor))
 
 
 def harmless_name(model_type: str, strips_spaces: bool) -> str:
-    """The runtime strips spaces after special tokens if the name has "phi3" in it, which doesn't suit Phi-4."""
+    """Return a safe model name. "phi3" in it makes the runtime strip spaces after special tokens, wrongly for Phi-4."""
     return model_type if strips_spaces else model_type.replace("phi3", "phi")
 
 
 def untabled_gap(backend: str, operation: Mapping[str, object]) -> str | None:
-    """What a backend's source refuses, though its table of operations has no trial of it."""
+    """Describe an operation that a backend's source rejects but its table has no test case for; or return None."""
     if (backend, operation["op"], operation.get("v")) == ("ET", "ROPE", 2):
         return "ROPE (on a view at an offset, as K is in a joined QKV)"
     return None
 
 
 def without_small_difference(config: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
-    """The config as the runtime takes it, and the setting that this leaves out, if its effect is known to be slight.
+    """Return the config without a low-impact setting that the runtime ignores, and that setting (or None).
 
     gpt-oss's YaRN ramp ends between two frequencies, and the runtime rounds it outwards. That is a mean KL of about
-    1e-5, but it tips some choices of experts, which would count against a miniature with random routers.
+    1e-5, but it flips some choices of experts, which would count against a miniature with random routers.
     """
     key = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
     rope = config.get(key) or {}
@@ -207,7 +222,7 @@ def without_small_difference(config: dict[str, Any]) -> tuple[dict[str, Any], st
     return config, None
 
 
-# What a few converters read of a checkpoint, beside its configs and its tokenizer.
+# Extra files that a few converters read from a checkpoint, besides its configs and its tokenizer.
 FILES_READ = (
     "calibration.json", "hadamard_packing.json", "lev_release.json", "mtl_tokenizer.json", "score_bias.json",
     "superbpe8192.json",

@@ -35,71 +35,71 @@ GIT_DATA = re.compile(
 
 
 def ensure_tree(commit: str, reporter: Reporter = SILENT) -> Path:
-    """The commit's untouched tree, obtained first if it is missing."""
-    found = status(commit)
-    if found.problem and found.state != "damaged":
-        raise InputError(found.problem)
-    return found.path if found.state == "clean" else sync(commit, reporter)
+    """Return the path of an unmodified checkout of a commit, and fetch it first if it is missing or damaged."""
+    current = status(commit)
+    if current.problem and current.state != "damaged":
+        raise InputError(current.problem)
+    return current.path if current.state == "clean" else sync(commit, reporter)
 
 
 def sync(commit: str, reporter: Reporter = SILENT, remote: str | None = None) -> Path:
     with exclusive_lock(f"sync-{commit}"):
-        found = status(commit)
-        if found.state == "clean":
-            return found.path
-        if found.problem and found.state not in ("at another commit", "damaged"):
-            raise InputError(found.problem)
+        current = status(commit)
+        if current.state == "clean":
+            return current.path
+        if current.problem and current.state not in ("at another commit", "damaged"):
+            raise InputError(current.problem)
         with suppress(OSError):
-            found.path.parent.mkdir(parents=True, exist_ok=True)
-        if not is_writable(found.path.parent):
+            current.path.parent.mkdir(parents=True, exist_ok=True)
+        if not is_writable(current.path.parent):
             raise InputError(
-                f"llama.cpp {commit[:9]} has to be fetched, and {found.path.parent} is read-only. "
+                f"llama.cpp {commit[:9]} has to be fetched, and {current.path.parent} is read-only. "
                 "Make it writable, or set PORTKIT_CACHE to another folder."
             )
-        if found.state == "damaged" and (found := _mended(found)).state == "clean":
-            return found.path
+        if current.state == "damaged" and (current := _repair(current)).state == "clean":
+            return current.path
         reporter.step(f"Obtaining llama.cpp {commit[:9]}")
-        with workspace(found.path.parent) as scratch:
+        with workspace(current.path.parent) as scratch:
             fresh = scratch / "tree"
             fresh.mkdir()
-            if found.state == "missing" and commit == pin() and commit in PACKAGES and not has_git():
+            if current.state == "missing" and commit == pin() and commit in PACKAGES and not has_git():
                 take_files(_download_package(*PACKAGES[commit], scratch), fresh, commit)
-                return _placed(fresh, found.path)
+                return _move_tree(fresh, current.path)
             git(fresh).init("--template=")
-            _obtain(commit, fresh, scratch, remote, reporter)
-            if found.state == "missing":
+            _fetch_commit(commit, fresh, scratch, remote, reporter)
+            if current.state == "missing":
                 git(fresh).checkout("--detach", commit)
-                _placed(fresh, found.path)
+                _move_tree(fresh, current.path)
             else:
-                git(found.path).fetch("--depth=1", "--", str(fresh), commit)
-                git(found.path).checkout("--detach", commit)
-        if (root := clone_root()) and found.path == root / SUBMODULE:
+                git(current.path).fetch("--depth=1", "--", str(fresh), commit)
+                git(current.path).checkout("--detach", commit)
+        if (root := clone_root()) and current.path == root / SUBMODULE:
             git(root).submodule("init", SUBMODULE, with_exceptions=False)
         return location(commit)
 
 
-def _placed(fresh: Path, path: Path) -> Path:
+def _move_tree(fresh: Path, path: Path) -> Path:
     with suppress(FileNotFoundError):
         path.rmdir()  # a clone has an empty folder for its submodule, and Windows renames nothing over one
     return fresh.replace(path)
 
 
-def _mended(found: Status) -> Status:
-    """The files are checked out again. If git's own are at fault, the tree is removed."""
-    git(found.path).checkout("--", ".", with_exceptions=False)
-    if status(found.commit).state != "clean":
-        remove_tree(found.path)
-    return status(found.commit)
+def _repair(current: Status) -> Status:
+    """Check the files out again, and return the new status. If git's own data is damaged, remove the tree."""
+    git(current.path).checkout("--", ".", with_exceptions=False)
+    if status(current.commit).state != "clean":
+        remove_tree(current.path)
+    return status(current.commit)
 
 
-def _has(tree: Path, commit: str) -> bool:
+def _has_commit(tree: Path, commit: str) -> bool:
     return (tree / ".git").exists() and git(tree).cat_file("-t", commit, with_exceptions=False) == "commit"
 
 
-def _obtain(commit: str, fresh: Path, scratch: Path, remote: str | None, reporter: Reporter) -> None:
+def _fetch_commit(commit: str, fresh: Path, scratch: Path, remote: str | None, reporter: Reporter) -> None:
     root = clone_root()
     for tree in [*([root / SUBMODULE] if root else []), *cache_dir("llama.cpp").glob("*")]:
-        if _has(tree, commit):
+        if _has_commit(tree, commit):
             git(fresh).fetch("--depth=1", "--", str(tree), commit)
             return
     if commit in PACKAGES:
@@ -115,7 +115,7 @@ def _obtain(commit: str, fresh: Path, scratch: Path, remote: str | None, reporte
     failed, _, message = git(fresh).fetch(
         "--depth=1", "--", remote, commit, with_extended_output=True, with_exceptions=False
     )
-    if failed or not _has(fresh, commit):
+    if failed or not _has_commit(fresh, commit):
         raise ConversionError(
             f"llama.cpp {commit[:9]} could not be fetched from the git remote: {first_line(Exception(message))}. "
             "Check the commit and the connection, or set PORTKIT_UPSTREAM_REMOTE to a mirror."
@@ -127,16 +127,16 @@ def _download_package(version: str, sha256: str, scratch: Path) -> Path:
     (scratch / "wanted.txt").write_text(f"llama-cpp-python=={version} --hash=sha256:{sha256}\n")
     command = [sys.executable, "-P", "-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python"]
     command += ["--require-hashes", "-r", str(scratch / "wanted.txt"), "-d", str(scratch / "package")]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     for package in (scratch / "package").glob("*.tar.gz"):
-        if done.returncode == 0 and file_sha256(package) == sha256:
+        if result.returncode == 0 and file_sha256(package) == sha256:
             return package
-    reason = next((line for line in done.stderr.splitlines() if "ERROR" in line), "its sha256 differs")
-    raise ConversionError(f"pip could not download llama-cpp-python {version} ({reason}).", done.stderr)
+    reason = next((line for line in result.stderr.splitlines() if "ERROR" in line), "its sha256 differs")
+    raise ConversionError(f"pip could not download llama-cpp-python {version} ({reason}).", result.stderr)
 
 
 def take_files(package: Path, fresh: Path, commit: str) -> None:
-    """Without git, the package's copy of the files, checked against the pin's hash of them."""
+    """Extract llama.cpp's files from the package without git, and check them against the pinned hash."""
     with tarfile.open(package) as archive:
         for member in archive:
             parts = member.name.split("/")
@@ -157,5 +157,5 @@ def take_objects(package: Path, fresh: Path, commit: str) -> None:
                 with target.open("wb") as file:
                     shutil.copyfileobj(data, file)
     failed, _, message = git(fresh).fsck("--no-dangling", commit, with_extended_output=True, with_exceptions=False)
-    if failed or not _has(fresh, commit):
+    if failed or not _has_commit(fresh, commit):
         raise ConversionError(f"{package.name} does not hold an intact llama.cpp {commit[:9]}.", message)

@@ -1,4 +1,4 @@
-"""Where each llama.cpp commit's tree lies, and whether it is untouched."""
+"""Locates the source tree of each llama.cpp commit, and checks that it is unmodified."""
 
 import os
 import re
@@ -47,19 +47,22 @@ def has_pinned_files(commit: str, path: Path) -> bool:
 
 
 def recorded_states() -> dict[str, str]:
-    """Of the patches that are not needed at the pin. Recorded, because trying them takes torch and time."""
+    """Return the state of each patch that the pinned commit doesn't need.
+
+    The states are stored in pin.toml because testing the patches needs torch and is slow.
+    """
     return dict(tomllib.loads(PIN_FILE.read_text())["patches"])
 
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Modules that the block imports keep their bytecode in the cache, so that a tree stays untouched."""
-    usual = SourceFileLoader.get_code
+    """Write the bytecode of modules imported in the block to the cache, so that llama.cpp's tree stays unmodified."""
+    original_get_code = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         try:
-            return usual(loader, name)
-        except (EOFError, ValueError):  # its bytecode is cut short
+            return original_get_code(loader, name)
+        except (EOFError, ValueError):  # the cached bytecode is truncated
             with suppress(OSError):
                 Path(cache_from_source(loader.path)).unlink()
             return loader.source_to_code(loader.get_data(loader.path), loader.path)
@@ -74,13 +77,13 @@ def importing() -> Iterator[None]:
 
 
 def clone_root() -> Path | None:
-    """portkit's own repository, when it runs from one."""
+    """Return the root of portkit's own repository, or None if portkit isn't running from a clone."""
     root = Path(__file__).resolve().parents[3]
     return root if (root / ".gitmodules").is_file() and (root / "src/portkit").is_dir() else None
 
 
 def full_commit(text: str | None) -> str:
-    """The pin, or the commit that `text` names. A commit that portkit knows may be abbreviated."""
+    """Return the full hash of the commit in `text`, or by default the pin. A known commit may be abbreviated."""
     text = (text or pin()).lower()
     if re.fullmatch(r"[0-9a-f]{40}", text):
         return text
@@ -120,8 +123,8 @@ class Status:
     problem: str | None = None
 
 
-def _changes(path: Path) -> list[str] | None:
-    """None if git can't tell. Its index only speeds this up, so a damaged one is made again."""
+def _list_changes(path: Path) -> list[str] | None:
+    """Return the lines of `git status`, or None if it fails. A damaged index is only a cache, so it is rebuilt."""
     command, quietly = git(path), {"with_extended_output": True, "with_exceptions": False}
     failed, lines, _ = command.status("--porcelain", **quietly)
     if failed:
@@ -132,42 +135,42 @@ def _changes(path: Path) -> list[str] | None:
     return None if failed else list(lines.splitlines())
 
 
-def _is_cut(path: Path, changes: list[str] | None) -> bool:
-    """Whether nothing of anybody's would be lost by obtaining it again."""
+def _is_damaged(path: Path, changes: list[str] | None) -> bool:
+    """Return whether a tree's only changes are truncated files, or git can't read it. Refetching loses no edits."""
 
-    def lacks_its_end(line: str) -> bool:
+    def is_truncated(line: str) -> bool:
         raw = {"stdout_as_string": False, "strip_newline_in_stdout": False, "with_exceptions": False}
-        whole = line.startswith(" M ") and git(path).cat_file("blob", f"HEAD:{line[3:]}", **raw)
-        return bool(whole and whole.startswith((path / line[3:]).read_bytes()))
+        original = line.startswith(" M ") and git(path).cat_file("blob", f"HEAD:{line[3:]}", **raw)
+        return bool(original and original.startswith((path / line[3:]).read_bytes()))
 
-    return changes is None or (bool(changes) and all(map(lacks_its_end, changes)))
+    return changes is None or (bool(changes) and all(map(is_truncated, changes)))
 
 
 def status(commit: str, path: Path | None = None) -> Status:
     path = path or location(commit)
     if not path.exists() or not any(path.iterdir()):
         return Status(commit, path, "missing")
-    by_git = has_git() and (path / ".git").exists()
-    if by_git and (found := _by_git(commit, path)).state in ("clean", "at another commit"):
-        return found
+    can_use_git = has_git() and (path / ".git").exists()
+    if can_use_git and (git_status := _status_from_git(commit, path)).state in ("clean", "at another commit"):
+        return git_status
     if has_pinned_files(commit, path):
         return Status(commit, path, "clean")
-    if by_git:
-        return found
+    if can_use_git:
+        return git_status
     if commit != pin():
-        return _by_git(commit, path)
+        return _status_from_git(commit, path)
     problem = f"{path} doesn't hold the pinned llama.cpp's files. Move it away, then run `portkit upstream sync`."
     return Status(commit, path, "not a git checkout", problem)
 
 
-def _by_git(commit: str, path: Path) -> Status:
-    command, where = git(path), for_the_shell(path)
-    failed, head, why = command.rev_parse("HEAD", with_extended_output=True, with_exceptions=False)
-    if failed and "safe.directory" in why:
-        problem = f"This llama.cpp is another user's. Run `git config --global --add safe.directory {where}`."
+def _status_from_git(commit: str, path: Path) -> Status:
+    command, quoted_path = git(path), for_the_shell(path)
+    failed, head, stderr = command.rev_parse("HEAD", with_extended_output=True, with_exceptions=False)
+    if failed and "safe.directory" in stderr:
+        problem = f"This llama.cpp is another user's. Run `git config --global --add safe.directory {quoted_path}`."
         return Status(commit, path, "not a git checkout", problem)
-    changes = None if failed or not (path / ".git").exists() else _changes(path)
-    if path.parent == cache_dir("llama.cpp") and (path / ".git").exists() and _is_cut(path, changes):
+    changes = None if failed or not (path / ".git").exists() else _list_changes(path)
+    if path.parent == cache_dir("llama.cpp") and (path / ".git").exists() and _is_damaged(path, changes):
         return Status(commit, path, "damaged", f"Files in {path} are cut short. `portkit upstream sync` restores them.")
     if changes is None:
         problem = f"{path} is not a git checkout of llama.cpp. Move it away, then run `portkit upstream sync`."
@@ -175,7 +178,7 @@ def _by_git(commit: str, path: Path) -> Status:
     if changes:
         problem = (
             f"llama.cpp's tree is edited ({list_some(line[3:] for line in changes)}), and portkit runs it only "
-            f"untouched. Set the changes aside with `git -C {where} stash -u`."
+            f"untouched. Set the changes aside with `git -C {quoted_path} stash -u`."
         )
         return Status(commit, path, "edited", problem)
     if head != commit:

@@ -1,9 +1,9 @@
 """Runs jobs that need torch in a process of their own.
 
-Upstream keeps state on its classes and patches replace its methods, so every job needs a fresh process. Importing
-torch and transformers takes seconds, so a server imports them once and forks for each job.
+llama.cpp's converter keeps state on its classes and patches replace its methods, so every job needs a fresh process.
+Importing torch and transformers takes seconds, so a server imports them once and forks for each job.
 
-multiprocessing's fork server doesn't serve here: there is only one for a process, where we need one for each llama.cpp
+multiprocessing's fork server won't do: there is only one per process, whereas we need one for each llama.cpp
 commit, and it imports the user's main script again.
 """
 
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 _single_use = False
 _idle: list["_Server"] = []
-_pool = threading.Lock()
+_idle_lock = threading.Lock()
 
 
 class _Server:
@@ -52,8 +52,8 @@ def stop_idle() -> None:
         _idle.pop().stop()
 
 
-def _take(tree: Path | None) -> _Server:
-    with _pool:
+def _acquire_server(tree: Path | None) -> _Server:
+    with _idle_lock:
         for server in _idle:
             if tree in (None, server.tree) and server.owner == os.getpid() and server.process.poll() is None:
                 _idle.remove(server)
@@ -62,12 +62,12 @@ def _take(tree: Path | None) -> _Server:
 
 
 def prepare(tree: Path) -> None:
-    """Have a server start while the caller reads. It loads neither torch nor the tree before its first job."""
-    _idle.append(_take(tree))
+    """Start a server early, while the caller reads the checkpoint. It loads torch and the tree at its first job."""
+    _idle.append(_acquire_server(tree))
 
 
 def set_single_use() -> None:
-    """Say that this process runs one command and ends, so that no server needs to outlive its last job."""
+    """Declare that this process runs one command and ends, so that no server needs to outlive its last job."""
     global _single_use
     _single_use = True
 
@@ -81,7 +81,7 @@ class _Unimported:
 
 
 def module(name: str) -> Any:
-    """Return a stand-in for a module that imports torch. Its functions can be given to `Worker.run`, and not called.
+    """Return a stand-in for a module that imports torch. Its functions can only be passed to `Worker.run`.
 
     Import the module itself under TYPE_CHECKING, so that mypy checks the arguments and the results.
     """
@@ -105,10 +105,10 @@ class Worker:
 
 
 def _submit(call: tuple[Any, ...], tree: Path | None, listen: Listener | None, trust: bool, last: bool) -> Any:
-    server, outcome, status = _take(tree), None, None
+    server, outcome, status = _acquire_server(tree), None, None
     try:
         with suppress(EOFError, ConnectionError):
-            with suppress(ConnectionError):  # a server that failed to start has already said why
+            with suppress(ConnectionError):  # a server that failed to start has already sent its error
                 server.connection.send((*call, Path.cwd(), dict(os.environ), umask(), trust, last))
             while status is None:
                 kind, value = server.connection.recv()

@@ -1,4 +1,4 @@
-"""The worker's own side: the server, and what a job can call."""
+"""Implements the worker process: the server loop, and the functions that a running job can call."""
 
 import gc
 import importlib
@@ -32,7 +32,7 @@ KEPT_WARM = ("accelerate", "peft", "portkit.", "torch.", "tqdm.", "transformers.
 
 _parent: Connection | None = None
 _sending = threading.RLock()
-_job: tuple[int, IO[str]]  # in a job: the pipe that closes when the caller dies, and the list of what was imported
+_job: tuple[int, IO[str]]  # in a job: the pipe that closes when the caller dies, and the file that lists its imports
 
 
 def died(status: int) -> ConversionError:
@@ -44,7 +44,7 @@ def died(status: int) -> ConversionError:
 
 
 def send(kind: str, value: Any) -> None:
-    """In a job: pass an event to the caller's listener."""
+    """Send an event from a running job to the caller's listener."""
     assert _parent is not None, "not in a worker"
     with _sending:
         _parent.send((kind, value))
@@ -52,7 +52,7 @@ def send(kind: str, value: Any) -> None:
 
 @contextmanager
 def run_in_parallel(check: Callable[[], None]) -> Iterator[None]:
-    """In a job: run `check` in a fork while the block runs, and wait for it after the block.
+    """Run `check` in a fork of the current job while the block runs, and wait for it afterwards.
 
     If it raises, the job ends at once with that error, whatever the block has done or raised.
     """
@@ -61,13 +61,13 @@ def run_in_parallel(check: Callable[[], None]) -> Iterator[None]:
         check()
         yield
         return
-    ours, theirs = Pipe(duplex=False)
+    parent_end, child_end = Pipe(duplex=False)
     if (child := children.fork()) == 0:
-        _parent = theirs
-        ours.close()
-        _do(check)
-    theirs.close()
-    (thread := threading.Thread(target=_relay, args=(ours, child))).start()
+        _parent = child_end
+        parent_end.close()
+        _run_job(check)
+    child_end.close()
+    (thread := threading.Thread(target=_relay, args=(parent_end, child))).start()
     try:
         yield
     finally:
@@ -75,7 +75,7 @@ def run_in_parallel(check: Callable[[], None]) -> Iterator[None]:
 
 
 def _relay(connection: Connection, child: int) -> None:
-    """Pass on a fork's events. Unless it ends with a result, end this process too."""
+    """Forward a fork's events to the caller. If the fork doesn't return a result, end this process too."""
     kind, value = "", None
     try:
         with suppress(EOFError), connection:
@@ -84,15 +84,15 @@ def _relay(connection: Connection, child: int) -> None:
             kind, value = event
         status = children.wait(child)
         if kind != "result":
-            _sending.acquire()  # for good: nothing may follow the error
+            _sending.acquire()  # never released: nothing may follow the error
             send("error", value or died(status))
     finally:
         if kind != "result":
-            _end()
+            _exit_job()
 
 
 class Relay(Reporter):
-    """In a job: the reporter that reaches the caller."""
+    """The reporter that a job uses to send its warnings and logs to the caller."""
 
     def warn(self, text: str) -> None:
         send("warn", text)
@@ -101,7 +101,7 @@ class Relay(Reporter):
         send("log", line)
 
 
-def _fail(error: BaseException, what: str) -> None:
+def _send_error(error: BaseException, what: str) -> None:
     try:
         raise_if_disk_full(error, "The worker process")
     except DiskFull as full:
@@ -112,7 +112,7 @@ def _fail(error: BaseException, what: str) -> None:
     send("error", error)
 
 
-def _do(job: Callable[[], Any]) -> NoReturn:
+def _run_job(job: Callable[[], Any]) -> NoReturn:
     def die_with_caller() -> None:
         os.read(_job[0], 1)
         os._exit(1)
@@ -121,20 +121,20 @@ def _do(job: Callable[[], Any]) -> NoReturn:
     try:
         send("result", job())
     except BaseException as error:
-        _fail(error, "Unexpected failure")
+        _send_error(error, "Unexpected failure")
     finally:
-        _end()
+        _exit_job()
 
 
-def _end() -> NoReturn:
+def _exit_job() -> NoReturn:
     with suppress(OSError):
         _job[1].writelines(f"{name}\n" for name in list(sys.modules) if name.startswith(KEPT_WARM))
         _job[1].flush()
     os._exit(0)
 
 
-def _import_for_later(imported: IO[str]) -> None:
-    """What one job needed, the next probably will."""
+def _preload_imports(imported: IO[str]) -> None:
+    """Import into the server the modules that the last job used, since the next job will probably need them."""
     imported.seek(0)
     for name in imported.read().split():
         with suppress(Exception):
@@ -146,9 +146,9 @@ def _import_for_later(imported: IO[str]) -> None:
 
 def serve() -> None:
     global _parent, _job
-    _parent, lifeline, trees = children.attach()
+    _parent, caller_alive_fd, trees = children.attach()
     gc.disable()  # importing makes no garbage, and collecting during it costs seconds
-    for library in LIGHT:  # while the caller may still be reading
+    for library in LIGHT:  # import these while the caller may still be reading the checkpoint
         with suppress(Exception):
             importlib.import_module(library)
     request = _parent.recv()
@@ -160,7 +160,7 @@ def serve() -> None:
             importlib.import_module(library)
         remote_code.guard()
     except Exception as error:
-        _fail(error, "llama.cpp's converter or a library it needs can't be imported")
+        _send_error(error, "llama.cpp's converter or a library it needs can't be imported")
         return
     gc.freeze()
     gc.enable()
@@ -174,9 +174,9 @@ def serve() -> None:
             if THREADS in os.environ:
                 sys.modules["torch"].set_num_threads(cores())
             with tempfile.TemporaryFile("w+") as imported:
-                _job = (lifeline, imported)
+                _job = (caller_alive_fd, imported)
                 if last or (child := children.fork()) == 0:
-                    _do(lambda: pkgutil.resolve_name(job)(*args, **kwargs))  # noqa: B023
+                    _run_job(lambda: pkgutil.resolve_name(job)(*args, **kwargs))  # noqa: B023
                 send("exit", children.wait(child))
-                _import_for_later(imported)
+                _preload_imports(imported)
             request = _parent.recv()
