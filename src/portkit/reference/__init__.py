@@ -1,1 +1,1 @@
-"""The source as transformers and peft see it. For workers only, since it needs torch."""
+"""Loads and runs the source model in transformers and peft. For workers only, since it needs torch."""

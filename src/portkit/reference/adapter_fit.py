@@ -1,4 +1,4 @@
-"""Holds an adapter against its base. For workers only."""
+"""Checks that a LoRA adapter's modules, shapes and ranks fit its base model. For workers only."""
 
 import re
 from functools import lru_cache
@@ -20,15 +20,16 @@ def _modules(model: Any) -> dict[str, tuple[str, Any]]:
 
 
 def expert_parameter(adapter: Adapter, module: str, model: Any) -> tuple[str, Any] | None:
-    """The name and value of the stacked parameter that a `target_parameters` pair adapts.
+    """Return the name and value of the stacked expert parameter that a `target_parameters` pair adapts, or None.
 
-    peft wraps the module once for each targeted parameter, so the number of `base_layer`s tells which one it is.
+    `module` is the pair's name in `adapter`, and `model` is the base in transformers. peft wraps the module once for
+    each targeted parameter, so the number of `base_layer`s in the name tells which one it is.
     """
     targets = adapter.config.get("target_parameters") or ()
-    owner, found = _modules(model).get(short(module), ("", None))
+    owner, layer = _modules(model).get(short(module), ("", None))
     stacks = [
         (name, value)
-        for name, value in (found.named_parameters(recurse=False) if found is not None else ())
+        for name, value in (layer.named_parameters(recurse=False) if layer is not None else ())
         if value.ndim == 3 and any(f".{owner}.{name}".endswith(f".{target}") for target in targets)
     ]
     depth = module.count(".base_layer")
@@ -36,7 +37,7 @@ def expert_parameter(adapter: Adapter, module: str, model: Any) -> tuple[str, An
 
 
 def pattern_keys(checkpoint: Checkpoint) -> dict[str, str]:
-    """For each adapted module, the name that peft holds against rank_pattern and alpha_pattern."""
+    """Map each module that `checkpoint`'s adapter adapts to the name that peft matches with rank and alpha patterns."""
     assert checkpoint.adapter is not None
     keys = {name: name for name in pairs(checkpoint.adapter)}
     if checkpoint.adapter.config.get("target_parameters") and (model := modeling.skeleton(checkpoint)):
@@ -49,12 +50,14 @@ def pattern_keys(checkpoint: Checkpoint) -> dict[str, str]:
 def check_fit(checkpoint: Checkpoint, findings: Findings) -> None:
     adapter = checkpoint.adapter
     assert adapter is not None
-    found = pairs(adapter)
+    loras = pairs(adapter)
     # For an embedding it is A that starts at zero.
-    live = [name for name, pair in found.items() if not any(tensors.is_zero(adapter.tensors[n]) for n in pair.values())]
-    if not live:
+    nonzero = [
+        name for name, pair in loras.items() if not any(tensors.is_zero(adapter.tensors[n]) for n in pair.values())
+    ]
+    if not nonzero:
         findings.warn("Every lora_B is all zero, so this adapter changes nothing. Was it saved before training?")
-    if towers := [name for name in live if OTHER_TOWERS.search(name)]:
+    if towers := [name for name in nonzero if OTHER_TOWERS.search(name)]:
         findings.refuse(
             f"llama.cpp applies adapters to the language model only, not to {list_some(towers, 1)}. {MERGE}", "targets"
         )
@@ -66,25 +69,25 @@ def check_fit(checkpoint: Checkpoint, findings: Findings) -> None:
     findings.ran("shapes")
     stored = {short(name): info.shape for name, info in checkpoint.tensors.items()}
     modules = {short(name): module for name, module in model.named_modules()} if model else {}
-    ends = (model.get_input_embeddings(), model.get_output_embeddings()) if model else (None, None)
+    input_and_head = (model.get_input_embeddings(), model.get_output_embeddings()) if model else (None, None)
     misfits, keys, ranks = [], pattern_keys(checkpoint), Patterns(adapter.config.get("rank_pattern"))
-    for name, pair in found.items():
+    for name, pair in loras.items():
         (rank, columns), (rows, _) = adapter.tensors[pair["A"]].shape, adapter.tensors[pair["B"]].shape
         module = modules.get(short(name))
-        wanted = stored.get(f"{short(name)}.weight") if not model else None
+        shape = stored.get(f"{short(name)}.weight") if not model else None
         if model and (stack := expert_parameter(adapter, name, model)):
             experts, *sides = stack[1].shape
-            wanted, rank = tuple(sides), rank // experts
+            shape, rank = tuple(sides), rank // experts
         elif hasattr(module, "weight") and module is not None:
-            flipped = "embedding" in pair["A"].rpartition(".")[2] or type(module).__name__ == "Conv1D"
-            wanted = tuple(module.weight.shape)[:: -1 if flipped else 1]
+            transposed = "embedding" in pair["A"].rpartition(".")[2] or type(module).__name__ == "Conv1D"
+            shape = tuple(module.weight.shape)[:: -1 if transposed else 1]
         elif model and "auto_map" not in checkpoint.config and not re.search(r"experts\.\d|block_sparse_moe", name):
             misfits.append(f"{pair['A']} adapts a module that the base doesn't have")
-        if wanted and wanted != (rows, columns):
-            misfits.append(f"{pair['A']} and its B make a {[rows, columns]} matrix, and the base has {list(wanted)}")
+        if shape and shape != (rows, columns):
+            misfits.append(f"{pair['A']} and its B make a {[rows, columns]} matrix, and the base has {list(shape)}")
         elif rank != (stated := ranks.get(keys[name], adapter.config["r"])):
             misfits.append(f"{pair['A']} has rank {rank}, and adapter_config.json says {stated}")
-        if module is not None and module in ends and ends[1] is not None and _tied(model):
+        if module is not None and module in input_and_head and input_and_head[1] is not None and _tied(model):
             findings.refuse(
                 f"A GGUF adapter can't adapt {short(name)} when the head is tied to the embeddings. {MERGE}"
             )
@@ -98,7 +101,7 @@ def _tied(model: Any) -> bool:
 
 
 def _check_saved_layers(checkpoint: Checkpoint, adapter: Adapter, findings: Findings) -> None:
-    """Upstream drops the base layers that peft saves, which is right only if they still equal the base's."""
+    """Check that the base layers that peft saved still equal the base's, since upstream drops them."""
     stored = {short(name): info for name, info in checkpoint.tensors.items()}
     for name, info in adapter.tensors.items():
         if not name.endswith(".base_layer.weight"):

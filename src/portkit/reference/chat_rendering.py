@@ -18,7 +18,7 @@ from portkit.errors import InputError, first_line
 
 
 def chat_tokenizer(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> tuple[Any, dict[str, str]]:
-    """With the special tokens that it doesn't know by itself."""
+    """Return a tokenizer that renders chats, and any special tokens that must be passed to it as template variables."""
     assert checkpoint.vocabulary
     folder = stage(replace(checkpoint, weights={}, derived=False), scratch / "tokenizer", trust_remote_code)
     try:
@@ -28,7 +28,7 @@ def chat_tokenizer(checkpoint: Checkpoint, scratch: Path, trust_remote_code: boo
 
 
 def render(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, entries: list[Any]) -> list[str]:
-    """Conversations go through the chat template, and texts stay as they are."""
+    """Return a text for each entry: a conversation is rendered with the chat template, and a text stays as it is."""
     if not checkpoint.vocabulary or not (templates := checkpoint.vocabulary.templates):
         raise InputError(
             "The calibration file has conversations, and this model has no chat template. Give plain texts."
@@ -48,8 +48,8 @@ def render(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, entri
 
 def _render_conversation(turns: list[dict[str, Any]], render_turns: Callable[[Any], str]) -> str:
     """Render with each turn's content as a string, or else as a list of parts, which multimodal templates expect."""
-    asked = next((turn["content"] for turn in turns if turn["role"] == "user"), turns[-1]["content"])
-    word = max(re.findall(r"[A-Za-z0-9]+", asked) or asked.split(), key=len, default="")
+    prompt = next((turn["content"] for turn in turns if turn["role"] == "user"), turns[-1]["content"])
+    word = max(re.findall(r"[A-Za-z0-9]+", prompt) or prompt.split(), key=len, default="")
     try:
         if word in (text := render_turns(turns)):
             return text

@@ -25,7 +25,7 @@ BOOKKEEPING = re.compile(
 
 
 def setting(checkpoint: Checkpoint, key: str) -> Any:
-    """Of the language model. None if transformers doesn't know the config, or the key."""
+    """Return `key` from `checkpoint`'s language model config, or None if transformers lacks the config or key."""
     try:
         return getattr(modeling.load_config(modeling.raw_config(checkpoint)).get_text_config(), key)
     except Exception:
@@ -33,7 +33,7 @@ def setting(checkpoint: Checkpoint, key: str) -> Any:
 
 
 def implied(checkpoint: Checkpoint, key: str) -> Any:
-    """A setting, or else the number by that name on which the language model's modules agree."""
+    """Return `checkpoint`'s setting `key`, or else a numeric attribute of that name that its text modules agree on."""
     if (value := setting(checkpoint, key)) is None:
         model = modeling.skeleton(checkpoint)
         modules = [each for name, each in (model.named_modules() if model else ()) if not OTHER_TOWERS.search(name)]
@@ -43,22 +43,22 @@ def implied(checkpoint: Checkpoint, key: str) -> Any:
 
 
 def windowed_layers(checkpoint: Checkpoint) -> list[bool] | None:
-    """Which layers attend to a window or a chunk, where the config goes by layer."""
+    """Return whether each of `checkpoint`'s layers uses sliding or chunked attention, or None without layer_types."""
     kinds = setting(checkpoint, "layer_types")
     return ["sliding" in kind or "chunked" in kind for kind in kinds] if kinds else None
 
 
 def rope(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The rotary settings, if all layers share them. Else, or if transformers doesn't know the config, empty."""
-    found = setting(checkpoint, "rope_parameters") or setting(checkpoint, "rope_scaling") or {}
-    kind = found.get("rope_type", found.get("type"))
+    """Return `checkpoint`'s RoPE settings, or {} if they differ by layer or transformers doesn't know the config."""
+    parameters = setting(checkpoint, "rope_parameters") or setting(checkpoint, "rope_scaling") or {}
+    kind = parameters.get("rope_type", parameters.get("type"))
     # transformers 4 keeps these beside the others.
     beside = {key: value for key in BESIDE_ROPE if (value := setting(checkpoint, key)) is not None}
-    return beside | found | {"rope_type": kind} if kind else {}
+    return beside | parameters | {"rope_type": kind} if kind else {}
 
 
 def router_source(checkpoint: Checkpoint) -> str:
-    """The code with which transformers chooses experts: that of a router, and of the block around it."""
+    """Return the source code of `checkpoint`'s MoE block and router in transformers, or "" if it has none."""
     model = modeling.skeleton(checkpoint)
     for block in model.modules() if model else ():
         parts = dict(block.named_children())
@@ -68,14 +68,14 @@ def router_source(checkpoint: Checkpoint) -> str:
 
 
 def is_backbone(checkpoint: Checkpoint) -> bool:
-    """Whether it is a causal language model's class without the head. It imports no model."""
+    """Return whether the architecture is a causal language model's class without its head. This imports no model."""
     if not checkpoint.architecture.endswith("Model"):
         return False
     return f"{checkpoint.architecture.removesuffix('Model')}ForCausalLM" in transformers.__all__
 
 
 def flat(checkpoint: Checkpoint) -> tuple[str, Flat]:
-    """The language model's model_type and settings, in transformers 5's words. Empty if it doesn't know them."""
+    """Return the language model's model_type and flattened settings, with transformers 5's keys. Empty if unknown."""
     try:
         whole = modeling.load_config(modeling.raw_config(checkpoint))
         config = whole.get_text_config()
@@ -87,11 +87,11 @@ def flat(checkpoint: Checkpoint) -> tuple[str, Flat]:
     if "rope_theta" in settings and "rope_parameters" not in settings:  # transformers 4
         settings["rope_parameters"] = settings.pop("rope_scaling", None) or {"rope_type": "default"}
         settings["rope_parameters"] |= {key: settings.pop(key) for key in BESIDE_ROPE if key in settings}
-    found = dict(_leaves(settings, "")) | {DEPTH: getattr(config, DEPTH, 0)}
-    with suppress(Exception):  # it may have no heads, or other ones in each layer
-        found[HEAD_SIZE] = config.hidden_size // config.num_attention_heads
-        found["head_dim"] = found.get("head_dim") or found[HEAD_SIZE]
-    return config.model_type, found
+    flattened = dict(_leaves(settings, "")) | {DEPTH: getattr(config, DEPTH, 0)}
+    with suppress(Exception):  # it may have no attention heads, or a different number in each layer
+        flattened[HEAD_SIZE] = config.hidden_size // config.num_attention_heads
+        flattened["head_dim"] = flattened.get("head_dim") or flattened[HEAD_SIZE]
+    return config.model_type, flattened
 
 
 def _leaves(level: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""What a vision tower and its projector give for an image's pixels. For workers only."""
+"""Computes image embeddings with a model's vision tower and projector in transformers. For workers only."""
 
 import inspect
 from typing import Any
@@ -10,25 +10,25 @@ from portkit.reference import modeling
 
 
 def embeddings(checkpoint: Checkpoint, model: Any, pixels: Any) -> Any:
-    """One row for each of the image's tokens. `pixels` are normalised, as channels, rows and columns."""
+    """Return one embedding per image token. `pixels` are normalised, with the shape (channels, height, width)."""
     model = modeling.unwrapped(model)
-    takes = inspect.signature(model.get_image_features).parameters
-    given = {"pixel_values": pixels[None]}
-    if "image_grid_thw" in takes:
-        given = _as_patches(pixels, model.config.vision_config)
+    parameters = inspect.signature(model.get_image_features).parameters
+    inputs = {"pixel_values": pixels[None]}
+    if "image_grid_thw" in parameters:
+        inputs = _as_patches(pixels, model.config.vision_config)
     elif checkpoint.config.get("model_type") in ("idefics3", "smolvlm"):
-        given = {"pixel_values": pixels[None, None]}
-    elif "image_sizes" in takes:
-        given["image_sizes"] = torch.tensor([pixels.shape[1:]])
-    output = model.get_image_features(**given)
-    found = getattr(output, "pooler_output", output)
-    parts = [found, *(getattr(output, "deepstack_features", None) or ())]  # the runtime joins them
+        inputs = {"pixel_values": pixels[None, None]}
+    elif "image_sizes" in parameters:
+        inputs["image_sizes"] = torch.tensor([pixels.shape[1:]])
+    output = model.get_image_features(**inputs)
+    features = getattr(output, "pooler_output", output)
+    parts = [features, *(getattr(output, "deepstack_features", None) or ())]  # llama.cpp concatenates them
     rows = [torch.cat(list(part)) if isinstance(part, (list, tuple)) else part for part in parts]
     return torch.cat([part.reshape(-1, part.shape[-1]) for part in rows], -1)
 
 
 def _as_patches(pixels: Any, config: Any) -> dict[str, Any]:
-    """Qwen's layout: the patches of each square that is merged lie together, and a still image is repeated in time."""
+    """Return the pixels in Qwen's layout: patches that get merged are adjacent, and a still image repeats in time."""
     size, merge, frames = config.patch_size, config.spatial_merge_size, config.temporal_patch_size
     channels, rows, columns = len(pixels), pixels.shape[1] // size, pixels.shape[2] // size
     cut = pixels.reshape(channels, 1, rows // merge, merge, size, columns // merge, merge, size)
@@ -37,6 +37,6 @@ def _as_patches(pixels: Any, config: Any) -> dict[str, Any]:
 
 
 def layers(model: Any, count: int) -> Any:
-    """The tower's stack, if it has at least so many."""
+    """Return the vision tower's list of layers, or () if none has at least `count`."""
     stacks = (each for name, each in model.named_modules() if "vis" in name and isinstance(each, torch.nn.ModuleList))
     return next((stack for stack in stacks if len(stack) >= count), ())

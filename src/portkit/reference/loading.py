@@ -32,7 +32,7 @@ class Unavailable(InputError):
 
 
 class NoReference(Unavailable):
-    """Nor could it be expected to."""
+    """transformers can't run this checkpoint, and isn't expected to, so the source is not at fault."""
 
 
 def float32_bytes(checkpoint: Checkpoint) -> int:
@@ -40,7 +40,7 @@ def float32_bytes(checkpoint: Checkpoint) -> int:
 
 
 def no_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> str | None:
-    """Why transformers can't be expected to load it."""
+    """Return why transformers can't be expected to load the checkpoint, or None if it should load."""
     own_code = "auto_map" in checkpoint.config
     if not modeling.model_class(checkpoint) and not (trust_remote_code and own_code):
         return modeling.unknown(checkpoint) + " Its own code runs with --trust-remote-code." * own_code
@@ -85,10 +85,10 @@ def _write_floats(checkpoint: Checkpoint, folder: Path) -> None:
     for link in [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]:
         link.unlink()
     shards: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
-    held = 0
+    value_count = 0
     for name, info in checkpoint.tensors.items():
-        shards[f"model-{held // SHARD}.safetensors"][name] = info
-        held += info.count
+        shards[f"model-{value_count // SHARD}.safetensors"][name] = info
+        value_count += info.count
     for file, shard in shards.items():
         tensors.save(shard, folder / file)
     weight_map = {name: file for file, shard in shards.items() for name in shard}
@@ -96,7 +96,7 @@ def _write_floats(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def _resize(model: Any, rows: int) -> None:
-    """New rows get the mean of the old, around which transformers draws them. The adapter's own then replace them."""
+    """Resize the vocabulary. New rows get the old rows' mean, as transformers centres them, until the adapter loads."""
     before = len(model.get_input_embeddings().weight)
     model.resize_token_embeddings(rows, mean_resizing=False)
     for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
@@ -105,7 +105,7 @@ def _resize(model: Any, rows: int) -> None:
 
 
 def quick_patterns() -> AbstractContextManager[None]:
-    """Show peft only the key of rank_pattern that it would arrive at, since it tries each key on each module."""
+    """Speed up peft's rank_pattern lookup, which tries each key on each module, by passing only the matching key."""
     index = cache(lambda keys: Patterns(dict.fromkeys(keys)))
 
     def find(original: Any, keys: Any, module: str) -> Any:

@@ -1,4 +1,4 @@
-"""Merges an adapter into its base with peft, and proves that the result still computes the same. For workers only."""
+"""Merges an adapter into its base with peft, and checks that the outputs stay the same. For workers only."""
 
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ MAX_KL = {torch.float32: 1e-5, torch.float16: 5e-2, torch.bfloat16: 5e-2}
 
 def merge(base: Checkpoint, adapter: Adapter, folder: Path, trust_remote_code: bool, exact: bool) -> None:
     needed = loading.float32_bytes(base)
-    # By the model's size and not by this machine's memory, so that the bytes are the same everywhere.
+    # The dtype depends on the model's size, not on free memory, so that every machine writes the same bytes.
     narrow = {"bf16": torch.bfloat16, "f16": torch.float16}.get(lossless_type(base), torch.float32)
     dtype = torch.float32 if exact or needed <= MOST_IN_FLOAT32 else narrow
     if dtype != torch.float32:
@@ -29,7 +29,7 @@ def merge(base: Checkpoint, adapter: Adapter, folder: Path, trust_remote_code: b
             loading.load_model(base, scratch, trust_remote_code, dtype=dtype), base, adapter, scratch
         )
         before = _logits(wrapped)
-        head = _plain(wrapped.get_base_model().get_output_embeddings())
+        head = _unwrap_layer(wrapped.get_base_model().get_output_embeddings())
         if head is not None:  # or else merging into one of a tied pair would change the other
             head.weight = torch.nn.Parameter(head.weight.clone())
         tied = head is not None and getattr(wrapped.config, "tie_word_embeddings", False)  # peft will switch it off
@@ -42,15 +42,15 @@ def merge(base: Checkpoint, adapter: Adapter, folder: Path, trust_remote_code: b
         after = _logits(model)
         if before.shape != after.shape or not kl_divergence(before, after).mean() <= MAX_KL[dtype]:
             raise InputError("Merged by peft, this adapter no longer computes the same, so it can't be made a GGUF.")
-        # Not straight into the folder, which has links to the base's own files.
+        # Save elsewhere first, since the folder holds links to the base's own files.
         model.save_pretrained(scratch / "saved", max_shard_size="2GB")
         for file in (scratch / "saved").iterdir():
             if not (folder / file.name).exists():
                 file.rename(folder / file.name)
 
 
-def _plain(module: Any) -> Any:
-    """The layer inside peft's wrappers."""
+def _unwrap_layer(module: Any) -> Any:
+    """Return the layer inside peft's wrappers."""
     while inner := next((name for name in ("base_layer", "original_module") if hasattr(module, name)), None):
         module = getattr(module, inner)
     return module

@@ -1,4 +1,4 @@
-"""Gives a config random weights, and says which of its settings could be put back. For workers only."""
+"""Builds a miniature model with random weights, and lists config changes to try on it. For workers only."""
 
 import copy
 import json
@@ -21,9 +21,9 @@ from portkit.system.machine import cores
 from portkit.system.private_apis import model_from_config
 
 MOST_PARAMETERS = 5 * 10**8
-SPREAD = 1.2  # of a matrix's outputs, and the least of the logits': flat predictions would hide a fault
+SPREAD = 1.2  # the target std of a matrix's outputs and of the logits: flat predictions would hide a fault
 ROUTERS = 2
-NUDGE, MOST_GAIN = 1e-4, 15  # a change to the embeddings, and how many times that the logits may change
+NUDGE, MOST_GAIN = 1e-4, 15  # relative noise added to the embeddings, and how much the logits may amplify it
 RESCALING = re.compile(r"\.(q_norm|post_\w+norm)\.weight$")  # they undo any scaling of the matrices before them
 BOOKKEEPING = {"architectures", "model_type", "transformers_version", "dtype", "torch_dtype", "use_cache", "auto_map"}
 
@@ -44,7 +44,7 @@ def build(checkpoint: Checkpoint, seed: int) -> Any:
 
 
 def twin(model: Any, checkpoint: Checkpoint) -> Any:
-    """The same weights, under another config."""
+    """Return a model with the same weights and `checkpoint`'s config."""
     config = modeling.load_config(modeling.raw_config(checkpoint))
     other = model_from_config(type(model), config, dtype=torch.float32, attn_implementation="eager").eval()
     other.load_state_dict(model.state_dict(), assign=True)
@@ -52,7 +52,7 @@ def twin(model: Any, checkpoint: Checkpoint) -> Any:
 
 
 def save(model: Any, checkpoint: Checkpoint, folder: Path) -> None:
-    """The folder gets this very config, since transformers would save other keys than the published ones."""
+    """Save the model with `checkpoint`'s exact config, since transformers would write different keys."""
     model.generation_config = None
     model.can_generate = lambda: False  # or else its sampling settings would be validated and saved
     try:
@@ -64,7 +64,7 @@ def save(model: Any, checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def _randomise(model: Any) -> None:
-    """Norms, biases and gates start as constants, which would hide a tensor that is lost or misplaced."""
+    """Randomise the weights. Norms, biases and gates start as constants, which would hide a lost or swapped tensor."""
     scale = SPREAD / model.get_input_embeddings().weight.shape[-1] ** 0.5
     for tensor in {each.data_ptr(): each for each in model.state_dict().values() if each.is_floating_point()}.values():
         spread = float(tensor.flatten()[:4096].std()) if tensor.numel() > 1 else 0
@@ -72,7 +72,7 @@ def _randomise(model: Any) -> None:
             tensor += torch.randn_like(tensor) * (0.15 if tensor.ndim < 2 else scale)
         elif abs(float(tensor.flatten()[:4096].mean())) < spread:  # not a table of decay rates, or the like
             tensor *= scale / spread
-    for module in model.modules():  # at its first, short steps a state hardly counts, and no limit on them shows
+    for module in model.modules():  # the small initial time steps would hide both the SSM state and time_step_limit
         if hasattr(module, "time_step_limit") and hasattr(module, "dt_bias"):
             module.dt_bias += 3
     # In a deep stack of routers, rounding alone changes the choice of experts. So only the first few count.
@@ -80,8 +80,8 @@ def _randomise(model: Any) -> None:
     for tensor in (tensor for stack in stacks[ROUTERS:] for tensor in stack.parameters()):
         tensor.zero_()
     for tensor in (tensor for stack in stacks[:ROUTERS] for tensor in stack.parameters() if stacks[ROUTERS:]):
-        tensor *= 1.6  # they speak for all the others
-    for _ in range(3):  # or else the two engines' rounding would grow into a difference
+        tensor *= 1.6  # to make up for the zeroed experts
+    for _ in range(3):  # damp the layers, or they would amplify the two engines' rounding differences
         logits, nudged = _logits(model, 0), _logits(model, NUDGE)
         if (logits - nudged).norm() <= MOST_GAIN * NUDGE * logits.norm():
             break
@@ -108,7 +108,7 @@ def _logits(model: Any, nudge: float) -> Any:
 
 
 def alternatives(checkpoint: Checkpoint) -> list[tuple[str, dict[str, Any]]]:
-    """Each setting, and the config with it put back to its default, or else switched. The likelier come first."""
+    """Return a label and a config for each setting, with that setting reset or flipped. Likelier causes come first."""
     defaults, text = modeling.default_settings(checkpoint), text_level(checkpoint.config)
 
     def without(*path: str, **instead: Any) -> dict[str, Any]:
@@ -127,7 +127,7 @@ def alternatives(checkpoint: Checkpoint) -> list[tuple[str, dict[str, Any]]]:
                 yield f"{'.'.join((*path, key))} = {shown(value)}", without(*path, key)
 
     nested = [key for key in ("rope_parameters", "rope_scaling") if isinstance(text.get(key), dict)]
-    found = [each for key in nested for each in rope(text[key], key)]
+    likely = [each for key in nested for each in rope(text[key], key)]
     switches, sizes = list[tuple[str, dict[str, Any]]](), list[tuple[str, dict[str, Any]]]()
     for key, value in (defaults | text).items():
         if (
@@ -137,20 +137,20 @@ def alternatives(checkpoint: Checkpoint) -> list[tuple[str, dict[str, Any]]]:
             or key.startswith(("_", "output_", "return_", "init"))
         ):
             continue
-        named = f"{key} = {shown(value)}"
+        label = f"{key} = {shown(value)}"
         if isinstance(value, bool):
-            switches.append((named, without(key, **{key: not value})))
+            switches.append((label, without(key, **{key: not value})))
         elif "window" in key and type(value) is int:
-            found[:0] = [(named, without(key, **{key: size})) for size in (2**20, None)]
+            likely[:0] = [(label, without(key, **{key: size})) for size in (2**20, None)]
         elif value != defaults[key]:
-            (sizes if type(value) is int else found).append((named, without(key)))
+            (sizes if type(value) is int else likely).append((label, without(key)))
     derived = [key for key, value in text.items() if isinstance(value, list) and key in defaults.keys() - BOOKKEEPING]
-    for named, config in [*found, *switches, *sizes]:  # a list for each layer is made from such settings, and saved
+    for label, config in [*likely, *switches, *sizes]:  # saved per-layer lists derive from these, so drop them too
         level = text_level(config := copy.deepcopy(config))
-        if [level.pop(key) for key in derived if key in level] and re.search("window|interval|pattern|step", named):
-            found.append((named, config))
+        if [level.pop(key) for key in derived if key in level] and re.search("window|interval|pattern|step", label):
+            likely.append((label, config))
     switches.sort(key=lambda each: each[0].endswith(json.dumps(defaults[each[0].partition(" ")[0]])))
-    return [each for each in (*found, *switches, *sizes) if _is_small(replace(checkpoint, config=each[1]), checkpoint)]
+    return [each for each in (*likely, *switches, *sizes) if _is_small(replace(checkpoint, config=each[1]), checkpoint)]
 
 
 def shown(value: Any) -> str:
@@ -158,7 +158,7 @@ def shown(value: Any) -> str:
 
 
 def _is_small(changed: Checkpoint, original: Checkpoint) -> bool:
-    """A default size is the published model's."""
+    """Return whether the changed config is still small, since a default size is that of the full published model."""
     counts = [
         sum(p.numel() for p in m.parameters()) if (m := modeling.skeleton(each)) else 0 for each in (changed, original)
     ]

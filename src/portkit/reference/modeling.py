@@ -1,4 +1,4 @@
-"""transformers' view of a checkpoint: its config, its model class, and a weightless model. For workers only."""
+"""Builds a checkpoint's config, model class and weightless model in transformers. For workers only."""
 
 import copy
 import re
@@ -15,7 +15,7 @@ from portkit.system.private_apis import model_from_config
 
 VERSION = transformers.__version__
 LOADING = {"use_kernels": False}
-# How the model is stored and which code runs it. An attention implementation can name a kernel on the hub.
+# Keys that only say how the model is stored or run. An attention implementation can name a kernel on the hub.
 NOT_ARITHMETIC = ("quantization_config", "auto_map", "attn_implementation", "_attn_implementation")
 WRAPPER_PARTS = ("base_model", "model", "language_model", "backbone", "transformer", "base_layer")
 GENERIC_WRAPPER = re.compile(r"(Auto|Peft|Lora|FSDP|Policy)\w*Model")
@@ -23,7 +23,7 @@ FIELD_ERROR = re.compile(r"Validation error for field '(\w+)'")
 
 
 def _class_name(checkpoint: Checkpoint) -> str | None:
-    """Some published configs spell it in another case, as PhiMoEForCausalLM. It imports no model."""
+    """Return transformers' name for the architecture without importing it. Case may differ, as in PhiMoEForCausalLM."""
     if str(checkpoint.config.get("model_type")) not in transformers.CONFIG_MAPPING:
         return None
     alike = [name for name in transformers.__all__ if name.lower() == checkpoint.architecture.lower()]
@@ -31,7 +31,7 @@ def _class_name(checkpoint: Checkpoint) -> str | None:
 
 
 def wrapped_class(name: str, model_type: Any) -> str | None:
-    """The class of this model_type that `name` wraps. None if it looks like an architecture's own name."""
+    """Return the class of `model_type` that the wrapper `name` wraps, or None if `name` looks like an architecture."""
     from transformers.models.auto import modeling_auto as auto
 
     if name.lower() in map(str.lower, transformers.__all__) or not isinstance(model_type, str):
@@ -56,7 +56,7 @@ def wrapped_class(name: str, model_type: Any) -> str | None:
 
 
 def is_known(checkpoint: Checkpoint) -> bool:
-    """Whether this transformers has the architecture."""
+    """Return whether the installed transformers has the architecture."""
     return _class_name(checkpoint) is not None
 
 
@@ -65,8 +65,8 @@ def unknown(checkpoint: Checkpoint) -> str:
 
 
 def model_class(checkpoint: Checkpoint) -> Any:
-    found = getattr(transformers, name, None) if (name := _class_name(checkpoint)) else None
-    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
+    cls = getattr(transformers, name, None) if (name := _class_name(checkpoint)) else None
+    return cls if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel) else None
 
 
 def raw_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def raw_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def load_config(raw: dict[str, Any], warn: Callable[[str], None] = lambda _: None) -> Any:
-    """The config of the float model. A field that transformers rejects is retyped if it can be, or else left out."""
+    """Return the unquantized model's config. A field that transformers rejects is cast to float or else dropped."""
     raw = copy.deepcopy(raw)
     levels = [raw, *(value for value in raw.values() if isinstance(value, dict))]
     for level in levels:
@@ -105,7 +105,7 @@ def weightless(cls: Any, config: Any) -> Any:
 
 
 def skeleton(checkpoint: Checkpoint) -> Any:
-    """The model on the meta device, or None if transformers can't build it."""
+    """Return `checkpoint`'s model on the meta device, or None if transformers can't build it."""
     try:
         return weightless(cls, load_config(raw_config(checkpoint))) if (cls := model_class(checkpoint)) else None
     except Exception:
@@ -113,7 +113,7 @@ def skeleton(checkpoint: Checkpoint) -> Any:
 
 
 def load_weightless(cls: Any, config: Any, shapes: Mapping[str, tuple[int, ...] | None]) -> tuple[Any, dict[str, Any]]:
-    """The model, and transformers' report on loading tensors of these names and shapes into it."""
+    """Load meta tensors of these names and shapes, and return the model with transformers' loading report."""
     tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items() if shape is not None}
     options = {"device_map": "meta", "ignore_mismatched_sizes": True, "output_loading_info": True, **LOADING}
     model, report = cls.from_pretrained(None, config=copy.deepcopy(config), state_dict=tensors, **options)
@@ -121,64 +121,65 @@ def load_weightless(cls: Any, config: Any, shapes: Mapping[str, tuple[int, ...] 
 
 
 def unwrapped(model: Any) -> Any:
-    """transformers' own model, with an adapter's layers still in it."""
+    """Return the transformers model inside a peft model, with the adapter's layers still in it."""
     return model.get_base_model() if hasattr(model, "peft_config") else model
 
 
-def states(model: Any, **given: Any) -> Any:
-    """Each token's last hidden state."""
-    return unwrapped(model).base_model(**given).last_hidden_state
+def states(model: Any, **inputs: Any) -> Any:
+    """Return each token's last hidden state."""
+    return unwrapped(model).base_model(**inputs).last_hidden_state
 
 
-def outputs(model: Any, **given: Any) -> Any:
-    """A row for each token: the logits; or where there are none, the last hidden state.
+def outputs(model: Any, **inputs: Any) -> Any:
+    """Return each token's logits, or its last hidden state if the model can't generate.
 
-    An encoder before a decoder gets the same tokens but for the first.
+    In an encoder-decoder model, the encoder gets the same tokens as the decoder, except for the first.
     """
     if not (body := unwrapped(model)).can_generate():
-        return states(model, **given)
+        return states(model, **inputs)
     if body.config.is_encoder_decoder:
-        given |= {"decoder_input_ids": given["input_ids"], "input_ids": given["input_ids"][:, 1:]}
-    return model(**given, use_cache=False).logits
+        inputs |= {"decoder_input_ids": inputs["input_ids"], "input_ids": inputs["input_ids"][:, 1:]}
+    return model(**inputs, use_cache=False).logits
 
 
 def short(name: str) -> str:
-    """A name without the wrappers that differ between libraries and their versions."""
+    """Return a tensor's or module's `name` without the wrapper parts that differ between libraries and versions."""
     return ".".join(part for part in name.split(".") if part not in WRAPPER_PARTS)
 
 
 def aligned(checkpoint: Checkpoint) -> Checkpoint:
-    """Upstream finds a language model under any `language_model.` prefix. Rename it to where transformers looks."""
+    """Rename tensors under any `language_model.` prefix, which upstream accepts, to where transformers expects them."""
     stored, cls = checkpoint.embeddings, model_class(checkpoint)
     if not stored or "language_model." not in stored or not cls:
         return checkpoint
     model, report = load_weightless(
         cls, load_config(raw_config(checkpoint)), {stored: checkpoint.tensors[stored].shape}
     )
-    wanted = name_of(model, model.get_input_embeddings()) or stored
-    if not report["unexpected_keys"] or short(wanted) != short(stored):
+    expected = name_of(model, model.get_input_embeddings()) or stored
+    if not report["unexpected_keys"] or short(expected) != short(stored):
         return checkpoint
-    moves = {stored.removesuffix(short(stored)): wanted.removesuffix(short(wanted))}
+    moves = {stored.removesuffix(short(stored)): expected.removesuffix(short(expected))}
     if checkpoint.head and (head := name_of(model, model.get_output_embeddings())):
         moves = {checkpoint.head.removesuffix("weight"): head.removesuffix("weight"), **moves}
 
-    def moved(name: str) -> str:
+    def rename(name: str) -> str:
         return next((new + name.removeprefix(old) for old, new in moves.items() if name.startswith(old)), name)
 
-    return replace(checkpoint, tensors={moved(name): info for name, info in checkpoint.tensors.items()})
+    return replace(checkpoint, tensors={rename(name): info for name, info in checkpoint.tensors.items()})
 
 
 def name_of(model: Any, module: Any) -> str | None:
+    """Return the name of `module`'s weight in `model`, or None if the model has no such module."""
     return next((f"{name}.weight" for name, other in model.named_modules() if other is module), None)
 
 
 def attention_window(checkpoint: Checkpoint) -> int | None:
-    """The sliding window or chunk that transformers gives some layers, or 0. None if it can't tell."""
+    """Return `checkpoint`'s sliding window or attention chunk size in transformers: 0 if none, None if unknown."""
     try:
         config = load_config(raw_config(checkpoint)).get_text_config()
     except Exception:
         return None
-    if getattr(config, "use_bidirectional_attention", None) is True:  # transformers keeps the reach to either side
+    if getattr(config, "use_bidirectional_attention", None) is True:  # transformers stores the one-sided width
         return checkpoint.settings.get("sliding_window")
     kinds, known = getattr(config, "layer_types", None), default_settings(checkpoint)
     for key, kind in (("sliding_window", "sliding"), ("attention_chunk_size", "chunked")):
@@ -189,7 +190,7 @@ def attention_window(checkpoint: Checkpoint) -> int | None:
 
 
 def default_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What transformers assumes for the language model where config.json is silent."""
+    """Return transformers' default config for the language model, which applies where config.json has no value."""
     try:
         return dict(transformers.CONFIG_MAPPING[checkpoint.model_type]().to_dict())
     except Exception:

@@ -1,4 +1,4 @@
-"""What an embedding model, a reranker or a classifier gives for a text. For workers only."""
+"""Computes the reference output of an embedding model, a reranker or a classifier. For workers only."""
 
 import inspect
 from typing import Any
@@ -13,22 +13,22 @@ from portkit.reference import modeling
 
 
 def dense_weights(checkpoint: Checkpoint, module: Module) -> dict[str, Any]:
-    """Its weight, and its bias if it has one. A hub model that is only inspected gets zeros."""
+    """Return the weight and any bias of `checkpoint`'s Dense `module`. An inspected hub model gets zeros."""
     if not (name := module.weights(checkpoint.files)):
         shape = (module.config["out_features"], module.config["in_features"])
         return {"weight": torch.zeros(shape)} | (
             {"bias": torch.zeros(shape[0])} if module.config.get("bias", True) else {}
         )
-    found = {
+    weights = {
         info.key.removeprefix("linear."): tensors.load(info) for info in read_tensors(checkpoint.files[name], name)
     }
-    if found.keys() - {"bias"} != {"weight"}:
-        raise InputError(f"{name} is not a plain Dense module: it holds {', '.join(found)}. llama.cpp can't run it.")
-    return dict(sorted(found.items(), reverse=True))
+    if weights.keys() - {"bias"} != {"weight"}:
+        raise InputError(f"{name} is not a plain Dense module: it holds {', '.join(weights)}. llama.cpp can't run it.")
+    return dict(sorted(weights.items(), reverse=True))
 
 
 def embedding(checkpoint: Checkpoint, model: Any, ids: list[int]) -> Any:
-    """As sentence-transformers computes it. Without its files, the mean over the tokens."""
+    """Return the embedding as sentence-transformers computes it. Without its config files, use mean pooling."""
     hidden = modeling.states(model, input_ids=torch.tensor([ids]))[0]
     (mode,) = checkpoint.sentence.pooling or ("mean",)
     vector = {"mean": hidden.mean(0), "cls": hidden[0], "lasttoken": hidden[-1]}[mode]
@@ -45,10 +45,10 @@ def embedding(checkpoint: Checkpoint, model: Any, ids: list[int]) -> Any:
 
 
 def scores(model: Any, ids: list[int], types: list[int], words: list[int]) -> Any:
-    """A head's logits; or, from a language model, the probabilities of these words among themselves."""
-    given = {"input_ids": torch.tensor([ids])}
+    """Return the head's logits or, for a language model, the softmax over the next-token logits of `words`."""
+    inputs = {"input_ids": torch.tensor([ids])}
     if words:
-        return model(**given).logits[0, -1, words].softmax(-1)
+        return model(**inputs).logits[0, -1, words].softmax(-1)
     if any(types) and "token_type_ids" in inspect.signature(model.base_model.forward).parameters:
-        given["token_type_ids"] = torch.tensor([types])
-    return model(**given).logits[0]
+        inputs["token_type_ids"] = torch.tensor([types])
+    return model(**inputs).logits[0]

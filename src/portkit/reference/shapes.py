@@ -1,4 +1,4 @@
-"""Holds the tensors against the names and shapes that the config calls for, using a model on the meta device."""
+"""Checks a checkpoint's tensor names and shapes against its config, using a model on the meta device."""
 
 import re
 import time
@@ -22,7 +22,7 @@ LAYER = re.compile(r"\.(\d+)\.")
 
 
 def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = False) -> None:
-    """`towers` checks the vision and audio towers instead of the language model."""
+    """Check the language model's tensors against the config or, with `towers`, those of the vision and audio towers."""
     if not checkpoint.tensors or not (cls := modeling.model_class(checkpoint)):
         findings.not_run(modeling.unknown(checkpoint) if checkpoint.tensors else unread(checkpoint), "shapes")
         return
@@ -44,17 +44,17 @@ def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = Fals
     except Exception as error:
         if isinstance(error, MemoryError) or "allocate" in str(error):
             cure = "Look for a count in it that is far too large, or free some memory"
-            findings.refuse(f"Holding the tensors against config.json ran out of memory. {cure}.", "shapes")
+            findings.refuse(f"Checking the tensors against config.json ran out of memory. {cure}.", "shapes")
             return
         findings.warn(reason := f"The tensors could not be checked against config.json: {first_line(error)}")
         findings.not_run(reason, "shapes")
         return
     expected = _shapes(model)
     relevant = {name for name in used_parameters(model, checkpoint) if bool(OTHER_TOWERS.search(name)) == towers}
-    unsized = {_module(name) for name, shape in stored.items() if shape is None}
-    missing = sorted(name for name in relevant.intersection(report["missing_keys"]) if _module(name) not in unsized)
+    unsized = {_module_key(name) for name, shape in stored.items() if shape is None}
+    missing = sorted(name for name in relevant.intersection(report["missing_keys"]) if _module_key(name) not in unsized)
     if (own_code or towers) and missing and report["unexpected_keys"]:
-        findings.not_run(f"The tensors are named otherwise than in transformers' {cls.__name__}.", "shapes")
+        findings.not_run(f"The tensors are named differently than in transformers' {cls.__name__}.", "shapes")
         return
     findings.ran("shapes")
     explain = _Explainer(checkpoint, cls, expected)
@@ -65,15 +65,18 @@ def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = Fals
 
 
 def purpose(checkpoint: Checkpoint, tensor: str) -> tuple[bool, str] | None:
-    """Whether transformers uses a stored tensor, and the settings that call for it. None if it can't tell."""
+    """Return whether transformers uses `checkpoint`'s stored `tensor`, and the settings that require it, or None.
+
+    None means that transformers can't tell.
+    """
     try:
         cls, config = modeling.model_class(checkpoint), modeling.load_config(modeling.raw_config(checkpoint))
         stored = decoded_shapes(modeling.aligned(checkpoint))
         (name,) = (name for name in stored if modeling.short(name) == modeling.short(tensor))
-        # Loaded alone, it fills whatever is then not missing, however transformers renames it.
+        # Load it alone: whatever is then not missing came from it, however transformers renames it.
         model, report = modeling.load_weightless(cls, config, {name: stored[name]})
         expected = _shapes(model)
-        filled = sorted(expected.keys() - set(report["missing_keys"]) - _absent_anyway(cls, config, expected))
+        filled = sorted(expected.keys() - set(report["missing_keys"]) - _never_missing(cls, config, expected))
     except Exception:
         return None
     if report["unexpected_keys"]:
@@ -81,13 +84,13 @@ def purpose(checkpoint: Checkpoint, tensor: str) -> tuple[bool, str] | None:
     return (True, _Explainer(checkpoint, cls, expected).keys(filled[0])) if filled else None
 
 
-def _absent_anyway(cls: Any, config: Any, expected: Shapes) -> set[str]:
-    """The tensors that transformers never reports as missing."""
+def _never_missing(cls: Any, config: Any, expected: Shapes) -> set[str]:
+    """Return the tensors that transformers never reports as missing."""
     return expected.keys() - set(modeling.load_weightless(cls, config, {"none": (1,)})[1]["missing_keys"])
 
 
-def _module(name: str) -> str:
-    """The same for a checkpoint's name and the model's. A layer's experts count as one module."""
+def _module_key(name: str) -> str:
+    """Return a key that is the same for a tensor's stored and loaded names. A layer's experts share one key."""
     return re.sub(r"\w+\.experts\..*", "experts", modeling.short(name))
 
 
@@ -101,7 +104,7 @@ def _shapes(model: Any) -> Shapes:
 
 
 def used_parameters(model: Any, checkpoint: Checkpoint) -> set[str]:
-    """Unless it gives scores, without the pooler and a task's head, which llama.cpp can do without."""
+    """Return the parameters that llama.cpp needs. It needs a pooler or a task head only if the model gives scores."""
     if kind.kind_of(checkpoint) in kind.SCORING:
         return {name for name, _ in model.named_parameters(remove_duplicate=False)}
     names = {name for name, _ in model.named_parameters(remove_duplicate=False) if "pooler" not in name}
@@ -130,15 +133,15 @@ class _Explainer:
             with suppress(Exception):
                 yield key, _shapes(modeling.weightless(self.cls, modeling.load_config(raw)))
 
-    def keys(self, name: str, found: tuple[int, ...] | None = None) -> str:
-        """Those behind the sizes in which `found` differs. Without it, those behind the tensor's existence."""
+    def keys(self, name: str, actual: tuple[int, ...] | None = None) -> str:
+        """Return the config keys that set the sizes in which `actual` differs or, without it, that add this tensor."""
         if self.variants is None:
             self.variants = dict(self._variants())
-        if found is None:
+        if actual is None:
             keys = [key for key, shapes in self.variants.items() if (name in shapes) != (name in self.expected)]
         else:
-            wrong = _differing(found, expected := self.expected[name])
-            keys = [key for key, shapes in self.variants.items() if wrong & _differing(shapes.get(name, ()), expected)]
+            wrong = _wrong_axes(actual, expected := self.expected[name])
+            keys = [key for key, shapes in self.variants.items() if wrong & _wrong_axes(shapes.get(name, ()), expected)]
         return ", ".join(f"{key} = {self.checkpoint.settings[key]}" for key in keys)
 
     @property
@@ -148,7 +151,7 @@ class _Explainer:
         return f"{key} = {settings[key]}" if type(settings.get(key)) is int else key
 
 
-def _differing(shape: tuple[int, ...], expected: tuple[int, ...]) -> set[int]:
+def _wrong_axes(shape: tuple[int, ...], expected: tuple[int, ...]) -> set[int]:
     return {axis for axis, size in enumerate(expected) if len(shape) != len(expected) or shape[axis] != size}
 
 
@@ -157,11 +160,11 @@ def _report_mismatches(entries: Any, relevant: set[str], stored: Any, explain: _
     for entry in sorted(entries):
         name = entry if isinstance(entry, str) else entry[0]  # transformers 4 gives the name alone
         if name in relevant:
-            found = stored.get(name, stored.get(name.partition(".")[2])) if isinstance(entry, str) else entry[1]
-            groups[explain.keys(name, tuple(found or ()))].append((name, list(found or ())))
-    for keys, ((name, found), *others) in groups.items():
+            actual = stored.get(name, stored.get(name.partition(".")[2])) if isinstance(entry, str) else entry[1]
+            groups[explain.keys(name, tuple(actual or ()))].append((name, list(actual or ())))
+    for keys, ((name, actual), *others) in groups.items():
         findings.refuse(
-            f"{name} has the shape {found}, but config.json calls for {list(explain.expected[name])}"
+            f"{name} has the shape {actual}, but config.json calls for {list(explain.expected[name])}"
             + (f" ({keys})" if keys else "")
             + (f"; {len(others)} more tensors differ alike" if others else "")
             + ". Mend the config, or restore the one that was saved with these weights.",
@@ -194,7 +197,7 @@ def _report_missing(
 
 
 def _report_surplus(surplus: list[str], checkpoint: Checkpoint, explain: _Explainer, findings: Findings) -> None:
-    """Tensors that transformers ignores, but that llama.cpp would either use or choke on."""
+    """Refuse tensors that transformers ignores, but that llama.cpp would either use or fail on."""
     surplus = [name for name in surplus if not OTHER_TOWERS.search(name)]
     patterns = {LAYER.sub(".#.", name, 1) for name in explain.expected}
     layers = {name[: match.end()] for name in explain.expected if (match := LAYER.search(name))}

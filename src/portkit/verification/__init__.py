@@ -1,1 +1,1 @@
-"""Answers one question about a GGUF: is this file the same model?"""
+"""Verifies that a GGUF is the same model as its source."""

@@ -1,4 +1,4 @@
-"""The chat check: conversations rendered by llama.cpp's engine and by transformers, as token ids."""
+"""The chat check: compares the token ids of conversations as llama.cpp and transformers render them."""
 
 import re
 from collections.abc import Iterator
@@ -43,18 +43,19 @@ def conversations(vocabulary: Vocabulary) -> Iterator[Chat]:
 def check_chat(
     engine: Engine, model: GgufModel, specials: SpecialTokens, vocabulary: Vocabulary, chats: list[Chat]
 ) -> Check:
-    """`chats` are those that transformers can render: a template may refuse a system message."""
+    """Check that llama.cpp renders `chats` as transformers does. They exclude any that the template refuses."""
     if not vocabulary.templates:
         return Check("chat", PASSED, "the source has no template", "equal")
     if not chats:
         return Check("chat", NOT_RUN, detail="transformers renders no plain conversation with it.")
-    asked = [{"messages": chat.messages, "tools": chat.tools, "variables": VARIABLES} for chat in chats]
+    requests = [{"messages": chat.messages, "tools": chat.tools, "variables": VARIABLES} for chat in chats]
     answers, pieces = (
-        engine.probe().vocabulary(model.first, chats=asked)["chats"],
+        engine.probe().vocabulary(model.first, chats=requests)["chats"],
         model.header.metadata["tokenizer.ggml.tokens"],
     )
     verdicts = [
-        _judge(chat, answer, model, specials, vocabulary, pieces) for chat, answer in zip(chats, answers, strict=True)
+        _check_conversation(chat, answer, model, specials, vocabulary, pieces)
+        for chat, answer in zip(chats, answers, strict=True)
     ]
     equal = sum(verdict.result == PASSED for verdict in verdicts)
     figures = {chat.label: verdict.result for chat, verdict in zip(chats, verdicts, strict=True)}
@@ -68,7 +69,7 @@ def check_chat(
     )
 
 
-def _judge(
+def _check_conversation(
     chat: Chat,
     answer: dict[str, Any],
     model: GgufModel,
@@ -78,19 +79,21 @@ def _judge(
 ) -> Check:
     stored = model.header.metadata.get(TEMPLATE if chat.template == "default" else f"{TEMPLATE}.{chat.template}", "")
     saved = vocabulary.templates[chat.template]
-    handed = {f"{kind}_token": model.header.metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("bos", "eos")}
-    given = {name: pieces[number] for name, number in handed.items() if number is not None and number < len(pieces)}
-    lost = templates.tokens_used(
-        saved, {name: text for name, text in vocabulary.named.items() if given.get(name) != text}
+    tokens = {f"{kind}_token": model.header.metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("bos", "eos")}
+    passed = {name: pieces[number] for name, number in tokens.items() if number is not None and number < len(pieces)}
+    missing = templates.tokens_used(
+        saved, {name: text for name, text in vocabulary.named.items() if passed.get(name) != text}
     )
-    # If the file holds all that a file can, what is left is the engine's doing.
-    blame = LIMITED if stored == templates.spelled_out(saved, lost) else FAILED
+    # If the file stores the best template that a GGUF can, any difference is a limit of llama.cpp's template engine.
+    on_mismatch = LIMITED if stored == templates.spelled_out(saved, missing) else FAILED
     if "error" in answer:
-        blame = LIMITED if templates.as_saved(stored) == saved else FAILED
+        on_mismatch = LIMITED if templates.as_saved(stored) == saved else FAILED
         return Check(
-            "chat", blame, detail=f"llama.cpp's engine can't render the template: {_construct(answer['error'])}"
+            "chat",
+            on_mismatch,
+            detail=f"llama.cpp's engine can't render the template: {_shorten_error(answer['error'])}",
         )
-    bos = given.get("bos_token") or vocabulary.named.get("bos_token", "")
+    bos = passed.get("bos_token") or vocabulary.named.get("bos_token", "")
     text, ids = ("" if specials.bos is None else pieces[specials.bos]) + answer["text"], answer["ids"]
     verdict = Check("chat", PASSED)
     if specials.bos is not None and text == bos + chat.text:
@@ -102,31 +105,33 @@ def _judge(
         return Check("chat", LIMITED, detail="transformers' chat prompt starts with a BOS that the runtime's lacks.")
     elif text != chat.text:
         cause = (
-            f" It hands the template no {', '.join(lost)}; converting again mends that."
-            if lost and blame == FAILED
+            f" It passes the template no {', '.join(missing)}; converting again fixes that."
+            if missing and on_mismatch == FAILED
             else ""
         )
         return Check(
             "chat",
-            blame,
+            on_mismatch,
             detail=f"With {chat.label}, llama.cpp renders {contrast(text, chat.text)} in transformers.{cause}",
         )
     if vocabulary.text is None:
         return verdict
-    (wanted,) = expect_ids(vocabulary, [chat.text])
-    if ids == wanted.ids:
+    (expected,) = expect_ids(vocabulary, [chat.text])
+    if ids == expected.ids:
         return verdict
-    if reason := next((each.reason for each in wanted.concessions if each.ids == ids), None):
+    if reason := next((each.reason for each in expected.concessions if each.ids == ids), None):
         return Check(
             "chat",
             LIMITED,
-            detail=f"{verdict.reason} The text is the same, and llama.cpp splits it otherwise: {reason}.".strip(),
+            detail=f"{verdict.reason} The text is the same, and llama.cpp splits it differently: {reason}.".strip(),
         )
     return Check(
-        "chat", FAILED, detail=f"With {chat.label}, the text is the same, and the ids are {contrast(ids, wanted.ids)}."
+        "chat",
+        FAILED,
+        detail=f"With {chat.label}, the text is the same, and the ids are {contrast(ids, expected.ids)}.",
     )
 
 
-def _construct(error: str) -> str:
-    """The engine draws the template's line with a caret under it."""
+def _shorten_error(error: str) -> str:
+    """Return a template error as one short line, without the rules and caret that the engine draws."""
     return " ".join(re.sub(r"^\s*(-{4,}|\^)\s*$", "", error, flags=re.MULTILINE).split())[:300]

@@ -1,4 +1,4 @@
-"""The device check: reads from the scheduler's log where each operation ran."""
+"""The device check: reads llama.cpp's scheduler log to see whether every operation ran on the device."""
 
 import re
 
@@ -15,7 +15,7 @@ GATHERING, MIXED_INPUT = ("DUP", "SET_ROWS"), "inp_mixed_embd"
 
 
 class Lookups:
-    """Follows the embedding lookup through a graph's nodes, in their order."""
+    """Tracks which graph nodes belong to the embedding lookup. It must see the nodes in order."""
 
     def __init__(self) -> None:
         self.results: set[str] = set()
@@ -28,7 +28,7 @@ class Lookups:
 
 
 def _is_on(backend: str, device: str) -> bool:
-    """A backend logs its device's name, or that name without its number."""
+    """Return whether the backend is one of the devices. It logs a device's name with or without its number."""
     return any(backend in (name, f"{name}0", name.rstrip("0123456789")) for name in device.split(","))
 
 
@@ -37,23 +37,23 @@ def check_device(device: str, log: str) -> Check:
         return Check("device", FAILED, figure, "all on the device", detail, {"device": device})
 
     if is_device_missing(log):
-        more = " portkit builds one for CUDA where nvcc and nvidia-smi are on the PATH." * ("CUDA" in device.upper())
+        hint = " portkit builds one for CUDA where nvcc and nvidia-smi are on the PATH." * ("CUDA" in device.upper())
         return failed(
-            "missing", f"This runtime has no device {device}. `llama-perplexity --list-devices` lists its own.{more}"
+            "missing", f"This runtime has no device {device}. `llama-perplexity --list-devices` lists its own.{hint}"
         )
     layers = re.findall(r"offloaded (\d+)/(\d+) layers", log)
     if layers and layers[-1][0] != layers[-1][1]:
         return failed(f"{layers[-1][0]} of {layers[-1][1]} layers", f"The model is only partly offloaded to {device}.")
     backend, operations, lookups = "", set(), Lookups()
-    strays: dict[str, None] = {}
+    on_host: dict[str, None] = {}
     for split, operation, name, source in EVENT.findall(STAMP.sub("", log)):
         backend = split or backend
         if operation and _is_on(backend.partition("[")[0], device):
             operations.add((operation, name))
         elif operation and not lookups.include(operation, name, source):
-            strays[f"{operation} {name} ({source}) on {backend}"] = None
-    if strays:
-        return failed(f"{len(strays)} operations on the host", f"Fell back: {list_some(strays, 5)}.")
+            on_host[f"{operation} {name} ({source}) on {backend}"] = None
+    if on_host:
+        return failed(f"{len(on_host)} operations on the host", f"Fell back: {list_some(on_host, 5)}.")
     if not layers or not operations:
         return failed("not shown", f"The runtime's log shows no operation running on {device}.")
     figures = {"device": device, "layers": int(layers[-1][1]), "operations_on_host": 0}

@@ -1,4 +1,4 @@
-"""Measures the distance of the runtime's scores from a reference."""
+"""Measures how far llama.cpp's logits are from a reference's: KL divergence and top-1 agreement."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def _distance(passages: Passages, pairs: Iterable[tuple[Any, Any]], reference_pe
 
 
 def distance(scores: Logits, references: list[Any]) -> Distance:
-    """From the reference's logits for each passage, over the whole vocabulary."""
+    """Return the distance over the whole vocabulary. `references` holds the reference's logits for each passage."""
 
     def pairs() -> Iterable[tuple[Any, Any]]:
         for reference, rows in zip(references, each_passage(scores), strict=True):
@@ -44,7 +44,7 @@ def distance(scores: Logits, references: list[Any]) -> Distance:
 
 
 def distance_from_oracle(scores: Logits, oracle: StoredLogits) -> Distance:
-    """Over the oracle's top tokens and one more outcome for all the rest, which can only make the figure smaller."""
+    """Return the distance over the oracle's top tokens plus one bucket for the rest, which can only lower the KL."""
     shape = (len(oracle.tokens), -1, len(oracle.top_ids[0]))
     ids, stored = np.reshape(oracle.top_ids, shape), np.reshape(oracle.top_log_probabilities, shape)
 

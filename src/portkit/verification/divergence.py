@@ -1,4 +1,4 @@
-"""Finds the first layer at which llama.cpp and transformers part."""
+"""Finds the first layer at which llama.cpp and transformers diverge."""
 
 import tempfile
 from pathlib import Path
@@ -13,21 +13,21 @@ if TYPE_CHECKING:
 else:
     reference_jobs = worker.module("portkit.verification.reference_jobs")
 
-# A right layer's relative error reaches 2e-4, from the runtime's 16-bit tables for activations, and grows slowly.
+# A correct layer's relative error reaches 2e-4, from the runtime's 16-bit tables for activations, and grows slowly.
 NOISE, JUMP = 1e-3, 3
 
 
 def find_first_divergence(
     engine: Engine, gguf: Path, passages: Passages, room: int, original: SourceModel
 ) -> tuple[str, dict[str, Any]]:
-    """A sentence, and its figures."""
+    """Return a sentence on where the layers first diverge, and its figures. `room` is the minimum context size."""
     try:
         probe = engine.probe()
     except Unsupported as error:
         return f"The first layer that diverges was not looked for. {error}", {}
-    probe.runtime.reporter.step("Looking for the first layer that parts")
+    probe.runtime.reporter.step("Looking for the first layer that diverges")
     folder = Path(tempfile.mkdtemp(dir=probe.scratch))
-    # Every token is an output, or the last layer would leave out the others.
+    # Request an output for every token, since the last layer skips tokens without one.
     whole = Passages(passages.tokens[:1], passages.bos, 0, passages.positions)
     probe.run(gguf, whole, room=room, logits="", encoder_layers=f"{folder}/encoder-", layers=f"{folder}/decoder-")
     for stack in ("encoder", "decoder"):
@@ -43,16 +43,16 @@ def find_first_divergence(
     return text, figures
 
 
-def describe_divergence(errors: dict[int, float], later: str) -> tuple[str, dict[str, Any]]:
-    """From each layer's relative error. `later` is what follows the layers."""
+def describe_divergence(errors: dict[int, float], after_layers: str) -> tuple[str, dict[str, Any]]:
+    """Say where the layers diverge, from each one's relative error. `after_layers` names the steps that follow them."""
     if not errors:
-        return "This architecture's layers can't be matched with transformers', so where they part is unknown.", {}
+        return "This architecture's layers can't be matched with transformers', so where they diverge is unknown.", {}
     steps = list(zip(errors, [0.0, *errors.values()], errors.values(), strict=False))
     figures, above = {"layer_errors": list(errors.values())}, [step for step in steps if not step[2] <= NOISE]
     if not above:
         return (
             f"No layer parts (the last has a relative error of {steps[-1][2]:.1e}), so the cause lies after them: "
-            f"in {later}.",
+            f"in {after_layers}.",
             figures,
         )
     layer, before, after = next((step for step in above if not step[2] <= JUMP * step[1]), above[0])

@@ -1,4 +1,4 @@
-"""Derives what to expect of tokens from tokenizer.json, through the tokenizers library."""
+"""Computes the token ids that a correct GGUF must give, from tokenizer.json with the tokenizers library."""
 
 import re
 from collections.abc import Iterator
@@ -13,8 +13,8 @@ from portkit.checkpoint.tokenizer.vocabulary import Vocabulary, build_tokenizer,
 from portkit.verification.oracle import Concession, TokenProbe, Tokens, digest
 
 IN_FULL_CONTEXT = 64
-MOST_PROBED = 1024  # added tokens. llama.cpp looks for each one in every piece of a text that the others have left.
-ADDED_KINDS = (2, 3, 4)  # of token, for which it looks
+MOST_PROBED = 1024  # added tokens. It is capped because llama.cpp searches every text fragment for each one.
+ADDED_KINDS = (2, 3, 4)  # the token types that llama.cpp searches for
 
 
 def merges_of(document: dict[str, Any]) -> list[str]:
@@ -33,7 +33,7 @@ def expect_ids(vocabulary: Vocabulary, texts: list[str]) -> list[TokenProbe]:
 
 
 def expect_tokens(checkpoint: Checkpoint, rows: int | None = None, most_added: int = MOST_PROBED) -> Tokens:
-    """`rows` is the model's vocabulary size, if it is not the checkpoint's own."""
+    """Return what the tokens check expects. `rows` overrides the checkpoint's vocabulary size."""
     vocabulary = checkpoint.vocabulary
     assert vocabulary
     rows = rows or checkpoint.settings.get("vocab_size") or vocabulary.size
@@ -65,7 +65,7 @@ def expect_tokens(checkpoint: Checkpoint, rows: int | None = None, most_added: i
 
 
 def with_odd_tokens(expected: Tokens, vocabulary: Vocabulary, metadata: dict[str, Any]) -> Tokens:
-    """Where the added tokens are too many to probe, those whose entries in the file stand out are probed too."""
+    """Add a probe for added tokens whose text or type in the file looks wrong, if there are too many to probe all."""
     if len(vocabulary.added) <= MOST_PROBED or not expected.probes:
         return expected
     pieces, kinds = (metadata.get(f"tokenizer.ggml.{key}", []) for key in ("tokens", "token_type"))
@@ -81,7 +81,7 @@ def with_odd_tokens(expected: Tokens, vocabulary: Vocabulary, metadata: dict[str
 
 
 def _runtime_views(vocabulary: Vocabulary) -> Iterator[tuple[str, dict[str, Any]]]:
-    """tokenizer.json as llama.cpp is bound to read it, whatever the GGUF says."""
+    """Yield variants of tokenizer.json that mimic llama.cpp's limitations, which no GGUF can avoid, with reasons."""
     view, reasons = vocabulary.document(), []
     if vocabulary.kind == "sentencepiece" and adds_space(view):
         replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}

@@ -1,7 +1,7 @@
-"""A copy of a GGUF with its own metadata and every weight in F32, for llama.cpp to run. It lies in memory if it fits.
+"""Makes a copy of a GGUF with the same metadata and all weights in F32, in memory if it fits, for llama.cpp to run.
 
-Given the lossless conversion's values, it is the model that the file was quantized from. Given the file's own, it runs
-without the noise of quantized activations.
+Filled with the lossless conversion's values, it is the model that the file was quantized from. Filled with the file's
+own values, it runs without the noise of quantized activations.
 """
 
 from collections.abc import Iterable, Iterator
@@ -28,7 +28,7 @@ class F32Copy:
             yield file
 
     def fill(self, model: GgufModel, names: Iterable[str]) -> None:
-        """With the file's own values."""
+        """Write the named tensors of `model` into the copy, dequantized."""
         for name in names:
             tensor = model.tensors[name][1]
             with self.writing(name) as file:
@@ -40,10 +40,10 @@ class F32Copy:
 
 @contextmanager
 def f32_copy(model: GgufModel, scratch: Path) -> Iterator[F32Copy]:
-    """Its weights are yet to be written."""
+    """Yield a copy that has only its header. The caller writes the weights."""
     tensors = [
         each if tensor_type(each.type).is_integer else replace(each, type="F32") for _, each in model.tensors.values()
     ]
-    most = 2 * model.header.length + sum(tensor_bytes(each.shape, each.type) + 256 for each in tensors)
-    with memory_file(most, scratch) as path:
+    max_bytes = 2 * model.header.length + sum(tensor_bytes(each.shape, each.type) + 256 for each in tensors)
+    with memory_file(max_bytes, scratch) as path:
         yield F32Copy(path, write_header(path, model.header, tensors))

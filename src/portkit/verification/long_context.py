@@ -1,4 +1,4 @@
-"""Chooses the passages that reach past a model's window, and to far positions of its rope."""
+"""Plans the long-context tests: a passage longer than the attention window, and one at far RoPE positions."""
 
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -10,7 +10,7 @@ from portkit.verification.settings import is_capped
 
 SCORED = 64  # positions at a passage's end
 WORK = 10**12  # parameters times tokens: about half a minute in each engine, on two cores
-SCORES = 2**27  # of attention in one layer, which transformers holds all at once
+SCORES = 2**27  # the most attention scores in one layer, which transformers holds in memory at once
 LEAST_POSITION = 4096
 
 
@@ -18,14 +18,14 @@ LEAST_POSITION = 4096
 class LongContext:
     long: Passages | None  # past the window
     spread: Passages | None  # few tokens, at positions far apart
-    room: int  # the size of context at which the runtime takes its rope's factors for long texts
-    beyond: str = ""  # what lies out of reach
+    room: int  # the context size at which llama.cpp switches to its long RoPE factors
+    beyond: str = ""  # a note on what could not be tested
 
 
 def plan_long_context(
-    model: GgufModel, outline: SourceFacts, parameters: int, ids: list[int], bos: int | None, short: int
+    model: GgufModel, facts: SourceFacts, parameters: int, ids: list[int], bos: int | None, short: int
 ) -> LongContext:
-    settings, long, beyond = outline.settings, None, ""
+    settings, long, beyond = facts.settings, None, ""
     limit = settings.context_length or model.header.setting("context_length") or short
     if is_capped(model.header, settings):
         limit = model.header.setting("context_length")
@@ -44,18 +44,18 @@ def plan_long_context(
             long = Passages([list(islice(cycle(ids), length))], bos, max(length // 2, length - SCORED))
         else:
             beyond = f"A text past the window of {min(windows):,} would take too long, so only its size was compared."
-    return LongContext(long, *spread_out(model, outline, Passages([ids[:short]], bos, short // 2)), beyond)
+    return LongContext(long, *spread_out(model, facts, Passages([ids[:short]], bos, short // 2)), beyond)
 
 
-def spread_out(model: GgufModel, outline: SourceFacts, near: Passages) -> tuple[Passages | None, int]:
-    """The same tokens at positions far apart, and the room that they need."""
-    settings, count = outline.settings, len(near.tokens[0])
+def spread_out(model: GgufModel, facts: SourceFacts, near: Passages) -> tuple[Passages | None, int]:
+    """Return the same tokens at positions far apart (None if that can't be tested), and the context size they need."""
+    settings, count = facts.settings, len(near.tokens[0])
     limit = min(filter(None, (settings.context_length, model.header.setting("context_length"))), default=count)
     original = int(settings.others.get("rope.scaling.original_context_length", 0))
     far = min(limit, max(LEAST_POSITION, 2 * original))
-    # A temperature goes by the batch's own positions, which stay close together.
-    if not outline.takes_positions or far <= count or model.header.setting("attention.temperature_scale"):
+    # Attention temperature uses the batch's own positions, which stay close together.
+    if not facts.takes_positions or far <= count or model.header.setting("attention.temperature_scale"):
         return None, 0
     switch = model.header.setting("rope.scaling.original_context_length") or far
-    room = switch + 1 if "rope_factors_long.weight" in model.tensors and far > switch else 0
-    return near.spread(far), room
+    min_context = switch + 1 if "rope_factors_long.weight" in model.tensors and far > switch else 0
+    return near.spread(far), min_context

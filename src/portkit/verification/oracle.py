@@ -1,4 +1,4 @@
-"""What a right GGUF must do. Stored as a port's oracle.json, it stands in for the source model."""
+"""The format of oracle.json: a port's stored expected outputs, which stand in for the source model."""
 
 import hashlib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import ClassVar
 from portkit.stored import Record, Sha256, Stored
 
 MAX_BYTES = 200_000
-CLIP = 16  # an oracle knows nothing further below the best token
+CLIP = 16  # an oracle's logits are clipped this far below the top token's
 
 
 def digest(texts: Iterable[str]) -> str:
@@ -15,7 +15,7 @@ def digest(texts: Iterable[str]) -> str:
 
 
 class Concession(Record):
-    """The ids that llama.cpp gives where it is known to be unable to follow tokenizer.json."""
+    """The ids that llama.cpp gives for a text where it is known that it can't follow tokenizer.json."""
 
     reason: str
     ids: list[int]
@@ -43,12 +43,12 @@ class Settings(Record):
     rope_base: float | None = None
     rope_factor: float | None = None
     context_length: int | None = None
-    window: int | None = None  # of the layers that attend to a window or a chunk; 0 if none does
-    others: dict[str, float] = {}  # by the file's key, after the architecture's name
+    window: int | None = None  # the size of the sliding window or attention chunk; 0 if no layer has one
+    others: dict[str, float] = {}  # by GGUF key, without the architecture prefix
 
 
 class StoredLogits(Record):
-    """For the second half of each chunk, in order."""
+    """The source's top log probabilities for the second half of each chunk, in order."""
 
     corpus: str
     context: int
@@ -64,20 +64,20 @@ class TextSample(Record):
 
 
 class Vectors(Record):
-    """Of a model that gives one for each text: an embedding, or scores."""
+    """Test inputs and outputs for a model that gives one vector per text: an embedding, or scores."""
 
     kind: str
-    pooling: int | None  # llama.cpp's number for the one that the source states
+    pooling: int | None  # the source's pooling type, as llama.cpp numbers it
     normalised: bool
     around: list[list[int]]  # the ids before and after a text; or before, between and after a pair
-    words: list[int]  # those among which a language model chooses
+    words: list[int]  # the ids of "yes" and "no", for a language model used as a reranker
     samples: list[TextSample]
     outputs: list[list[float]] = []
 
 
 class Image(Record):
     shape: list[int]  # of its embeddings
-    values: list[float]  # at even steps through them
+    values: list[float]  # evenly spaced samples of the embeddings
 
 
 class Oracle(Stored):
@@ -90,6 +90,6 @@ class Oracle(Stored):
     max_kl: dict[str, float]  # by file type
     tokens: Tokens
     settings: Settings
-    logits: StoredLogits | None = None  # it has these or vectors
+    logits: StoredLogits | None = None  # an oracle has either logits or vectors
     vectors: Vectors | None = None
     image: Image | None = None

@@ -1,4 +1,4 @@
-"""What a GGUF is held against: its source model, or a port's oracle."""
+"""The reference that a GGUF is compared with: its source model, or a port's oracle (the source's stored outputs)."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -43,11 +43,11 @@ def shipped_corpus() -> str:
 
 @dataclass(frozen=True)
 class SourceFacts:
-    """What transformers says of a source without loading its weights."""
+    """What transformers can tell about a source model without loading its weights."""
 
     settings: Settings
     chats: list[Chat]
-    no_reference: str | None  # why it can't be expected to run
+    no_reference: str | None  # why transformers can't be expected to run it
     takes_positions: bool
 
 
@@ -63,7 +63,7 @@ class Loader:
 
 @dataclass(frozen=True)
 class SourceModel:
-    """Runs the source in transformers, with the adapter that was merged or that runs on top."""
+    """Runs the source model in transformers, with its adapter if one was merged or is applied at run time."""
 
     context: ConversionContext
     adapter: Adapter | None
@@ -81,10 +81,10 @@ class SourceModel:
 
     @contextmanager
     def results_folder(self) -> Iterator[Path]:
-        """Yield a folder for transformers' results. A shared one is locked, so that each result is made once."""
+        """Yield a folder for transformers' results. A shared one is locked, so that each result is computed once."""
         shared = self.context.shared
-        with FileLock(shared / "lock") if shared else workspace() as own:
-            yield shared or cast(Path, own)
+        with FileLock(shared / "lock") if shared else workspace() as private:
+            yield shared or cast(Path, private)
 
     def run(self, job: Callable[Concatenate[Loader, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run one of the jobs in `reference_jobs` that load the model."""
@@ -93,7 +93,7 @@ class SourceModel:
             return Worker(trust=trust).run(job, Loader(self.checkpoint, self.adapter, scratch, trust), *args, **kwargs)
 
     def start(self, name: str, what: str) -> Check | None:
-        """Announce a run for the check `name`, or return its result if transformers can't be expected to run."""
+        """Report that `what` is about to run, or return the check `name` as not run if transformers can't run it."""
         if reason := self.facts.no_reference:
             return Check(name, NOT_RUN, detail=reason)
         self.context.reporter.step(f"Running {what} in transformers")
@@ -116,7 +116,7 @@ class Reference:
         return (MAX_KL | (self.oracle.max_kl if self.oracle else {}))[file_type]
 
     def distances(self, runs: Sequence[Logits]) -> "list[Distance] | Check":
-        """Or why there are none."""
+        """Return each run's distance from the reference's logits, or a check that says why there are none."""
         import numpy as np
 
         from portkit.verification.distance import distance, distance_from_oracle
@@ -127,22 +127,22 @@ class Reference:
             return Check("logits", NOT_RUN, detail=NO_ORACLE)
         with self.original.results_folder() as folder:
             paths = [folder / f"{digest([repr(scores.passages)])}.npy" for scores in runs]
-            wanted = {path: scores.passages for path, scores in zip(paths, runs, strict=True) if not path.exists()}
+            to_run = {path: scores.passages for path, scores in zip(paths, runs, strict=True) if not path.exists()}
             source = self.original
-            if wanted and (why := source.start("logits", "the source") or source.run(reference_jobs.predict, wanted)):
+            if to_run and (why := source.start("logits", "the source") or source.run(reference_jobs.predict, to_run)):
                 return why
             return [distance(scores, list(np.load(path))) for path, scores in zip(paths, runs, strict=True)]
 
-    def vectors(self, asked: Vectors) -> list[list[float]] | Check:
-        """Or why there are none."""
+    def vectors(self, request: Vectors) -> list[list[float]] | Check:
+        """Return the reference's embeddings or scores for the samples, or a check that says why there are none."""
         if not self.original:
-            return asked.outputs
+            return request.outputs
         with self.original.results_folder() as folder:
-            if not (path := folder / f"{digest([repr(asked)])}.json").exists():
-                found = self.original.start("logits", "the source") or self.original.run(reference_jobs.vectors, asked)
-                if isinstance(found, Check):
-                    return found
-                write_atomically(path, json.dumps(found))
+            if not (path := folder / f"{digest([repr(request)])}.json").exists():
+                rows = self.original.start("logits", "the source") or self.original.run(reference_jobs.vectors, request)
+                if isinstance(rows, Check):
+                    return rows
+                write_atomically(path, json.dumps(rows))
             return cast(list[list[float]], json.loads(path.read_text()))
 
 
@@ -159,13 +159,13 @@ def from_oracle(oracle: Oracle, port: str) -> Reference:
 
 
 def from_source(context: ConversionContext, applied: Adapter | None = None) -> Reference:
-    """Return the reference for the context's source. `applied` is an adapter that runs on top, unmerged."""
+    """Return the reference for the context's source. `applied` is an adapter that is applied without merging."""
     checkpoint, options, adapter = context.source, context.options, applied or context.adapter_to_merge
     tokenized, rows = checkpoint, None
     if adapter and not applied:  # a merged model has the fine-tune's tokenizer, and perhaps more rows
         tokenized = with_adapters_tokenizer(checkpoint, adapter)
         rows = vocabulary_rows(tokenized, adapter)
-    elif adapter and is_activated(adapter):  # llama-server switches it on; the runtime itself applies it throughout
+    elif adapter and is_activated(adapter):  # only llama-server waits for aLoRA's invocation tokens
         config = json.dumps(adapter.config | {"alora_invocation_tokens": None})
         adapter = replace(adapter, texts=adapter.texts | {"adapter_config.json": config})
     with workspace() as scratch:

@@ -1,4 +1,4 @@
-"""The right answers, from transformers and peft in float32. For workers only."""
+"""Worker jobs that compute the source model's reference outputs, with transformers and peft in float32."""
 
 import inspect
 from collections.abc import Iterator
@@ -41,15 +41,15 @@ def _settings(checkpoint: Checkpoint) -> Settings:
 
 def source_facts(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> SourceFacts:
     cls, reason = modeling.model_class(checkpoint), loading.no_reference(checkpoint, trust_remote_code)
-    takes = inspect.signature(cls.forward).parameters if cls else {}
-    if cls and "input_ids" not in takes:
+    parameters = inspect.signature(cls.forward).parameters if cls else {}
+    if cls and "input_ids" not in parameters:
         reason = f"{checkpoint.architecture} takes no text."
     chats = list(_render_chats(checkpoint, scratch, trust_remote_code))
-    return SourceFacts(_settings(checkpoint), chats, reason, "position_ids" in takes)
+    return SourceFacts(_settings(checkpoint), chats, reason, "position_ids" in parameters)
 
 
 def _render_chats(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> Iterator[Chat]:
-    """Only the texts are taken from this tokenizer: transformers 5 may split them otherwise than tokenizer.json."""
+    """Yield the test conversations as text only, since transformers 5 may tokenize differently from tokenizer.json."""
     if not checkpoint.vocabulary or not (chats := list(conversations(checkpoint.vocabulary))):
         return
     tokenizer, named = chat_tokenizer(checkpoint, scratch, trust_remote_code)
@@ -66,7 +66,7 @@ def _load(loader: Loader) -> Any:
     checkpoint, adapter, scratch = loader.checkpoint, loader.adapter, loader.scratch
     placement = {}
     if loading.float32_bytes(checkpoint) > usable_memory():
-        # What doesn't fit is read from disk layer by layer. Half is left for the layer at work and its activations.
+        # What doesn't fit is read from disk layer by layer. Half is left for the active layer and its activations.
         placement = {
             "device_map": "auto",
             "max_memory": {"cpu": usable_memory() // 2},
@@ -81,16 +81,13 @@ def _unavailable(error: loading.Unavailable) -> Check:
     return Check("logits", NOT_RUN if isinstance(error, loading.NoReference) else FAILED, detail=str(error))
 
 
-def predict(
-    loader: Loader,
-    wanted: dict[Path, Passages],
-) -> Check | None:
-    """Save the source's logits for each set of passages, or say why there are none."""
+def predict(loader: Loader, passages_by_path: dict[Path, Passages]) -> Check | None:
+    """Save the source's logits for each set of passages at its path, or return a check that says why there are none."""
     try:
         model = _load(loader)
         if not model.can_generate():
             raise loading.NoReference(NOT_CAUSAL.format(loader.checkpoint.architecture))
-        for path, passages in wanted.items():
+        for path, passages in passages_by_path.items():
             np.save(part := path.with_name("unfinished.npy"), np.stack(list(predictions(model, passages))))
             part.replace(path)
     except loading.Unavailable as error:
@@ -98,48 +95,43 @@ def predict(
     return None
 
 
-def compare_layers(
-    loader: Loader,
-    passages: Passages,
-    outputs: dict[int, Path],
-    stack: str,
-) -> dict[int, float]:
-    """The relative error of each layer's output in the first passage, where it is scored."""
+def compare_layers(loader: Loader, passages: Passages, outputs: dict[int, Path], stack: str) -> dict[int, float]:
+    """Return the relative error of each layer's output, over the scored positions of the first passage."""
     model = _load(loader)
     other = {"encoder": "decoder", "decoder": "encoder"}[stack] if model.config.is_encoder_decoder else "none"
-    found = (each for name, each in model.named_modules() if not OTHER_TOWERS.search(name) and other not in name)
-    layers = next((each for each in found if isinstance(each, torch.nn.ModuleList) and len(each) > max(outputs)), ())
-    errors = _measured(layers, outputs, passages.first)
+    modules = (each for name, each in model.named_modules() if not OTHER_TOWERS.search(name) and other not in name)
+    layers = next((each for each in modules if isinstance(each, torch.nn.ModuleList) and len(each) > max(outputs)), ())
+    errors = _hook_layers(layers, outputs, passages.first)
     next(predictions(model, passages))
     return errors
 
 
-def _measured(layers: Any, outputs: dict[int, Path], first: int) -> dict[int, float]:
-    """It fills when the model is run."""
+def _hook_layers(layers: Any, outputs: dict[int, Path], first: int) -> dict[int, float]:
+    """Hook the layers, and return a dict that receives each one's relative error when the model runs."""
     errors = {}
 
     def measure(layer: int, module: Any, inputs: Any, output: Any) -> None:
-        ours = (output[0] if isinstance(output, tuple) else output).float().numpy()
-        if (theirs := np.fromfile(outputs[layer], np.float32)).size == ours.size and ours.ndim <= 3:
-            wanted, found = (each.reshape(-1, ours.shape[-1])[first:] for each in (ours, theirs))
-            errors[layer] = float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
+        source = (output[0] if isinstance(output, tuple) else output).float().numpy()
+        if (gguf := np.fromfile(outputs[layer], np.float32)).size == source.size and source.ndim <= 3:
+            expected, actual = (each.reshape(-1, source.shape[-1])[first:] for each in (source, gguf))
+            errors[layer] = float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
     for layer in outputs if layers else ():
         layers[layer].register_forward_hook(partial(measure, layer))
     return errors
 
 
-def vectors(loader: Loader, asked: Vectors) -> list[list[float]] | Check:
-    def answer(sample: TextSample) -> Any:
-        if asked.kind == kind.EMBEDDING:
+def vectors(loader: Loader, request: Vectors) -> list[list[float]] | Check:
+    def run_sample(sample: TextSample) -> Any:
+        if request.kind == kind.EMBEDDING:
             return sentences.embedding(loader.checkpoint, model, sample.ids)
         types = [int(i >= (sample.second_from or len(sample.ids))) for i in range(len(sample.ids))]
-        return sentences.scores(model, sample.ids, types, asked.words)
+        return sentences.scores(model, sample.ids, types, request.words)
 
     try:
         model = _load(loader)
         with torch.no_grad():
-            return [answer(sample).tolist() for sample in asked.samples]
+            return [run_sample(sample).tolist() for sample in request.samples]
     except loading.Unavailable as error:
         return _unavailable(error)
     except Exception as error:
@@ -147,17 +139,13 @@ def vectors(loader: Loader, asked: Vectors) -> list[list[float]] | Check:
         return Check("logits", FAILED, detail=f"transformers can't run the source: {first_line(error)}")
 
 
-def embed_image(
-    loader: Loader,
-    folder: Path,
-    tile: tuple[int, ...],
-) -> tuple[Any, dict[int, float]] | Check:
-    """The embeddings for the pixels that libmtmd left in the folder, and the relative error of each of its layers."""
+def embed_image(loader: Loader, folder: Path, tile: tuple[int, ...]) -> tuple[Any, dict[int, float]] | Check:
+    """Return the embeddings for the pixels that libmtmd saved in `folder`, and each layer's relative error."""
     paths = dict(sorted((int(path.name.partition("-")[2]), path) for path in folder.glob("layer_out-*")))
     try:
         model = _load(loader)
         pixels = torch.from_numpy(np.fromfile(folder / "pixels", np.float32)).reshape(-1, *tile[::-1])
-        errors = _measured(images.layers(model, len(paths)), paths, 0)
+        errors = _hook_layers(images.layers(model, len(paths)), paths, 0)
         with torch.no_grad():
             return images.embeddings(loader.checkpoint, model, pixels).numpy(), errors
     except Exception as error:
@@ -167,22 +155,22 @@ def embed_image(
         )
 
 
-def make_oracle(loader: Loader, corpus: str, more: dict[str, Any]) -> Oracle:
-    """`more` are the fields that the tasks have made. With vectors among them, it needs no logits."""
+def make_oracle(loader: Loader, corpus: str, task_fields: dict[str, Any]) -> Oracle:
+    """Return the source's oracle. `task_fields` are fields that the tasks computed; with vectors, it has no logits."""
     checkpoint = loader.checkpoint
     assert checkpoint.vocabulary
     tokens, expected = expect_tokens(checkpoint, most_added=MOST_ADDED), _settings(checkpoint)
-    made = partial(
+    new_oracle = partial(
         Oracle,
         made_with=f"transformers {transformers.__version__}, float32",
         quantized_source=bool(quantized_modules(checkpoint)),
         max_kl=MAX_KL,
         tokens=tokens,
         settings=expected,
-        **more,
+        **task_fields,
     )
-    if "vectors" in more:
-        return made()
+    if "vectors" in task_fields:
+        return new_oracle()
     context = min(CONTEXT, expected.context_length or CONTEXT)
     bos = checkpoint.settings["decoder_start_token_id"] if checkpoint.settings.get("is_encoder_decoder") else tokens.bos
     ids = checkpoint.vocabulary.tokenizer.encode(corpus, add_special_tokens=False).ids
@@ -202,7 +190,7 @@ def make_oracle(loader: Loader, corpus: str, more: dict[str, Any]) -> Oracle:
             top_log_probabilities=np.take_along_axis(clipped, order[:, :top], -1).round(4).tolist(),
             perplexity=round(float(np.exp(-exact[np.arange(len(exact)), following].mean(dtype=np.float64))), 4),
         )
-        oracle = made(logits=logits)
+        oracle = new_oracle(logits=logits)
         if len(oracle.text()) < MAX_BYTES:
             break
     return oracle

@@ -19,12 +19,12 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """No check failed, and if it is strict, every check ran."""
+        """Whether no check failed and, in strict mode, every check ran."""
         return all(check.status != FAILED for check in self.checks) and (self.complete or not self.strict)
 
     @property
     def complete(self) -> bool:
-        """Every check ran."""
+        """Whether every check ran."""
         return all(check.status != NOT_RUN for check in self.checks)
 
     def __getitem__(self, name: str) -> Check:

@@ -1,7 +1,7 @@
-"""Holds the rows of one tensor against the lossless ones, within the error that its type can cause.
+"""Compares a tensor's rows with the lossless ones, allowing for the error that its type can cause.
 
-A block's error is its root mean square, over the size of the block's largest values: a quantizer's step is a fixed
-share of that. A row's error is the mean of its blocks', so that one large value can't hide the rest of the row.
+A block's error is its RMS error divided by the size of its largest values, since a quantizer's step is a fixed share
+of those. A row's error is the mean over its blocks, so that one large value can't hide the rest of the row.
 """
 
 from dataclasses import dataclass, field
@@ -12,41 +12,43 @@ import numpy as np
 from portkit.gguf_file.types import TensorType, tensor_type
 
 GROUP = 32  # values that share a scale, in most types
-UNRELATED = 0.2  # the cosine below which a row is no rounding of the other, however coarse
+UNRELATED = 0.2  # below this cosine similarity, no quantization can explain the difference between two rows
 BLOCK_SLACK = 3  # one block may be this much worse than a row
-COLUMN_SLACK, COLUMN_ROWS = 1.5, 16  # an importance matrix favours some columns, and a mean needs rows
+COLUMN_SLACK, COLUMN_ROWS = 1.5, 16  # an imatrix favours some columns, and a column's mean needs enough rows
 
 
 @dataclass
 class RowErrors:
     kind: str
-    guided: bool  # by an importance matrix
+    guided: bool  # whether it was quantized with an imatrix
     count: int = 0
     wrong: int = 0
     first_wrong: list[int] = field(default_factory=list)
     worst: float = 0  # as a multiple of what is allowed
-    slopes: float = 0  # the sum of the rows' factors on the lossless ones
+    slopes: float = 0  # the sum of each row's least-squares scale relative to the lossless row
     measured: int = 0  # rows in that sum
-    columns: Any = 0  # the sum of each group's errors, in that same unit
+    columns: Any = 0  # each column group's summed error, as a multiple of what is allowed
 
-    def add(self, found: Any, wanted: Any, rounded: str = "F32") -> None:
-        """`rounded` is the type in which the lossless values came."""
-        if np.array_equal(found, wanted, equal_nan=True):
-            self.count += len(found)
+    def add(self, actual: Any, expected: Any, expected_type: str = "F32") -> None:
+        """Compare the next rows with their lossless values, which were stored as `expected_type`."""
+        if np.array_equal(actual, expected, equal_nan=True):
+            self.count += len(actual)
             return
-        kind = _narrowest(found) if self.kind in ("F32", "F16") else self.kind
-        allowed = tensor_type(kind).allowed_error(self.guided) + tensor_type(rounded).allowed_error() or 1e-30
+        kind = _narrowest_type(actual) if self.kind in ("F32", "F16") else self.kind
+        allowed = tensor_type(kind).allowed_error(self.guided) + tensor_type(expected_type).allowed_error() or 1e-30
         with np.errstate(all="ignore"):
-            errors = _errors(found, wanted, tensor_type(self.kind))
+            errors = _relative_errors(actual, expected, tensor_type(self.kind))
             groups, blocks = (np.nan_to_num(each / allowed, nan=np.inf, posinf=np.inf) for each in errors)
             rows = blocks.mean(-1)
-            xy, xx, yy = (np.einsum("rv,rv->r", *pair) for pair in ((wanted, found), (wanted, wanted), (found, found)))
+            xy, xx, yy = (
+                np.einsum("rv,rv->r", *pair) for pair in ((expected, actual), (expected, expected), (actual, actual))
+            )
             unrelated = (rows > 0.3) & (xy <= UNRELATED * np.sqrt(xx) * np.sqrt(yy))
             wrong = (rows > 1) | (blocks.max(-1) > BLOCK_SLACK) | unrelated
-            clear = xx > wanted.shape[1] * (20 * tensor_type(self.kind).least_error) ** 2
+            clear = xx > expected.shape[1] * (20 * tensor_type(self.kind).least_error) ** 2
             self.slopes, self.measured = self.slopes + float((xy / xx)[clear].sum()), self.measured + int(clear.sum())
         self.first_wrong = [*self.first_wrong, *(self.count + np.flatnonzero(wrong)[:3]).tolist()][:3]
-        self.count, self.wrong = self.count + len(found), self.wrong + int(wrong.sum())
+        self.count, self.wrong = self.count + len(actual), self.wrong + int(wrong.sum())
         self.worst, self.columns = max(self.worst, float(rows.max())), self.columns + groups.sum(0)
 
     @property
@@ -63,27 +65,30 @@ class RowErrors:
 
     @property
     def slope_tolerance(self) -> float:
-        """Noise averages out over a tensor, and a wrong scale doesn't. Coarse types do shrink their values."""
+        """How far the tensor's overall scale may be from 1.
+
+        Noise averages out over a tensor, and a wrong scale doesn't. Coarse types do shrink their values.
+        """
         error = max(tensor_type(self.kind).allowed_error(), tensor_type("BF16").allowed_error())
         return 0.9 if tensor_type(self.kind).shrinks else min(error * (1 + self.guided / 4), 0.42)
 
 
-def _narrowest(values: Any) -> str:
-    """A float tensor may have come through a 16-bit file, and then carries that one's rounding."""
+def _narrowest_type(values: Any) -> str:
+    """Return the narrowest float type that holds the values, since they may carry a 16-bit file's rounding."""
     if not (values.view(np.uint32) & 0xFFFF).any():
         return "BF16"
     with np.errstate(all="ignore"):
         return "F16" if np.array_equal(values.astype(np.float16), values) else "F32"
 
 
-def _errors(found: Any, wanted: Any, kind: TensorType) -> tuple[Any, Any]:
-    """Of each group of each row, and of each block."""
-    count, width = wanted.shape
+def _relative_errors(actual: Any, expected: Any, kind: TensorType) -> tuple[Any, Any]:
+    """Return the relative error of each group and of each block, row by row."""
+    count, width = expected.shape
     group = width if width % GROUP else GROUP
     shape = (count, -1, max(1, kind.block // group))  # rows, blocks, groups
-    gaps = (found - wanted).reshape(count, -1, group)
+    gaps = (actual - expected).reshape(count, -1, group)
     squares = (np.einsum("rgv,rgv->rg", gaps, gaps) / group).reshape(shape)
-    largest = np.abs(wanted).reshape(count, -1, group).max(-1).reshape(shape)
+    largest = np.abs(expected).reshape(count, -1, group).max(-1).reshape(shape)
     size = np.sqrt(np.square(largest).mean(-1, keepdims=True)) + 1e-30
 
     def relative(squares: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Puts one GGUF through every check."""
+"""Runs every verification check on one GGUF."""
 
 import math
 from collections.abc import Iterator
@@ -50,12 +50,12 @@ def verify_file(
         checks, first = verifier.checks, shards(gguf)[0]
         for check in verifier.run():
             checks[check.name] = check
-        wanted = ["loads", "tokens", "settings", "logits", *["metadata", "tensors"] * bool(reference.original)]
-        for name in wanted + ["adapter"] * bool(lora) + ["device"] * bool(options.device):
+        required = ["loads", "tokens", "settings", "logits", *["metadata", "tensors"] * bool(reference.original)]
+        for name in required + ["adapter"] * bool(lora) + ["device"] * bool(options.device):
             checks.setdefault(name, Check(name, NOT_RUN, detail="The file did not run."))
         if projector and checks["loads"].status != FAILED:
-            found = check_projector(first, projector, runtime, reference, scratch, verifier.hashes)
-            checks |= {check.name: check for check in found}
+            projector_checks = check_projector(first, projector, runtime, reference, scratch, verifier.hashes)
+            checks |= {check.name: check for check in projector_checks}
         if published and options.corpus and checks["loads"].status != FAILED:
             checks["perplexity"] = _check_published(first, engine, options.corpus, published)
     results, device = tuple(checks[name] for name in CHECKS if name in checks), options.device or "CPU"
@@ -66,7 +66,7 @@ class _Verifier:
     def __init__(self, gguf: Path, engine: Engine, reference: Reference, options: Options, stack: ExitStack) -> None:
         self.options = options
         self.gguf, self.engine, self.reference, self.stack = gguf, engine, reference, stack
-        self.checks: dict[str, Check] = {}  # the caller enters each as it comes
+        self.checks: dict[str, Check] = {}  # the caller adds each check as `run` yields it
         self.hashes: dict[str, str] = {}
         self.file_type = "unknown"
         self.adapted: tuple[GgufTensor, ...] = ()  # the tensors of --lora
@@ -122,19 +122,19 @@ class _Verifier:
             self.hashes = {file.name: file_sha256(file) for file in small}
             raise
         scans = [scan(file) for file in files]
-        self.hashes = {file.name: found.sha256 for file, found in zip(files, scans, strict=True)}
+        self.hashes = {file.name: scanned.sha256 for file, scanned in zip(files, scans, strict=True)}
         stored = [*(tensor for _, tensor in model.tensors.values()), *self.adapted]
         # A device has to run the file as it is.
         self.file_type = thresholds.file_type(stored, self.reference.quantized and not engine.device)
-        return model, [tensor.name for found in scans for tensor in found.not_finite]
+        return model, [tensor.name for scanned in scans for tensor in scanned.not_finite]
 
     def _check_text(self, model: GgufModel, task: Task) -> Iterator[Check]:
         expected, vocabulary, original = self.reference.tokens, self.reference.vocabulary, self.reference.original
         if not expected:
             return
         expected = with_odd_tokens(expected, vocabulary, model.header.metadata) if vocabulary else expected
-        specials, split = self.engine.tokenize(model.first, [probe.text for probe in expected.probes])
-        yield check_tokens(model.header, specials, split, expected, vocabulary)
+        specials, runtime_ids = self.engine.tokenize(model.first, [probe.text for probe in expected.probes])
+        yield check_tokens(model.header, specials, runtime_ids, expected, vocabulary)
         if original and vocabulary and task.chats:
             try:
                 yield check_chat(self.engine, model, specials, vocabulary, original.facts.chats)
@@ -142,18 +142,18 @@ class _Verifier:
                 yield Check("chat", NOT_RUN, detail=str(error))
 
     def _check_against_lossless(self, model: GgufModel, task: Task) -> Iterator[Check]:
-        """It leaves `restored`, if the file is too coarse for its own outputs to prove the model."""
+        """Yield the metadata and tensors checks. Set `restored` if the file is too lossy to verify by its outputs."""
         if not (original := self.reference.original):
             return
         self.engine.runtime.reporter.step("Converting the source losslessly")
-        copy, coarse = None, any(tensor.type != "F32" for _, tensor in model.tensors.values())
-        if coarse and task.run and not original.facts.no_reference:
+        copy, lossy = None, any(tensor.type != "F32" for _, tensor in model.tensors.values())
+        if lossy and task.run and not original.facts.no_reference:
             try:
                 copy = self.stack.enter_context(f32_copy(model, self.engine.scratch))
             except ConversionError as error:
                 self.restored = f"The lossless model fits neither in memory nor in TMPDIR. {error}"
         try:
-            found = tensors.compare(model, original.context, copy)
+            comparison = tensors.compare(model, original.context, copy)
         except OutOfResources:
             raise
         except PortkitError as error:
@@ -161,14 +161,16 @@ class _Verifier:
             self.restored = reason if copy else self.restored
             yield from (Check(name, NOT_RUN, detail=reason) for name in ("metadata", "tensors"))
             return
-        yield tensors.check_metadata(model, found)
-        yield tensors.check_tensors(model, found)
+        yield tensors.check_metadata(model, comparison)
+        yield tensors.check_tensors(model, comparison)
         if copy:
-            apart = {name: tensor for name, (_, tensor) in model.tensors.items() if name not in found.compared}
-            copy.fill(model, apart)
-            held = [*found.compared.values(), *apart.values(), *self.adapted]
-            held += [replace(held[0], type="BF16")] * original.merged_in_16_bits
-            self.restored = Runnable(copy.path, thresholds.file_type(held, self.reference.quantized), is_original=False)
+            unmatched = {name: tensor for name, (_, tensor) in model.tensors.items() if name not in comparison.compared}
+            copy.fill(model, unmatched)
+            stored = [*comparison.compared.values(), *unmatched.values(), *self.adapted]
+            stored += [replace(stored[0], type="BF16")] * original.merged_in_16_bits
+            self.restored = Runnable(
+                copy.path, thresholds.file_type(stored, self.reference.quantized), is_original=False
+            )
 
 
 def _check_loads(evaluation: Evaluation, not_finite: list[str], task: Task) -> Check:
@@ -192,7 +194,7 @@ def _check_loads(evaluation: Evaluation, not_finite: list[str], task: Task) -> C
 
 
 def _check_published(gguf: Path, engine: Engine, corpus: Path, published: Published) -> Check:
-    """Measured as the leaderboard does: on four chunks of 128, with the runtime's default cache and attention."""
+    """Check perplexity as the leaderboard measures it: on four chunks of 128, with default KV cache and attention."""
     threshold = f"{published.perplexity} ± {published.tolerance:.1%}"
     if (actual := file_sha256(corpus)) != published.corpus_sha256:
         detail = f"The published figure is for the corpus with sha256 {published.corpus_sha256}; this one has {actual}."

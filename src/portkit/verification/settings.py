@@ -1,4 +1,4 @@
-"""The settings check: values that logits over a short text barely see."""
+"""The settings check: compares hyperparameters with the config, since logits on a short text barely show them."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from portkit.verification.oracle import Settings
 EPSILON_KEYS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon")
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "n_ctx", "max_sequence_length")
 RUNTIME_ROPE_BASE = 10000.0
-# The file's keys, and the config's words for the same.
+# Each GGUF key, and its names in config.json.
 OTHERS = {
     "embedding_length": ("hidden_size",),
     "attention.head_count": ("num_attention_heads",),
@@ -44,9 +44,12 @@ ROPE = {
 
 
 def expect_settings(checkpoint: Checkpoint, defaults: dict[str, Any], window: int | None) -> Settings:
-    """`defaults` are transformers' own, and tell which of several keys the model really reads."""
+    """Return the settings that the GGUF should have.
 
-    def stated(keys: tuple[str, ...]) -> Any:
+    `defaults` are transformers' defaults, which show which of several synonymous keys the model reads.
+    """
+
+    def first_number(keys: tuple[str, ...]) -> Any:
         values = (
             (defaults | checkpoint.settings).get(key) for key in sorted(keys, key=lambda key: key not in defaults)
         )
@@ -54,16 +57,16 @@ def expect_settings(checkpoint: Checkpoint, defaults: dict[str, Any], window: in
 
     rope = checkpoint.rope
     base = rope["rope_theta"] or Checkpoint(checkpoint.source, defaults).rope["rope_theta"]
-    read = {key: value for key, value in checkpoint.settings.items() if key in defaults or not defaults}
-    others = {name: next((read[key] for key in keys if key in read), None) for name, keys in OTHERS.items()}
+    known = {key: value for key, value in checkpoint.settings.items() if key in defaults or not defaults}
+    others = {name: next((known[key] for key in keys if key in known), None) for name, keys in OTHERS.items()}
     scaled = rope["rope_type"] != "default"
-    others |= {name: rope.get(key, read.get(key) if scaled else None) for name, key in ROPE.items()}
+    others |= {name: rope.get(key, known.get(key) if scaled else None) for name, key in ROPE.items()}
     return Settings(
-        norm_epsilon=stated(EPSILON_KEYS),
+        norm_epsilon=first_number(EPSILON_KEYS),
         rope_base=base if isinstance(base, (int, float)) else None,
         rope_factor=rope.get("factor") if rope["rope_type"] in ("linear", "yarn") else None,
-        context_length=stated(CONTEXT_KEYS),
-        window=window if window and window < (stated(CONTEXT_KEYS) or math.inf) else 0,
+        context_length=first_number(CONTEXT_KEYS),
+        window=window if window and window < (first_number(CONTEXT_KEYS) or math.inf) else 0,
         others={
             name: value for name, value in others.items() if isinstance(value, (int, float)) and math.isfinite(value)
         },
@@ -71,7 +74,7 @@ def expect_settings(checkpoint: Checkpoint, defaults: dict[str, Any], window: in
 
 
 def is_capped(header: Header, expected: Settings) -> bool:
-    """Whether the file's context ends just where the runtime's window would start to differ from the source's."""
+    """Return whether the file's context length was capped where llama.cpp's window would differ from the source's."""
     name = str(header.metadata.get("general.architecture"))
     used = quirks.runtime_window(name, header.layers, header.setting("attention.sliding_window"))
     safe = expected.window and quirks.safe_context(expected.window, used)
@@ -79,7 +82,10 @@ def is_capped(header: Header, expected: Settings) -> bool:
 
 
 def check_settings(header: Header, expected: Settings, window: int | None) -> Check:
-    """`window` is the one that the runtime uses, if it tells: for some architectures it doesn't follow the file."""
+    """Check the file's hyperparameters against the source's.
+
+    `window` is the sliding window that llama.cpp reports, if any. For some architectures it ignores the file's.
+    """
     epsilon = header.setting("attention.layer_norm_rms_epsilon") or header.setting("attention.layer_norm_epsilon")
     compared: dict[str, tuple[Any, Any]] = {
         "norm epsilon": (epsilon, expected.norm_epsilon),
@@ -93,18 +99,18 @@ def check_settings(header: Header, expected: Settings, window: int | None) -> Ch
         compared["context length"] = (header.setting("context_length"),) * 2
     elif expected.window and window is not None:
         compared["sliding window"] = (window or None, expected.window)
-    stated = {name: (header.setting(name), wanted) for name, wanted in expected.others.items()}
+    stated = {name: (header.setting(name), in_config) for name, in_config in expected.others.items()}
     compared |= {name: pair for name, pair in stated.items() if isinstance(pair[0], (int, float))}
     compared = {name: pair for name, pair in compared.items() if pair[1] is not None}
     if not compared:
-        return Check("settings", NOT_RUN, detail="The config states none of them.")
+        return Check("settings", NOT_RUN, detail="The config states none of the settings to compare.")
     # Some encoders reserve their first two positions.
     slack = {"context length": 2 if header.setting("attention.causal") is False else 0}
     faults = [
-        f"The {name} is {_number(found)}, and the config says {_number(wanted)}."
-        for name, (found, wanted) in compared.items()
-        if not isinstance(found, (int, float))
-        or not math.isclose(found, wanted, rel_tol=2e-7, abs_tol=slack.get(name, 0))
+        f"The {name} is {_number(actual)}, and the config says {_number(in_config)}."
+        for name, (actual, in_config) in compared.items()
+        if not isinstance(actual, (int, float))
+        or not math.isclose(actual, in_config, rel_tol=2e-7, abs_tol=slack.get(name, 0))
     ]
     figure = f"{len(faults)} of {len(compared)} differ" if faults else f"{len(compared)} equal the config's"
     figures = {name.replace(" ", "_"): {"gguf": pair[0], "source": pair[1]} for name, pair in compared.items()}

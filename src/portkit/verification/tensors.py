@@ -1,4 +1,4 @@
-"""The tensors and metadata checks: a file against its source's lossless conversion, which streams past unstored."""
+"""The tensors and metadata checks: compare a GGUF with a lossless conversion of its source, streamed and not stored."""
 
 import math
 import re
@@ -20,8 +20,8 @@ from portkit.gguf_file.types import tensor_type
 from portkit.verification.f32_copy import F32Copy
 from portkit.verification.tokens import STOP_SLOTS
 
-# Descriptions, and values of which several are right, so that the tokens and chat checks go by their effect.
-UNHELD = (
+# Descriptive keys, and keys with several valid values, whose effect the tokens and chat checks test instead.
+IGNORED_KEYS = (
     "general.",
     "quantize.",
     "split.",
@@ -38,41 +38,44 @@ class Comparison:
     metadata: dict[str, Any] = field(default_factory=dict)
     compared: dict[str, GgufTensor] = field(default_factory=dict)  # the lossless tensor for each of the file's
     faults: dict[str, str] = field(default_factory=dict)
-    unmatched: list[str] = field(default_factory=list)  # lossless tensors that the file doesn't have so
+    unmatched: list[str] = field(default_factory=list)  # lossless tensors with no counterpart in the file
     worst: float = 0
 
 
-def _counterparts(tensor: GgufTensor, own: set[str] | None, model: GgufModel) -> list[str]:
-    """The file's tensors that should hold these values. `own` are the lossless names, unless it is split."""
+def _counterparts(tensor: GgufTensor, lossless_names: set[str] | None, model: GgufModel) -> list[str]:
+    """Return the names of the file's tensors that should hold the values of this lossless tensor.
+
+    `lossless_names` lists the lossless conversion's tensors, and is None if that is split into shards.
+    """
     names, scale = [tensor.name], tensor.name.removesuffix("weight") + "scale"
-    if own and (scale in own) != (scale in model.tensors):  # one has it multiplied in
+    if lossless_names and (scale in lossless_names) != (scale in model.tensors):  # one side folded it into the weight
         return []
-    if own and tensor.name == "token_embd.weight" and "output.weight" not in own:
+    if lossless_names and tensor.name == "token_embd.weight" and "output.weight" not in lossless_names:
         names.append("output.weight")  # older converters store a tied head twice
     return [name for name in names if name in model.tensors and same_shape(model.tensors[name][1], tensor)]
 
 
-def _compare(model: GgufModel, widened: F32Copy | None, chunks: Iterator[memoryview]) -> Comparison:
+def _compare(model: GgufModel, f32_copy: F32Copy | None, chunks: Iterator[memoryview]) -> Comparison:
     from portkit.verification.row_errors import RowErrors
 
     stream = Stream(chunks)
     header = parse_header(stream.read, "The lossless conversion")
-    own = None if "split.count" in header.metadata else {tensor.name for tensor in header.tensors}
+    lossless_names = None if "split.count" in header.metadata else {tensor.name for tensor in header.tensors}
     result = Comparison(header.metadata)
-    guided = any(key.startswith("quantize.imatrix") for key in model.header.metadata)
+    has_imatrix = any(key.startswith("quantize.imatrix") for key in model.header.metadata)
     for tensor in sorted(header.tensors, key=lambda tensor: tensor.offset):
         stream.read(tensor.offset - stream.position)
-        stored = {name: model.tensors[name][1] for name in _counterparts(tensor, own, model)}
-        rows = {name: RowErrors(each.type, guided) for name, each in stored.items()}
+        stored = {name: model.tensors[name][1] for name in _counterparts(tensor, lossless_names, model)}
+        rows = {name: RowErrors(each.type, has_imatrix) for name, each in stored.items()}
         pieces = {name: model.pieces(name) for name in stored}
         with ExitStack() as stack:
-            copies = [stack.enter_context(widened.writing(name)) for name in stored] if widened else []
+            copies = [stack.enter_context(f32_copy.writing(name)) for name in stored] if f32_copy else []
             for count in piece_sizes(tensor):
-                wanted = decode(data := stream.read(count), tensor)
+                expected = decode(data := stream.read(count), tensor)
                 for name in stored:
-                    rows[name].add(decode(next(pieces[name]), stored[name]), wanted, tensor.type)
+                    rows[name].add(decode(next(pieces[name]), stored[name]), expected, tensor.type)
                 for copy in copies:
-                    copy.write(data if tensor_type(tensor.type).is_integer else wanted)
+                    copy.write(data if tensor_type(tensor.type).is_integer else expected)
         result.unmatched += [] if stored else [tensor.name]
         result.compared |= dict.fromkeys(stored, tensor)
         result.faults |= {name: f"{each.kind}, {each.fault}" for name, each in rows.items() if each.fault}
@@ -80,12 +83,15 @@ def _compare(model: GgufModel, widened: F32Copy | None, chunks: Iterator[memoryv
     return result
 
 
-def compare(model: GgufModel, context: ConversionContext, widened: F32Copy | None) -> Comparison:
-    """On the way, `widened` gets the lossless values. It raises PortkitError if the source doesn't convert."""
+def compare(model: GgufModel, context: ConversionContext, f32_copy: F32Copy | None) -> Comparison:
+    """Compare the file's tensors with a lossless conversion of the source, and write its values to `f32_copy`.
+
+    Raises PortkitError if the source doesn't convert.
+    """
     keeps_fp8 = any(tensor.type == "F8_E4M3" for _, tensor in model.tensors.values())  # as only `auto` does
-    splitting = model.header.metadata.get("tokenizer.ggml.pre")  # the tokens check judges that
+    pre_tokenizer = model.header.metadata.get("tokenizer.ggml.pre")  # the tokens check verifies it
     first, *others = lossless.stream(
-        context, "auto" if keeps_fp8 else "f32", splitting, partial(_compare, model, widened)
+        context, "auto" if keeps_fp8 else "f32", pre_tokenizer, partial(_compare, model, f32_copy)
     )
     for other in others:
         first.compared |= other.compared
@@ -95,72 +101,83 @@ def compare(model: GgufModel, context: ConversionContext, widened: F32Copy | Non
     return first
 
 
-def check_tensors(model: GgufModel, found: Comparison) -> Check:
-    apart = [name for name in model.tensors if name not in found.compared]
-    figures = {"differ": found.faults, "not_compared": apart, "not_in_the_file": found.unmatched, "worst": found.worst}
-    faults, notes = [f"{name} ({fault})" for name, fault in found.faults.items()], []
+def check_tensors(model: GgufModel, result: Comparison) -> Check:
+    skipped = [name for name in model.tensors if name not in result.compared]
+    figures = {
+        "differ": result.faults,
+        "not_compared": skipped,
+        "not_in_the_file": result.unmatched,
+        "worst": result.worst,
+    }
+    faults, notes = [f"{name} ({fault})" for name, fault in result.faults.items()], []
     if faults:
-        notes.append(f"Further from the source than their type can make them: {list_some(faults, 6)}.")
+        notes.append(f"Further from the source than their type's rounding explains: {list_some(faults, 6)}.")
     if len(faults) > len(model.tensors) / 2:
-        notes.append("So many differ if the file is of another model, or was requantized from a coarser type.")
-    if apart:
-        notes.append(f"Laid out otherwise than this converter does it, and so not compared: {list_some(apart)}.")
-    if found.unmatched:
-        notes.append(f"Only the lossless conversion has {list_some(found.unmatched)}.")
-    needed = [name for name in found.unmatched if not _is_optional(name, found.metadata)]
+        notes.append("When so many differ, the file may be of another model, or requantized from a coarser type.")
+    if skipped:
+        notes.append(f"Laid out differently than by this converter, and so not compared: {list_some(skipped)}.")
+    if result.unmatched:
+        notes.append(f"Only the lossless conversion has {list_some(result.unmatched)}.")
+    needed = [name for name in result.unmatched if not _is_optional(name, result.metadata)]
     if faults:
         status, figure = FAILED, f"{len(faults)} of {len(model.tensors)} differ"
-    elif apart or needed:
-        status, figure = NOT_RUN, f"{len(found.compared)} of {len(found.compared) + len(apart or needed)} compared"
+    elif skipped or needed:
+        status, figure = (
+            NOT_RUN,
+            f"{len(result.compared)} of {len(result.compared) + len(skipped or needed)} compared",
+        )
     else:
         status, figure = PASSED, f"all {len(model.tensors)}, row by row"
     return Check("tensors", status, figure, "each type's error", " ".join(notes), figures)
 
 
 def _is_optional(name: str, metadata: dict[str, Any]) -> bool:
-    """A draft layer's tensor, or a scale for the activations."""
+    """Return whether a file may omit this tensor, as it may a draft (MTP) layer's or an activation scale."""
     blocks = _without_drafts(metadata).get(f"{metadata['general.architecture']}.block_count", math.inf)
     return name.endswith(".input_scale") or bool((layer := re.match(r"blk\.(\d+)\.", name)) and int(layer[1]) >= blocks)
 
 
-def check_metadata(model: GgufModel, found: Comparison) -> Check:
-    ours, theirs = (
-        {key: value for key, value in side.items() if key == "general.architecture" or not key.startswith(UNHELD)}
-        for side in map(_without_drafts, (model.header.metadata, found.metadata))
+def check_metadata(model: GgufModel, comparison: Comparison) -> Check:
+    actual, expected = (
+        {key: value for key, value in side.items() if key == "general.architecture" or not key.startswith(IGNORED_KEYS)}
+        for side in map(_without_drafts, (model.header.metadata, comparison.metadata))
     )
-    shared = [key for key in ours if key in theirs]
-    differ = {key: contrast(ours[key], theirs[key]) for key in shared if not _equal(ours[key], theirs[key])}
-    stops, kinds = (
-        {found.metadata.get(slot) for slot in STOP_SLOTS},
-        found.metadata.get("tokenizer.ggml.token_type", []),
+    shared = [key for key in actual if key in expected]
+    differ = {key: contrast(actual[key], expected[key]) for key in shared if not _equal(actual[key], expected[key])}
+    stops, token_types = (
+        {comparison.metadata.get(slot) for slot in STOP_SLOTS},
+        comparison.metadata.get("tokenizer.ggml.token_type", []),
     )
-    for slot in STOP_SLOTS:  # they may come in any order, and the tokens check misses none; but no word may be one
+    for slot in STOP_SLOTS:  # only reject ordinary tokens: order is free, and the tokens check finds missing stops
         if (
             (stop := model.header.metadata.get(slot)) is not None
             and stop not in stops
-            and kinds[stop : stop + 1] != [CONTROL]
+            and token_types[stop : stop + 1] != [CONTROL]
         ):
-            differ[slot] = contrast(stop, found.metadata.get(slot))
+            differ[slot] = contrast(stop, comparison.metadata.get(slot))
     notes = [f"{key} is {text} in the lossless conversion." for key, text in differ.items()]
-    for side, keys in (("file", ours.keys() - theirs.keys()), ("lossless conversion", theirs.keys() - ours.keys())):
+    for side, keys in (
+        ("file", actual.keys() - expected.keys()),
+        ("lossless conversion", expected.keys() - actual.keys()),
+    ):
         notes += [f"Only the {side} has {list_some(sorted(keys), 6)}."] * bool(keys)
     figure = f"{len(differ)} of {len(shared)} keys differ" if differ else f"{len(shared)} keys equal"
     return Check("metadata", FAILED if differ else PASSED, figure, "equal", " ".join(notes), {"differ": differ})
 
 
 def _without_drafts(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Draft (MTP) layers count as blocks, and a right file may leave them out."""
-    own = f"{metadata.get('general.architecture')}."
-    blocks, drafts = metadata.get(f"{own}block_count"), metadata.get(f"{own}nextn_predict_layers")
+    """Return the metadata without draft (MTP) layers, which count as blocks but which a correct file may omit."""
+    prefix = f"{metadata.get('general.architecture')}."
+    blocks, drafts = metadata.get(f"{prefix}block_count"), metadata.get(f"{prefix}nextn_predict_layers")
     if not blocks or not drafts:
         return metadata
-    lists = {key: value for key, value in metadata.items() if key.startswith(own) and isinstance(value, list)}
+    lists = {key: value for key, value in metadata.items() if key.startswith(prefix) and isinstance(value, list)}
     cut = {key: value[:-drafts] for key, value in lists.items() if len(value) == blocks}
-    return metadata | cut | {f"{own}block_count": blocks - drafts, f"{own}nextn_predict_layers": 0}
+    return metadata | cut | {f"{prefix}block_count": blocks - drafts, f"{prefix}nextn_predict_layers": 0}
 
 
 def _equal(first: Any, second: Any) -> bool:
-    """A setting may be stored once, or for each layer."""
+    """Return whether two settings are equal, where either may be stored once or per layer."""
     if isinstance(first, list) != isinstance(second, list):
         each, once = (first, second) if isinstance(first, list) else (second, first)
         return all(value == once for value in each)

@@ -1,4 +1,4 @@
-"""How far a right file of each type may be from its source. docs/verify.md gives the measurements behind these."""
+"""How far a correct file of each type may be from its source. docs/verify.md gives the measurements behind these."""
 
 import re
 from collections.abc import Iterable
@@ -17,12 +17,12 @@ MAX_KL = {
     "4-bit": 1.5,
     "3-bit and less": 3.0,
 }
-# A float32 angle is less exact the further the position, and llama.cpp and transformers round it differently.
-KL_AT_FAR_POSITIONS = 1e-4 / 4096**2  # for each position squared
-SCORE_PER_KL = 20  # a head's scores may differ by so many times MAX_KL; 1 - cosine, by MAX_KL itself
-SCORE_SHARE = 5e-3  # of the largest score; within it, a difference is the runtime's own
+# A float32 RoPE angle loses precision at far positions, and llama.cpp and transformers round it differently.
+KL_AT_FAR_POSITIONS = 1e-4 / 4096**2  # multiplied by the position squared
+SCORE_PER_KL = 20  # a head's scores may differ by this times MAX_KL; the limit of 1 - cosine is MAX_KL itself
+SCORE_SHARE = 5e-3  # a difference within this share of the largest score is llama.cpp's own rounding
 EXPANDED = ("expanded", "expanded 16-bit")  # such files are run after expanding them to F32
-LEAST_CHANGE = 1e-7  # that an adapter must make; the dump's own resolution is about 1e-8
+LEAST_CHANGE = 1e-7  # the minimum KL that an adapter must cause; saved logits resolve about 1e-8
 EXACT = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 
 
@@ -34,7 +34,7 @@ def _grade(kind: str) -> str:
 
 
 def file_type(tensors: Iterable[GgufTensor], quantized_source: bool) -> str:
-    """The key of MAX_KL for the lossiest type in the file."""
+    """Return the key of MAX_KL for the lossiest type in the file."""
     kinds = {tensor.type for tensor in tensors if not tensor_type(tensor.type).is_integer and tensor.type != "F64"}
     expands = quantized_source and any(tensor_type(kind).source_format for kind in kinds)
     grades = [_grade(kind) for kind in kinds if not (expands and tensor_type(kind).source_format)]
@@ -49,5 +49,5 @@ def shows_only_gross_faults(grade: str) -> bool:
 
 
 def image_error(grade: str) -> float:
-    """Of a projector's embeddings. libmtmd rounds pixels and activations to 16 bits, whatever the file's type."""
+    """Return the relative error allowed for a projector. libmtmd always rounds pixels and activations to 16 bits."""
     return {"f32": 0.01, "f16": 0.01, "bf16": 0.05}.get(grade, 0.2)

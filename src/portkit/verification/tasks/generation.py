@@ -1,4 +1,4 @@
-"""Causal language models, and encoders with a decoder: their next-token distributions are compared."""
+"""Verifies causal and encoder-decoder language models by comparing their next-token distributions."""
 
 import math
 from collections.abc import Iterator
@@ -30,8 +30,8 @@ class _Run:
 
     evaluation: Evaluation
     limit: float
-    file: Runnable | None = None  # if its layers are exact enough to tell where they part
-    room: int = 0
+    file: Runnable | None = None  # set if the file is precise enough to locate the first layer that diverges
+    room: int = 0  # the minimum context size
     distance: "Distance | None" = None
 
     @property
@@ -44,7 +44,7 @@ def compare(subject: Subject) -> Iterator[Check]:
     if subject.engine.lora:
         yield _check_adapter(subject)
     host = subject.engine.on_host()
-    runs, beyond = _runs(subject, host)
+    runs, skipped = _evaluate_runs(subject, host)
     for name, run in runs.items():
         if not run.evaluation.scores:
             yield Check("range" if name in RANGE_RUNS else name, FAILED, "doesn't run", detail=run.evaluation.failure)
@@ -59,26 +59,29 @@ def compare(subject: Subject) -> Iterator[Check]:
         return
     for run, distance in zip(runs.values(), distances, strict=True):
         run.distance = distance
-    explained = next((run for run in runs.values() if run.file and not run.passed), None)
+    failed = next((run for run in runs.values() if run.file and not run.passed), None)
 
-    def where(*parts: _Run) -> tuple[str, dict[str, Any]]:
-        return _explain(subject, host, explained) if explained and any(run is explained for run in parts) else ("", {})
+    def diagnose(*parts: _Run) -> tuple[str, dict[str, Any]]:
+        return _explain_failure(subject, host, failed) if failed and any(run is failed for run in parts) else ("", {})
 
-    yield _check_logits(subject, runs, *where(runs["logits"]))
+    yield _check_logits(subject, runs, *diagnose(runs["logits"]))
     if lossless := runs.get("lossless"):
-        yield _check_lossless(lossless, *where(lossless))
+        yield _check_lossless(lossless, *diagnose(lossless))
     elif isinstance(subject.restored, str):
         yield Check("lossless", NOT_RUN, detail=subject.restored)
     if reference.original:
-        far = [run for name, run in runs.items() if name in RANGE_RUNS]
-        yield _check_range(subject, far, beyond, *where(*far))
+        range_runs = [run for name, run in runs.items() if name in RANGE_RUNS]
+        yield _check_range(subject, range_runs, skipped, *diagnose(*range_runs))
 
 
-def _runs(subject: Subject, host: Engine) -> tuple[dict[str, _Run], str | Unsupported]:
-    """By the check that they serve; and what lies out of their reach. Only the file itself runs on a device."""
+def _evaluate_runs(subject: Subject, host: Engine) -> tuple[dict[str, _Run], str | Unsupported]:
+    """Run the model for each comparison. Return the runs by name, and a note on what could not be run.
+
+    Only the file under test runs on a device; the other runs are on the host.
+    """
     model, reference, options = subject.model, subject.reference, subject.options
     step, evaluation, best = host.runtime.reporter.step, subject.evaluation, Runnable(model.first, subject.file_type)
-    if subject.file_type in thresholds.EXPANDED:  # as it is, it quantizes the activations too, which would hide faults
+    if subject.file_type in thresholds.EXPANDED:  # unexpanded, llama.cpp would quantize activations and hide faults
         step("Running it expanded to F32")
         with f32_copy(model, host.scratch) as copy:
             copy.fill(model, model.tensors)
@@ -89,7 +92,7 @@ def _runs(subject: Subject, host: Engine) -> tuple[dict[str, _Run], str | Unsupp
         step("Running it with its lossless weights")
         best = subject.restored
         evaluation = host.evaluate(best.path, reference.corpus, reference.context)
-        runs["lossless"] = _Run(evaluation, _limit(best, options.max_kl), best)
+        runs["lossless"] = _Run(evaluation, _lossless_limit(best, options.max_kl), best)
     original = reference.original
     if not original or original.facts.no_reference:
         return runs, ""
@@ -100,27 +103,27 @@ def _runs(subject: Subject, host: Engine) -> tuple[dict[str, _Run], str | Unsupp
     step("Running it at long range")
     bos, ids = probe.split(model.first, reference.corpus)
     parameters = sum(math.prod(tensor.shape) for _, tensor in model.tensors.values())
-    far, limit = (
+    plan, limit = (
         plan_long_context(model, original.facts, parameters, ids, bos, reference.context),
-        _limit(best, options.max_kl),
+        _lossless_limit(best, options.max_kl),
     )
     exact = best if not isinstance(subject.restored, str) else None
-    if far.long:
-        runs["window"] = _Run(probe.run(best.path, far.long)[0], limit, exact)
-    if far.spread:
-        evaluation, answer = probe.run(best.path, far.spread, room=far.room)
-        limit += thresholds.KL_AT_FAR_POSITIONS * far.spread.positions[-1] ** 2
+    if plan.long:
+        runs["window"] = _Run(probe.run(best.path, plan.long)[0], limit, exact)
+    if plan.spread:
+        evaluation, answer = probe.run(best.path, plan.spread, room=plan.room)
+        limit += thresholds.KL_AT_FAR_POSITIONS * plan.spread.positions[-1] ** 2
         if answer.get("rotated", True):
-            runs["rope"] = _Run(evaluation, limit, exact, far.room)
-    return runs, far.beyond
+            runs["rope"] = _Run(evaluation, limit, exact, plan.room)
+    return runs, plan.beyond
 
 
-def _limit(file: Runnable, max_kl: float | None) -> float:
-    """--max-kl is for the file as it is. It can loosen what its lossless model is held to only if that is the file."""
+def _lossless_limit(file: Runnable, max_kl: float | None) -> float:
+    """Return the KL limit for the most precise file. --max-kl can loosen it only if that is the file under test."""
     return max(thresholds.MAX_KL[file.grade], max_kl or 0) if file.is_original else thresholds.MAX_KL[file.grade]
 
 
-def _explain(subject: Subject, host: Engine, run: _Run) -> tuple[str, dict[str, Any]]:
+def _explain_failure(subject: Subject, host: Engine, run: _Run) -> tuple[str, dict[str, Any]]:
     original, scores, checks = subject.reference.original, run.evaluation.scores, subject.checks
     if not original or checks["tensors"].status == FAILED:
         return "", {}
@@ -132,7 +135,7 @@ def _explain(subject: Subject, host: Engine, run: _Run) -> tuple[str, dict[str, 
     ), figures
 
 
-def _check_logits(subject: Subject, runs: dict[str, _Run], where: str, located: dict[str, Any]) -> Check:
+def _check_logits(subject: Subject, runs: dict[str, _Run], diagnosis: str, layers: dict[str, Any]) -> Check:
     run, options, distance = runs["logits"], subject.options, runs["logits"].distance
     assert distance
     perplexity = "unknown" if run.evaluation.perplexity is None else f"{run.evaluation.perplexity:,.3f}"
@@ -140,33 +143,35 @@ def _check_logits(subject: Subject, runs: dict[str, _Run], where: str, located: 
         f"Top-1 agreement {distance.top1_agreement:.1%} over {distance.positions} positions; worst KL "
         f"{distance.worst_kl:.1e} at token {distance.worst_position}; perplexity {perplexity} "
         f"(source {distance.reference_perplexity:,.3f}).",
-        where,
+        diagnosis,
     ]
     proven = "lossless" in runs and runs["lossless"].passed and subject.checks["tensors"].status == PASSED
-    # A proven file's KL is what quantizing cost. But a device or a flag may be at fault, or a limit be set.
-    quality = proven and not options.device and not options.runtime_args and options.max_kl is None
+    # A proven file's KL only measures quantization loss, unless a device or flag may be at fault or --max-kl is set.
+    report_only = proven and not options.device and not options.runtime_args and options.max_kl is None
     if subject.file_type in thresholds.EXPANDED:
         notes.append("Measured after expanding the file to F32.")
     elif subject.reference.oracle and thresholds.shows_only_gross_faults(subject.file_type):
         notes.append("Against an oracle, a quantized file shows only gross faults. --source compares every tensor.")
-    figures = asdict(distance) | {"perplexity": run.evaluation.perplexity, "max_kl": run.limit} | located
-    threshold = "none: its quality" if quality else f"mean KL {run.limit:g}"
-    status = PASSED if quality or run.passed else FAILED
+    figures = asdict(distance) | {"perplexity": run.evaluation.perplexity, "max_kl": run.limit} | layers
+    threshold = "none: its quality" if report_only else f"mean KL {run.limit:g}"
+    status = PASSED if report_only or run.passed else FAILED
     return Check("logits", status, f"mean KL {distance.mean_kl:.1e}", threshold, " ".join(filter(None, notes)), figures)
 
 
-def _check_lossless(run: _Run, where: str, located: dict[str, Any]) -> Check:
+def _check_lossless(run: _Run, diagnosis: str, layers: dict[str, Any]) -> Check:
     assert run.distance
-    figure, figures = f"mean KL {run.distance.mean_kl:.1e}", asdict(run.distance) | {"max_kl": run.limit} | located
-    detail = "" if run.passed else f"Even with its weights unquantized, this is not the source model. {where}".strip()
+    figure, figures = (f"mean KL {run.distance.mean_kl:.1e}", asdict(run.distance) | {"max_kl": run.limit} | layers)
+    detail = (
+        "" if run.passed else f"Even with its weights unquantized, this is not the source model. {diagnosis}".strip()
+    )
     return Check("lossless", PASSED if run.passed else FAILED, figure, f"mean KL {run.limit:g}", detail, figures)
 
 
 def _check_range(
-    subject: Subject, runs: list[_Run], beyond: str | Unsupported, where: str, located: dict[str, Any]
+    subject: Subject, runs: list[_Run], skipped: str | Unsupported, diagnosis: str, layers: dict[str, Any]
 ) -> Check:
-    if isinstance(beyond, Unsupported):
-        return Check("range", NOT_RUN, detail=str(beyond))
+    if isinstance(skipped, Unsupported):
+        return Check("range", NOT_RUN, detail=str(skipped))
     figures: dict[str, Any] = {"tokens": subject.reference.context, "position": subject.reference.context - 1}
     faults = []
     for run in runs:
@@ -186,8 +191,8 @@ def _check_range(
         "rope_mean_kl" in figures
     )
     threshold = f"mean KL {max(run.limit for run in runs):.1g}" if runs else ""
-    detail = " ".join(filter(None, (*faults, where, beyond)))
-    return Check("range", FAILED if faults else PASSED, figure, threshold, detail, figures | located)
+    detail = " ".join(filter(None, (*faults, diagnosis, skipped)))
+    return Check("range", FAILED if faults else PASSED, figure, threshold, detail, figures | layers)
 
 
 def _check_adapter(subject: Subject) -> Check:
@@ -197,17 +202,19 @@ def _check_adapter(subject: Subject) -> Check:
     engine, reference = replace(subject.engine, lora=None), subject.reference
     trained, lora = reference.original and reference.original.adapter, subject.engine.lora
     assert trained and lora
-    wanted = trained.config.get("alora_invocation_tokens") or []
-    if (found := list(read_header(lora).metadata.get("adapter.alora.invocation_tokens", []))) != wanted:
-        return Check("adapter", FAILED, detail=f"Its aLoRA invocation tokens are {found}, and the source's {wanted}.")
-    plain = engine.evaluate(subject.model.first, reference.corpus, reference.context)
-    if not plain.scores:
-        return Check("adapter", FAILED, detail=f"The base doesn't run alone: {plain.failure}")
+    expected = trained.config.get("alora_invocation_tokens") or []
+    if (stored := list(read_header(lora).metadata.get("adapter.alora.invocation_tokens", []))) != expected:
+        return Check(
+            "adapter", FAILED, detail=f"Its aLoRA invocation tokens are {stored}, and the source's {expected}."
+        )
+    base_run = engine.evaluate(subject.model.first, reference.corpus, reference.context)
+    if not base_run.scores:
+        return Check("adapter", FAILED, detail=f"The base doesn't run alone: {base_run.failure}")
     assert subject.evaluation.scores
-    change = distance(subject.evaluation.scores, list(each_passage(plain.scores))).mean_kl
+    change = distance(subject.evaluation.scores, list(each_passage(base_run.scores))).mean_kl
     changed = change > thresholds.LEAST_CHANGE
     detail = "The adapter changes the output." if changed else "The adapter doesn't change the output."
-    if wanted:
+    if expected:
         detail += " It was compared as switched on. llama-server does that after its invocation, and llama-cli always."
     figure, limit = f"mean KL {change:.1e} from the base", f"above {thresholds.LEAST_CHANGE:g}"
     return Check("adapter", PASSED if changed else FAILED, figure, limit, detail, {"mean_kl_from_base": change})

@@ -1,4 +1,4 @@
-"""Encoders that no other task can run. They are only loaded."""
+"""The fallback for encoders that no other task can run: the file is loaded, but its outputs aren't compared."""
 
 from portkit.checks import NOT_RUN, Check
 from portkit.gguf_file.model import GgufModel

@@ -1,4 +1,4 @@
-"""What the examination needs to know of a kind of model."""
+"""The interface between verification and each kind of model."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Runnable:
 
 @dataclass(frozen=True)
 class Subject:
-    """A file that loads, what it is held against, and what has been found so far."""
+    """A file that loads, with its reference and the results of the checks so far."""
 
     model: GgufModel
     file_type: str
@@ -29,7 +29,7 @@ class Subject:
     engine: Engine
     reference: Reference
     checks: dict[str, Check]
-    restored: Runnable | str | None  # the file with its lossless values; or why not; or None if it needs none
+    restored: Runnable | str | None  # a copy with lossless weights, why there is none, or None if none is needed
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Embedding models, rerankers and classifiers: each text gives one vector, and those are compared."""
+"""Verifies embedding models, rerankers and classifiers by comparing the vector that each text gives."""
 
 import math
 import tempfile
@@ -23,18 +23,18 @@ Rows = list[list[float]]
 
 
 def plan_vectors(model: GgufModel, reference: Reference) -> Vectors | None:
-    """What to ask, if the source is of this kind. Only an oracle's come with the answers."""
+    """Return the inputs to run, or None for another kind of model. Only an oracle's include the expected outputs."""
     if reference.oracle or not reference.original:
         return reference.oracle.vectors if reference.oracle else None
     checkpoint, vocabulary = reference.original.checkpoint, reference.vocabulary
-    sort = kind.kind_of(checkpoint, model.tensors)
-    if sort not in (kind.EMBEDDING, *kind.SCORING) or not vocabulary or not vocabulary.text:
+    model_kind = kind.kind_of(checkpoint, model.tensors)
+    if model_kind not in (kind.EMBEDDING, *kind.SCORING) or not vocabulary or not vocabulary.text:
         return None
     template = None if kind.has_task_head(checkpoint) else model.header.metadata.get("tokenizer.chat_template.rerank")
-    is_pair = sort in kind.SCORING and not template and kind.scores_pairs(checkpoint)
+    is_pair = model_kind in kind.SCORING and not template and kind.scores_pairs(checkpoint)
     layout = vocabulary.pairing()
     return Vectors(
-        kind=sort,
+        kind=model_kind,
         pooling=checkpoint.sentence.pooling_type,
         normalised=checkpoint.sentence.normalises,
         around=[layout.before, layout.between, layout.after] if is_pair else [*vocabulary.wrapping()] * (not template),
@@ -44,12 +44,12 @@ def plan_vectors(model: GgufModel, reference: Reference) -> Vectors | None:
 
 
 def run(engine: Engine, gguf: Path, model: GgufModel, reference: Reference) -> Evaluation:
-    asked = plan_vectors(model, reference)
-    assert asked
-    own = model.header.setting("pooling_type") if asked.pooling else None
-    pooling = RANK if asked.kind in kind.SCORING else own or POOLING_TYPES["mean"]
-    path, length = Path(tempfile.mkdtemp(dir=engine.scratch), "vectors"), str(max(len(e.ids) for e in asked.samples))
-    runs = [{"tokens": each.ids, "positions": [], "first": 0, "embeddings": str(path)} for each in asked.samples]
+    request = plan_vectors(model, reference)
+    assert request
+    file_pooling = model.header.setting("pooling_type") if request.pooling else None
+    pooling = RANK if request.kind in kind.SCORING else file_pooling or POOLING_TYPES["mean"]
+    path, length = Path(tempfile.mkdtemp(dir=engine.scratch), "vectors"), str(max(len(e.ids) for e in request.samples))
+    runs = [{"tokens": each.ids, "positions": [], "first": 0, "embeddings": str(path)} for each in request.samples]
     texts = [{"text": "a", "wrapped": wrapped, "specials": True} for wrapped in (True, False)]
     sizes = [word for flag in ("-c", "-b", "-ub") for word in (flag, length)]
     answer, log = engine.probe().ask(gguf, [*sizes, *EXACT], runs=runs, pooling=pooling, texts=texts)
@@ -60,29 +60,32 @@ def run(engine: Engine, gguf: Path, model: GgufModel, reference: Reference) -> E
     (wrapped, bare), pair = answer["texts"], answer["pair"]
     start = next((i for i in range(len(wrapped)) if wrapped[i : i + len(bare)] == bare), 0)
     single = [wrapped[:start], wrapped[start + len(bare) :]]
-    around = [pair["before"], pair["between"], pair["after"]] if len(asked.around) == 3 else single
+    around = [pair["before"], pair["between"], pair["after"]] if len(request.around) == 3 else single
     outputs = np.fromfile(path, np.float32).reshape(len(runs), -1).tolist()
     return Evaluation(log, True, "", window=answer["model"]["window"], vectors=outputs, around=around)
 
 
-def _distance(asked: Vectors, found: Rows, wanted: Rows) -> float:
-    """The worst difference of a score; or the worst 1 - cosine, with the lengths counted unless they are normalised."""
-    if len(found[0]) != len(wanted[0]):
+def _distance(request: Vectors, actual: Rows, expected: Rows) -> float:
+    """Return the largest score difference, or for embeddings the largest 1 - cosine similarity.
+
+    For embeddings that aren't normalised, a difference in length counts too.
+    """
+    if len(actual[0]) != len(expected[0]):
         return math.inf
-    if asked.kind in kind.SCORING:
-        return max(abs(a - b) for pair in zip(found, wanted, strict=True) for a, b in zip(*pair, strict=True))
+    if request.kind in kind.SCORING:
+        return max(abs(a - b) for pair in zip(actual, expected, strict=True) for a, b in zip(*pair, strict=True))
     worst = 0.0
-    for ours, theirs in zip(found, wanted, strict=True):
-        lengths = math.hypot(*ours) or math.inf, math.hypot(*theirs) or math.inf
-        cosine = math.fsum(a * b for a, b in zip(ours, theirs, strict=True)) / math.prod(lengths)
-        worst = max(worst, 1 - cosine, 0 if asked.normalised else (min(lengths) / max(lengths) - 1) ** 2 / 2)
+    for vector, target in zip(actual, expected, strict=True):
+        lengths = math.hypot(*vector) or math.inf, math.hypot(*target) or math.inf
+        cosine = math.fsum(a * b for a, b in zip(vector, target, strict=True)) / math.prod(lengths)
+        worst = max(worst, 1 - cosine, 0 if request.normalised else (min(lengths) / max(lengths) - 1) ** 2 / 2)
     return worst
 
 
-def _judged(name: str, asked: Vectors, found: Rows | None, wanted: Rows, max_kl: float) -> Check:
-    distance, detail = _distance(asked, found, wanted) if found else math.inf, ""
-    if asked.kind in kind.SCORING:
-        largest = max(abs(score) for scores in wanted for score in scores)
+def _check_outputs(name: str, request: Vectors, actual: Rows | None, expected: Rows, max_kl: float) -> Check:
+    distance, detail = _distance(request, actual, expected) if actual else math.inf, ""
+    if request.kind in kind.SCORING:
+        largest = max(abs(score) for scores in expected for score in scores)
         limit = thresholds.SCORE_PER_KL * max_kl * min(1, 10 * largest)  # tiny scores would all pass
         figure, threshold, figures = f"scores within {distance:.1e}", f"{limit:.2g}", {"worst_difference": distance}
         if limit < distance <= thresholds.SCORE_SHARE * largest:
@@ -97,44 +100,44 @@ def _judged(name: str, asked: Vectors, found: Rows | None, wanted: Rows, max_kl:
 
 def compare(subject: Subject) -> Iterator[Check]:
     model, reference, options, evaluation = subject.model, subject.reference, subject.options, subject.evaluation
-    asked = plan_vectors(model, reference)
-    assert asked and evaluation.vectors
-    if fault := _plain_fault(asked, model, evaluation):
+    request = plan_vectors(model, reference)
+    assert request and evaluation.vectors
+    if fault := _setup_fault(request, model, evaluation):
         yield Check("logits", FAILED, "differ", detail=fault)
         return
-    if isinstance(wanted := reference.vectors(asked), Check):
-        yield wanted
+    if isinstance(expected := reference.vectors(request), Check):
+        yield expected
         return
     host = subject.engine.on_host()
     limit = reference.max_kl(subject.file_type) if options.max_kl is None else options.max_kl
-    found, exact = _judged("logits", asked, evaluation.vectors, wanted, limit), subject.restored
-    if isinstance(exact, Runnable):
-        rows = run(host, exact.path, model, reference).vectors
-        lossless = _judged("lossless", asked, rows, wanted, thresholds.MAX_KL[exact.grade])
-        yield _explained(lossless, subject, host, exact.path, asked)
+    logits, restored = _check_outputs("logits", request, evaluation.vectors, expected, limit), subject.restored
+    if isinstance(restored, Runnable):
+        rows = run(host, restored.path, model, reference).vectors
+        lossless = _check_outputs("lossless", request, rows, expected, thresholds.MAX_KL[restored.grade])
+        yield _explain_failure(lossless, subject, host, restored.path, request)
         proven = lossless.status != FAILED and subject.checks["tensors"].status == PASSED
         if proven and not options.device and not options.runtime_args and options.max_kl is None:
-            found = replace(found, status=PASSED, threshold="none: its quality", detail="")
-    elif exact:
-        yield Check("lossless", NOT_RUN, detail=exact)
-    yield found if exact else _explained(found, subject, host, model.first, asked)
+            logits = replace(logits, status=PASSED, threshold="none: its quality", detail="")
+    elif restored:
+        yield Check("lossless", NOT_RUN, detail=restored)
+    yield logits if restored else _explain_failure(logits, subject, host, model.first, request)
 
 
-def _plain_fault(asked: Vectors, model: GgufModel, evaluation: Evaluation) -> str | None:
-    if asked.pooling and (own := model.header.setting("pooling_type")) != asked.pooling:
-        return f"The file's pooling is {POOLINGS.get(own, 'none')}, and the source's is {POOLINGS[asked.pooling]}."
-    if asked.around and evaluation.around != asked.around:
-        return f"llama.cpp puts the ids {evaluation.around} around a text, and the source's tokenizer {asked.around}."
+def _setup_fault(request: Vectors, model: GgufModel, evaluation: Evaluation) -> str | None:
+    if request.pooling and (own := model.header.setting("pooling_type")) != request.pooling:
+        return f"The file's pooling is {POOLINGS.get(own, 'none')}, and the source's is {POOLINGS[request.pooling]}."
+    if request.around and evaluation.around != request.around:
+        return f"llama.cpp puts the ids {evaluation.around} around a text, and the source's tokenizer {request.around}."
     return None
 
 
-def _explained(check: Check, subject: Subject, host: Engine, gguf: Path, asked: Vectors) -> Check:
+def _explain_failure(check: Check, subject: Subject, host: Engine, gguf: Path, request: Vectors) -> Check:
     original = subject.reference.original
     if check.status != FAILED or not original or subject.checks["tensors"].status == FAILED:
         return check
-    if any(sample.second_from for sample in asked.samples):
+    if any(sample.second_from for sample in request.samples):
         return replace(check, detail="The source gives a pair's second text its own token type, and llama.cpp can't.")
-    text, figures = find_first_divergence(host, gguf, Passages([asked.samples[-1].ids[:512]], None, 0), 0, original)
+    text, figures = find_first_divergence(host, gguf, Passages([request.samples[-1].ids[:512]], None, 0), 0, original)
     if subject.checks["tensors"].figures.get("not_in_the_file"):
         text += f" {subject.checks['tensors'].detail}"
     return replace(check, detail=text, figures=check.figures | figures)
