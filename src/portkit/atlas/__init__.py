@@ -1,1 +1,1 @@
-"""Tries every architecture that transformers and the pin both know, and every setting of each. `make atlas` runs it."""
+"""Tests whether llama.cpp follows each architecture's config settings. `make atlas` stores the results."""

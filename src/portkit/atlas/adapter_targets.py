@@ -1,4 +1,4 @@
-"""Asks the runtime, on a miniature of an adapter's base, which of its matrices the graph lets an adapter change."""
+"""Finds which matrices llama.cpp applies a LoRA adapter to, by running a miniature of the adapter's base model."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -19,16 +19,16 @@ else:
 
 
 def adapted_matrices(context: ConversionContext) -> dict[str, bool]:
-    """Return whether llama.cpp applies an adapter to each kind of matrix, or nothing if it can't be asked."""
+    """Return whether llama.cpp applies an adapter to each kind of matrix, or {} if that can't be tested."""
     if {"miniature", "targets"}.intersection(context.options.skip_checks):
         return {}
     context = replace(context, checkpoint=(base := replace(context.checkpoint, adapter=None)))
     with suppress(Unsupported, NoVerdict), workspace() as scratch:
         bench = Workbench(context, probing_runtime(context))
-        if isinstance(known := MINIATURES.get(key := f"{cache_key(bench)}.targets"), dict):
-            return known
+        if isinstance(cached := MINIATURES.get(key := f"{cache_key(bench)}.targets"), dict):
+            return cached
         context.reporter.step("Asking llama.cpp which tensors it adapts, on a miniature of the base (once)")
         config = shrink.miniatures(base.config, base)[0]
-        MINIATURES.put(key, found := bench.run(miniature_run.adapted_matrices, config, bench.portable(), scratch))
-        return found
+        MINIATURES.put(key, adapted := bench.run(miniature_run.adapted_matrices, config, bench.portable(), scratch))
+        return adapted
     return {}

@@ -1,4 +1,4 @@
-"""How closely two engines agree on a miniature with random weights, and what counts as close."""
+"""Describes how closely llama.cpp and transformers agree on a miniature, and sets the thresholds for passing."""
 
 import random
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from portkit.verification.thresholds import KL_AT_FAR_POSITIONS
 
 TOKENS = 96  # of which the last third is scored
 RIGHT, TOLERATED = 1e-4, 1e-3  # mean KL
-TOLERATED_FAR = 5e-2  # a slightly different frequency is a large angle at a far position
-# What follows the reason, in a refusal and in a warning.
+TOLERATED_FAR = 5e-2  # a slightly different RoPE frequency is a large angle at a far position
+# Appended to the reason in an error and in a warning, respectively.
 CANNOT_RUN = "If config.json is as the model was trained, llama.cpp can't run this model."
 SLIGHT = "The difference is small, and llama.cpp's own."
 
@@ -18,10 +18,10 @@ SLIGHT = "The difference is small, and llama.cpp's own."
 @dataclass(frozen=True)
 class Agreement:
     near: float  # mean KL
-    far: float = 0  # at spread positions, less what float32's angles account for
-    window: int = 0  # the runtime's
-    graph: str = ""  # the runtime's name for the architecture
-    outputs: tuple[float, ...] = ()  # a digest of transformers' own
+    far: float = 0  # mean KL at positions spread over the context, minus float32's rounding of RoPE angles
+    window: int = 0  # the sliding window that llama.cpp used
+    graph: str = ""  # llama.cpp's name for the architecture
+    outputs: tuple[float, ...] = ()  # transformers' perplexity in each run, as a summary of its outputs
 
     def rank(self) -> tuple[int, float]:
         return RESULTS.index(self.result), self.near
@@ -42,10 +42,10 @@ class Agreement:
         return f"mean KL {self.near:.1e}{far}"
 
 
-def random_passage(rows: int, context: int | None, seed: int) -> Passages:
-    """Of ordinary tokens: the special ones lie at either end."""
-    chance, count = random.Random(seed), min(TOKENS, context or TOKENS)
-    return Passages([[chance.randrange(rows // 8, rows // 2) for _ in range(count)]], None, count - count // 3)
+def random_passage(vocab_size: int, context: int | None, seed: int) -> Passages:
+    """Return a passage of random token ids, avoiding the special tokens at either end of the vocabulary."""
+    rng, count = random.Random(seed), min(TOKENS, context or TOKENS)
+    return Passages([[rng.randrange(vocab_size // 8, vocab_size // 2) for _ in range(count)]], None, count - count // 3)
 
 
 def beyond_rounding(kl: float, passages: Passages) -> float:

@@ -1,4 +1,4 @@
-"""Makes the atlas."""
+"""Generates atlas.json and docs/architectures.md by surveying every architecture that llama.cpp converts."""
 
 import json
 import os
@@ -43,14 +43,14 @@ def workbench(reporter: Reporter = SILENT) -> Iterator[Workbench]:
     text = json.dumps({"model": model, "added_tokens": [], "decoder": {"type": "Sequence", "decoders": []}})
     with workspace() as scratch:
         (path := scratch / "tokenizer.json").write_text(text)  # some converters count its tokens
-        lender = Checkpoint(Source((), scratch), {}, files={path.name: path}, texts={path.name: text})
-        context = new_context(Target(lender.source), Options(), reporter)
-        context = replace(context, source=lender, checkpoint=lender, tree=ensure_tree(pin(), reporter))
+        tokenizer_only = Checkpoint(Source((), scratch), {}, files={path.name: path}, texts={path.name: text})
+        context = new_context(Target(tokenizer_only.source), Options(), reporter)
+        context = replace(context, source=tokenizer_only, checkpoint=tokenizer_only, tree=ensure_tree(pin(), reporter))
         yield Workbench(context, open_runtime(None, reporter), checked=True)
 
 
 def make(reporter: Reporter = SILENT, only: Collection[str] = ()) -> Atlas:
-    """`only` names the model types to try again. The others keep their entries."""
+    """Run the survey and return the atlas. With `only`, rerun just those model types and keep the other entries."""
     with workbench(reporter) as bench:
         version, architectures, classes = bench.run(tiny_configs.architectures, {})
         if unknown := set(only) - classes.keys():
@@ -72,7 +72,7 @@ def make(reporter: Reporter = SILENT, only: Collection[str] = ()) -> Atlas:
 
 
 def store(atlas: Atlas, root: Path) -> list[Path]:
-    """Into the clone at `root`. Returns the files."""
+    """Write the atlas and its docs page into the clone at `root`, and return their paths."""
     atlas.write(data := root / "src/portkit/upstream" / ATLAS_FILE.name)
     page = root / "docs/architectures.md"
     write_atomically(page, verdicts.page(atlas, page.read_text(encoding="utf-8")))

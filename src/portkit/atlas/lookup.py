@@ -1,4 +1,4 @@
-"""Holds a config against the atlas, which needs no runtime. For workers only."""
+"""Checks a config against the atlas's stored results, without running llama.cpp. For workers only."""
 
 import inspect
 import json
@@ -22,7 +22,7 @@ from portkit.upstream.atlas import DEPTH, AtlasEntry, Flat, Rule, is_per_layer, 
 from portkit.upstream.tree import pin
 from portkit.verification.long_context import LEAST_POSITION
 
-FEW_TOKENS = 4096  # transformers guesses nothing from their number
+FEW_TOKENS = 4096  # a small vocabulary is safe: transformers infers nothing from its size
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Config:
 
     @cached_property
     def lists(self) -> list[str]:
-        """The stated ones that name each layer's kind."""
+        """The config's keys whose values list each layer's kind."""
         stated = text_level(self.checkpoint.config)
         return [key for key, value in stated.items() if is_per_layer(value, self.settings[DEPTH])]
 
@@ -50,28 +50,28 @@ class Config:
         return Config(replace(self.checkpoint, config=config))
 
     def obeying(self, rule: Rule) -> "Config":
-        """A list that transformers derived, and then saved, is derived again."""
+        """Return the config changed to satisfy the rule. Layer lists that transformers derived are derived again."""
         wanted = rule.wanted(self.settings, self.derived)
         if isinstance(wanted, list) and is_per_layer(self.settings.get(rule.setting), self.settings[DEPTH]):
             wanted = wanted[:1] * self.settings[DEPTH] if len(set(wanted)) == 1 else ...
-        following = {key: ... for key in self.lists if self.settings.get(key) == self.derived.get(key)}
-        return self.changed(following | {rule.setting: wanted})
+        rederived = {key: ... for key in self.lists if self.settings.get(key) == self.derived.get(key)}
+        return self.changed(rederived | {rule.setting: wanted})
 
 
 def _look_up(checkpoint: Checkpoint) -> tuple[Config, AtlasEntry | None, str | None]:
-    """The config as floats, its entry, and the setting that `quirks` concedes."""
-    floats, conceded = quirks.without_small_difference(without_quantization(checkpoint.config))
+    """Return the unquantized config, its atlas entry, and any setting that `quirks` lists as a slight difference."""
+    floats, tolerated = quirks.without_small_difference(without_quantization(checkpoint.config))
     config, atlas = Config(replace(checkpoint, config=floats)), shipped_atlas()
     family, settings = effective_config.flat(config.checkpoint)
     causal = {name.lower() for name, each in atlas.architectures.items() if each in atlas.families}
     listed = atlas.commit == pin() and checkpoint.architecture.lower() in causal
-    return config, atlas.entry(family, settings) if listed else None, conceded
+    return config, atlas.entry(family, settings) if listed else None, tolerated
 
 
 def is_covered(checkpoint: Checkpoint, tree: Path) -> bool:
-    """Whether a miniature would only repeat what the atlas has tried."""
-    config, entry, conceded = _look_up(checkpoint)
-    if not entry or conceded or entry.architecture != checkpoint.architecture:
+    """Return whether the atlas already covers this config, so that running a miniature would add nothing."""
+    config, entry, tolerated = _look_up(checkpoint)
+    if not entry or tolerated or entry.architecture != checkpoint.architecture:
         return False
     if not (cls := modeling.model_class(checkpoint)) or shipped_atlas().transformers != modeling.VERSION:
         return False
@@ -81,8 +81,8 @@ def is_covered(checkpoint: Checkpoint, tree: Path) -> bool:
 
 
 def known_faults(checkpoint: Checkpoint) -> list[Check]:
-    """One for each setting that llama.cpp is known not to follow, and that matters in this config."""
-    config, entry, conceded = _look_up(checkpoint)
+    """Return a check for each setting that llama.cpp is known not to follow, and that matters in this config."""
+    config, entry, tolerated = _look_up(checkpoint)
     if not entry:
         return []
     if entry.silent:
@@ -92,55 +92,60 @@ def known_faults(checkpoint: Checkpoint) -> list[Check]:
                 "settings", FAILED, detail=f"{fault} After `portkit upstream build`, this very config is tried instead."
             )
         ]
-    found = [Check("settings", LIMITED, detail=f"llama.cpp doesn't follow the setting {conceded}.")] if conceded else []
+    checks = (
+        [Check("settings", LIMITED, detail=f"llama.cpp doesn't follow the setting {tolerated}.")] if tolerated else []
+    )
     for rule in entry.rules:
-        if rule.is_broken(config.settings, config.derived) and (result := _harm(config, rule)) != PASSED:
-            found.append(Check("settings", result, detail=_complaint(config, rule)))
-    return found
+        if rule.is_broken(config.settings, config.derived) and (result := _rule_status(config, rule)) != PASSED:
+            checks.append(Check("settings", result, detail=_describe_fault(config, rule)))
+    return checks
 
 
-def _complaint(config: Config, rule: Rule) -> str:
+def _describe_fault(config: Config, rule: Rule) -> str:
     setting = f"{rule.setting} = {miniature.shown(config.settings.get(rule.setting))}"
     fault = f"doesn't follow the setting {setting}" if rule.loads else f"can't run a file with the setting {setting}"
     wanted = rule.wanted(config.settings, config.derived)
-    works = "" if isinstance(wanted, list) else f": it needs {rule.same_as or json.dumps(wanted)}"
-    return f"llama.cpp {fault} in {config.checkpoint.architecture}{works}."
+    remedy = "" if isinstance(wanted, list) else f": it needs {rule.same_as or json.dumps(wanted)}"
+    return f"llama.cpp {fault} in {config.checkpoint.architecture}{remedy}."
 
 
-def _harm(config: Config, rule: Rule) -> str:
-    """A setting may have no effect beside the others. So a miniature is run in transformers with it, and without."""
+def _rule_status(config: Config, rule: Rule) -> str:
+    """Return the check status for a broken rule.
+
+    A setting may have no effect given the others, so a miniature is run in transformers with and without it.
+    """
     if rule.misread and rule.loads:
         return FAILED
-    effect = _effect(config, rule)
-    if rule.misread:  # it was seen to fail only as a stray key
+    effect = _measure_effect(config, rule)
+    if rule.misread:  # the survey saw it fail only as a key that transformers ignores
         return FAILED if effect and effect.is_exact else PASSED
-    if effect is None:  # what can't be cleared stays refused
+    if effect is None:  # not shown to be harmless, so it is refused
         return FAILED
     return effect.result if rule.loads else PASSED if effect.is_exact else FAILED
 
 
-def _effect(config: Config, rule: Rule) -> Agreement | None:
-    """None if obeying the rule makes another model, with other tensors, or none at all."""
+def _measure_effect(config: Config, rule: Rule) -> Agreement | None:
+    """Measure the effect of obeying the rule. Return None if that gives other tensors, or no model at all."""
     with suppress(Exception):
-        spelled_out = modeling.load_config(modeling.raw_config(config.checkpoint)).to_dict()
-        small = shrink.miniatures(config.checkpoint.config | spelled_out, config.checkpoint)[0]
+        full_config = modeling.load_config(modeling.raw_config(config.checkpoint)).to_dict()
+        small = shrink.miniatures(config.checkpoint.config | full_config, config.checkpoint)[0]
         if (window := modeling.attention_window(config.checkpoint) or 0) > TOKENS // 2:
             small = small if rule.setting in shrink.WINDOWS else shrink.with_short_window(small, window)
         small = shrink.with_settings(small, {"vocab_size": min(config.settings["vocab_size"], FEW_TOKENS)})
-        ours = config.of(small | {"architectures": [config.checkpoint.architecture]})
-        theirs = ours.obeying(rule)
-        if rule.is_broken(ours.settings, ours.derived) and not rule.is_broken(theirs.settings, theirs.derived):
-            return agreement(ours, theirs)
+        original = config.of(small | {"architectures": [config.checkpoint.architecture]})
+        fixed = original.obeying(rule)
+        if rule.is_broken(original.settings, original.derived) and not rule.is_broken(fixed.settings, fixed.derived):
+            return agreement(original, fixed)
     return None
 
 
-def agreement(ours: Config, theirs: Config) -> Agreement:
-    """Of transformers with itself, under two configs."""
-    model = miniature.build(ours.checkpoint, 0)
-    twin = miniature.twin(model, theirs.checkpoint)
-    context = ours.settings.get("max_position_embeddings")
+def agreement(first: Config, second: Config) -> Agreement:
+    """Return how closely transformers agrees with itself under two configs, with the same random weights."""
+    model = miniature.build(first.checkpoint, 0)
+    twin = miniature.twin(model, second.checkpoint)
+    context = first.settings.get("max_position_embeddings")
     near = random_passage(len(model.get_input_embeddings().weight), context, 0)
-    original = max((size for key, size in ours.settings.items() if "original_max" in key and size), default=0)
+    original = max((size for key, size in first.settings.items() if "original_max" in key and size), default=0)
     count, far = len(near.tokens[0]), min(context or 0, max(LEAST_POSITION, 2 * original))
     spread = [near.spread(far)] if far > count and "position_ids" in inspect.signature(model.forward).parameters else []
     distances = []

@@ -1,4 +1,4 @@
-"""The stage that tries the architecture before the weights: a miniature with random ones, in both engines."""
+"""Checks an architecture before converting, by running a tiny random model of it in llama.cpp and transformers."""
 
 import time
 from contextlib import suppress
@@ -42,11 +42,11 @@ COVERED = "The atlas has tried each of its settings on a miniature, and llama.cp
 
 
 def check_architecture(context: ConversionContext) -> None:
-    """Record whether llama.cpp follows the source's config: by a miniature, or where none runs, by the atlas."""
+    """Record whether llama.cpp follows the source's config. Use a miniature, or the atlas if none can run."""
     findings, options = context.findings, context.options
     if "dry_run" not in context.flags or options.proves:
         _check_miniature(context)
-        if options.proves and findings.problems and not context.inspecting:  # as verifying would end, only sooner
+        if options.proves and findings.problems and not context.inspecting:  # verification would fail, so fail now
             raise ConversionError("\n".join(findings.problems))
     ran = "miniature" in findings.checks and findings.checks["miniature"].status != NOT_RUN
     is_whole = not context.source.adapter and not context.source.unrecognised and not context.flags.first(*PARTS)
@@ -55,7 +55,7 @@ def check_architecture(context: ConversionContext) -> None:
 
 
 def probing_runtime(context: ConversionContext) -> Runtime:
-    """Return a runtime that can judge this conversion, or raise Unsupported with the reason. It starts no build."""
+    """Return a runtime that can run this conversion's miniature, or raise Unsupported. It never starts a build."""
     if context.checkpoint.adapter:
         raise Unsupported("`portkit verify --lora` runs an adapter on its base.")
     if flag := context.flags.first(*PARTS, "bigendian"):
@@ -87,17 +87,17 @@ def _check_by_atlas(context: ConversionContext) -> None:
     try:
         faults = Worker(context.tree).run(lookup.known_faults, context.source)
     except ConversionError:
-        dry_run(quietly(context), "f32")  # if the config doesn't fit the weights, this says so in better words
+        dry_run(quietly(context), "f32")  # if the config doesn't fit the weights, this raises a clearer error
         raise
     patches = (patch.name for patch in select(all_patches(options.wrapper), context.source, options.without))
-    excuse = reason_to_only_warn(options, patches) if faults else None
+    warn_reason = reason_to_only_warn(options, patches) if faults else None
     for check in faults:
-        _report(check, context.findings, excuse, "miniature")
+        _report(check, context.findings, warn_reason, "miniature")
 
 
-def _report(check: Check, findings: Findings, excuse: str | None, also_skipped_by: str) -> None:
+def _report(check: Check, findings: Findings, warn_reason: str | None, also_skipped_by: str) -> None:
     if check.status == FAILED:
-        findings.refuse_unless(excuse, check.reason, CANNOT_RUN, check.name, also_skipped_by)
+        findings.refuse_unless(warn_reason, check.reason, CANNOT_RUN, check.name, also_skipped_by)
         return
     findings.record(check)
     if check.status == LIMITED:
@@ -129,33 +129,33 @@ def _is_covered(bench: Workbench) -> bool:
 def _judge(bench: Workbench) -> Check:
     bench.runtime.reporter.step("Trying a miniature of it in llama.cpp and transformers (once)")
     floats = without_quantization(bench.context.checkpoint.config)
-    outline = bench.run(reference_jobs.source_facts, floats, Path(), False)
-    if outline.no_reference:
-        raise NoVerdict(outline.no_reference)
-    real, conceded = quirks.without_small_difference(floats)
-    config, faithful = shrink.miniatures(real, bench.context.checkpoint)
-    found, fewer_experts = None, config != faithful
-    if (window := outline.settings.window or 0) > TOKENS // 2:
+    facts = bench.run(reference_jobs.source_facts, floats, Path(), False)
+    if facts.no_reference:
+        raise NoVerdict(facts.no_reference)
+    real, tolerated = quirks.without_small_difference(floats)
+    config, all_experts = shrink.miniatures(real, bench.context.checkpoint)
+    outcome, fewer_experts = None, config != all_experts
+    if (window := facts.settings.window or 0) > TOKENS // 2:
         with suppress(NoVerdict):
-            found = bench.attempt(shortened := shrink.with_short_window(config, window))
-        # Some windows are fixed in the runtime, and one that it ignores is dealt with by the context's length.
-        config, found = (shortened, found) if found and found.window == shrink.WINDOW else (config, None)
-    found = bench.confirmed(found or bench.attempt(config), config)
-    if found.result == FAILED and fewer_experts:
-        with suppress(NoVerdict):  # the runtime may go by their number
-            found = min(found, bench.attempt(faithful), key=Agreement.rank)
-    figure = f"On a miniature with random weights, llama.cpp differs from transformers by {found.figure}."
-    if found.result != PASSED:
+            outcome = bench.attempt(shortened := shrink.with_short_window(config, window))
+        # llama.cpp hard-codes some windows. One that it ignores is handled by capping the context length.
+        config, outcome = (shortened, outcome) if outcome and outcome.window == shrink.WINDOW else (config, None)
+    outcome = bench.confirmed(outcome or bench.attempt(config), config)
+    if outcome.result == FAILED and fewer_experts:
+        with suppress(NoVerdict):  # llama.cpp's graph may depend on the number of experts
+            outcome = min(outcome, bench.attempt(all_experts), key=Agreement.rank)
+    summary = f"On a miniature with random weights, llama.cpp differs from transformers by {outcome.figure}."
+    if outcome.result != PASSED:
         bench.runtime.reporter.step("Looking for the setting that llama.cpp doesn't follow")
-        return Check("miniature", found.result, detail=f"{figure} {_cause(bench, config)}")
-    if conceded:
+        return Check("miniature", outcome.result, detail=f"{summary} {_find_cause(bench, config)}")
+    if tolerated:
         return Check(
-            "miniature", LIMITED, detail=f"llama.cpp doesn't follow the setting {conceded}. Apart from that: {figure}"
+            "miniature", LIMITED, detail=f"llama.cpp doesn't follow the setting {tolerated}. Apart from that: {summary}"
         )
-    return Check("miniature", PASSED, detail=figure)
+    return Check("miniature", PASSED, detail=summary)
 
 
-def _cause(bench: Workbench, config: dict[str, Any]) -> str:
+def _find_cause(bench: Workbench, config: dict[str, Any]) -> str:
     deadline = time.monotonic() + SECONDS_TO_EXPLAIN
     for setting, changed in bench.run(miniature.alternatives, config):
         if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""One trial of a config, from random weights to the distance between the two engines. For workers only."""
+"""Builds a random-weight miniature, converts it, and compares llama.cpp with transformers. For workers only."""
 
 import math
 from dataclasses import replace
@@ -34,7 +34,7 @@ def compare_engines(checkpoint: Checkpoint, bench: Workbench, scratch: Path, see
         miniature.save(source, checkpoint, scratch / "miniature")
     except PortkitError as error:
         raise NoVerdict(str(error)) from error
-    threads = torch.get_num_threads()  # converting leaves one
+    threads = torch.get_num_threads()  # the converter sets this to 1
     model = GgufModel.read(_convert(bench, scratch))
     torch.set_num_threads(threads)
     probe = bench.runtime.engine(scratch, arguments=("-t", str(threads))).probe()
@@ -47,13 +47,16 @@ def compare_engines(checkpoint: Checkpoint, bench: Workbench, scratch: Path, see
         raise NoVerdict(str(error)) from error
     if not all(math.isfinite(each.reference_perplexity) for each in distances):
         raise NoVerdict("transformers gives no finite logits for a miniature of it.")
-    near, *far = (beyond_rounding(found.mean_kl, run.passages) for found, run in zip(distances, runs, strict=True))
+    near, *far = (beyond_rounding(gap.mean_kl, run.passages) for gap, run in zip(distances, runs, strict=True))
     graph, outputs = model.header.metadata["general.architecture"], (each.reference_perplexity for each in distances)
     return Agreement(near, max(far, default=0), window, str(graph), tuple(outputs))
 
 
 def adapted_matrices(checkpoint: Checkpoint, bench: Workbench, scratch: Path) -> dict[str, bool]:
-    """Every matrix gets a pair. The runtime adapts those whose pairs are in its graph, wherever it uses them."""
+    """Return whether llama.cpp applies an adapter to each kind of matrix.
+
+    Every matrix gets a LoRA pair. It counts as adapted if its pair appears anywhere in llama.cpp's compute graph.
+    """
     import gguf
 
     try:
@@ -66,7 +69,7 @@ def adapted_matrices(checkpoint: Checkpoint, bench: Workbench, scratch: Path) ->
     writer.add_string("adapter.type", "lora")
     shapes = {name: each.shape for name, (_, each) in model.tensors.items() if name.endswith(".weight")}
     matrices = {name: shape for name, shape in shapes.items() if len(shape) > 1}
-    if "output.weight" not in shapes:  # the graph would take the embeddings' pair for the head's too, and abort
+    if "output.weight" not in shapes:  # llama.cpp would apply the embeddings' pair to the tied head too, and abort
         matrices.pop("token_embd.weight", None)
     for name, (*stack, rows, columns) in matrices.items():
         a, b = ((rows, 1), (columns, 1)) if name.endswith("token_embd.weight") else ((1, columns), (rows, 1))
@@ -83,14 +86,14 @@ def adapted_matrices(checkpoint: Checkpoint, bench: Workbench, scratch: Path) ->
     if not (leaves := set(answer.get("leaves", ()))):
         raise NotLoaded(f"Its miniature doesn't take an adapter in llama.cpp: {answer.get('error')}")
     used = [(quirks.matrix_kind(name), f"{name}.lora_a" in leaves) for name in matrices if name in leaves]
-    return dict(sorted(used, reverse=True))  # so that one layer that ignores it counts
+    return dict(sorted(used, reverse=True))  # False sorts last, so it wins if any layer ignores the adapter
 
 
 def _convert(bench: Workbench, scratch: Path) -> Path:
     skipped = ("tokenizer",) if bench.checked else SKIPPABLE
     context = bench.context.without_flags().with_options(skip_checks=skipped)
     findings = Findings(skipped)
-    # Some converters size a tensor by the tokenizer. No vocabulary is written, which would take seconds.
+    # Some converters size a tensor by the tokenizer. The vocabulary isn't written, as that would take seconds.
     files = {name: path for name, path in bench.context.checkpoint.files.items() if is_tokenizer_file(name)}
     texts = {name: text for name, text in bench.context.checkpoint.texts.items() if name in files}
     try:
@@ -103,18 +106,16 @@ def _convert(bench: Workbench, scratch: Path) -> Path:
         raise NotConverted(f"No miniature of it could be converted. {error}", str(error)) from error
 
 
-def _run(
-    model: GgufModel, outline: SourceFacts, probe: ProbeEngine, seed: int, logits: bool
-) -> tuple[list[Logits], int]:
-    """Without logits, each token's last hidden state is taken for them."""
-    if not (rows := model.header.setting("vocab_size")):
+def _run(model: GgufModel, facts: SourceFacts, probe: ProbeEngine, seed: int, logits: bool) -> tuple[list[Logits], int]:
+    """Run the miniature in llama.cpp, and return its outputs and window. Without `logits`, use last hidden states."""
+    if not (vocab_size := model.header.setting("vocab_size")):
         raise NoVerdict("Its miniature has no table of token embeddings.")
     evaluation, _ = probe.run(
-        model.first, near := random_passage(rows, outline.settings.context_length, seed), states=not logits
+        model.first, near := random_passage(vocab_size, facts.settings.context_length, seed), states=not logits
     )
     if not evaluation.scores:
         raise NotLoaded(f"Its miniature doesn't run in llama.cpp: {evaluation.failure}", evaluation.failure)
-    runs, (far, room) = [evaluation.scores], spread_out(model, outline, near)
+    runs, (far, room) = [evaluation.scores], spread_out(model, facts, near)
     if far:
         spread, answer = probe.run(model.first, far, room=room, states=not logits)
         runs += [spread.scores] if spread.scores and answer["rotated"] else []

@@ -1,4 +1,4 @@
-"""Surveys one family: finds a config that is right, changes each setting in turn, and makes rules of the failures."""
+"""Surveys one model family: finds a config that passes, varies each setting, and turns failures into rules."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -25,20 +25,20 @@ else:
     tiny_configs = worker.module("portkit.atlas.tiny_configs")
     setting_variations = worker.module("portkit.atlas.variations")
 
-IDLE = 2e-3  # a change in transformers' perplexity that is too small for a fault to show
-PARTNERS = 5
-HIDES = re.compile(r"n\w*_layers?$|dense|max_position|vocab")  # these decide which parts of a specimen are tried
+NO_EFFECT = 2e-3  # a relative change in transformers' perplexity that is too small to reveal a fault
+MAX_PARTNERS = 5
+STRUCTURAL = re.compile(r"n\w*_layers?$|dense|max_position|vocab")  # these decide which parts of a model get tested
 Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Variation:
     setting: str
-    changes: list[Flat]  # the first that transformers takes and that has an effect counts
+    changes: list[Flat]  # alternatives: the first that transformers accepts and that has an effect is used
     when: Flat = field(default_factory=dict)
-    deeper: list["Variation"] = field(default_factory=list)  # tried on top of it, if it is right
-    mends: list["Variation"] = field(default_factory=list)  # tried on top of it, as those are, if it is wrong
-    kind: str | None = None  # of its value, where the value alone doesn't say
+    deeper: list["Variation"] = field(default_factory=list)  # tried on top of this one if it passes
+    mends: list["Variation"] = field(default_factory=list)  # tried on top of it, after `deeper`, if it fails
+    kind: str | None = None  # the kind of value, where it can't be told from the value alone
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,10 @@ class SurveyResult:
         return isinstance(self.outcome, (Agreement, NotLoaded)) and not self.is_right
 
     def moved(self, other: "SurveyResult") -> float:
-        """How far transformers' outputs are from the other's."""
+        """Return the largest relative difference between transformers' outputs here and in `other`."""
         if not isinstance(self.outcome, Agreement) or not isinstance(other.outcome, Agreement):
             return 1
-        return max(abs(ours / theirs - 1) for ours, theirs in zip(self.outcome.outputs, other.outcome.outputs))  # noqa: B905
+        return max(abs(new / old - 1) for new, old in zip(self.outcome.outputs, other.outcome.outputs))  # noqa: B905
 
 
 @dataclass
@@ -70,14 +70,13 @@ class Survey:
     followed: dict[str, list[Any]] = field(default_factory=dict)
     idle: set[str] = field(default_factory=set)
     refused: set[str] = field(default_factory=set)
-    failures: list[tuple[Variation, SurveyResult, SurveyResult]] = field(
-        default_factory=list
-    )  # each with what it was tried on
+    # Each holds the variation, the result without it, and the failing result.
+    failures: list[tuple[Variation, SurveyResult, SurveyResult]] = field(default_factory=list)
 
     def entries(self) -> list[AtlasEntry]:
         try:
             arguments = self.bench.run(tiny_configs.tiny_config, {"architectures": [self.architecture]})
-            base = self._start(arguments)
+            base = self._run_base(arguments)
             variations = self._variations(base)
             entry, base = self._entry(base, variations)
         except PortkitError as error:
@@ -86,39 +85,36 @@ class Survey:
         special = quirks.RECOGNISED_BY.get(graph, [])
         return [
             entry,
-            *(Survey(self.bench, self.architecture, self.usual)._at(sizes, base, entry) for sizes in special),
+            *(Survey(self.bench, self.architecture, self.usual)._entry_at(sizes, base, entry) for sizes in special),
         ]
 
-    def _at(self, sizes: dict[str, list[int]], usual: SurveyResult, entry: AtlasEntry) -> AtlasEntry:
-        """At sizes that the runtime recognises, only what it then assumes is tried again."""
+    def _entry_at(self, sizes: dict[str, list[int]], usual: SurveyResult, entry: AtlasEntry) -> AtlasEntry:
+        """Return the entry for sizes that llama.cpp special-cases. Only the settings it then assumes are retested."""
         least, text = {key: size for key, (size, _) in sizes.items()}, text_level(usual.arguments)
         lists = {key: value for key, value in text.items() if is_per_layer(value, usual.settings[DEPTH])}
         longer = {key: list(islice(cycle(value), least.get(DEPTH, len(value)))) for key, value in lists.items()}
-        base = self._start(shrink.with_settings(usual.arguments, longer | least))
+        base = self._run_base(shrink.with_settings(usual.arguments, longer | least))
         if not base.is_right and (published := {key: self.usual[key] for key in quirks.GUESSED & self.usual.keys()}):
             lists = {key: ... for key in published if isinstance(published[key], list)}
-            base = (
-                found
-                if (found := self._start(shrink.with_settings(base.arguments, published | lists))).is_right
-                else base
-            )
-        made = self._entry(base, [each for each in self._variations(base) if each.setting in quirks.GUESSED])[0]
-        rules = [*(rule for rule in entry.rules if rule.setting not in quirks.GUESSED), *made.rules]
-        return made.model_copy(update=dict(sizes=sizes, settings={}, followed={}, idle=[], rules=rules))
+            retry = self._run_base(shrink.with_settings(base.arguments, published | lists))
+            base = retry if retry.is_right else base
+        sized = self._entry(base, [each for each in self._variations(base) if each.setting in quirks.GUESSED])[0]
+        rules = [*(rule for rule in entry.rules if rule.setting not in quirks.GUESSED), *sized.rules]
+        return sized.model_copy(update=dict(sizes=sizes, settings={}, followed={}, idle=[], rules=rules))
 
     def _variations(self, base: SurveyResult) -> list[Variation]:
-        found, self.usual = self.bench.run(setting_variations.variations, base.arguments)
-        return list(found)
+        variations, self.usual = self.bench.run(setting_variations.variations, base.arguments)
+        return list(variations)
 
     def _try(self, arguments: Arguments, changes: Flat) -> SurveyResult:
-        """Rounding alone may choose other experts, so with them a failure gets a second seed."""
+        """Run the changed config. An MoE that fails gets a second seed, as rounding may route to other experts."""
         arguments = shrink.with_settings(arguments, changes)
-        first = self._once(arguments, 0)
+        first = self._run_once(arguments, 0)
         if isinstance(first.outcome, Agreement) and not first.is_right and "expert" in str(first.settings):
-            return again if (again := self._once(arguments, 1)).is_right else first
+            return again if (again := self._run_once(arguments, 1)).is_right else first
         return first
 
-    def _once(self, arguments: Arguments, seed: int) -> SurveyResult:
+    def _run_once(self, arguments: Arguments, seed: int) -> SurveyResult:
         with workspace() as scratch:
             try:
                 return SurveyResult(
@@ -127,23 +123,25 @@ class Survey:
             except PortkitError as error:
                 return SurveyResult(arguments, {}, NoVerdict(str(error)))
 
-    def _start(self, arguments: Arguments) -> SurveyResult:
-        """With a window that a short text reaches past, if the runtime follows it."""
+    def _run_base(self, arguments: Arguments) -> SurveyResult:
+        """Run the base config, with a sliding window shorter than the test passage if llama.cpp follows that."""
         plain = self._try(arguments, {})
         short = {key: shrink.WINDOW for key in shrink.WINDOWS if (plain.settings.get(key) or 0) > shrink.WINDOW}
-        return found if short and (found := self._try(arguments, short)).is_right else plain
+        return windowed if short and (windowed := self._try(arguments, short)).is_right else plain
 
     def _entry(self, base: SurveyResult, variations: list[Variation]) -> tuple[AtlasEntry, SurveyResult]:
         if type(base.outcome) is NoVerdict:
             return AtlasEntry(architecture=self.architecture, untried=_reason(base.outcome)), base
         if not base.is_right:
             ordered = sorted(variations, key=lambda each: type(base.settings.get(each.setting)) not in (bool, str))
-            trials = (self._try(base.arguments, each.changes[0]) for each in ordered if not HIDES.search(each.setting))
-            if not (mended := next((each for each in trials if each.is_right), None)):
+            trials = (
+                self._try(base.arguments, each.changes[0]) for each in ordered if not STRUCTURAL.search(each.setting)
+            )
+            if not (passing := next((each for each in trials if each.is_right), None)):
                 return AtlasEntry(
                     architecture=self.architecture, fault=_reason(base.outcome), silent=base.is_silent
                 ), base
-            base, tried = mended, {each.setting for each in variations}
+            base, tried = passing, {each.setting for each in variations}
             variations = [each for each in self._variations(base) if each.setting in tried]
         self._explore(base, variations)
         rules, unexplained = self._rules()
@@ -160,92 +158,92 @@ class Survey:
 
     def _explore(self, base: SurveyResult, variations: Iterable[Variation]) -> None:
         for variation in variations:
-            key, found = variation.setting, None
-            for found in self._effective(base, variation):
-                if not found.is_right or found.moved(base) > IDLE:
+            key, result = variation.setting, None
+            for result in self._run_changes(base, variation):
+                if not result.is_right or result.moved(base) > NO_EFFECT:
                     break
-            if found is None:
+            if result is None:
                 continue
             deeper = variation.deeper
-            for needed in (
-                [*deeper, *variation.mends] if found.is_silent else ()
-            ):  # it may be right only beside another setting
-                if (mended := next(self._effective(found, needed), None)) and mended.is_right:
-                    self.failures.append((needed, mended, found))
-                    found, deeper = mended, [*deeper, *needed.deeper]
+            # It may pass only in combination with another setting.
+            for needed in [*deeper, *variation.mends] if result.is_silent else ():
+                if (fixed := next(self._run_changes(result, needed), None)) and fixed.is_right:
+                    self.failures.append((needed, fixed, result))
+                    result, deeper = fixed, [*deeper, *needed.deeper]
                     break
-            if found.is_right:
+            if result.is_right:
                 if not variation.when:
-                    self._follow(key, BOUNDARY if variation.kind == BOUNDARY else kind(found.settings, key))
-                    self.idle |= {key} if found.moved(base) <= IDLE and kind(found.settings, key) == NUMBER else set()
-                self._explore(found, deeper)
-            elif found.is_silent:
-                self.failures.append((variation, base, found))
+                    self._mark_followed(key, BOUNDARY if variation.kind == BOUNDARY else kind(result.settings, key))
+                    if result.moved(base) <= NO_EFFECT and kind(result.settings, key) == NUMBER:
+                        self.idle.add(key)
+                self._explore(result, deeper)
+            elif result.is_silent:
+                self.failures.append((variation, base, result))
             else:
                 self.refused.add(key)
 
-    def _follow(self, key: str, value: Any) -> None:
+    def _mark_followed(self, key: str, value: Any) -> None:
         if value not in self.followed.setdefault(key, []):
             self.followed[key].append(value)
 
-    def _effective(self, base: SurveyResult, variation: Variation) -> Iterator[SurveyResult]:
-        """Those that transformers runs, and doesn't put back by itself."""
+    def _run_changes(self, base: SurveyResult, variation: Variation) -> Iterator[SurveyResult]:
+        """Yield the result of each change that transformers can run and doesn't silently revert."""
         for changes in variation.changes:
             if any(base.settings.get(key) != value for key, value in changes.items()):
-                found, key = self._try(base.arguments, changes), variation.setting
-                whole = not variation.kind or kind(found.settings | {DEPTH: len(changes[key])}, key) == kind(
+                trial, key = self._try(base.arguments, changes), variation.setting
+                whole = not variation.kind or kind(trial.settings | {DEPTH: len(changes[key])}, key) == kind(
                     base.settings, key
                 )
-                if whole and type(found.outcome) is not NoVerdict and found.settings.get(key) != base.settings.get(key):
-                    yield found
+                if whole and type(trial.outcome) is not NoVerdict and trial.settings.get(key) != base.settings.get(key):
+                    yield trial
 
     def _rules(self) -> tuple[list[Rule], list[str]]:
-        rules, left = list[Rule](), list[tuple[str, Flat]]()
-        for variation, base, found in self.failures:
-            if any(rule.is_broken(found.settings, {}) for rule in rules if rule.same_as):
+        rules, leftover = list[Rule](), list[tuple[str, Flat]]()
+        for variation, base, failed in self.failures:
+            if any(rule.is_broken(failed.settings, {}) for rule in rules if rule.same_as):
                 continue
-            if rule := self._rule(variation, base, found):
+            if rule := self._rule(variation, base, failed):
                 rules += [rule] * (rule not in rules)
             else:
-                left.append((variation.setting, found.settings))
+                leftover.append((variation.setting, failed.settings))
         related = [rule for rule in rules if rule.same_as]
-        unexplained = {key for key, settings in left if not any(rule.is_broken(settings, {}) for rule in related)}
+        unexplained = {key for key, settings in leftover if not any(rule.is_broken(settings, {}) for rule in related)}
         return rules, sorted(unexplained - {rule.setting for rule in rules if ORDER in rule.wrong})
 
-    def _rule(self, variation: Variation, base: SurveyResult, found: SurveyResult) -> Rule | None:
+    def _rule(self, variation: Variation, base: SurveyResult, failed: SurveyResult) -> Rule | None:
         key, right = variation.setting, base.settings.get(variation.setting)
-        wrong = variation.kind or kind(found.settings, key)
-        facts: Flat = dict(setting=key, when=variation.when, loads=isinstance(found.outcome, Agreement))
-        facts["misread"] = self.bench.run(tiny_configs.are_alike, found.arguments, base.arguments)
+        wrong = variation.kind or kind(failed.settings, key)
+        facts: Flat = dict(setting=key, when=variation.when, loads=isinstance(failed.outcome, Agreement))
+        facts["misread"] = self.bench.run(tiny_configs.are_alike, failed.arguments, base.arguments)
         if wrong == ORDER and BOUNDARY in self.followed.get(key, ()):
             return Rule(**facts, wrong=[BOUNDARY], right=right)
         if wrong in (ORDER, BOUNDARY):  # the runtime's order is known only if it is the one that transformers derives
             return Rule(**facts, wrong=[ORDER]) if wrong == ORDER and key not in text_level(base.arguments) else None
         if wrong != NUMBER or kind(base.settings, key) != NUMBER:
             return Rule(**facts, wrong=[wrong], right=right)
-        if HIDES.search(key):
+        if STRUCTURAL.search(key):
             return None
-        if partner := self._partner(key, base, found):
+        if partner := self._find_partner(key, base, failed):
             return Rule(**facts, wrong=[wrong], same_as=partner)
-        # One of our own sizes says nothing about a published model's.
+        # A size chosen for the tiny config says nothing about a published model's.
         published = right in (1, self.usual.get(key)) or variation.when
         others = NUMBER in self.followed.get(key, ()) and key not in self.idle
         return Rule(**facts, wrong=[wrong], right=right) if published and not others else None
 
-    def _partner(self, key: str, base: SurveyResult, found: SurveyResult) -> str | None:
-        """A setting of equal value, with which it may change."""
-        right, value = base.settings[key], found.settings[key]
+    def _find_partner(self, key: str, base: SurveyResult, failed: SurveyResult) -> str | None:
+        """Return a setting of equal value such that changing both together passes, if there is one."""
+        right, value = base.settings[key], failed.settings[key]
         equal = [name for name, other in base.settings.items() if name != key and repr(other) == repr(right)]
         shared = {name: len(_words(key) & _words(name)) for name in equal}
         equal = sorted(filter(shared.get, equal), key=lambda name: (name != HEAD_SIZE, -shared[name]))
-        for name in equal[:PARTNERS] if right != 1 else ():
+        for name in equal[:MAX_PARTNERS] if right != 1 else ():
             with suppress(KeyError, TypeError):
                 width = next(each for each in (*shrink.WIDTHS, "") if not each or each in base.settings)
                 changes = {width: base.settings[width] * value // right} if name == HEAD_SIZE else {name: value}
-                both = self._try(found.arguments, changes)
+                both = self._try(failed.arguments, changes)
                 if both.is_right and both.settings[key] == both.settings[name] == value:
                     for each in (key, *changes):
-                        self._follow(each, NUMBER)
+                        self._mark_followed(each, NUMBER)
                     return name
         return None
 

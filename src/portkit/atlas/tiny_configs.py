@@ -1,6 +1,6 @@
-"""A tiny config of each architecture, from transformers' own defaults. For workers only.
+"""Builds a tiny config of each architecture from transformers' defaults. For workers only.
 
-A specimen is held as the arguments of its config class, so that what transformers derives from a setting follows it.
+A config is kept as its class's arguments, so that derived settings are recomputed when another setting changes.
 """
 
 import copy
@@ -31,56 +31,57 @@ PROJECTOR = "This name is a projector's. Its language model has the verdict of i
 
 
 def architectures(_: Checkpoint) -> tuple[str, dict[str, str], dict[str, str]]:
-    """transformers' version; each architecture's model_type or why it has none; and the class to try for each type."""
-    found, candidates = {}, dict[str, list[tuple[bool, bool, bool, int, str]]]()
+    """Return transformers' version, each architecture's model_type (or why it has none), and each type's class."""
+    model_types, candidates = {}, dict[str, list[tuple[bool, bool, bool, int, str]]]()
     for name in sorted(line.split()[1] for line in vendor.supported_models() if line.startswith("TEXT")):
         try:
             config = (cls := model_class(name)).config_class()
         except StopIteration:
-            found[name] = UNKNOWN
+            model_types[name] = UNKNOWN
         except Exception as error:
-            found[name] = f"transformers can't build it: {first_line(error)}"
+            model_types[name] = f"transformers can't build it: {first_line(error)}"
         else:
-            found[name] = family = config.get_text_config().model_type
+            model_types[name] = family = config.get_text_config().model_type
             if not cls.can_generate() or config.is_encoder_decoder:
-                found[name] = NOT_CAUSAL
+                model_types[name] = NOT_CAUSAL
                 continue
             rank = ("Assistant" in name, config.model_type != family, name != cls.__name__, len(name), name)
             candidates.setdefault(family, []).append(rank)
     projectors = {line.split()[1]: PROJECTOR for line in vendor.supported_models()}
-    found = dict(sorted((projectors | found).items()))
-    return transformers.__version__, found, {family: min(ranks)[-1] for family, ranks in sorted(candidates.items())}
+    model_types = dict(sorted((projectors | model_types).items()))
+    classes = {family: min(ranks)[-1] for family, ranks in sorted(candidates.items())}
+    return transformers.__version__, model_types, classes
 
 
 def model_class(architecture: str) -> Any:
     return getattr(transformers, next(name for name in transformers.__all__ if name.lower() == architecture.lower()))
 
 
-def _nulled(value: Any) -> Any:
+def _with_nulls(value: Any) -> Any:
     return json.loads(json.dumps(value).replace('"null"', "null"))
 
 
-def _sized(cls: Any, sizes: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+def _size_arguments(cls: Any, sizes: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
     keys = {field.name for field in dataclasses.fields(cls)}
     named = {key if key in keys else cls.attribute_map.get(key): value for key, value in sizes.items()}
     wanted = {key: named[key] for key in sorted(keys & named.keys())} | more
-    return {key: _nulled(value) for key, value in wanted.items() if value != "absent"}
+    return {key: _with_nulls(value) for key, value in wanted.items() if value != "absent"}
 
 
 def _arguments(config: Any, text: Any, depth: int) -> dict[str, Any]:
     hints = SIZES["families"].get(config.model_type, {})
     if config is text:
         latent = SIZES["latent"] if config.to_dict().get("kv_lora_rank") else {}
-        return _sized(type(config), SIZES["text"] | latent | {DEPTH: depth}, hints)
+        return _size_arguments(type(config), SIZES["text"] | latent | {DEPTH: depth}, hints)
     parts = {name: part for name in config.sub_configs if (part := getattr(config, name, None))}
     nested = {name: _arguments(part, text, depth) | {"model_type": part.model_type} for name, part in parts.items()}
-    return _sized(type(config), SIZES["towers"], nested | hints)
+    return _size_arguments(type(config), SIZES["towers"], nested | hints)
 
 
 def tiny_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """At the least depth that has every kind of layer."""
+    """Return the arguments of a tiny config, with the fewest layers that still include every kind of layer."""
     cls = model_class(checkpoint.architecture).config_class
-    usual = cls()
+    default = cls()
 
     def kinds(config: Any) -> set[str]:
         settings, depth = config.get_text_config().to_dict(), getattr(config.get_text_config(), DEPTH, 0)
@@ -89,16 +90,16 @@ def tiny_config(checkpoint: Checkpoint) -> dict[str, Any]:
     tried: list[tuple[Any, dict[str, Any]]] = []
     for depth in DEPTHS:
         with suppress(*[Exception] * (depth != DEPTHS[-1] or bool(tried))):
-            arguments = _arguments(usual, usual.get_text_config(), depth)
+            arguments = _arguments(default, default.get_text_config(), depth)
             tried.append((cls(**copy.deepcopy(arguments)), arguments))
-    config, arguments = min(tried, key=lambda each: len(kinds(usual) - kinds(each[0])))
+    config, arguments = min(tried, key=lambda each: len(kinds(default) - kinds(each[0])))
     rope = getattr(config.get_text_config(), "rope_parameters", None)
     ropes = {"rope_parameters": rope | SIZES["ropes"].get(config.get_text_config().model_type, {})} if rope else {}
     return shrink.with_settings(arguments, ropes) | checkpoint.config
 
 
 def saved(checkpoint: Checkpoint) -> Checkpoint:
-    """As transformers would save it."""
+    """Return the checkpoint with its config as transformers would save it."""
     try:
         config = model_class(checkpoint.architecture).config_class(**copy.deepcopy(checkpoint.config))
         return Checkpoint(checkpoint.source, json.loads(config.to_json_string()))
@@ -111,16 +112,16 @@ def settings(checkpoint: Checkpoint) -> Flat:
 
 
 def trial(checkpoint: Checkpoint, bench: Workbench, scratch: Path, seed: int) -> tuple[Flat, Agreement | NoVerdict]:
-    found: Flat = {}
+    flat_settings: Flat = {}
     try:
-        found = effective_config.flat(checkpoint := saved(checkpoint))[1]
-        return found, compare_engines(checkpoint, bench, scratch, seed)
+        flat_settings = effective_config.flat(checkpoint := saved(checkpoint))[1]
+        return flat_settings, compare_engines(checkpoint, bench, scratch, seed)
     except NoVerdict as error:
-        return found, error
+        return flat_settings, error
 
 
 def are_alike(checkpoint: Checkpoint, arguments: dict[str, Any]) -> bool:
-    """Whether transformers computes the same from two specimens."""
+    """Return whether transformers computes the same outputs from the checkpoint's config and from `arguments`."""
     with suppress(Exception):
         pair = (lookup.Config(saved(each)) for each in (checkpoint, Checkpoint(checkpoint.source, arguments)))
         return lookup.agreement(*pair).is_exact

@@ -1,4 +1,4 @@
-"""The atlas as people read it: a verdict for each architecture."""
+"""Summarizes the atlas as one verdict for each architecture, for `portkit architectures` and the docs."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -12,9 +12,9 @@ MARK = "<!-- `make atlas` writes everything below. -->\n"
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    model_type: str | None  # of its language model, with which it was tried
+    model_type: str | None  # of the language model that was tested
     verdict: str
-    settings: tuple[str, ...] = ()  # those of which some values are refused
+    settings: tuple[str, ...] = ()  # the settings for which some values are refused
     reason: str = ""
 
     @property
@@ -23,7 +23,7 @@ class Architecture:
 
 
 def architectures() -> list[Architecture]:
-    """Each architecture that the pinned llama.cpp converts, and how tiny configs of it with random weights fared."""
+    """Return each architecture that the pinned llama.cpp converts, with its verdict on tiny random-weight models."""
     return rows(shipped_atlas())
 
 
@@ -41,14 +41,14 @@ def _row(name: str, family: str, atlas: Atlas) -> Architecture:
     return Architecture(name, family, EXCEPT if settings else PROVEN, settings)
 
 
-def tally(found: list[Architecture]) -> str:
-    return ", ".join(f"{sum(each.verdict == verdict for each in found)} {verdict}" for verdict in VERDICTS)
+def tally(entries: list[Architecture]) -> str:
+    return ", ".join(f"{sum(each.verdict == verdict for each in entries)} {verdict}" for verdict in VERDICTS)
 
 
 def changes(before: Atlas, after: Atlas) -> dict[str, str]:
     old, new = ({each.name: each for each in rows(atlas)} for atlas in (before, after))
-    found = {name: _change(old.get(name), new.get(name)) for name in sorted(old | new)}
-    return {name: change for name, change in found.items() if change}
+    by_name = {name: _change(old.get(name), new.get(name)) for name in sorted(old | new)}
+    return {name: change for name, change in by_name.items() if change}
 
 
 def _change(old: Architecture | None, new: Architecture | None) -> str:
@@ -64,16 +64,16 @@ def _change(old: Architecture | None, new: Architecture | None) -> str:
 
 
 def page(atlas: Atlas, current: str) -> str:
-    """The manual's page, with its tables made anew."""
-    found = rows(atlas)
-    lines = [f"At llama.cpp {atlas.commit[:9]}, with transformers {atlas.transformers}: {tally(found)}."]
+    """Return the docs page `current` with its tables regenerated from the atlas."""
+    all_rows = rows(atlas)
+    lines = [f"At llama.cpp {atlas.commit[:9]}, with transformers {atlas.transformers}: {tally(all_rows)}."]
     for verdict in VERDICTS:
-        chosen = sorted((each for each in found if each.verdict == verdict), key=_group)
+        chosen = sorted((each for each in all_rows if each.verdict == verdict), key=_group)
         heading = "Settings" if verdict in (PROVEN, EXCEPT) else "Reason"
         lines += ["", f"## {verdict.capitalize()}", "", f"| Architecture | {heading} |", "|---|---|"] if chosen else []
         for alike in (list(group) for _, group in groupby(chosen, _group)):
             names = ", ".join(each.name for each in alike)
-            lines.append(f"| {names} | {_as_text(alike[0].detail) or 'all that were tried'} |")
+            lines.append(f"| {names} | {_escape_markdown(alike[0].detail) or 'all that were tried'} |")
     return current.partition(MARK)[0] + MARK + "\n" + "\n".join(lines) + "\n"
 
 
@@ -81,5 +81,5 @@ def _group(row: Architecture) -> tuple[bool, str]:
     return not row.model_type, row.model_type or row.reason
 
 
-def _as_text(text: str) -> str:
+def _escape_markdown(text: str) -> str:
     return text.translate({ord(sign): f"\\{sign}" for sign in "|<*[`"})

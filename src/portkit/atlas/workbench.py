@@ -30,18 +30,18 @@ class NoVerdict(PortkitError):
 
 
 class NotConverted(NoVerdict):
-    """The converter fails on it, or a check refuses it."""
+    """The converter fails on the miniature, or a check refuses it."""
 
 
 class NotLoaded(NoVerdict):
-    """llama.cpp doesn't run what the converter made of it."""
+    """llama.cpp can't load or run the converted miniature."""
 
 
 @dataclass(frozen=True)
 class Workbench:
-    context: ConversionContext  # its checkpoint lends its tokenizer
+    context: ConversionContext  # its checkpoint supplies the tokenizer
     runtime: Runtime
-    checked: bool = False  # a config is first put through the checks that need no runtime, and may be refused
+    checked: bool = False  # whether to first run the checks that need no runtime, which may refuse a config
 
     def run(
         self, job: Callable[Concatenate[Checkpoint, P], T], config: dict[str, Any], *args: P.args, **kwargs: P.kwargs
@@ -51,17 +51,17 @@ class Workbench:
 
     def portable(self) -> "Workbench":
         """Return the workbench without what a worker doesn't need or can't be sent."""
-        lender = replace(self.context.checkpoint, tensors={}, weights={}, vocabulary=None)
-        context = replace(quietly(self.context), source=lender, checkpoint=lender, inputs=(), adapter_to_merge=None)
+        stripped = replace(self.context.checkpoint, tensors={}, weights={}, vocabulary=None)
+        context = replace(quietly(self.context), source=stripped, checkpoint=stripped, inputs=(), adapter_to_merge=None)
         return replace(self, context=context, runtime=replace(self.runtime, reporter=SILENT))
 
     def attempt(self, config: dict[str, Any], seed: int = 0) -> Agreement:
         with workspace() as scratch:
             return self.run(miniature_run.compare_engines, config, self.portable(), scratch, seed)
 
-    def confirmed(self, found: Agreement, config: dict[str, Any]) -> Agreement:
-        """Rounding alone may have chosen other experts, so a result that doesn't pass gets a second seed."""
-        if found.result == PASSED:
-            return found
-        again = self.attempt(config, seed=1)
-        return again if again.result == PASSED else max(found, again, key=Agreement.rank)
+    def confirmed(self, first: Agreement, config: dict[str, Any]) -> Agreement:
+        """Retry a result that doesn't pass with a second seed, as rounding alone may route to other experts."""
+        if first.result == PASSED:
+            return first
+        second = self.attempt(config, seed=1)
+        return second if second.result == PASSED else max(first, second, key=Agreement.rank)

@@ -1,1 +1,1 @@
-"""What goes into choosing each tensor's type: the calibration text, each type's error, and the budget."""
+"""Does the work that needs calibration data: the imatrix, each tensor's sensitivity, and the --fit search."""

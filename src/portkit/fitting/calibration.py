@@ -1,4 +1,4 @@
-"""The stage that runs the lossless model over a text, for an importance matrix."""
+"""Measures an imatrix (importance matrix) by running the lossless model over the calibration text."""
 
 import re
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ CONTEXT = 512
 
 @dataclass(frozen=True)
 class Calibration:
-    """What measuring needs: the text, and the lossless model on disk."""
+    """The inputs for measuring an imatrix: the calibration text, and the lossless model on disk."""
 
     text: str
     model: GgufModel
@@ -44,32 +44,32 @@ class Calibration:
         return min(CONTEXT, self.model.header.setting("context_length") or CONTEXT)
 
 
-def too_short(found: int, context: int) -> InputError:
+def too_short(tokens: int, context: int) -> InputError:
     return InputError(
-        f"The calibration text is too short: it has {found:,} tokens, and needs at least {2 * context:,}, "
+        f"The calibration text is too short: it has {tokens:,} tokens, and needs at least {2 * context:,}, "
         f"or about {9 * context:,} characters of English. Give a longer one, or leave out --calibration."
     )
 
 
-def _text(context: ConversionContext) -> str:
+def _calibration_text(context: ConversionContext) -> str:
     entries, checkpoint = read_calibration(context.options.calibration), context.checkpoint
     trust = context.options.trust_remote_code
     if not all(isinstance(entry, str) for entry in entries):
         with workspace() as scratch:
             entries = [*context.worker().run(chat_rendering.render, checkpoint, scratch, trust, entries)]
-    text, stated = "\n\n".join(map(str, entries)), checkpoint.settings.get("max_position_embeddings")
+    text, max_length = "\n\n".join(map(str, entries)), checkpoint.settings.get("max_position_embeddings")
     text = text.rstrip().encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
-    if checkpoint.vocabulary and checkpoint.vocabulary.text and type(stated) is int:  # so as to say it at once
+    if checkpoint.vocabulary and checkpoint.vocabulary.text and type(max_length) is int:  # fail before converting
         count = len(checkpoint.vocabulary.tokenizer.encode(text[: 1000 * CONTEXT], add_special_tokens=False).ids)
-        if count < 2 * min(CONTEXT, stated) - 1:
-            raise too_short(count, min(CONTEXT, stated))
+        if count < 2 * min(CONTEXT, max_length) - 1:
+            raise too_short(count, min(CONTEXT, max_length))
     return text
 
 
 @contextmanager
 def prepare_calibration(context: ConversionContext, parent: Path) -> Iterator[Calibration]:
-    """`parent` is the folder for the lossless file. The system's temporary one is often small."""
-    text, runtime = _text(context), open_runtime(context.options.runtime, context.reporter)
+    """Yield the text and a lossless GGUF, written under `parent` because the system's temp folder is often small."""
+    text, runtime = _calibration_text(context), open_runtime(context.options.runtime, context.reporter)
     plain = replace(context, options=context.options.without_type_flags())
     with workspace(parent) as folder:
         lossless = write.write(plain, Artifact(lossless_type(context.checkpoint), folder / "lossless.gguf", folder))
@@ -77,7 +77,10 @@ def prepare_calibration(context: ConversionContext, parent: Path) -> Iterator[Ca
 
 
 def measure_imatrix(calibration: Calibration, context: ConversionContext) -> Path:
-    """llama-imatrix maps the model, so that it need not fit in memory, and offloads to any device that it has."""
+    """Run llama-imatrix over the calibration text, and return the path of the imatrix.
+
+    llama-imatrix memory-maps the model, so it need not fit in RAM, and offloads to any available device.
+    """
     runtime, folder, length = calibration.runtime, calibration.folder, calibration.context
     if runtime.commit:
         build_imatrix(runtime.folder, context.reporter)
@@ -115,10 +118,10 @@ def measure_imatrix(calibration: Calibration, context: ConversionContext) -> Pat
     if short := re.search(r"tokenizes to only (\d+) tokens", log):
         raise too_short(int(short[1]), length)
     if code or not (folder / "imatrix.gguf").exists():
-        cure = "If it can't run this kind of model, choose a type that needs no importance matrix"
-        raise ConversionError(f"llama-imatrix failed: {load_failure(log)}. {cure}.", log)
-    if idle := unreached_experts(folder / "imatrix.gguf"):
-        layers = (f"{', '.join(map(str, experts))} in {layer}" for layer, experts in idle.items())
+        advice = "If it can't run this kind of model, choose a type that needs no importance matrix"
+        raise ConversionError(f"llama-imatrix failed: {load_failure(log)}. {advice}.", log)
+    if unreached := unreached_experts(folder / "imatrix.gguf"):
+        layers = (f"{', '.join(map(str, experts))} in {layer}" for layer, experts in unreached.items())
         context.findings.warn(
             f"The calibration text never reached the experts {list_some(layers, 12, '; ')}, so they are quantized "
             "without its guidance. A longer or more varied text may reach them."
@@ -126,11 +129,11 @@ def measure_imatrix(calibration: Calibration, context: ConversionContext) -> Pat
     return folder / "imatrix.gguf"
 
 
-def unreached_experts(matrix: Path) -> dict[str, list[int]]:
-    """The experts that no token chose, by layer."""
-    model, idle = GgufModel.read(matrix), set[tuple[int, int]]()
+def unreached_experts(imatrix: Path) -> dict[str, list[int]]:
+    """Return, for each layer, the experts that no calibration token was routed to."""
+    model, idle = GgufModel.read(imatrix), set[tuple[int, int]]()
     for name in model.tensors:
         if match := re.fullmatch(r"blk\.(\d+)\..*\.counts", name):
             counts = memoryview(b"".join(model.pieces(name))).cast("f")
             idle.update((int(match[1]), expert) for expert, count in enumerate(counts) if not count)
-    return {f"blk.{layer}": [each for _, each in found] for layer, found in groupby(sorted(idle), lambda each: each[0])}
+    return {f"blk.{layer}": [each for _, each in pairs] for layer, pairs in groupby(sorted(idle), lambda each: each[0])}

@@ -31,8 +31,8 @@ def read_calibration(path: Path | None) -> list[str | Conversation]:
     if not is_json and not DOCUMENT_START.match(text):
         return [text]
     with suppress(ValueError, RecursionError):
-        whole = json.loads(text)
-        items = whole if isinstance(whole, list) and not all(map(_is_turn, whole)) else [whole]
+        document = json.loads(text)
+        items = document if isinstance(document, list) and not all(map(_is_turn, document)) else [document]
         return [_entry(each, f"{name}, item {number}") for number, each in enumerate(items, 1)]
     if not is_json and text[: text.find("{")].count("\n") == 0:  # prose that only begins like JSON
         return [text]
@@ -41,8 +41,8 @@ def read_calibration(path: Path | None) -> list[str | Conversation]:
         try:
             entries.append(_entry(json.loads(line), f"{name}, line {number}"))
         except (ValueError, RecursionError) as error:
-            cure = "Mend or remove that line" + (", or name plain text *.txt." if named_json else ".")
-            raise InputError(f"{name}, line {number} is not valid JSON. {cure}") from error
+            advice = "Fix or remove that line" + (", or name plain text *.txt." if named_json else ".")
+            raise InputError(f"{name}, line {number} is not valid JSON. {advice}") from error
     return entries
 
 
@@ -72,7 +72,7 @@ def _entry(value: Any, where: str) -> str | Conversation:
             return conversation
         case [] if record.get("text") == "":
             return ""
-    raise InputError(f"{where} must be {FORMS}. Mend it.")
+    raise InputError(f"{where} must be {FORMS}. Fix it.")
 
 
 def _turn(value: Any, where: str) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def _turn(value: Any, where: str) -> dict[str, Any]:
             return {**value, "content": ""}
         case {"role": str(role)}:
             raise InputError(f'{where} has a {role} turn with no text in "content". Put the turn\'s text there.')
-    raise InputError(f"{where} must be {FORMS}. Mend it.")
+    raise InputError(f"{where} must be {FORMS}. Fix it.")
 
 
 def _text_of(part: Any, where: str) -> str:

@@ -1,4 +1,4 @@
-"""What `--fit` can choose from: each tensor's types with their sizes, and the mixes that llama.cpp would make."""
+"""Lists what `--fit` can choose from: each tensor's types with their sizes, and llama.cpp's own mixes."""
 
 import io
 import math
@@ -24,7 +24,7 @@ from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import pin
 
 Types = dict[str, str]  # by tensor
-MATRIX_KEYS = 512  # bytes, at most, that an importance matrix adds to the header
+IMATRIX_HEADER_BYTES = 512  # bytes, at most, that an imatrix adds to the header
 
 
 def _padded(count: int) -> int:
@@ -38,8 +38,8 @@ def _size(tensor: GgufTensor, kind: str) -> int:
 @dataclass(frozen=True)
 class Candidates:
     choices: dict[str, dict[str, int]]  # for each tensor that llama.cpp quantizes, its size in each type
-    lossy: dict[str, list[str]]  # those types but for the lossless one
-    tensors: dict[str, GgufTensor]  # the lossless ones
+    lossy: dict[str, list[str]]  # each tensor's types, except the lossless one
+    tensors: dict[str, GgufTensor]  # the lossless file's tensors
     fixed: int  # bytes in the headers and the other tensors
     mixes: dict[str, Types]
     programs: Path  # the planner's folder
@@ -47,9 +47,9 @@ class Candidates:
 
     @classmethod
     def of(cls, context: ConversionContext, calibration: Calibration) -> "Candidates":
-        """Before there is an importance matrix, it is taken to cover every layer, and no mixes are planned."""
+        """List the candidates. Without an imatrix yet, assume that it will cover every layer, and plan no mixes."""
         options, programs, lossless = context.options, build_planner(context.reporter), []
-        if options.imatrix:  # its text's name is in the header, and so counts towards the size
+        if options.imatrix:  # its dataset's name goes in the header, and so counts towards the size
             copy = ImatrixFile.read(options.imatrix).copy_without_paths(calibration.folder / "imatrix.copy")
             options = replace(options, imatrix=copy)
         for path in shards(calibration.model.first):
@@ -58,24 +58,24 @@ class Candidates:
 
         def planned(mix: str) -> tuple[list[Header], Path]:
             folder = Path(tempfile.mkdtemp(dir=calibration.folder))
-            found = planner.plan(programs, lossless, QuantizeSettings(mix, options.imatrix, options.type_flags), folder)
-            return [parse_header(io.BytesIO(each).read, "The plan") for each in found], folder
+            raw = planner.plan(programs, lossless, QuantizeSettings(mix, options.imatrix, options.type_flags), folder)
+            return [parse_header(io.BytesIO(each).read, "The plan") for each in raw], folder
 
         tensors = {name: tensor for name, (_, tensor) in calibration.model.tensors.items()}
         headers, importances = planned("q8_0")
-        usual = {each.name: each.type for header in headers for each in header.tensors}
-        pinned, choices = _pinned(context, usual), {}
+        q8_types = {each.name: each.type for header in headers for each in header.tensors}
+        pinned, choices = _pinned(context, q8_types), {}
         for name, tensor in tensors.items():
-            guided = (importances / f"{name}.importance").exists() if options.imatrix else "token_embd" not in name
-            usable = (each.name for each in known_types() if each.fit and (guided or not each.needs_imatrix))
-            kinds = [usual[name]] if name in pinned else [tensor.type, usual[name], *usable]
-            if usual[name] != tensor.type or name in pinned:
+            has_imatrix = (importances / f"{name}.importance").exists() if options.imatrix else "token_embd" not in name
+            usable = (each.name for each in known_types() if each.fit and (has_imatrix or not each.needs_imatrix))
+            kinds = [q8_types[name]] if name in pinned else [tensor.type, q8_types[name], *usable]
+            if q8_types[name] != tensor.type or name in pinned:
                 choices[name] = {k: _size(tensor, k) for k in kinds if tensor.shape[-1] % tensor_type(k).block == 0}
-        fixed = sum(_padded(header.length) for header in headers) + MATRIX_KEYS * (not options.imatrix)
+        fixed = sum(_padded(header.length) for header in headers) + IMATRIX_HEADER_BYTES * (not options.imatrix)
         fixed += sum(_padded(tensor.nbytes) for name, tensor in tensors.items() if name not in choices)
         mixes: dict[str, Types] = {}
         for mix in ("q8_0", *quantizer_types(ensure_tree(pin()))) if options.imatrix else ():
-            with suppress(ConversionError):  # the matrix lacks a tensor, or some rows fit no type of this mix
+            with suppress(ConversionError):  # the imatrix lacks a tensor, or some rows fit no type of this mix
                 types = {
                     each.name: each.type
                     for header in planned(mix)[0]
@@ -105,13 +105,13 @@ class Candidates:
         return self.fixed + sum(_size(self.tensors[name], kind) for name, kind in types.items())
 
     def nearest(self, size: int) -> str:
-        """The mix that lends a plan its name in the metadata. Q2_K_S would make demands of its own."""
+        """Return the mix nearest in size, to name a plan in the metadata. Skip Q2_K_S, which has its own demands."""
         usual = (mix for mix in self.mixes if re.match(r"q\d_k|q8_0|iq[1-3]", mix) and mix != "q2_k_s")
         return min(usual, key=lambda mix: abs(self.size(self.mixes[mix]) - size))
 
-    def limit(self, asked: str) -> int:
-        """In bytes."""
-        limit, least = Size.parse(asked).in_bytes(self.weights), self.fixed
+    def limit(self, size: str) -> int:
+        """Return the --fit size in bytes. Raise InputError if even the smallest file would be larger."""
+        limit, least = Size.parse(size).in_bytes(self.weights), self.fixed
         if limit < (least := least + sum(min(sizes.values()) for sizes in self.choices.values())):
             raise InputError(
                 f"No file of this model fits in {limit:,} bytes. The smallest has {least:,} bytes "
@@ -121,7 +121,7 @@ class Candidates:
 
 
 def _pinned(context: ConversionContext, names: Types) -> set[str]:
-    """The tensors whose type the user has chosen."""
+    """Return the tensors whose type the user has chosen."""
     options = context.options
     patterns = [each.partition("=")[0].lower() for each in options.tensor_types]
     patterns += ["token_embd"] * bool(options.token_embedding_type)

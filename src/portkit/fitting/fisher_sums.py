@@ -1,4 +1,4 @@
-"""Sums the curvatures over each row and each column, as the converter has laid them out."""
+"""Sums the Fisher diagonal (the curvatures) over each row and column of each tensor, in the GGUF's layout."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,15 +13,15 @@ from portkit.gguf_file.scan import Stream
 
 @dataclass(frozen=True)
 class Weighting:
-    """An error counts as its square, times its row's figure, times its column's for that expert."""
+    """The weights of a tensor's errors: loss = error squared * its row's weight * its column's for that expert."""
 
     rows: Any
     columns: Any
 
 
 def of_stream(chunks: Iterator[memoryview]) -> dict[str, Weighting]:
-    """Of a GGUF, on its way past, that has curvatures for weights."""
-    stream, found = Stream(chunks), {}
+    """Return each matrix's row and column sums, from a streamed GGUF that holds curvatures in place of weights."""
+    stream, sums = Stream(chunks), {}
     for tensor in sorted(parse_header(stream.read, "The curvatures").tensors, key=lambda tensor: tensor.offset):
         stream.read(tensor.offset - stream.position)
         if len(tensor.shape) < 2 or 1 in tensor.shape[-2:]:
@@ -34,7 +34,5 @@ def of_stream(chunks: Iterator[memoryview]) -> dict[str, Weighting]:
             for expert in np.unique(experts):
                 columns[expert] += piece[experts == expert].sum(0, dtype="f8")
             rows.append(piece.sum(1, dtype="f8"))
-        found[tensor.name] = Weighting(
-            np.concatenate(rows), columns / np.maximum(columns.sum(1, keepdims=True), 1e-300)
-        )
-    return found
+        sums[tensor.name] = Weighting(np.concatenate(rows), columns / np.maximum(columns.sum(1, keepdims=True), 1e-300))
+    return sums

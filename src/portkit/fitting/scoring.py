@@ -1,4 +1,4 @@
-"""Holds a candidate for `--fit` against the lossless model, in the runtime, on passages of the calibration text."""
+"""Scores a `--fit` candidate by its KL divergence from the lossless model, on passages of the calibration text."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,11 +9,11 @@ from portkit.fitting.calibration import Calibration, too_short
 from portkit.runtime.engine import Logits, Passages
 from portkit.system.workspace import workspace
 
-LENGTH, UNSCORED = 192, 8  # tokens in a passage, and at its start
-JUDGED, QUICKLY, FOR_GRADIENTS = 12, 3, 24  # passages
+LENGTH, UNSCORED = 192, 8  # tokens in a passage, and how many at its start aren't scored
+SCORED_PASSAGES, QUICK_PASSAGES, GRADIENT_PASSAGES = 12, 3, 24
 
 
-def _spread(items: list[list[int]], count: int) -> list[list[int]]:
+def _pick_evenly(items: list[list[int]], count: int) -> list[list[int]]:
     return [items[(2 * i + 1) * len(items) // (2 * min(count, len(items)))] for i in range(min(count, len(items)))]
 
 
@@ -22,15 +22,15 @@ def _mean_kl(logits: Logits, lossless: Logits) -> float:
     from portkit.runtime.metrics import each_passage, kl_divergence
 
     pairs = zip(each_passage(lossless), each_passage(logits), strict=False)
-    found = [float(kl_divergence(*rows, clip=80, dtype="f4")) for pair in pairs for rows in zip(*pair, strict=True)]
-    return sum(found) / len(found)
+    kls = [float(kl_divergence(*rows, clip=80, dtype="f4")) for pair in pairs for rows in zip(*pair, strict=True)]
+    return sum(kls) / len(kls)
 
 
 @dataclass(frozen=True)
 class Scorer:
     calibration: Calibration
     lossless: Logits
-    for_gradients: list[list[int]]  # other passages, where the text has enough
+    for_gradients: list[list[int]]  # passages other than the scored ones, if the text is long enough
 
     @classmethod
     def of(cls, calibration: Calibration) -> "Scorer":
@@ -39,21 +39,21 @@ class Scorer:
         specials, (ids,) = probe.tokenize(calibration.model.first, [calibration.text])
         if len(ids) < 2 * calibration.context - 1:
             raise too_short(len(ids), calibration.context)
-        every = [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
-        judged = _spread(every, min(JUDGED, len(every) // 2))
-        others = _spread([each for each in every if each not in judged] or every, FOR_GRADIENTS)
-        judged = judged[1::4] + judged[3::4] + judged[::2]  # so that the first few are spread too
-        evaluation, _ = probe.run(calibration.model.first, Passages(judged, specials.bos, UNSCORED), exact=False)
+        passages = [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
+        scored = _pick_evenly(passages, min(SCORED_PASSAGES, len(passages) // 2))
+        others = _pick_evenly([each for each in passages if each not in scored] or passages, GRADIENT_PASSAGES)
+        scored = scored[1::4] + scored[3::4] + scored[::2]  # so that a quick run's few are spread out too
+        evaluation, _ = probe.run(calibration.model.first, Passages(scored, specials.bos, UNSCORED), exact=False)
         if not evaluation.scores:
             raise ConversionError(f"The lossless model doesn't run: {evaluation.failure}", evaluation.log)
         return cls(calibration, evaluation.scores, Passages(others, specials.bos, 0).inputs)
 
     def kl(self, candidate: Artifact, quick: bool = False) -> float:
-        """Infinite if it doesn't run."""
+        """Return the candidate's mean KL from the lossless model, or infinity if it doesn't run."""
         passages = self.lossless.passages
         with workspace(self.calibration.folder) as scratch:
-            passages = replace(passages, tokens=passages.tokens[:QUICKLY]) if quick else passages
+            passages = replace(passages, tokens=passages.tokens[:QUICK_PASSAGES]) if quick else passages
             probe = self.calibration.runtime.engine(scratch).probe()
             scores = probe.run(link_shards(candidate.shards, scratch), passages, exact=False)[0].scores
-            found = _mean_kl(scores, self.lossless) if scores else math.inf
-        return found if found >= 0 else 0 if found < 0 else math.inf
+            kl = _mean_kl(scores, self.lossless) if scores else math.inf
+        return kl if kl >= 0 else 0 if kl < 0 else math.inf

@@ -1,4 +1,7 @@
-"""The search behind `--fit`: plans by two estimates, and llama.cpp's own mixes, are written and run. The best stays."""
+"""Searches for the best file under a `--fit` size.
+
+It writes and scores a plan from each of two loss estimates, and some of llama.cpp's own mixes, and keeps the best.
+"""
 
 import math
 import re
@@ -40,20 +43,20 @@ else:
 
 Losses = dict[str, dict[str, float]]  # the estimated KL, by tensor and type
 MIXES_RUN = 2
-WORST = 10  # stands for the KL of a trial that doesn't run
-BANDS = 3  # of layers, in each of which a kind of matrix is tried by itself
+WORST = 10  # the cap on a trial's KL, also used for one that doesn't run
+BANDS = 3  # ranges of layers; each kind of matrix is tried separately in each range
 
 
 def require_fittable(context: ConversionContext, calibration: Calibration) -> None:
-    if (sort := kinds.kind_of(context.checkpoint, calibration.model.tensors)) != kinds.GENERATION:
+    if (kind := kinds.kind_of(context.checkpoint, calibration.model.tensors)) != kinds.GENERATION:
         raise InputError(
-            f"--fit goes by the next token, and this is a model of the kind {sort}. Give --outtype instead."
+            f"--fit supports only text-generation models, and this model's kind is {kind}. Give --outtype instead."
         )
     calibration.runtime.engine(calibration.folder).probe()  # the trial runs need it
 
 
 class Search:
-    """It is made once for a source, and serves every size."""
+    """The --fit search for one source. Its measurements are made once, and reused for every size."""
 
     def __init__(self, context: ConversionContext, calibration: Calibration, candidates: Candidates) -> None:
         self.context, self.calibration, self.candidates = context, calibration, candidates
@@ -65,7 +68,7 @@ class Search:
 
     @cached_property
     def estimates(self) -> dict[str, Losses]:
-        """The estimated KL of each tensor in each type, by each of the two methods."""
+        """The estimated KL of each tensor in each type, by each method: gradients and trial runs."""
         candidates, curvatures = self.candidates, self._curvatures()
         measured = self._worker("Trying each type on each tensor", len(candidates.lossy), "tensors").run(
             losses.measure,
@@ -79,7 +82,7 @@ class Search:
             {name: {kind: pair[i] for kind, pair in each.items()} for name, each in measured.items()} for i in (0, 1)
         )
         by_gradients = {"gradients": fisher_loss} if curvatures else {}
-        return by_gradients | {"runs": self._by_runs(shares, fisher_loss if curvatures else shares)}
+        return by_gradients | {"runs": self._estimate_by_runs(shares, fisher_loss if curvatures else shares)}
 
     def _worker(self, label: str, total: int, unit: str) -> Worker:
         """Announce a step, and return a worker whose jobs report their progress in it."""
@@ -87,14 +90,11 @@ class Search:
         return self.context.worker(lambda _, done: self.reporter.progress(label, done, total, unit))
 
     def _curvatures(self) -> dict[str, Any]:
-        """By the file's tensors. Empty where transformers can't give them."""
+        """Return the Fisher row and column sums by GGUF tensor name, or {} if transformers can't compute them."""
         from portkit.fitting import fisher_sums
 
-        checkpoint, options, folder = (
-            self.context.checkpoint,
-            self.context.options,
-            self.calibration.folder / "curvatures",
-        )
+        checkpoint, options = self.context.checkpoint, self.context.options
+        folder = self.calibration.folder / "curvatures"
         passages = self.scorer.for_gradients
         try:
             require_disk(folder.parent, 2 * self.candidates.weights)
@@ -109,31 +109,31 @@ class Search:
                 fisher_sums.of_stream,
             )
         except PortkitError as error:
-            self.context.findings.warn(f"--fit goes by trial runs alone, which choose less well. {error}")
+            self.context.findings.warn(f"--fit uses only trial runs, which choose types less well. {error}")
             return {}
         finally:
             shutil.rmtree(folder, ignore_errors=True)
         return {name: each for shard in shards for name, each in shard.items() if name in self.candidates.lossy}
 
-    def _by_runs(self, shares: Losses, within: Losses) -> Losses:
-        """Each group is coarsened by itself, and its tensors' losses are scaled to add up to the KL it causes."""
+    def _estimate_by_runs(self, shares: Losses, unscaled: Losses) -> Losses:
+        """Quantize each group of tensors coarsely in turn, and scale its losses to sum to the KL that this adds."""
         groups, layers = defaultdict(list), max(1, self.calibration.model.header.layers)
         for name in shares:
             layer = int(match[1]) if (match := re.search(r"blk\.(\d+)\.", name)) else 0
             groups[quirks.matrix_kind(name), min(layer * BANDS // layers, BANDS - 1)].append(name)
         fine, coarse = (
-            {name: min(each, key=lambda kind: abs(tensor_type(kind).bits - wanted)) for name, each in shares.items()}
-            for wanted in (8.5, 4.5)
+            {name: min(each, key=lambda kind: abs(tensor_type(kind).bits - bits)) for name, each in shares.items()}
+            for bits in (8.5, 4.5)
         )
-        floor, found = min(self._kl(fine, quick=True), WORST), Losses()
+        floor, scaled = min(self._kl(fine, quick=True), WORST), Losses()
         for done, names in enumerate(groups.values(), 1):
-            caused = self._kl(fine | {name: coarse[name] for name in names}, quick=True)
-            expected = sum(within[name][coarse[name]] for name in names)
-            caused = min(caused, WORST)
-            factor = max(caused - floor, floor / 4 / len(groups)) / max(expected, 1e-30)
-            found |= {name: {kind: factor * loss for kind, loss in within[name].items()} for name in names}
+            group_kl = self._kl(fine | {name: coarse[name] for name in names}, quick=True)
+            expected = sum(unscaled[name][coarse[name]] for name in names)
+            group_kl = min(group_kl, WORST)
+            factor = max(group_kl - floor, floor / 4 / len(groups)) / max(expected, 1e-30)
+            scaled |= {name: {kind: factor * loss for kind, loss in unscaled[name].items()} for name in names}
             self.reporter.progress("Coarsening each group of tensors", done, len(groups), "groups")
-        return found
+        return scaled
 
     def _kl(self, types: Types, quick: bool) -> float:
         with tempfile.TemporaryDirectory(dir=self.calibration.folder) as folder:
@@ -155,9 +155,8 @@ class Search:
 
         mixes = {mix: types for mix, types in candidates.mixes.items() if candidates.size(types) <= limit}
         ranked = sorted(mixes, key=lambda mix: loss(mixes[mix]))
-        ranked[MIXES_RUN:] = sorted(mixes, key=lambda mix: candidates.size(mixes[mix]))[
-            -1:
-        ]  # whatever the estimate says
+        # Also try the largest mix that fits, whatever its estimated loss.
+        ranked[MIXES_RUN:] = sorted(mixes, key=lambda mix: candidates.size(mixes[mix]))[-1:]
         plans = {mix.upper(): FitPlan(mix=mix, types=mixes[mix]) for mix in ranked}
         for label, estimate in self.estimates.items():
             options = {
@@ -170,20 +169,20 @@ class Search:
         return plans
 
     def best(self, artifact: Artifact) -> Artifact:
-        kept, tried, limit = artifact, list[TriedPlan](), self.candidates.limit(artifact.outtype)
+        winner, tried, limit = artifact, list[TriedPlan](), self.candidates.limit(artifact.outtype)
         for label, plan in self.plans(limit).items():
             self.reporter.step(f"Writing and running the plan {label}")
             with tempfile.TemporaryDirectory(dir=artifact.folder) as folder:
-                found = self._write(replace(artifact, folder=Path(folder)), plan)
-                size = sum(each.scan.size for each in found.shards)
-                if size > limit or not math.isfinite(kl := float(f"{self.scorer.kl(found):.4g}")):
+                trial = self._write(replace(artifact, folder=Path(folder)), plan)
+                size = sum(each.scan.size for each in trial.shards)
+                if size > limit or not math.isfinite(kl := float(f"{self.scorer.kl(trial):.4g}")):
                     continue
                 if all(kl < each.kl for each in tried):
                     moved = (
-                        replace(each, path=each.path.replace(artifact.folder / each.path.name)) for each in found.shards
+                        replace(each, path=each.path.replace(artifact.folder / each.path.name)) for each in trial.shards
                     )
-                    kept = replace(found, folder=artifact.folder, shards=tuple(moved))
+                    winner = replace(trial, folder=artifact.folder, shards=tuple(moved))
                 tried.append(TriedPlan(name=label, size=size, kl=kl))
-        if not kept.plan:
+        if not winner.plan:
             raise ConversionError(f"No file of at most {limit:,} bytes gives finite logits. Give --fit a larger size.")
-        return replace(kept, plan=kept.plan.model_copy(update={"tried": sorted(tried, key=lambda each: each.kl)}))
+        return replace(winner, plan=winner.plan.model_copy(update={"tried": sorted(tried, key=lambda each: each.kl)}))
