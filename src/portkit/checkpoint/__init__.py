@@ -1,4 +1,4 @@
-"""Reads a checkpoint into one value, from which every later decision is made."""
+"""Reads a source model into a `Checkpoint`, on which every later decision is based."""
 
 from portkit.checkpoint.model import Adapter, Checkpoint, TensorInfo
 

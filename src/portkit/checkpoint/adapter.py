@@ -1,4 +1,4 @@
-"""Refuses the adapters that a GGUF adapter can't express, from the config and the headers alone."""
+"""Inspects a PEFT adapter's config and tensor headers, and refuses what a GGUF adapter can't express."""
 
 import re
 
@@ -10,7 +10,7 @@ from portkit.errors import list_some
 
 MERGE = "Merge it into the base instead: `portkit convert BASE --merge-lora ADAPTER`."
 PAIR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_(?:embedding_([AB])|([AB])\.weight)")
-# Options that are handled, or that leave no trace in the arithmetic of a trained adapter.
+# Options that are handled, or that don't affect what a trained adapter computes.
 HARMLESS = {
     "alora_invocation_tokens", "alpha_pattern", "auto_mapping", "base_model_name_or_path", "ensure_weight_tying",
     "eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode", "init_lora_weights", "invocation_string",
@@ -26,7 +26,7 @@ FEATURES = {
     "trainable_token_indices": "trained token embeddings (trainable_token_indices)",
     "layer_replication": "replicated layers (layer_replication)",
 }
-# The other initialisations (PiSSA and its kin) take something out of the base's weights.
+# The other initialisations (PiSSA and the like) modify the base model's weights.
 PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
 INITIALISATIONS = {
     "pissa": "PiSSA",
@@ -39,32 +39,32 @@ INITIALISATIONS = {
 
 
 def pairs(adapter: Adapter) -> dict[str, dict[str, str]]:
-    """For each adapted module, the names of its A and B."""
-    found: dict[str, dict[str, str]] = {}
+    """Return the names of the lora_A and lora_B tensors of each adapted module, as {module: {"A": ..., "B": ...}}."""
+    by_module: dict[str, dict[str, str]] = {}
     for match in filter(None, map(PAIR.fullmatch, adapter.tensors)):
-        found.setdefault(match[1], {})[match[2] or match[3]] = match[0]
-    return found
+        by_module.setdefault(match[1], {})[match[2] or match[3]] = match[0]
+    return by_module
 
 
 def is_activated(adapter: Adapter) -> bool:
-    """An aLoRA applies only from its invocation on."""
+    """Return whether this is an activated LoRA (aLoRA), which applies only from its invocation tokens on."""
     return bool(adapter.config.get("alora_invocation_tokens") or adapter.config.get("invocation_string"))
 
 
 def is_plain(adapter: Adapter) -> bool:
-    """Whether it is nothing but pairs that add to the base's weights."""
+    """Return whether the adapter has only LoRA pairs that add to the base's weights."""
     check_adapter(adapter, findings := Findings())
     return not findings.problems
 
 
 def vocabulary_rows(tuned: Checkpoint, adapter: Adapter) -> int | None:
-    """How many tokens the fine-tune has, if the adapter shows it. `tuned` is the base with the adapter's tokenizer."""
+    """Return the fine-tune's vocabulary size, if the adapter shows it. `tuned` is the base plus the new tokenizer."""
     for name, info in adapter.tensors.items():
         plain = re.sub(r"\.(base_layer|modules_to_save|token_adapter)", "", name)
         if EMBEDDINGS.search(plain) and not OTHER_TOWERS.search(plain) and len(info.shape) == 2:
             return info.shape[0]
-    stated = adapter.config.get("trainable_token_indices") or adapter.config.get("token_indices") or []
-    lists = (each for each in (stated.values() if isinstance(stated, dict) else [stated]) if isinstance(each, list))
+    indices = adapter.config.get("trainable_token_indices") or adapter.config.get("token_indices") or []
+    lists = (each for each in (indices.values() if isinstance(indices, dict) else [indices]) if isinstance(each, list))
     trained = [index for each in lists for index in each if type(index) is int]
     if not trained or max(trained) < tuned.settings.get("vocab_size", 0):
         return None
@@ -92,9 +92,9 @@ def check_adapter(adapter: Adapter, findings: Findings) -> None:
             "This aLoRA has only an invocation_string, which peft doesn't read. Add its token ids to "
             "adapter_config.json, as alora_invocation_tokens."
         )
-    if (start := config.get("init_lora_weights", True)) not in (*PLAIN_INITIALISATIONS, None):
-        name = INITIALISATIONS.get(str(start).split("_")[0].lower(), start)
-        features.append(f"{name} (init_lora_weights = {start}), which belongs on a changed base")
+    if (init := config.get("init_lora_weights", True)) not in (*PLAIN_INITIALISATIONS, None):
+        name = INITIALISATIONS.get(str(init).split("_")[0].lower(), init)
+        features.append(f"{name} (init_lora_weights = {init}), which needs modified base weights")
     for key, value in config.items():
         if key not in HARMLESS and value and value != "none":
             features.append(FEATURES.get(key, f"the option {key}, which portkit doesn't know"))

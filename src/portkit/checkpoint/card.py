@@ -14,7 +14,7 @@ MAX_FRONT_MATTER = 2**20
 
 
 def front_matter(text: str) -> tuple[dict[str, Any], str]:
-    """The card's fields, as strings and lists of strings, and the text after them."""
+    """Return a card's front matter fields, as strings and lists of strings, and the text after them."""
     lines = text.split("\n")
     if lines[0].strip() != "---":
         return {}, text

@@ -1,4 +1,4 @@
-"""Reads a compressed-tensors config, which holds integers, FP8 and NVFP4 alike."""
+"""Reads a compressed-tensors config, which may describe integer, FP8 or NVFP4 weights."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,7 @@ def _entries(table: Any) -> list[dict[str, Any]]:
 
 
 def weight_groups(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each group's settings for its weights, with its targets."""
+    """Return each config group's weight settings, with defaults filled in and its targets added."""
     return [
         DEFAULTS | group["weights"] | {"targets": group["targets"] if isinstance(group.get("targets"), list) else []}
         for group in _entries(config.get("config_groups"))
@@ -26,13 +26,13 @@ def weight_groups(config: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def only_group(config: dict[str, Any]) -> dict[str, Any] | None:
-    """Upstream reads no more than one."""
+    """Return the weight settings if there is exactly one config group, since upstream supports no more."""
     groups = weight_groups(config)
     return groups[0] if groups and len(config["config_groups"]) == 1 else None
 
 
 def unknown_options(config: dict[str, Any]) -> Iterator[str]:
-    """Those that change what the stored values mean."""
+    """Yield the unsupported options that change what the stored values mean."""
     for group in weight_groups(config):
         yield from (f"{key} = {value}" for key, value in group.items() if key not in OPTIONS and value)
         if group["type"] not in ("int", "float"):

@@ -1,4 +1,4 @@
-"""Reads the names and shapes in a weight file, and notices broken downloads."""
+"""Reads the tensor names and shapes in a weight file, and detects broken downloads."""
 
 import math
 import re
@@ -29,7 +29,7 @@ MAX_TENSORS = 1_000_000
 ONES = {"F32": b"\x00\x00\x80\x3f", "BF16": b"\x80\x3f", "F16": b"\x00\x3c"}
 NOTES, MAX_NOTE = re.compile(r"\.(quant_state\.\w+|weight_shape|weight_format)$"), 1024
 AGAIN = "Download it again."
-ReadAt = Callable[[int, int], bytes | bytearray]  # from an offset, so many bytes
+ReadAt = Callable[[int, int], bytes | bytearray]  # (offset, count) -> bytes
 
 
 def read_tensors(path: Path, name: str) -> list[TensorInfo]:
@@ -48,17 +48,17 @@ def read_tensors(path: Path, name: str) -> list[TensorInfo]:
 
 
 def remote_tensors(remote: RemoteFile, name: str) -> list[TensorInfo]:
-    found = _read_safetensors(remote.peek, Path(name), name, remote.size)
-    return [replace(info, remote=remote) for info in _with_notes(found, remote.peek)]
+    infos = _read_safetensors(remote.peek, Path(name), name, remote.size)
+    return [replace(info, remote=remote) for info in _with_notes(infos, remote.peek)]
 
 
 def has_note(info: TensorInfo) -> bool:
     return info.dtype[0] in "IU" and info.count <= MAX_NOTE and bool(NOTES.search(info.key))
 
 
-def _with_notes(found: list[TensorInfo], read: ReadAt) -> list[TensorInfo]:
+def _with_notes(infos: list[TensorInfo], read: ReadAt) -> list[TensorInfo]:
     return [
-        replace(info, note=bytes(read(info.offset or 0, info.nbytes))) if has_note(info) else info for info in found
+        replace(info, note=bytes(read(info.offset or 0, info.nbytes))) if has_note(info) else info for info in infos
     ]
 
 
@@ -86,9 +86,9 @@ def _read_safetensors(read: ReadAt, path: Path, name: str, length: int) -> list[
         header = parse_object(raw.decode(), f"The header of {name}")
     except UnicodeDecodeError as error:
         raise InputError(f"The header of {name} is not text. {AGAIN}") from error
-    by_mlx = isinstance(about := header.pop("__metadata__", None), dict) and about.get("format") == "mlx"
+    by_mlx = isinstance(metadata := header.pop("__metadata__", None), dict) and metadata.get("format") == "mlx"
     start, end, tensors = 8 + header_length, 0, []
-    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # shared, since a mixture has tens of thousands of tensors
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # shared, since an MoE model has tens of thousands of tensors
     spans = {key: _span(key, entry, name) for key, entry in header.items()}
     for key in sorted(spans, key=spans.__getitem__):
         if spans[key][0] < end:
@@ -121,7 +121,7 @@ def _span(key: str, entry: Any, name: str) -> tuple[int, int]:
 
 
 def headers_only_copy(source: Source, name: str, folder: Path) -> Path:
-    """A sparse stand-in for a file on the hub: its real header and notes, zeros for weights, and ones for scales."""
+    """Write a sparse copy of a hub file: the real header and metadata tensors, zero weights, and scalars set to 1."""
     length = (original := hub.HubFile.at(*source.on_hub(name))).stated()[0]
     start = original.read(0, min(length, 2**16))
     if len(start) < (needed := 8 + int.from_bytes(start[:8], "little")) <= min(length, MAX_HEADER_BYTES):
@@ -136,11 +136,11 @@ def headers_only_copy(source: Source, name: str, folder: Path) -> Path:
             if tensor.count == 1 and tensor.dtype in ONES and tensor.offset:
                 file.seek(tensor.offset)
                 file.write(ONES[tensor.dtype])
-            elif tensor.note and tensor.offset:  # one request serves every layer's weight of that name and size
+            elif tensor.note and tensor.offset:  # fetch once for all layers with this name and weight shape
                 weight = tensors.get(stem := NOTES.sub("", key)) or tensors.get(f"{stem}.weight_packed")
-                alike = (re.sub(r"\.\d+\.", ".", key), weight and weight.shape)
-                if alike not in notes or len(notes[alike]) > len(tensor.note):
-                    notes[alike] = bytes(original.read(tensor.offset, len(tensor.note)))
+                cache_key = (re.sub(r"\.\d+\.", ".", key), weight and weight.shape)
+                if cache_key not in notes or len(notes[cache_key]) > len(tensor.note):
+                    notes[cache_key] = bytes(original.read(tensor.offset, len(tensor.note)))
                 file.seek(tensor.offset)
-                file.write(notes[alike].ljust(len(tensor.note)))
+                file.write(notes[cache_key].ljust(len(tensor.note)))
     return path

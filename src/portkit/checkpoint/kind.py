@@ -1,4 +1,4 @@
-"""Which kind of model a checkpoint is, and which towers it has beside its language model."""
+"""Detects a checkpoint's kind (text generation, embedding, reranker, ...) and its vision and audio towers."""
 
 import json
 import re
@@ -25,13 +25,13 @@ TOWERS = {
 
 
 def kind_of(checkpoint: Checkpoint, written: Collection[str] = ()) -> str:
-    """Of its language model. `written` are the names of its GGUF's tensors, if they are known."""
+    """Return the kind of the checkpoint's language model. `written` names its GGUF's tensors, if they are known."""
     if checkpoint.sentence.pooling:
         return EMBEDDING
     if has_task_head(checkpoint):
         return RERANKER if len(labels(checkpoint)) == 1 else CLASSIFIER
     if "cls.output.weight" in written or ("cls.weight" in written and "classifier.weight" in checkpoint.tensors):
-        return RERANKER  # the converter has made a head of two words, or found one that the architecture doesn't name
+        return RERANKER  # the converter built a head from two tokens, or found one that the architecture doesn't name
     if checkpoint.sentence.of("Dense") or _is_encoder(checkpoint):
         return EMBEDDING
     return ENCODER_DECODER if any(name.startswith("dec.") for name in written) else GENERATION
@@ -47,27 +47,27 @@ def _is_encoder(checkpoint: Checkpoint) -> bool:
         return True
     if not name.endswith("Model") or name.endswith("LMHeadModel") or settings.get("is_encoder_decoder"):
         return False
-    wraps = bool(vocabulary and vocabulary.text and all(vocabulary.wrapping()))
-    return wraps or "type_vocab_size" in settings or bool(settings.get("use_bidirectional_attention"))
+    adds_special_tokens = bool(vocabulary and vocabulary.text and all(vocabulary.wrapping()))
+    return adds_special_tokens or "type_vocab_size" in settings or bool(settings.get("use_bidirectional_attention"))
 
 
 def labels(checkpoint: Checkpoint) -> list[str]:
-    """transformers leaves its default of two out of a config."""
-    if isinstance(stated := checkpoint.config.get("id2label"), dict) and stated:
-        return [str(stated[key]) for key in sorted(stated, key=lambda key: (len(key), key))]
+    """Return the checkpoint's class labels. The default is two, which transformers omits from a config."""
+    if isinstance(id2label := checkpoint.config.get("id2label"), dict) and id2label:
+        return [str(id2label[key]) for key in sorted(id2label, key=lambda key: (len(key), key))]
     count = checkpoint.config.get("num_labels")
     return [f"LABEL_{number}" for number in range(count if type(count) is int and 0 < count < 10**6 else 2)]
 
 
 def scores_pairs(checkpoint: Checkpoint) -> bool:
-    """Whether a head takes two texts. Labels that say nothing are taken to mean so."""
+    """Return whether the checkpoint's head scores a pair of texts. Generic labels (LABEL_0) count as yes."""
     marked = any(key.startswith(("sbert_ce_", "sentence_transformers")) for key in checkpoint.config)
     names = labels(checkpoint)
     return marked or "modules.json" in checkpoint.files or len(names) == 1 or any(map(PAIR_LABELS.search, names))
 
 
 def second_type(checkpoint: Checkpoint) -> int:
-    """The token type that the second text of a pair gets."""
+    """Return the token type id that the checkpoint gives the second text of a pair."""
     vocabulary, count = checkpoint.vocabulary, checkpoint.settings.get("type_vocab_size")
     if type(count) is not int or count < 2:
         return 0
@@ -78,17 +78,17 @@ def second_type(checkpoint: Checkpoint) -> int:
 
 
 def towers(checkpoint: Checkpoint) -> list[str]:
-    """Those that it has weights for."""
+    """Return the towers (vision, audio) for which the checkpoint has weights."""
     nested = any(isinstance(value, dict) and OTHER_TOWERS.search(key) for key, value in checkpoint.config.items())
     names = checkpoint.tensors if nested or any(map(OTHER_TOWERS.search, checkpoint.tensors)) else ()
     return [kind for kind, pattern in TOWERS.items() if any(map(pattern.search, names))]
 
 
-def described(sort: str, found: list[str]) -> str:
-    return f"{sort}, with {' and '.join(found)}" if found else sort
+def described(kind: str, tower_names: list[str]) -> str:
+    return f"{kind}, with {' and '.join(tower_names)}" if tower_names else kind
 
 
 def image_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """transformers 4 saves them in a file of their own. Version 5 nests them in the processor's, and prefers those."""
-    own, processor = (json.loads(checkpoint.texts.get(f"{n}_config.json", "{}")) for n in ("preprocessor", "processor"))
-    return dict(nested if isinstance(nested := processor.get("image_processor"), dict) else own)
+    """Return the checkpoint's image processor settings, preferring transformers 5's nested ones to version 4's file."""
+    old, processor = (json.loads(checkpoint.texts.get(f"{n}_config.json", "{}")) for n in ("preprocessor", "processor"))
+    return dict(nested if isinstance(nested := processor.get("image_processor"), dict) else old)

@@ -1,4 +1,4 @@
-"""A view of a checkpoint in which LoRA pairs are added to its weights as they are read."""
+"""Merges LoRA pairs into a checkpoint lazily: each is added to its weight when that is read."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,10 +12,10 @@ class Adapted:
     a: TensorInfo
     b: TensorInfo
     scale: float
-    transposed: bool  # the weight has its inputs first
+    transposed: bool  # the weight is stored as (inputs, outputs)
 
     def rows(self, read: Read, start: int, stop: int) -> Any:
-        """In float64, where the order of the sum, which differs between processors, hardly reaches a float32."""
+        """Return merged rows. They are summed in float64, so a CPU's summation order rarely changes the float32."""
         rows = slice(start, stop)
         left, right = (
             (read(self.a, columns=rows).T, read(self.b).T) if self.transposed else (read(self.b, rows), read(self.a))
@@ -26,7 +26,7 @@ class Adapted:
 
 
 def with_pairs(base: Checkpoint, pairs: dict[str, Adapted]) -> Checkpoint:
-    sums = {
+    merged = {
         name: TensorInfo(name, pair.weight.file, "F32", pair.weight.shape, recipe=pair) for name, pair in pairs.items()
     }
-    return replace(base, tensors=base.tensors | sums, derived=True)
+    return replace(base, tensors=base.tensors | merged, derived=True)

@@ -1,4 +1,4 @@
-"""Shows what mlx-lm has saved, a model or an adapter, as transformers and peft would have saved it."""
+"""Presents a model or an adapter saved by mlx-lm in the layout of transformers and peft."""
 
 import re
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ FUSE = "Fuse it with `mlx_lm.fuse --dequantize`, and convert the fused model."
 
 @dataclass(frozen=True)
 class Part:
-    """Of a stack: the matrix that begins at the row `first`."""
+    """One expert's matrix within a stack of experts, beginning at the row `first`."""
 
     whole: TensorInfo
     first: int
@@ -43,15 +43,15 @@ class Transposed:
         return read(self.matrix, columns=slice(start, stop)).T
 
 
-def _is_turned(name: str, info: TensorInfo) -> bool:
-    """MLX has a depthwise convolution's one channel last."""
+def _is_channels_last(name: str, info: TensorInfo) -> bool:
+    """Return whether this is a depthwise convolution kernel in MLX's layout, with its one channel last."""
     return name.endswith(KERNELS) and len(info.shape) == 3 and info.shape[2] == 1 < info.shape[1]
 
 
 def in_transformers_layout(checkpoint: Checkpoint) -> Checkpoint:
-    """Most families are laid out alike in both. For some of the others, mlx-lm changes values and not only places."""
+    """Undo mlx-lm's changes to a model. Most families have none; in some, values change as well as the layout."""
     saved = {name: info for name, info in checkpoint.tensors.items() if info.by_mlx}
-    moved = [name for name, info in saved.items() if ".switch_mlp." in name or _is_turned(name, info)]
+    moved = [name for name, info in saved.items() if ".switch_mlp." in name or _is_channels_last(name, info)]
     if not moved:
         return checkpoint
     if (family := checkpoint.model_type.removesuffix("_text")) not in quirks.MLX_LAYOUTS:
@@ -67,7 +67,7 @@ def in_transformers_layout(checkpoint: Checkpoint) -> Checkpoint:
                 tensors[key] = TensorInfo(
                     key, info.file, info.dtype, info.shape[1:], recipe=Part(info, expert * info.shape[1])
                 )
-        elif _is_turned(name, info):
+        elif _is_channels_last(name, info):
             tensors[name] = replace(info, shape=(info.shape[0], 1, info.shape[1]))
         elif family in quirks.MLX_ADDS_ONE and quirks.MLX_NORMS.search(name):
             tensors[name] = TensorInfo(name, info.file, "F32", info.shape, recipe=LessOne(info))
@@ -77,7 +77,7 @@ def in_transformers_layout(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def as_peft(config: dict[str, Any], saved: dict[str, TensorInfo]) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
-    """An adapter's config and tensors. Its pairs are transposed, and its scale is not divided by the rank."""
+    """Convert an mlx-lm adapter to peft's form. mlx-lm transposes its pairs, and doesn't divide the scale by rank."""
     if (method := config.get("fine_tune_type", "lora")) != "lora":
         raise InputError(f"This mlx-lm adapter has fine_tune_type = {method}, and portkit reads only lora. {FUSE}")
     match config.get("lora_parameters"):

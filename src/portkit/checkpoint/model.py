@@ -1,4 +1,4 @@
-"""What is known about a checkpoint from its small files and its tensor headers."""
+"""Defines Checkpoint, Adapter and TensorInfo: what configs, tokenizer files and tensor headers say of a model."""
 
 import json
 import math
@@ -24,18 +24,18 @@ TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "lm_config")
 
 
 def text_level(config: dict[str, Any]) -> dict[str, Any]:
-    """The part of a config that holds the language model's settings."""
+    """Return the part of a config that holds the language model's settings."""
     return next((config[key] for key in TEXT_CONFIGS if isinstance(config.get(key), dict)), config)
 
 
 class Read(Protocol):
     def __call__(self, info: "TensorInfo", rows: slice = ..., columns: slice = ...) -> Any:
-        """A numpy matrix, with floats as float32. The rows run over all axes but the last; a vector is one column."""
+        """Return a slice as a numpy matrix, with floats as float32. Leading axes are flattened; 1-D is one column."""
 
 
 class Computation(Protocol):
     def rows(self, read: Read, start: int, stop: int) -> Any:
-        """These rows of a tensor that no file holds, as `read` would give them."""
+        """Compute these rows of a tensor that is stored in no file, in the form that `read` returns."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +45,10 @@ class TensorInfo:
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
     offset: int | None = None  # None in a .bin file, and with a recipe
-    recipe: Computation | None = None
-    note: bytes = b""  # the content of a tiny tensor that describes another
+    recipe: Computation | None = None  # computes the values on demand
+    note: bytes = b""  # the bytes of a tiny metadata tensor, such as a quant_state or weight_shape
     by_mlx: bool = False
-    remote: RemoteFile | None = None  # it is read from there, and `file` is only a name
+    remote: RemoteFile | None = None  # set if streamed from the hub; `file` is then only a name
 
     @property
     def count(self) -> int:
@@ -80,12 +80,12 @@ class Checkpoint:
     weights: dict[str, Path] = field(default_factory=dict)  # the files that hold them
     files: dict[str, Path] = field(default_factory=dict)  # every other file that upstream may read
     texts: dict[str, str] = field(default_factory=dict)  # clean copies of the text files among those
-    ignored: tuple[str, ...] = ()  # weight files that don't count
+    ignored: tuple[str, ...] = ()  # weight files that were not chosen
     headers_only: bool = False  # the weight files hold only their headers
     unrecognised: str | None = None  # why this is no transformers checkpoint; upstream may still know its layout
     adapter: Adapter | None = None  # set when an adapter for this base is being converted
     vocabulary: Vocabulary | None = None
-    derived: bool = False  # `tensors` are a view of the files' own: decoded, merged, rearranged or streamed
+    derived: bool = False  # `tensors` is a view of the stored ones: decoded, merged, rearranged or streamed
     streamed: dict[str, RemoteFile] = field(default_factory=dict)  # the weight files that stay on the hub
 
     def with_config(self, config: dict[str, Any]) -> "Checkpoint":
@@ -98,7 +98,7 @@ class Checkpoint:
 
     @cached_property
     def sentence(self) -> Sentence:
-        """It raises InputError if modules.json, or a file that it names, is damaged."""
+        """The sentence-transformers modules. Raises InputError if modules.json, or a file it names, is damaged."""
         return Sentence() if self.adapter else read_sentence(self.texts, self.files)
 
     @property
@@ -111,7 +111,7 @@ class Checkpoint:
 
     @property
     def rope(self) -> dict[str, Any]:
-        """The rotary settings of the full-attention layers, in either config dialect."""
+        """The RoPE settings of the full-attention layers, from `rope_parameters` or the older `rope_scaling`."""
         rope = self.settings.get("rope_parameters") or self.settings.get("rope_scaling") or {}
         rope = rope.get("full_attention") or rope
         theta = self.settings.get("rope_theta") or self.settings.get("rotary_emb_base")
@@ -119,11 +119,11 @@ class Checkpoint:
 
     @cached_property
     def head_size(self) -> int | None:
-        """Where a config has both the old and the new key and they differ, the tensors decide."""
+        """The size of an attention head. If the config's old and new keys disagree, the tensor shapes decide."""
         stated = [self.settings[key] for key in ("head_dim", "attention_head_dim") if self.settings.get(key)]
         rows = {info.shape[0] for name, info in self.tensors.items() if name.endswith("q_proj.weight") and info.shape}
-        fitting = [size for size in stated if size * self.settings.get("num_attention_heads", 0) in rows]
-        return next(iter(fitting + stated), None)
+        matching = [size for size in stated if size * self.settings.get("num_attention_heads", 0) in rows]
+        return next(iter(matching + stated), None)
 
     @cached_property
     def head(self) -> str | None:

@@ -13,7 +13,7 @@ from portkit.checkpoint.small_files import SETTINGS_FILES, TOKENIZER_FILES
 from portkit.checkpoint.weights import LEFTOVERS, WEIGHT_SUFFIXES
 from portkit.upstream import quirks
 
-# Most of these are opened by sentencepiece's or safetensors' native code, which Python doesn't see.
+# Most of these are opened by sentencepiece's or safetensors' native code, where Python can't observe it.
 MODEL_FILE = re.compile(
     r"modules\.json|sentence_bert_config\.json|config_sentence_transformers\.json|video_preprocessor_config\.json"
     r"|tekken\.json|(tokenizer|spiece|sentencepiece(\.bpe)?|spm)\.model(\.v\w+)?"

@@ -1,20 +1,20 @@
-"""peft's rank_pattern and alpha_pattern: a module gets the value of the first expression that ends its name."""
+"""Looks up peft's rank_pattern and alpha_pattern: the first regex that matches the end of a module's name wins."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-NAME = re.compile(r"(\^?)((?:\w|\\?\.)+)\$?")  # in which an unescaped dot stands for any character
+NAME = re.compile(r"(\^?)((?:\w|\\?\.)+)\$?")  # a plain name; an unescaped dot matches any character
 
 
 class Patterns:
-    """Trainers list every module by name, so names are looked up, and only true expressions are tried in turn."""
+    """An index of `patterns`. Trainers list every module, so plain names use a dict; only real regexes are scanned."""
 
     def __init__(self, patterns: Mapping[str, Any] | None) -> None:
         self.values, self.keys = patterns or {}, list(patterns or ())
         self.expressions: dict[int, re.Pattern[str]] = {}
-        # By whether it is the whole name, its length, and where its dots are.
+        # Keyed by whether the pattern starts with ^, its length, and the positions of its wildcard dots.
         self.names: dict[tuple[bool, int, tuple[int, ...]], dict[str, int]] = defaultdict(dict)
         for number, key in enumerate(self.keys):
             if match := NAME.fullmatch(key):
@@ -26,8 +26,8 @@ class Patterns:
 
     def key(self, module: str) -> str | None:
         first = next((i for i, each in self.expressions.items() if each.match(module)), len(self.keys))
-        for (whole, length, dots), names in self.names.items():
-            if length == len(module) or (not whole and length < len(module) and module[-length - 1] == "."):
+        for (anchored, length, dots), names in self.names.items():
+            if length == len(module) or (not anchored and length < len(module) and module[-length - 1] == "."):
                 end = list(module[-length:])
                 for at in dots:
                     end[at] = "."
@@ -39,5 +39,5 @@ class Patterns:
 
 
 def pattern_value(patterns: Mapping[str, Any] | None, module: str, default: Any) -> Any:
-    """For one module. For many, keep a `Patterns`."""
+    """Return the value in `patterns` for the name `module`, or `default`. For many modules, reuse a `Patterns`."""
     return Patterns(patterns).get(module, default)

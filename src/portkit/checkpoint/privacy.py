@@ -27,7 +27,7 @@ TEXT_FIELD = re.compile(
     r"|model_(creator|type)|license(_name)?|languages?|pipeline_tag"
 )
 TAG_WITH_ID = re.compile(r"(?:base_model|dataset):(?:(?:adapter|finetune|quantized|merge):)?(.*)", re.DOTALL)
-# `a/b` is both a hub id and a relative path. With these it is taken for a path.
+# `a/b` is both a hub id and a relative path. With one of these names, it is treated as a path.
 USUAL_FOLDER = re.compile(
     r"(?i)(base_?|hf_|local_|saved_|pretrained_)?models?|data(sets?)?|out(puts?)?|checkpoints?|ckpts?|runs?|results?"
     r"|saves?|weights|pretrained|experiments?|logs?|cache|tmp|temp|work(space|_?dirs?)?|artifacts|merged|adapters?"
@@ -50,7 +50,7 @@ def is_web_url(text: str) -> bool:
 
 def _exists(path: str, source: Source) -> bool:
     """Return whether a relative path exists in the working folder, or in one that holds the source."""
-    # Every hub repository has a .gitattributes. A download's card wasn't written here, so it names no folder here.
+    # A .gitattributes marks a hub download. Its card was written elsewhere, so it can't refer to a local folder.
     if not source.folder or (source.folder / ".gitattributes").exists():
         return False
     return any(os.path.exists(folder / path) for folder in (Path.cwd(), *source.folder.parents))  # noqa: PTH110
@@ -64,7 +64,7 @@ def is_hub_id(text: str, source: Source) -> bool:
 
 
 def has_path(text: str, source: Source) -> bool:
-    """Return whether a name or a sentence holds a local path. "and/or" and "English/French" are none."""
+    """Return whether a name or a sentence holds a local path. "and/or" and "English/French" are not paths."""
     words = [word.strip("'\"`()[],.;:") for word in text.split() if re.search(r"[/\\]", word)]
     words = [word for word in words if not is_web_url(word) and not re.match(r"(doi:)?10\.\d+/", word)]
     if PATH_START.search(text) or (words and _exists(text, source)):
@@ -107,13 +107,13 @@ def public_card_fields(fields: dict[str, Any], source: Source) -> dict[str, Any]
 
 
 def is_public_name(text: str, source: Source) -> bool:
-    """Return whether a config's `_name_or_path`, of which the converter makes the model's name, is not a path."""
+    """Return whether a config's `_name_or_path`, which the converter turns into the model's name, is not a path."""
     is_words = " " in text and not re.search(r"[/\\]", text)
     return not _exists(text, source) if is_words else is_hub_id(text, source)
 
 
 def public_arguments(words: Iterable[str]) -> list[str]:
-    """Return the words after `--` with only their flags and their counts or sizes, since other values are paths."""
+    """Return the arguments after `--`, keeping flags, counts and sizes. Other values are paths, and are hidden."""
 
     def public(word: str) -> str:
         flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)

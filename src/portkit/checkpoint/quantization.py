@@ -12,7 +12,7 @@ from portkit.checkpoint.schemes import FLOATS, OWN, RUN_TIME, Quantized, table
 SCALES = ("weight_scale", "weight_scale_2", "weight_global_scale", "weight_scale_inv")
 SIDECAR = "hf_quant_config.json"
 CONFIG_KEYS = ("quantization_config", "quantization")  # the second is MLX's
-# A stack of experts is a parameter and no module, so its parts' names begin with its own.
+# Stacked experts are a parameter, not a module, so their parts are named by adding a suffix to its name.
 STACK = re.compile(r"(.*\.experts\.\w*?proj)(\.[a-z].*|_scale(?:_inv)?|_activation_scale|)")
 UNKNOWN_METHODS = ("aqlm", "eetq", "exl2", "exl3", "higgs", "hqq", "quanto", "spqr", "torchao", "vptq")
 AS_IF_FLOAT = (None, "bitsandbytes", "awq", *UNKNOWN_METHODS)  # upstream only ever sees these as floats
@@ -23,12 +23,12 @@ def quantization_config(checkpoint: Checkpoint) -> dict[str, Any]:
     sidecar = json.loads(checkpoint.texts.get(SIDECAR, "{}")).get("quantization")
     if isinstance(sidecar, dict):
         return {"quant_method": "modelopt", **sidecar, **inline}
-    own = checkpoint.config.get("quantization")
-    return dict(own if isinstance(own, dict) and "bits" in own else inline)
+    mlx_config = checkpoint.config.get("quantization")
+    return dict(mlx_config if isinstance(mlx_config, dict) and "bits" in mlx_config else inline)
 
 
-def _place(name: str) -> tuple[str, str]:
-    """The name of the weight that a tensor may be a part of, and which part."""
+def _weight_and_part(name: str) -> tuple[str, str]:
+    """Return the name of the weight that a tensor may belong to, and the name of the part."""
     if ".experts." in name and (match := STACK.fullmatch(name)) and not match[2].startswith((".weight", ".bias")):
         return match[1], f"weight{match[2]}"
     module, weight, rest = name.partition(".weight.")
@@ -37,28 +37,29 @@ def _place(name: str) -> tuple[str, str]:
 
 
 def quantized_modules(checkpoint: Checkpoint) -> dict[str, Quantized]:
+    """Return the checkpoint's quantized weights by module name, each as an instance of its scheme."""
     if all(info.dtype in FLOATS for info in checkpoint.tensors.values()):
         return {}
     weights: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
     for name, info in checkpoint.tensors.items():
-        weight, part = _place(name)
+        weight, part = _weight_and_part(name)
         weights[weight][part] = info
-    config, found = quantization_config(checkpoint), {}
+    config, modules = quantization_config(checkpoint), {}
     for name, parts in weights.items():
         stored = parts.get("weight_packed") or parts.get("qweight") or parts.get("weight")
         if stored and len(stored.shape) >= 2 and (stored.dtype not in FLOATS or "weight.absmax" in parts):
-            readings = (scheme(name, parts, config) for scheme in table())
+            candidates = (scheme(name, parts, config) for scheme in table())
             unknown = Quantized(name, parts, config)
-            found[name.removesuffix(".weight")] = next((each for each in readings if each.is_claimed()), unknown)
-    return found
+            modules[name.removesuffix(".weight")] = next((each for each in candidates if each.is_claimed()), unknown)
+    return modules
 
 
 def has_nvfp4(checkpoint: Checkpoint) -> bool:
     return any(module.scheme == "NVFP4" for module in quantized_modules(checkpoint).values())
 
 
-def _others(checkpoint: Checkpoint, modules: dict[str, Quantized]) -> dict[str, TensorInfo]:
-    """The tensors that quantizing has nothing to do with."""
+def _unquantized(checkpoint: Checkpoint, modules: dict[str, Quantized]) -> dict[str, TensorInfo]:
+    """Return the tensors that are unrelated to quantization."""
     taken = {info.key for module in modules.values() for part, info in module.parts.items() if not part.endswith(OWN)}
     return {
         name: info
@@ -68,10 +69,10 @@ def _others(checkpoint: Checkpoint, modules: dict[str, Quantized]) -> dict[str, 
 
 
 def decoded_shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...] | None]:
-    """The tensors that the checkpoint would have as floats. None stands for a shape that the headers don't tell."""
+    """Return each tensor's shape after dequantizing, or None where the headers don't determine it."""
     modules = quantized_modules(checkpoint)
     shapes = {module.name: module.shape for module in modules.values()}
-    for name, info in _others(checkpoint, modules).items():
+    for name, info in _unquantized(checkpoint, modules).items():
         stem = name.removesuffix("_blocks").removesuffix("_scales")
         shapes |= {stem: None} if f"{stem}_blocks" in checkpoint.tensors else {name: info.shape}  # MXFP4
     return shapes
@@ -90,7 +91,7 @@ def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def decoded(checkpoint: Checkpoint) -> Checkpoint:
-    """The same model in floats, which are computed when they are read. A weight that can't be decoded stays."""
+    """Return a view of the checkpoint that dequantizes weights on read. A weight that can't be decoded is kept."""
     modules = {name: module for name, module in quantized_modules(checkpoint).items() if module.shape}
     if not modules:
         return checkpoint
@@ -100,17 +101,19 @@ def decoded(checkpoint: Checkpoint) -> Checkpoint:
     }
     files = {name: path for name, path in checkpoint.files.items() if name != SIDECAR}
     texts = {name: text for name, text in checkpoint.texts.items() if name != SIDECAR}
-    plain = replace(checkpoint, tensors=_others(checkpoint, modules) | floats, files=files, texts=texts, derived=True)
+    plain = replace(
+        checkpoint, tensors=_unquantized(checkpoint, modules) | floats, files=files, texts=texts, derived=True
+    )
     return plain.with_config(without_quantization(checkpoint.config))
 
 
 def stays_quantized(checkpoint: Checkpoint) -> bool:
-    """Whether upstream takes it for quantized, and so keeps some projections apart. It goes by the config alone."""
+    """Return whether upstream, going by the config alone, sees it as quantized and keeps some projections apart."""
     return quantization_config(checkpoint).get("quant_method") not in AS_IF_FLOAT
 
 
 def for_upstream(checkpoint: Checkpoint, keeps_fp8: bool) -> Checkpoint:
-    """As it is where upstream reads every weight, and else decoded."""
+    """Return the checkpoint unchanged if upstream can read every weight, and its dequantized view otherwise."""
     if all(module.upstream_reads(keeps_fp8) for module in quantized_modules(checkpoint).values()):
         return checkpoint
     plain, mark = decoded(checkpoint), {"quantization_config": {"quant_method": None}}
@@ -118,12 +121,12 @@ def for_upstream(checkpoint: Checkpoint, keeps_fp8: bool) -> Checkpoint:
 
 
 def sources(checkpoint: Checkpoint) -> list[Quantized]:
-    """Its quantized weights, and those that it is a decoded view of."""
+    """Return the checkpoint's quantized weights, including those behind a dequantized view."""
     recipes = (getattr(info.recipe, "whole", info).recipe for info in checkpoint.tensors.values() if info.recipe)
     return [*quantized_modules(checkpoint).values(), *(each for each in recipes if isinstance(each, Quantized))]
 
 
 def lossless_type(checkpoint: Checkpoint) -> str:
-    """The smallest of upstream's types that holds every matrix of the source exactly."""
+    """Return the smallest of upstream's output types that holds every matrix of the source exactly."""
     kinds = {info.dtype for name, info in checkpoint.tensors.items() if len(info.shape) > 1 and name.endswith("weight")}
     return kinds.pop().lower() if kinds in ({"BF16"}, {"F16"}) and not quantized_modules(checkpoint) else "f32"

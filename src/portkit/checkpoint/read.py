@@ -37,9 +37,9 @@ WRAPPERS = re.compile(
 def read_settings(
     source: Source, findings: Findings, *, code: bool = False, config: str = "config.json", unforeseen: bool = False
 ) -> Checkpoint:
-    """A checkpoint without its weights. `code` includes its Python files.
+    """Read a checkpoint without its weights. `code` includes its Python files.
 
-    Only what the pinned converter may read is fetched and parsed, unless other code may read `unforeseen` files.
+    Only files that the pinned converter may read are fetched and parsed, unless `unforeseen` says other code will run.
     """
     names = [name for name in source.names if is_small(name) or (code and name.endswith(".py"))]
     names = names if code or unforeseen else files_the_converter_reads(source, names)
@@ -47,20 +47,20 @@ def read_settings(
     checkpoint = Checkpoint(source, documents.get(config, {}), files=files, texts=texts)
     if config not in source.names:
         if any(name in source.names for name in (*ADAPTER_WEIGHTS, mlx.ADAPTER)):
-            choose_weights(source)  # says what to do with an adapter
+            choose_weights(source)  # raises an error that says how to convert an adapter
         inner = [name.removesuffix(f"/{config}") for name in source.names if name.endswith(f"/{config}")]
-        cure = (
+        advice = (
             f"Did you mean its subfolder {list_some(inner)}? Give it with --subfolder."
             if inner
             else "Download it, or give the folder that has it."
         )
         if config == "config.json" and "params.json" in source.names:
-            cure = (
+            advice = (
                 "Its params.json is of Mistral's own layout, which also needs consolidated.safetensors and a tokenizer."
             )
         elif "port.toml" in source.names:
-            cure = "A folder with weights in it is a port only when you also give --source."
-        return replace(checkpoint, unrecognised=f"{source.label} has no {config}. {cure}")
+            advice = "A folder with weights in it is a port only when you also give --source."
+        return replace(checkpoint, unrecognised=f"{source.label} has no {config}. {advice}")
     if config == "config.json":
         with findings.collecting():
             return replace(checkpoint, vocabulary=_vocabulary(documents, texts, checkpoint))
@@ -80,7 +80,7 @@ def with_weights(
     stream: Path | None = None,
     mistral: bool = False,
 ) -> Checkpoint:
-    """Add the weights. Their download is spared with a folder for `hollow` stand-ins, or for a `stream`'s notes."""
+    """Add the weights. To skip their download, give a scratch folder as `headers_only` or as `stream`."""
     source = checkpoint.source
     names: list[str] = []
     index: dict[str, str] = {}
@@ -106,7 +106,7 @@ def with_weights(
         with findings.collecting():
             if stream and not source.is_here(name):
                 remote = RemoteFile.open(hub.HubFile.at(*source.on_hub(name)), stream)
-                _add(tensors, remote_tensors(remote, name), name, index)
+                _add_tensors(tensors, remote_tensors(remote, name), name, index)
                 streamed[name] = remote
                 continue
             if headers_only and not source.is_here(name):
@@ -117,7 +117,7 @@ def with_weights(
                 path = headers_only_copy(source, name, headers_only)
             else:
                 path = source.path(name)
-            _add(tensors, read_tensors(path, name), name, index)
+            _add_tensors(tensors, read_tensors(path, name), name, index)
             weights[name] = path
     if len(weights) + len(streamed) == len(names):
         keys = {tensor.key for tensor in tensors.values()}
@@ -126,9 +126,11 @@ def with_weights(
                 f"The index places {list_some(absent)} in {index[absent[0]]}, which doesn't hold it. "
                 "The files come from different saves: download them again."
             )
-    read = files_the_converter_reads(source, list(filter(is_small, source.names)))
+    parsed = files_the_converter_reads(source, list(filter(is_small, source.names)))
     extras = {
-        name: source.path(name) for name in source.names if _wanted(checkpoint, name, names, read, bool(headers_only))
+        name: source.path(name)
+        for name in source.names
+        if _needs_extra(checkpoint, name, names, parsed, bool(headers_only))
     }
     ignored = [n for n in source.names if n.endswith(WEIGHT_SUFFIXES) and "/" not in n and n not in names]
     return replace(
@@ -143,7 +145,7 @@ def with_weights(
     )
 
 
-def _wanted(checkpoint: Checkpoint, name: str, weights: list[str], read: list[str], headers_only: bool) -> bool:
+def _needs_extra(checkpoint: Checkpoint, name: str, weights: list[str], parsed: list[str], headers_only: bool) -> bool:
     if name in weights or name in checkpoint.files:
         return False
     if checkpoint.source.repo:  # other parts of the model lie in subfolders
@@ -152,16 +154,16 @@ def _wanted(checkpoint: Checkpoint, name: str, weights: list[str], read: list[st
         folder = name.rpartition("/")[0]
         if f"{folder}/config.json" not in checkpoint.files and not quirks.FOLDERS_READ.fullmatch(folder):
             return False
-        alone = name.replace("pytorch_model.bin", "model.safetensors") not in checkpoint.source.names
-        return name.endswith(".safetensors") or (name.endswith("Dense/pytorch_model.bin") and alone)
-    if is_small(name):  # one that read_settings passed over, and not one that it found damaged
-        return name not in read and (checkpoint.source.path(name)).is_file()
+        no_safetensors = name.replace("pytorch_model.bin", "model.safetensors") not in checkpoint.source.names
+        return name.endswith(".safetensors") or (name.endswith("Dense/pytorch_model.bin") and no_safetensors)
+    if is_small(name):  # include a file that read_settings skipped, but not one that it found damaged
+        return name not in parsed and (checkpoint.source.path(name)).is_file()
     return is_extra(name) or (bool(checkpoint.unrecognised) and name.endswith((*WEIGHT_SUFFIXES, ".index.json")))
 
 
-def _require_gathered(found: list[TensorInfo], file: str) -> None:
-    empty = [info.key for info in found if info.shape == (0,) and re.search(r"weight$|_proj$|lora_embedding", info.key)]
-    if empty or not found:
+def _require_gathered(infos: list[TensorInfo], file: str) -> None:
+    empty = [info.key for info in infos if info.shape == (0,) and re.search(r"weight$|_proj$|lora_embedding", info.key)]
+    if empty or not infos:
         raise InputError(
             (f"In {file}, {list_some(empty, 2)} are empty" if empty else f"{file} is empty: it holds no tensors")
             + ", as after a DeepSpeed ZeRO-3 or FSDP save that didn't gather the weights. Run the zero_to_fp32.py in "
@@ -169,9 +171,9 @@ def _require_gathered(found: list[TensorInfo], file: str) -> None:
         )
 
 
-def _add(tensors: dict[str, TensorInfo], found: list[TensorInfo], file: str, index: dict[str, str]) -> None:
-    _require_gathered(found, file)
-    for tensor in found:
+def _add_tensors(tensors: dict[str, TensorInfo], infos: list[TensorInfo], file: str, index: dict[str, str]) -> None:
+    _require_gathered(infos, file)
+    for tensor in infos:
         name = WRAPPERS.sub("", tensor.key)
         if name in tensors and index.get(tensor.key) != file:
             raise InputError(f"{name} is stored twice, in {tensors[name].file.name} and {file}. Save the model again.")
@@ -204,13 +206,13 @@ def read_adapter(source: Source, findings: Findings) -> Adapter:
 
 
 def with_adapters_tokenizer(base: Checkpoint, adapter: Adapter) -> Checkpoint:
-    """A tokenizer saved with an adapter is the fine-tune's own, with its added tokens, stops and chat template."""
-    theirs = {name: path for name, path in adapter.files.items() if is_tokenizer_file(name) or name == GENERATION}
-    if not theirs:
+    """Return the base with the tokenizer saved with the adapter, which has the fine-tune's tokens and template."""
+    tuned = {name: path for name, path in adapter.files.items() if is_tokenizer_file(name) or name == GENERATION}
+    if not tuned:
         return base
-    whole = any(name in theirs for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
-    files = {name: path for name, path in base.files.items() if not (whole and is_tokenizer_file(name))} | theirs
+    has_vocab = any(name in tuned for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
+    files = {name: path for name, path in base.files.items() if not (has_vocab and is_tokenizer_file(name))} | tuned
     texts = {name: text for name, text in base.texts.items() if name in files}
-    texts |= {name: adapter.texts[name] for name in theirs if name in adapter.texts}
+    texts |= {name: adapter.texts[name] for name in tuned if name in adapter.texts}
     documents = {name: json.loads(text) for name, text in texts.items() if name.endswith(".json")}
     return replace(base, files=files, texts=texts, vocabulary=_vocabulary(documents, texts, base))

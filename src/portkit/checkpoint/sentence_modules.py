@@ -1,4 +1,4 @@
-"""What sentence-transformers does after the model itself, as modules.json and the files beside it say."""
+"""Reads the sentence-transformers modules that follow the model (pooling, Dense, Normalize) from modules.json."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from portkit.errors import InputError
 
-# The keys of older pooling configs, after "pooling_mode_", in the order in which their results are joined.
+# The keys of older pooling configs, after "pooling_mode_", in the order in which their outputs are concatenated.
 MODES = {
     "cls_token": "cls",
     "max_tokens": "max",
@@ -17,8 +17,8 @@ MODES = {
     "weightedmean_tokens": "weightedmean",
     "lasttoken": "lasttoken",
 }
-POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}  # llama.cpp's numbers for those that it has
-RANK = 4
+POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}  # the modes that llama.cpp supports, and their numbers
+RANK = 4  # llama.cpp's pooling type for rerankers and classifiers
 SETTINGS = "config_sentence_transformers.json"
 PREFIX = re.compile(r"""["'`]((?:search_)?(?:query|passage|document): )""")
 
@@ -34,7 +34,7 @@ class Module:
         return str(self.config.get("activation_function", "Tanh")).rpartition(".")[2]
 
     def beyond_linear(self, pooled: bool) -> str | None:
-        """What a Dense module does besides multiplying the text's vector, and adding a bias."""
+        """Return the activation or option that makes a Dense module more than a linear layer on the embedding."""
         plain = ("in_features", "out_features", "bias", "activation_function")
         usual = (None, False, "sentence_embedding" if pooled else "token_embeddings")
         others = (key for key, value in self.config.items() if key not in plain and value not in usual)
@@ -47,10 +47,10 @@ class Module:
 
 @dataclass(frozen=True)
 class Sentence:
-    pooling: tuple[str, ...] = ()  # several are joined
+    pooling: tuple[str, ...] = ()  # the modes; the outputs of several are concatenated
     pools_prompt: bool = True
     before: tuple[Module, ...] = ()  # between the model and the pooling
-    after: tuple[Module, ...] = ()  # or all of them, if there is no pooling
+    after: tuple[Module, ...] = ()  # after the pooling, or all modules if there is no pooling
     max_length: int | None = None
     pooling_path: str = ""  # the folder of the pooling module
 
@@ -67,15 +67,15 @@ class Sentence:
 
 
 def read_sentence(texts: Mapping[str, str], names: Collection[str]) -> Sentence:
-    """`texts` has the files among `names` that could be read."""
+    """Parse modules.json and its modules' configs. `names` lists all files, and `texts` holds the readable ones."""
 
     def document(name: str, kind: type, needed: bool = False) -> Any:
         if name not in names and not needed:
             return kind()
-        if name not in texts or not isinstance(found := json.loads(texts[name]), kind):
+        if name not in texts or not isinstance(parsed := json.loads(texts[name]), kind):
             fault = "is damaged" if name in names else "is missing, and modules.json needs it"
             raise InputError(f"{name} {fault}. Download it again, or save the model with sentence-transformers.")
-        return found
+        return parsed
 
     modules: list[Module] = []
     for entry in document("modules.json", list):
@@ -86,35 +86,35 @@ def read_sentence(texts: Mapping[str, str], names: Collection[str]) -> Sentence:
             modules.append(Module(kind, path, document(f"{path}/config.json", dict, kind in ("Pooling", "Dense"))))
     if "modules.json" not in names:
         return Sentence()
-    stated = document("sentence_bert_config.json", dict).get("max_seq_length")
-    stated = stated or document("tokenizer_config.json", dict).get("model_max_length")
-    length = _count(stated)
-    at = next((i for i, module in enumerate(modules) if module.kind == "Pooling"), None)
-    if at is None:
+    max_length = document("sentence_bert_config.json", dict).get("max_seq_length")
+    max_length = max_length or document("tokenizer_config.json", dict).get("model_max_length")
+    length = _parse_count(max_length)
+    pooling_index = next((i for i, module in enumerate(modules) if module.kind == "Pooling"), None)
+    if pooling_index is None:
         return Sentence(after=tuple(modules), max_length=length)
-    config = modules[at].config
+    config = modules[pooling_index].config
     modes = config.get("pooling_mode") or [mode for key, mode in MODES.items() if config.get(f"pooling_mode_{key}")]
     pooling = tuple(map(str, modes)) if isinstance(modes, list) else (str(modes),)
     pools_prompt = config.get("include_prompt") is not False
-    before, after = tuple(modules[:at]), tuple(modules[at + 1 :])
-    return Sentence(pooling or ("mean",), pools_prompt, before, after, length, modules[at].path)
+    before, after = tuple(modules[:pooling_index]), tuple(modules[pooling_index + 1 :])
+    return Sentence(pooling or ("mean",), pools_prompt, before, after, length, modules[pooling_index].path)
 
 
 def read_prompts(texts: Mapping[str, str]) -> dict[str, str]:
-    """What goes before a text, by its use. Older models name them only in their card."""
-    stated = _settings(texts).get("prompts")
-    if isinstance(stated, dict) and (prompts := {use: str(text) for use, text in stated.items() if text}):
+    """Return the prompt prefixes by use, such as "query". Older models give them only in their model card."""
+    configured = _settings(texts).get("prompts")
+    if isinstance(configured, dict) and (prompts := {use: str(text) for use, text in configured.items() if text}):
         return prompts
     return {text.removesuffix(": "): text for text in PREFIX.findall(texts.get("README.md", ""))}
 
 
 def read_dimensions(texts: Mapping[str, str]) -> int | None:
-    """How many of a vector's first values sentence-transformers keeps, if not all."""
-    return _count(_settings(texts).get("truncate_dim"))
+    """Return the size to which sentence-transformers truncates an embedding, or None if it doesn't."""
+    return _parse_count(_settings(texts).get("truncate_dim"))
 
 
-def _count(value: Any) -> int | None:
-    """However it was typed. A huge one stands for no limit."""
+def _parse_count(value: Any) -> int | None:
+    """Parse a positive integer from an int, float or string. A huge value means no limit, and gives None."""
     return int(float(value)) if re.fullmatch(r"[1-9]\d{0,8}(\.0)?", str(value)) else None
 
 

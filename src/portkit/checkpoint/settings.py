@@ -1,4 +1,4 @@
-"""Gives the numbers in JSON files the types that their keys call for."""
+"""Coerces values in JSON configs to the types that their keys imply, such as "2" to 2 for a layer count."""
 
 import math
 import re
@@ -20,12 +20,12 @@ OBJECTS = ("rope_parameters", "rope_scaling", "quantization_config", "added_toke
 
 
 def retyped(value: Any, file: str, key: str = "") -> Any:
-    """`value` with `2.0` and `"2"` turned into 2 where a count belongs. Other values stay as they are."""
+    """Return `value` with `2.0` and `"2"` turned into 2 under keys that hold counts, and other such types fixed."""
     if isinstance(value, dict):
         if set(value) == {"__float__"} and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
             return retyped(float(value["__float__"]), file, key)
-        if key == "vocab":  # its keys are data
-            return {name: _whole(item) for name, item in value.items()}
+        if key == "vocab":  # its keys are tokens, not setting names
+            return {name: _int_if_whole(item) for name, item in value.items()}
         return {name: retyped(item, file, name) for name, item in value.items()}
     if key in OBJECTS and value:
         raise InputError(f"{file}: {key} must be an object, in braces, but is {value!r}. Mend it.")
@@ -44,11 +44,11 @@ def retyped(value: Any, file: str, key: str = "") -> Any:
             raise InputError(f"{file}: {key} is {value!r}, which is not a number. Write it like 1000 or 0.5.")
     if real and isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{file}: {key} is {value}. Give it a finite value.")
-    return _whole(value) if count and not real else value
+    return _int_if_whole(value) if count and not real else value
 
 
 def retyped_adapter(value: Any, key: str = "") -> Any:
-    """In adapter_config.json, whatever is not a name is a number, a switch or one of peft's words."""
+    """Coerce the values of adapter_config.json. All but names are numbers, booleans or peft's keywords."""
     if isinstance(value, dict):
         return {
             name: item if not key and ADAPTER_NAMES.search(name) else retyped_adapter(item, key or name)
@@ -57,14 +57,14 @@ def retyped_adapter(value: Any, key: str = "") -> Any:
     if isinstance(value, list):
         return [retyped_adapter(item, key) for item in value]
     if not isinstance(value, str):
-        return _whole(value)
+        return _int_if_whole(value)
     if NUMBER.fullmatch(value):
-        return _whole(float(value))
+        return _int_if_whole(float(value))
     word = value.strip().lower()
     if key in ("peft_type", "task_type"):
         return word.upper()
     return {"true": True, "false": False}.get(word, word if key in ("bias", "init_lora_weights") else value)
 
 
-def _whole(value: Any) -> Any:
+def _int_if_whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value

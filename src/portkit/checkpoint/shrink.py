@@ -1,7 +1,7 @@
-"""The config of a miniature: the same architecture and settings, with narrow layers.
+"""Shrinks a config to a miniature: the same architecture and settings, with narrow layers.
 
-The depth, the vocabulary and each head's size stay, since the runtime guesses settings from the first two, and many
-settings are tied to the last.
+The depth and the vocabulary size are kept because llama.cpp infers settings from them. The head size is kept because
+many settings depend on it.
 """
 
 import copy
@@ -21,31 +21,31 @@ INNER = re.compile(r"intermediate_size|ffn_\w*(size|dim)|n_inner|ff_dim")
 DEPTHS = ("num_hidden_layers", "depth", "num_layers", "encoder_layers")
 WINDOWS = ("sliding_window", "attention_chunk_size")
 WIDTH, EXPERTS, WINDOW = 128, 8, 16
-SMALL = 2 * 10**7  # parameters, up to which nothing needs narrowing
+SMALL = 2 * 10**7  # a model with at most this many parameters is not shrunk
 
 
-def _change(settings: dict[str, Any], chosen: Callable[[str], object], change: Callable[[int], int]) -> None:
-    """Some settings have a value for each layer."""
+def _change(settings: dict[str, Any], is_chosen: Callable[[str], object], change: Callable[[int], int]) -> None:
+    """Apply `change` to the positive integers under the chosen keys, including those in per-layer lists."""
 
-    def changed(value: Any) -> Any:
+    def apply(value: Any) -> Any:
         if isinstance(value, list):
-            return list(map(changed, value))
+            return list(map(apply, value))
         return change(value) if type(value) is int and value > 0 else value
 
-    settings.update({key: changed(value) for key, value in settings.items() if chosen(key)})
+    settings.update({key: apply(value) for key, value in settings.items() if is_chosen(key)})
 
 
 def miniatures(config: dict[str, Any], checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The config to try, and the same with all its experts. A small checkpoint is its own miniature."""
+    """Return the miniature config with few experts, and with all of them. A small checkpoint is not shrunk."""
     if 0 < sum(tensor.count for tensor in checkpoint.tensors.values()) <= SMALL:
         return config, config
-    return with_few_experts(faithful := narrow_config(config)), faithful
+    return with_few_experts(all_experts := narrow_config(config)), all_experts
 
 
 def narrow_config(config: dict[str, Any]) -> dict[str, Any]:
     text = text_level(config := copy.deepcopy(config))
     for tower in (value for value in config.values() if isinstance(value, dict) and value is not text):
-        _change(tower, DEPTHS.__contains__, lambda _: 1)  # it is built, and never run
+        _change(tower, DEPTHS.__contains__, lambda _: 1)  # a tower is built, but never run
     width, heads = (next((text[key] for key in keys if type(text.get(key)) is int), 0) for keys in (WIDTHS, HEADS))
     if width <= WIDTH:
         return config
@@ -59,7 +59,7 @@ def narrow_config(config: dict[str, Any]) -> dict[str, Any]:
         narrow = width if tied else WIDTH
         while narrow // 2 >= WIDTH and narrow % 32 == 0:  # a Mamba layer's heads have to shrink with it
             narrow //= 2
-        narrow *= 2 if narrow == (text.get("head_dim") or 0) * few else 1  # they must still differ
+        narrow *= 2 if narrow == (text.get("head_dim") or 0) * few else 1  # keep width != head_dim * heads
     divisor = math.gcd(width // narrow if tied else 0, *others) or 1
     _change(text, WIDTHS.__contains__, lambda _: narrow)
     _change(text, HEADS.__contains__, lambda _: few)
@@ -88,18 +88,18 @@ def with_few_experts(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_short_window(config: dict[str, Any], window: int) -> dict[str, Any]:
-    """So that a short text reaches past it."""
+    """Return the config with its attention window shortened, so that a short text exceeds it."""
     text = text_level(config := copy.deepcopy(config))
     _change(text, lambda key: key in WINDOWS and text[key] == window, lambda _: WINDOW)
     return config
 
 
 def with_settings(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """The names have dots where they are nested. `...` takes a setting out."""
+    """Return the config with these settings applied. Nested names use dots, and the value `...` removes one."""
     text = text_level(config := copy.deepcopy(config))
     for name, value in settings.items():
         *path, key = name.split(".")
-        if path[:1] == ["rope_parameters"] and path[0] not in text:  # the older dialect
+        if path[:1] == ["rope_parameters"] and path[0] not in text:  # the older config format
             path = ["rope_scaling"] if key in (text.get("rope_scaling") or ()) else []
         for level in (text, config) if key == "tie_word_embeddings" else (text,):
             for step in path:

@@ -41,9 +41,9 @@ def is_small(name: str) -> bool:
 
 
 def files_the_converter_reads(source: Source, names: list[str]) -> list[str]:
-    """Of the small files, those that a conversion reads. A repository may hold a training set too, or other models."""
+    """Return the small files that a conversion reads. A repository may also hold a dataset or other models."""
     modules: set[str] = set()
-    with suppress(InputError, KeyError, TypeError, AttributeError):  # its own reader will say what is wrong
+    with suppress(InputError, KeyError, TypeError, AttributeError):  # `read_sentence` reports a damaged file
         if "modules.json" in names:
             modules = {each["path"].strip("./") for each in parse_json(read_text(source.path("modules.json")), "")}
 
@@ -56,16 +56,16 @@ def files_the_converter_reads(source: Source, names: list[str]) -> list[str]:
 
 
 def is_extra(name: str) -> bool:
-    """A file that a few converters read, such as a codec's weights. Never the checkpoint's own Python."""
-    rival = "/" not in name and name.endswith((*WEIGHT_SUFFIXES, ".index.json"))
-    rival = rival and name.startswith(("model", "pytorch_model", "consolidated"))
-    return not (rival or is_small(name) or name.endswith((".py", ".pyc", ".so")) or LEFTOVERS.fullmatch(name))
+    """Return whether a file is an extra that a few converters read, such as a codec's weights. Code never is."""
+    is_main_weights = "/" not in name and name.endswith((*WEIGHT_SUFFIXES, ".index.json"))
+    is_main_weights = is_main_weights and name.startswith(("model", "pytorch_model", "consolidated"))
+    return not (is_main_weights or is_small(name) or name.endswith((".py", ".pyc", ".so")) or LEFTOVERS.fullmatch(name))
 
 
 def read_small_files(
     source: Source, names: list[str], findings: Findings
 ) -> tuple[dict[str, Path], dict[str, str], dict[str, Any]]:
-    """Each file's path, the clean text of the text files, and the content of the JSON ones."""
+    """Return each file's path, the cleaned text of the text files, and the parsed content of the JSON files."""
     if source.caveat:
         findings.warn(source.caveat)
     files = {name: source.path(name) for name in names}

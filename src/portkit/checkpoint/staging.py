@@ -1,6 +1,6 @@
-"""Builds the folder that upstream reads: links to the chosen weights, and clean copies of the small files.
+"""Builds the folder that the converter reads: links to the chosen weights, and clean copies of the small files.
 
-Encodings, stray files, the folder's name and the checkpoint's own Python all end here. The source is never written to.
+This hides odd encodings, stray files, the folder's name and custom Python from it. The source is never modified.
 """
 
 import json
@@ -37,7 +37,7 @@ def stage(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool = False)
             if document.get("_name_or_path") and not is_public_name(str(document["_name_or_path"]), checkpoint.source):
                 del document["_name_or_path"]
             texts[name] = json.dumps(document)
-    staged = {path: _findable(name) for name, path in checkpoint.weights.items()}
+    staged = {path: _staged_name(name) for name, path in checkpoint.weights.items()}
     if checkpoint.derived:
         staged = {}
         texts[INDEX] = json.dumps({"metadata": {}, "weight_map": dict.fromkeys(checkpoint.tensors, STAND_IN)})
@@ -45,14 +45,14 @@ def stage(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool = False)
     elif any(name.endswith(".safetensors") for name in staged.values()):  # a few converters insist on an index
         weight_map = {tensor.key: staged[tensor.file] for tensor in checkpoint.tensors.values()}
         texts[INDEX] = json.dumps({"metadata": {}, "weight_map": weight_map})
-    if not files.HAS_SYMLINKS:  # empty files stand in, and `wrappers.serving` sends their readers on
+    if not files.HAS_SYMLINKS:  # write empty placeholders; `wrappers.serving` redirects reads to the real files
         texts, staged = texts | dict.fromkeys(staged.values(), ""), {}
     return _fill(folder, checkpoint.files | {name: path for path, name in staged.items()}, texts)
 
 
 def unlinked(checkpoint: Checkpoint, folder: Path) -> dict[Path, Path]:
-    """The weight files for which empty ones stand in that folder."""
-    places = {folder / _findable(name): path for name, path in checkpoint.weights.items()}
+    """Map each empty placeholder in a staged folder to the weight file that it stands for."""
+    places = {folder / _staged_name(name): path for name, path in checkpoint.weights.items()}
     return {place: path for place, path in places.items() if place.is_file() and not place.stat().st_size}
 
 
@@ -65,11 +65,11 @@ def stage_adapter(adapter: Adapter, folder: Path) -> Path:
 
 
 def _without_code(auto_map: object) -> dict[str, object]:
-    """Upstream tells one family apart by its AutoModel entry, which nothing here ever loads."""
+    """Return an auto_map with only AutoModel. Upstream recognises one family by it, and nothing here loads it."""
     return {key: value for key, value in auto_map.items() if key == "AutoModel"} if isinstance(auto_map, dict) else {}
 
 
-def _findable(name: str) -> str:
+def _staged_name(name: str) -> str:
     stem = "model" if name.endswith(".safetensors") else "pytorch_model"
     name = name.replace("/", "-")
     return name if name.startswith((stem, "consolidated")) else f"{stem}-{name}"

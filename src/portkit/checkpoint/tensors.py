@@ -41,12 +41,12 @@ def list_pickled(path: Path, name: str) -> list[TensorInfo]:
     names = {dtype: spelling for spelling, dtype in reversed(DTYPES.items())}
     if not isinstance(content, dict) or not all(getattr(value, "dtype", None) in names for value in content.values()):
         raise InputError(f"{name} is not a state dict of tensors. Save the model with save_pretrained().")
-    found = [TensorInfo(key, path, names[value.dtype], tuple(value.shape)) for key, value in content.items()]
-    return [replace(info, note=load(info).numpy().tobytes()) if has_note(info) else info for info in found]
+    infos = [TensorInfo(key, path, names[value.dtype], tuple(value.shape)) for key, value in content.items()]
+    return [replace(info, note=load(info).numpy().tobytes()) if has_note(info) else info for info in infos]
 
 
 def read(info: TensorInfo, rows: slice = slice(None), columns: slice = slice(None)) -> Any:
-    """This is the `Read` that recipes get."""
+    """Return rows and columns of a tensor as a numpy matrix. This is the `Read` function that recipes are given."""
     width = _width(info)
     start, stop, _ = rows.indices(info.count // width)
     if info.offset is None or info.remote or columns == slice(None):
@@ -72,7 +72,7 @@ def _compute(info: TensorInfo, start: int, count: int) -> Any:
 
 
 def load(info: TensorInfo, start: int = 0, stop: int | None = None) -> Any:
-    """The tensor in its stored type, or a flat part of it."""
+    """Return the tensor in its stored dtype, or a flat slice of it if `stop` is given."""
     count = min(info.count, stop or info.count) - start
     if count == 0:
         flat = torch.empty(0, dtype=DTYPES[info.dtype])
@@ -96,7 +96,7 @@ def save(tensors: dict[str, TensorInfo], path: Path) -> None:
 
 
 def pieces(info: TensorInfo) -> Any:
-    """The values as float32, a few megabytes at a time, starting with a small piece."""
+    """Iterate over the values as float32, a few megabytes at a time, starting with a small chunk."""
     starts = [0, *range(1024, info.count, PIECE)]
     return (load(info, start, stop).float() for start, stop in zip(starts, [*starts[1:], info.count], strict=True))
 

@@ -17,11 +17,11 @@ SHARD = re.compile(r"(model|model\.safetensors|pytorch_model)-(\d+)-of-(\d+)(\.s
 
 
 class NoWeights(InputError):
-    """Nothing in the folder is named as transformers names weights."""
+    """No file in the folder has a name that transformers uses for weights."""
 
 
 def choose_weights(source: Source, stated: object = None) -> tuple[list[str], dict[str, str]]:
-    """The weight files, and the index's map from tensor to file if an index chose them."""
+    """Return the weight files, and the index's map from tensor to file if an index chose them."""
     singles = ("model.safetensors", "pytorch_model.bin")
     for single in [stated.removesuffix(".index.json")] if isinstance(stated, str) else singles:
         index = f"{single}.index.json"
@@ -29,7 +29,7 @@ def choose_weights(source: Source, stated: object = None) -> tuple[list[str], di
             return _with_companions(source, single, index)
         if index in source.names:
             weight_map = _read_index(source, index)
-            return _complete(source, sorted(set(weight_map.values())), f"{index} lists it"), weight_map
+            return _require_files(source, sorted(set(weight_map.values())), f"{index} lists it"), weight_map
     if shards := _unindexed_shards(source):
         return shards, {}
     if adapter := next((name for name in (*ADAPTER_WEIGHTS, "adapters.safetensors") if name in source.names), None):
@@ -40,9 +40,7 @@ def choose_weights(source: Source, stated: object = None) -> tuple[list[str], di
     others = [name for name in source.names if name.endswith(WEIGHT_SUFFIXES) and not LEFTOVERS.fullmatch(name)]
     missing = f"{source.label} has no model.safetensors, pytorch_model.bin or shards of them."
     if others:
-        raise NoWeights(
-            f"{missing} Candidates: {list_some(others, 8)}. Give the right one that name, or give its folder."
-        )
+        raise NoWeights(f"{missing} Candidates: {list_some(others, 8)}. Rename the right one, or give its folder.")
     raise InputError(f"{missing} Download the weights.")
 
 
@@ -54,18 +52,18 @@ def _read_index(source: Source, name: str) -> dict[str, str]:
 
 
 def _with_companions(source: Source, single: str, index: str) -> tuple[list[str], dict[str, str]]:
-    """One file, unless an index counts that very file among several. Any other index is stale."""
+    """Return the single weight file, unless an index lists it among several. Any other index is stale."""
     try:
         weight_map = _read_index(source, index) if index in source.names else {}
     except InputError:
         weight_map = {}
     files = sorted(set(weight_map.values()))
     if single in files and len(files) > 1:
-        return _complete(source, files, f"{index} lists it"), weight_map
+        return _require_files(source, files, f"{index} lists it"), weight_map
     return [single], {}
 
 
-def _complete(source: Source, files: list[str], reason: str) -> list[str]:
+def _require_files(source: Source, files: list[str], reason: str) -> list[str]:
     if missing := [name for name in files if name not in source.names]:
         raise InputError(f"Missing: {list_some(missing)}, though {reason}. Download what is missing.")
     return files
@@ -75,16 +73,16 @@ def _unindexed_shards(source: Source) -> list[str]:
     sets = defaultdict(list)
     for match in filter(None, map(SHARD.fullmatch, source.names)):
         sets[match[4], match[1], match[3]].append(match)
-    sets = defaultdict(list, {key: found for key, found in sets.items() if key[0] == ".safetensors"} or sets)
+    sets = defaultdict(list, {key: matches for key, matches in sets.items() if key[0] == ".safetensors"} or sets)
     if len(sets) > 1:
         candidates = ", ".join(f"{stem}-*-of-{total}{suffix}" for suffix, stem, total in sets)
         raise InputError(
             f"There are several sets of shards and no index to choose: {candidates}. Remove the stale ones."
         )
-    for (suffix, stem, total), found in sets.items():
-        first, width = min(1, *(int(match[2]) for match in found)), len(found[0][2])
+    for (suffix, stem, total), matches in sets.items():
+        first, width = min(1, *(int(match[2]) for match in matches)), len(matches[0][2])
         names = [f"{stem}-{i:0{width}}-of-{total}{suffix}" for i in range(first, first + min(int(total), 100_000))]
-        return _complete(
-            source, sorted({*names, *(match[0] for match in found)}), "the other shards' names call for it"
+        return _require_files(
+            source, sorted({*names, *(match[0] for match in matches)}), "the other shards' names call for it"
         )
     return []

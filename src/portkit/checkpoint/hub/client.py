@@ -1,4 +1,4 @@
-"""Talks to the Hugging Face hub, and turns its failures into advice."""
+"""Sends requests to the Hugging Face hub, with retries, and turns failures into errors that say what to do."""
 
 import importlib
 import json
@@ -20,9 +20,9 @@ from portkit.system.machine import file_sha256
 COMMIT = re.compile(r"[0-9a-f]{40}")
 REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 BUSY = (408, 429, 500, 502, 503, 504)
-EXPIRED = (400, 401, 403, 404, 410)  # what storage servers answer to an old signed address
+EXPIRED = (400, 401, 403, 404, 410)  # what storage servers return for an expired signed URL
 TRIES, FIRST_WAIT, LONGEST_WAIT = 5, 1, 600  # the waits are in seconds
-MOST_SKIPPED = 2**20  # bytes, from a server that sends a whole file when it is asked for a part
+MOST_SKIPPED = 2**20  # the most bytes to discard when a server ignores Range and sends the whole file
 LOG = logging.getLogger(__name__)
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ _resolving = threading.Lock()
 
 
 class Unreachable(ConversionError):
-    """The hub gave no answer."""
+    """The hub is offline, busy or can't be reached."""
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def explain_errors(repo: str, revision: str | None = None, writing: bool = False
     except Exception as error:
         status, reason = status_of(error), _reason(error)
         says = f' The hub says: "{reason}"' if reason else ""
-        if writing and status in (402, 403) and reason:  # a full quota as well as a token that may only read
+        if writing and status in (402, 403) and reason:  # a full quota, or a read-only token
             raise InputError(f"Writing to {repo} is refused.{says} Put that right, and run it again.") from error
         if writing and (status in (401, 403, 404) or isinstance(error, errors.LocalTokenNotFoundError)):
             raise InputError(f"Writing to {repo} is refused.{says} With a write token, {login}.") from error
@@ -70,7 +70,7 @@ def explain_errors(repo: str, revision: str | None = None, writing: bool = False
             what = f"{file} of {repo}" if file else repo
             raise Unreachable(f"{what} is not in the hub's cache, and HF_HUB_OFFLINE is set. Unset it.") from error
         if status in BUSY:
-            when = f"in {asked / 60:.0f} minutes, as it asks" if (asked := _asked_wait(error) or 0) > 90 else "later"
+            when = f"in {wait / 60:.0f} minutes, as it asks" if (wait := _requested_wait(error) or 0) > 90 else "later"
             more = f" Its limits are higher if you {login}." * (status == 429)
             raise Unreachable(
                 f"The hub is busy, and answers {status} for {repo}.{says} Try again {when}.{more}"
@@ -90,19 +90,19 @@ def explain_errors(repo: str, revision: str | None = None, writing: bool = False
 
 
 def status_of(error: BaseException | None) -> int | None:
-    """The hub's answer, which huggingface_hub may have wrapped in another error."""
+    """Return the HTTP status behind an error, even if huggingface_hub wrapped it in another error."""
     return getattr(_response(error), "status_code", None)
 
 
 def _reason(error: BaseException) -> str:
-    """Return the hub's own words for a refusal, on one line."""
+    """Return the hub's error message, on one line."""
     cause = error.__cause__ or error.__context__
-    stated = getattr(error, "server_message", None) or getattr(cause, "server_message", None)
-    return " ".join((stated or "").split())[:400]
+    message = getattr(error, "server_message", None) or getattr(cause, "server_message", None)
+    return " ".join((message or "").split())[:400]
 
 
 def _is_not_json(error: BaseException) -> bool:
-    """Return whether huggingface_hub parsed an error page as JSON, as it does before it looks at a card's status."""
+    """Return whether huggingface_hub parsed an error page as JSON. For cards it parses before checking the status."""
     return isinstance(error, json.JSONDecodeError)
 
 
@@ -110,36 +110,36 @@ def _response(error: BaseException | None) -> Any:
     return None if error is None else getattr(error, "response", getattr(error.__cause__, "response", None))
 
 
-def _asked_wait(error: BaseException | None) -> float | None:
-    """In seconds, by Retry-After or by the hub's own RateLimit."""
+def _requested_wait(error: BaseException | None) -> float | None:
+    """Return how many seconds the hub asks us to wait, from its Retry-After or RateLimit header."""
     headers = getattr(_response(error), "headers", {})
-    if (stated := headers.get("Retry-After", "").strip()).isdecimal():
-        return int(stated)
+    if (retry_after := headers.get("Retry-After", "").strip()).isdecimal():
+        return int(retry_after)
     with suppress(ValueError):
-        return max(0, parsedate_to_datetime(stated).timestamp() - time.time())
+        return max(0, parsedate_to_datetime(retry_after).timestamp() - time.time())
     return int(match[1]) if (match := re.search(r"r=0; *t=(\d+)", headers.get("RateLimit", ""))) else None
 
 
 def with_retries(call: Callable[[], T], also: Callable[[BaseException], bool] = lambda _: False) -> T:
-    """Try again while the hub is busy. huggingface_hub does that for only some requests, and in silence."""
+    """Run `call`, retrying while the hub is busy. huggingface_hub retries only some requests, and silently."""
     import tenacity
 
     def wait(state: Any) -> float:
         # The hub rounds its wait down to whole seconds, so waiting just that long may be too short.
-        asked = _asked_wait(state.outcome.exception()) or 0
-        return float(max(asked + FIRST_WAIT, FIRST_WAIT * 2 ** (state.attempt_number - 1)))
+        requested = _requested_wait(state.outcome.exception()) or 0
+        return float(max(requested + FIRST_WAIT, FIRST_WAIT * 2 ** (state.attempt_number - 1)))
 
-    def say(state: Any) -> None:
+    def log_retry(state: Any) -> None:
         status = status_of(state.outcome.exception())
         cause = f"The hub is busy ({status})" if status else "The connection to the hub broke"
         LOG.info("%s. Trying again in %.0f s", cause, state.next_action.sleep)
 
-    def passes(error: BaseException) -> bool:
-        is_busy = status_of(error) in BUSY and (_asked_wait(error) or 0) <= LONGEST_WAIT
+    def is_retryable(error: BaseException) -> bool:
+        is_busy = status_of(error) in BUSY and (_requested_wait(error) or 0) <= LONGEST_WAIT
         return is_busy or _is_not_json(error) or also(error)
 
-    retry, stop = tenacity.retry_if_exception(passes), tenacity.stop_after_attempt(TRIES)
-    return tenacity.Retrying(retry=retry, stop=stop, wait=wait, before_sleep=say, reraise=True)(call)
+    retry, stop = tenacity.retry_if_exception(is_retryable), tenacity.stop_after_attempt(TRIES)
+    return tenacity.Retrying(retry=retry, stop=stop, wait=wait, before_sleep=log_retry, reraise=True)(call)
 
 
 def download(repo: str, commit: str, name: str, folder: Path | None = None) -> Path:
@@ -154,8 +154,8 @@ def download(repo: str, commit: str, name: str, folder: Path | None = None) -> P
 def cached(repo: str, commit: str, name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    found = try_to_load_from_cache(repo, name, revision=commit)
-    return Path(found) if isinstance(found, str) else None
+    path = try_to_load_from_cache(repo, name, revision=commit)
+    return Path(path) if isinstance(path, str) else None
 
 
 @dataclass(frozen=True)
@@ -171,42 +171,42 @@ class HubFile:
         return cls(repo, name, hf_hub_url(repo, name, revision=commit))
 
     def stated(self) -> tuple[int, str]:
-        """Its size, and its ETag: a large file's sha256, or a small one's id in git."""
-        found = self._resolve()
-        return found.size or 0, found.etag or ""
+        """Return the file's size and ETag. The ETag is the sha256 of a large file, or the git id of a small one."""
+        metadata = self._resolve()
+        return metadata.size or 0, metadata.etag or ""
 
     def _resolve(self) -> Any:
         """Ask the hub for the file's metadata, and keep the signed address that it redirects to."""
         from huggingface_hub import get_hf_file_metadata
 
         with explain_errors(self.repo, file=self.name):
-            found = with_retries(lambda: get_hf_file_metadata(self.url, timeout=30, headers={"Accept": "*/*"}))
-        _redirects[self.url] = found.location or self.url
-        return found
+            metadata = with_retries(lambda: get_hf_file_metadata(self.url, timeout=30, headers={"Accept": "*/*"}))
+        _redirects[self.url] = metadata.location or self.url
+        return metadata
 
     def read(self, start: int, count: int) -> bytearray:
-        """These bytes, which the file must have. After a dropped connection it goes on from where it was."""
+        """Return a byte range, which must lie within the file. The read resumes after a dropped connection."""
         from huggingface_hub.errors import OfflineModeIsEnabled
 
         data = bytearray()
 
-        def dropped(error: BaseException) -> bool:
+        def is_dropped(error: BaseException) -> bool:
             final = isinstance(error, (PortkitError, OfflineModeIsEnabled)) or not isinstance(error, Exception)
             return not final and status_of(error) is None
 
-        def some_more() -> None:
-            had = len(data)
+        def receive_more() -> None:
+            received = len(data)
             try:
-                self._receive(data, start + had, start + count)
+                self._receive(data, start + received, start + count)
             except Exception as error:
-                if len(data) == had or not dropped(error):
+                if len(data) == received or not is_dropped(error):
                     raise
-            if len(data) == had:
+            if len(data) == received:
                 raise ConnectionError("its answer was empty")
 
         with explain_errors(self.repo, file=self.name):
             while len(data) < count:
-                with_retries(some_more, dropped)
+                with_retries(receive_more, is_dropped)
         return data
 
     def _receive(self, data: bytearray, start: int, stop: int) -> None:
@@ -218,18 +218,18 @@ class HubFile:
                 if status_of(error) not in EXPIRED:
                     raise
         with _resolving:
-            if _redirects.get(self.url) == address:  # or else another thread has renewed it
+            if _redirects.get(self.url) == address:  # otherwise another thread has already renewed it
                 self._resolve()
         return self._receive_from(_redirects[self.url], data, start, stop)
 
     def _receive_from(self, address: str, data: bytearray, start: int, stop: int) -> None:
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        # The user's token goes to the hub alone.
+        # Send the user's token only to the hub, never to a storage server.
         headers = build_hf_headers(token=None if urlsplit(address)[:2] == urlsplit(self.url)[:2] else False)
         headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        with _opened(address, headers) as (sent, chunks):
-            position = int(match[1]) if (match := re.match(r"bytes (\d+)-", sent.get("Content-Range", ""))) else 0
+        with _open_stream(address, headers) as (received, chunks):
+            position = int(match[1]) if (match := re.match(r"bytes (\d+)-", received.get("Content-Range", ""))) else 0
             if not start - MOST_SKIPPED <= position <= start:
                 raise ConversionError(
                     f"The server of {self.repo} ignores requests for a part of a file, so {self.name} has to be "
@@ -242,17 +242,17 @@ class HubFile:
 
 
 @contextmanager
-def _opened(url: str, headers: dict[str, str]) -> Iterator[tuple[Any, Iterator[bytes]]]:
-    """An answer's headers, and its body as it arrives. huggingface_hub's session is requests' before 1.0."""
+def _open_stream(url: str, headers: dict[str, str]) -> Iterator[tuple[Any, Iterator[bytes]]]:
+    """Yield a GET response's headers and body chunks. huggingface_hub uses requests before 1.0, and httpx since."""
     utils: Any = importlib.import_module("huggingface_hub.utils")
     session, options = utils.get_session(), {"headers": headers, "timeout": 60}
-    newer = callable(session.stream)
-    with session.stream("GET", url, **options) if newer else session.get(url, stream=True, **options) as response:
+    is_httpx = callable(session.stream)
+    with session.stream("GET", url, **options) if is_httpx else session.get(url, stream=True, **options) as response:
         utils.hf_raise_for_status(response)
-        yield response.headers, response.iter_bytes() if newer else response.iter_content(2**16)
+        yield response.headers, response.iter_bytes() if is_httpx else response.iter_content(2**16)
 
 
 def stated_sha256(repo: str, commit: str, name: str) -> str:
-    """A small file has none, and is downloaded and hashed."""
+    """Return the sha256 that the hub reports. It reports none for a small file, which is downloaded and hashed."""
     etag = HubFile.at(repo, commit, name).stated()[1]
     return etag if re.fullmatch(r"[0-9a-f]{64}", etag) else file_sha256(download(repo, commit, name))

@@ -1,4 +1,4 @@
-"""Resolves a hub id's revision to a commit and its files, from the hub or else from what is remembered."""
+"""Resolves a hub revision to a commit and its file names, falling back to cached listings if the hub is unreachable."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +12,7 @@ from portkit.system.cache import DiskCache
 class Listing(NamedTuple):
     commit: str
     names: list[str]
-    caveat: str = ""  # why it may not be what the hub would say
+    caveat: str = ""  # a warning, if the listing may be stale or incomplete
 
 
 def _listings() -> DiskCache:
@@ -25,7 +25,7 @@ def _key(repo: str, revision: str) -> str:
     return quote(f"{repo}@{revision}.json", safe="")
 
 
-def _recalled(repo: str, revision: str) -> Listing | None:
+def _load_listing(repo: str, revision: str) -> Listing | None:
     match _listings().get(_key(repo, revision)):
         case [str(commit), [*names]] if hub.COMMIT.fullmatch(commit) and all(type(n) is str for n in names):
             return Listing(commit, names)
@@ -37,43 +37,43 @@ def fresh_listing(repo: str, revision: str | None) -> Listing:
 
     with hub.explain_errors(repo, revision := revision or "main"):
         info = hub.with_retries(lambda: HfApi().model_info(repo, revision=revision, timeout=30))
-    found = Listing(str(info.sha), sorted(file.rfilename for file in info.siblings or ()))
-    for key in {revision, found.commit}:
-        _listings().put(_key(repo, key), found[:2])
-    return found
+    result = Listing(str(info.sha), sorted(file.rfilename for file in info.siblings or ()))
+    for key in {revision, result.commit}:
+        _listings().put(_key(repo, key), result[:2])
+    return result
 
 
 def listing(repo: str, revision: str | None) -> Listing:
     revision = revision or "main"
-    if hub.COMMIT.fullmatch(revision) and (known := _recalled(repo, revision)):
+    if hub.COMMIT.fullmatch(revision) and (known := _load_listing(repo, revision)):
         return known
     try:
         return fresh_listing(repo, revision)
     except hub.Unreachable as error:
-        if not (found := _from_memory(repo, revision)):
+        if not (fallback := _offline_listing(repo, revision)):
             raise
         reason = "The hub is busy" if hub.status_of(error.__cause__) else "The hub is offline"
-        used = f"{reason}, so {repo} is taken at the commit {found.commit}, as remembered from earlier."
-        stale = f" Its {revision} may have moved since." * (revision != found.commit)
-        return found._replace(caveat=used + stale + found.caveat)
+        used = f"{reason}, so {repo} is taken at the commit {fallback.commit}, as remembered from earlier."
+        stale = f" Its {revision} may have moved since." * (revision != fallback.commit)
+        return fallback._replace(caveat=used + stale + fallback.caveat)
 
 
-def _from_memory(repo: str, revision: str) -> Listing | None:
-    """Ours, or what other programs left in the hub's cache: the one that has weights, and else the newer."""
+def _offline_listing(repo: str, revision: str) -> Listing | None:
+    """Return a listing from portkit's cache or the hub's cache, preferring one with cached weights, then the newer."""
     from huggingface_hub import snapshot_download
 
     candidates = []
-    if ours := _recalled(repo, revision):
-        candidates.append((_listings().path(_key(repo, revision)).stat().st_mtime, ours))
+    if saved := _load_listing(repo, revision):
+        candidates.append((_listings().path(_key(repo, revision)).stat().st_mtime, saved))
     with suppress(OSError, ValueError):
         folder = Path(snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[]))
         names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
         partial = " Only its files in the hub's cache are known; if it has others, such as a card, the result differs."
         candidates.append(
-            (folder.stat().st_mtime, _recalled(repo, folder.name) or Listing(folder.name, names, partial))
+            (folder.stat().st_mtime, _load_listing(repo, folder.name) or Listing(folder.name, names, partial))
         )
 
-    def has_weights(found: Listing) -> bool:
-        return any(hub.cached(repo, found.commit, n) for n in found.names if n.endswith((".safetensors", ".bin")))
+    def has_weights(option: Listing) -> bool:
+        return any(hub.cached(repo, option.commit, n) for n in option.names if n.endswith((".safetensors", ".bin")))
 
     return max(candidates, key=lambda each: (has_weights(each[1]), each[0]))[1] if candidates else None

@@ -1,7 +1,7 @@
 """Reads weights straight from the hub, for `--stream`: several parts at once, and every byte checked.
 
-A sha256 can only be taken in order, and a converter reads in an order of its own. So each page's checksum is noted
-when it first arrives, and a page that arrives again, for the hash or for another process, has to match.
+A sha256 needs the bytes in order, but the converter reads in any order. So each page's checksum is recorded when it
+is first fetched, and a page that is fetched again, for the hash or by another process, has to match it.
 """
 
 import hashlib
@@ -18,10 +18,10 @@ from pathlib import Path
 from portkit.checkpoint.hub.client import HubFile
 from portkit.errors import ConversionError
 
-PAGE = 2**18  # bytes; the others count pages
-REQUEST, AHEAD, KEPT = 32, 192, 768
-GAP = 384  # the hash catches up with a read that is no further ahead, and spares fetching those pages twice
-AT_ONCE = 6  # requests
+PAGE = 2**18  # bytes
+REQUEST, AHEAD, KEPT = 32, 192, 768  # pages: per request, prefetched, and cached
+GAP = 384  # if a read is at most this many pages ahead of the hash, hash up to it, to avoid fetching them twice
+AT_ONCE = 6  # concurrent requests
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,19 @@ class RemoteFile:
         return cls(file, size, etag, ledger)
 
     def peek(self, start: int, count: int) -> bytearray:
-        """A few bytes, such as a header's, with nothing fetched ahead."""
+        """Return a few bytes, such as a header, without prefetching."""
         count, first = max(0, min(count, self.size - start)), start // PAGE
         return _last_fetched(self, range(first, -(-(start + count) // PAGE)))[start - first * PAGE :][:count]
 
     def read(self, start: int, count: int, end: int) -> bytearray:
-        """`end` is how far the caller will go on to read."""
+        """Return a byte range, and prefetch towards `end`, the offset up to which the caller will read."""
         return _stream().read(self, start, count, end)
 
     def sha256(self) -> str:
-        """Of all that has been read from it. It fetches the rest, and raises unless the hub states this hash."""
-        if not (known := self.ledger.with_suffix(".sha256")).exists():
-            known.write_text(_stream().finish(self))
-        return known.read_text()
+        """Return the file's sha256, fetching what is not yet hashed. Raise if it doesn't match the hub's ETag."""
+        if not (hash_file := self.ledger.with_suffix(".sha256")).exists():
+            hash_file.write_text(_stream().finish(self))
+        return hash_file.read_text()
 
     def fetch(self, pages: range) -> bytearray:
         data = self.file.read(pages.start * PAGE, min(pages.stop * PAGE, self.size) - pages.start * PAGE)
@@ -67,7 +67,7 @@ class RemoteFile:
 
     def mismatch(self) -> ConversionError:
         return ConversionError(
-            f"What arrived of {self.file.name} doesn't have the hash that the hub states ({self.etag}). "
+            f"The data received for {self.file.name} doesn't have the hash that the hub states ({self.etag}). "
             "Run it again; if it persists, a proxy or a mirror is changing the file."
         )
 
@@ -82,23 +82,22 @@ class _Hash:
 
 
 class _Stream:
-    """One process's pages, of all files. Those that were wanted last are kept."""
+    """A per-process LRU cache of the pages of all streamed files."""
 
     def __init__(self) -> None:
-        self.pages = OrderedDict[
-            tuple[Path, int], tuple[Future[bytearray], int]
-        ]()  # with where each lies in its answer
+        # (ledger, page) -> (response, the page's offset in it)
+        self.pages = OrderedDict[tuple[Path, int], tuple[Future[bytearray], int]]()
         self.hashes: dict[Path, _Hash] = {}
         self.pool, self.lock = ThreadPoolExecutor(AT_ONCE), threading.Lock()
 
-    def _want(self, remote: RemoteFile, pages: range) -> tuple[Future[bytearray], int]:
-        """Have them fetched. Returns the first."""
+    def _prefetch(self, remote: RemoteFile, pages: range) -> tuple[Future[bytearray], int]:
+        """Start fetching any missing pages. Return the first page's future, and its offset in that response."""
         with self.lock:
             missing = [page for page in pages if (remote.ledger, page) not in self.pages]
             for _, group in groupby(enumerate(missing), lambda each: (each[1] - each[0], each[1] // REQUEST)):
                 run = [page for _, page in group]
-                answer = self.pool.submit(remote.fetch, range(run[0], run[-1] + 1))
-                self.pages.update({(remote.ledger, page): (answer, i * PAGE) for i, page in enumerate(run)})
+                response = self.pool.submit(remote.fetch, range(run[0], run[-1] + 1))
+                self.pages.update({(remote.ledger, page): (response, i * PAGE) for i, page in enumerate(run)})
             self.pages.move_to_end((remote.ledger, pages.start))
             while len(self.pages) > KEPT:
                 self.pages.popitem(last=False)
@@ -106,8 +105,8 @@ class _Stream:
 
     def _page(self, remote: RemoteFile, page: int, end: int) -> memoryview:
         horizon = (page + AHEAD) // REQUEST * REQUEST
-        answer, at = self._want(remote, range(page, min(horizon, -(-end // PAGE))))
-        return memoryview(answer.result())[at : at + PAGE]
+        response, offset = self._prefetch(remote, range(page, min(horizon, -(-end // PAGE))))
+        return memoryview(response.result())[offset : offset + PAGE]
 
     def _hash_up_to(self, remote: RemoteFile, stop: int) -> _Hash:
         with (state := self.hashes[remote.ledger]).lock:
@@ -130,10 +129,10 @@ class _Stream:
 
     def finish(self, remote: RemoteFile) -> str:
         self.hashes.setdefault(remote.ledger, _Hash(remote))
-        found = [each.hexdigest() for each in self._hash_up_to(remote, -(-remote.size // PAGE)).digests]
-        if remote.etag not in found:
+        digests = [each.hexdigest() for each in self._hash_up_to(remote, -(-remote.size // PAGE)).digests]
+        if remote.etag not in digests:
             raise remote.mismatch()
-        return found[0]
+        return digests[0]
 
 
 _stream = cache(_Stream)

@@ -1,4 +1,4 @@
-"""The arithmetic that the schemes share."""
+"""Array helpers that the quantization schemes share: unpacking bits, and matching scales to blocks."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ def as_bytes(info: TensorInfo) -> TensorInfo:
 
 
 def fields(words: Any, bits: int, padded: bool = False) -> Any:
-    """The unsigned numbers that are packed along each row, lowest bits first. If `padded`, none spans two int32."""
+    """Unpack the unsigned integers along each row, lowest bits first. If `padded`, none spans two int32 words."""
     raw = np.ascontiguousarray(words).view(np.uint8)
     if 8 % bits == 0:
         return np.stack([raw >> shift & 2**bits - 1 for shift in range(0, 8, bits)], -1).reshape(len(raw), -1)
@@ -29,7 +29,7 @@ def fields(words: Any, bits: int, padded: bool = False) -> Any:
 
 
 def tiling(shape: Sequence[int], scales: Sequence[int], stated: Sequence[Any] = ()) -> list[int] | None:
-    """How many values share a scale along each axis. `stated` are block sizes for the last axes, from the config."""
+    """Return the block size per axis, or None if the scales don't fit. `stated` lists the config's (last axes)."""
     if math.prod(scales) == 1:
         scales = ()
     elif len(scales) == 2 * len(shape) and set(scales[1::2]) == {1}:
@@ -47,7 +47,7 @@ def tiling(shape: Sequence[int], scales: Sequence[int], stated: Sequence[Any] = 
 
 
 def spread(values: Any, shape: Sequence[int], blocks: Sequence[int], start: int, stop: int) -> Any:
-    """One value for each block, as one for each weight of these rows."""
+    """Expand one value per block into one value per weight, for the rows from `start` to `stop`."""
     grid = values.reshape([-(-length // size) for length, size in zip(shape, blocks, strict=True)])
     places = np.unravel_index(np.arange(start, stop), shape[:-1])
     rows = grid[tuple(place // size for place, size in zip(places, blocks, strict=False))]

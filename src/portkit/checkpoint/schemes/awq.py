@@ -1,4 +1,4 @@
-"""AutoAWQ's 4-bit layouts. GEMM is transposed, with the even columns first in each word; GEMV is plain."""
+"""Decodes AutoAWQ's 4-bit layouts. GEMM is transposed, with the even columns first in each word; GEMV is plain."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from portkit.checkpoint.model import Read
 from portkit.checkpoint.schemes import Quantized
 from portkit.checkpoint.schemes._arrays import MISFIT, fields
 
-PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's columns
+PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of an int32's eight columns is packed
 
 
 class Awq(Quantized):

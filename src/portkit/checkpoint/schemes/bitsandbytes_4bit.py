@@ -1,4 +1,4 @@
-"""bitsandbytes' NF4 and FP4: a table of 16 values, and a scale for each block of the flattened weight."""
+"""Decodes bitsandbytes' NF4 and FP4: a table of 16 values, and a scale for each block of the flattened weight."""
 
 import json
 import math
@@ -50,7 +50,7 @@ class FourBit(Quantized):
                 counts |= dict(zip(NESTED, (-(-scales // self.state["nested_blocksize"]), 256), strict=True))
             fits = all(self.parts[part].count == count for part, count in counts.items())
         except (KeyError, TypeError, ValueError, ZeroDivisionError):
-            return "has no whole {}.weight.quant_state, or lacks a part that it calls for"
+            return "has no complete {}.weight.quant_state, or lacks a part that it calls for"
         return shape if fits and 0 <= 2 * as_bytes(self.weight).count - math.prod(shape) < 8 else MISFIT
 
     def rows(self, read: Read, start: int, stop: int) -> Any:
@@ -62,7 +62,7 @@ class FourBit(Quantized):
             scales = codes[scales] * outer[np.arange(first, last) // self.state["nested_blocksize"], None]
             scales += np.float32(self.state["nested_offset"])
         table = read(self.parts["weight.quant_map"])[:, 0]
-        pairs = np.stack([table.repeat(16), np.tile(table, 16)], -1)  # a byte's high half comes first
+        pairs = np.stack([table.repeat(16), np.tile(table, 16)], -1)  # a byte's high nibble comes first
         packed = read(as_bytes(self.weight), slice(first * block // 2, last * block // 2))[:, 0]
         values = pairs.take(packed, axis=0).reshape(-1)[: len(scales) * block]
         values *= scales.repeat(block)[: len(values)]

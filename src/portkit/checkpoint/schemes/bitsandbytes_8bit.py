@@ -1,4 +1,4 @@
-"""bitsandbytes' LLM.int8(): each row over its largest value."""
+"""Decodes bitsandbytes' LLM.int8(), in which each row is scaled by its largest absolute value."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""compressed-tensors' integers, plain or packed into int32, with a scale for each tensor, row, group or block."""
+"""Decodes compressed-tensors' integers, plain or packed into int32, scaled per tensor, row, group or block."""
 
 import re
 import struct
@@ -14,7 +14,7 @@ from portkit.checkpoint.schemes import OWN, Quantized
 from portkit.checkpoint.schemes._arrays import MISFIT, fields, spread, tiling
 
 
-def _names(target: object, module: str) -> bool:
+def _matches_target(target: object, module: str) -> bool:
     with suppress(re.error):
         return target == module or bool(str(target).startswith("re:") and re.match(str(target)[3:], module))
     return False
@@ -39,27 +39,27 @@ class CompressedInt(Quantized):
     def sides(self) -> tuple[int, ...]:
         if not self.is_packed:
             return self.weight.shape
-        stated = self.parts.get("weight_shape")
-        if not stated or stated.dtype not in ("I64", "I32") or not stated.note:
+        shape_tensor = self.parts.get("weight_shape")
+        if not shape_tensor or shape_tensor.dtype not in ("I64", "I32") or not shape_tensor.note:
             return ()
-        return struct.unpack(f"<{stated.count}{'q' if stated.dtype == 'I64' else 'i'}", stated.note)
+        return struct.unpack(f"<{shape_tensor.count}{'q' if shape_tensor.dtype == 'I64' else 'i'}", shape_tensor.note)
 
     @cached_property
     def group(self) -> dict[str, Any] | None:
-        """The settings for this module. A group that names it comes before one that names its class."""
+        """The config group for this module. One that targets it by name wins over one that targets its class."""
         module = self.name.removesuffix(".weight")
         groups = sorted(
-            weight_groups(self.config), key=lambda each: not any(_names(t, module) for t in each["targets"])
+            weight_groups(self.config), key=lambda each: not any(_matches_target(t, module) for t in each["targets"])
         )
-        return next((each for each in groups if each["type"] == "int" and self._holds(each["num_bits"])), None)
+        return next((each for each in groups if each["type"] == "int" and self._fits_bits(each["num_bits"])), None)
 
-    def _holds(self, bits: Any) -> bool:
+    def _fits_bits(self, bits: Any) -> bool:
         if type(bits) is not int or not 1 <= bits <= 8 or not self.sides:
             return False
-        return not self.is_packed or self.weight.shape[-1] in (self._words(bits), -(-self.sides[-1] * bits // 32))
+        return not self.is_packed or self.weight.shape[-1] in (self._row_words(bits), -(-self.sides[-1] * bits // 32))
 
-    def _words(self, bits: int) -> int:
-        """In a row, as older versions pack it: with no value across two words."""
+    def _row_words(self, bits: int) -> int:
+        """Return the int32 words per row as older versions pack it, with no value spanning two words."""
         return -(-self.sides[-1] // (32 // bits))
 
     @cached_property
@@ -95,14 +95,14 @@ class CompressedInt(Quantized):
         return (
             (self.config.get("format"), group.get("strategy")) == ("pack-quantized", "group")
             and parts <= {"weight_shape", "weight_zero_point"}
-            and self.weight.shape[-1] == self._words(group["num_bits"])
+            and self.weight.shape[-1] == self._row_words(group["num_bits"])
             and (not zeros or zeros.dtype == "I32")
         )
 
     def rows(self, read: Read, start: int, stop: int) -> Any:
         assert self.group and self.blocks
         bits, levels = self.group["num_bits"], read(self.weight, slice(start, stop))
-        scales, padded = read(self.parts["weight_scale"]), self.weight.shape[-1] == self._words(bits)
+        scales, padded = read(self.parts["weight_scale"]), self.weight.shape[-1] == self._row_words(bits)
         zeros = read(self.parts["weight_zero_point"]) if "weight_zero_point" in self.parts else np.zeros_like(scales)
         if self.is_packed:
             levels = fields(levels, bits, padded)[:, : self.sides[-1]] - np.float32(2 ** (bits - 1))

@@ -1,4 +1,4 @@
-"""FP8, with a scale for each tensor, row, block or expert, under any of the names that quantizers give it."""
+"""Decodes FP8 with a scale per tensor, row, block or expert, under any of the names that quantizers give it."""
 
 import json
 from functools import cached_property
@@ -11,7 +11,7 @@ from portkit.checkpoint.model import Read, TensorInfo
 from portkit.checkpoint.schemes import Quantized
 from portkit.checkpoint.schemes._arrays import spread, tiling
 
-SCALES = ("weight_scale", "weight_scale_inv", "qscale_weight", "scale")  # each multiplies, whatever it is called
+SCALES = ("weight_scale", "weight_scale_inv", "qscale_weight", "scale")  # all are multipliers, even "_inv"
 NOT_UPSTREAMS = ("fbgemm_fp8", "quark")
 
 

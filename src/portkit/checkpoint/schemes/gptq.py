@@ -1,4 +1,4 @@
-"""GPTQ: transposed, with its levels packed down the columns and its zero points along the rows."""
+"""Decodes GPTQ: transposed, with its levels packed down the columns and its zero points along the rows."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class Gptq(Quantized):
 
     @property
     def bits(self) -> int:
-        """By the shapes, since the option `dynamic` lets it differ between modules."""
+        """The bit width, inferred from the shapes, since the option `dynamic` lets it differ between modules."""
         zeros = self.parts["qzeros"]
         return zeros.count * BITS[zeros.dtype] // max(1, self.parts["scales"].count)
 
@@ -55,7 +55,7 @@ class Gptq(Quantized):
 
     def rows(self, read: Read, start: int, stop: int) -> Any:
         levels, words = fields(read(self.weight, columns=slice(start, stop)).T, self.bits), read(self.parts["qzeros"])
-        if self.layout == "gptq":  # v1 holds each word less a 1 in every field. The sum wraps, as the difference did.
+        if self.layout == "gptq":  # v1 subtracts 1 from every field of a word. Add it back, with the same wraparound.
             words = words + words.dtype.type((2 ** (8 * words.itemsize) - 1) // (2**self.bits - 1))
         columns = levels.shape[1]
         groups = (

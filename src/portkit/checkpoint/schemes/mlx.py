@@ -1,4 +1,4 @@
-"""MLX's affine scheme: levels packed along each row, and a scale and a bias for each group."""
+"""Decodes MLX's affine scheme: levels packed along each row, and a scale and a bias for each group."""
 
 from typing import Any
 
@@ -15,9 +15,9 @@ class Mlx(Quantized):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """A mixed recipe has an entry for each module that differs."""
-        own = self.config.get(self.name.removesuffix(".weight"))
-        return {"group_size": 64, "bits": 4, "mode": "affine"} | (own if isinstance(own, dict) else self.config)
+        """This module's settings. A mixed-precision config has an entry for each module that differs."""
+        entry = self.config.get(self.name.removesuffix(".weight"))
+        return {"group_size": 64, "bits": 4, "mode": "affine"} | (entry if isinstance(entry, dict) else self.config)
 
     @property
     def scheme(self) -> str:

@@ -1,4 +1,4 @@
-"""NVFP4, from ModelOpt or compressed-tensors: E2M1 values, an E4M3 scale for each 16, and one scale over all."""
+"""Decodes NVFP4 from ModelOpt or compressed-tensors: E2M1 values, an E4M3 scale per 16, and a global scale."""
 
 import json
 from typing import Any
@@ -9,7 +9,7 @@ from portkit.checkpoint.model import Read
 from portkit.checkpoint.schemes import Quantized
 from portkit.checkpoint.schemes._arrays import fields
 
-OVERALL = ("weight_scale_2", "weight_global_scale")  # the second divides
+OVERALL = ("weight_scale_2", "weight_global_scale")  # the first is a multiplier, the second a divisor
 
 
 class Nvfp4(Quantized):

@@ -1,4 +1,4 @@
-"""Refuses a tokenizer whose regular expressions would take for ever. Once started, a match can't be stopped."""
+"""Refuses a tokenizer whose regexes backtrack catastrophically, since a running match can't be interrupted."""
 
 import time
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from portkit.checkpoint.tokenizer.probes import PROBES
 from portkit.errors import InputError
 
-SECONDS = 0.008  # of this thread's own, for 64 characters. Published rules take some microseconds.
+SECONDS = 0.008  # of thread CPU time per 64 characters. Published regexes take microseconds.
 LENGTHS = (*range(8, 26, 2), 32, 64, 600)
 
 
@@ -20,7 +20,7 @@ def _expressions(value: Any) -> Iterator[str]:
 
 
 def check_expressions(rules: dict[str, Any]) -> None:
-    """Each is tried on ever longer texts, so that it shows while one match is still short."""
+    """Check that every regex is fast. The texts grow gradually, so a slow one is caught before it hangs."""
     for expression in sorted(set(_expressions(rules))):
         if not _is_quick(expression):
             raise InputError(
@@ -45,8 +45,8 @@ def _is_quick(expression: str) -> bool:
     units = {*" \n1aA.é中", *sorted(set(expression))[:60]}
     texts = (text for n in LENGTHS for text in (*(each[:n] for each in PROBES), *(unit * n + "\0" for unit in units)))
     try:
-        return not any(is_slow(text) and is_slow(text) and is_slow(text) for text in texts)  # once may be chance
+        return not any(is_slow(text) and is_slow(text) and is_slow(text) for text in texts)  # once may be noise
     except BaseException as error:
-        if type(error).__name__ != "PanicException":  # the engine's own limit; the class can't be imported
+        if type(error).__name__ != "PanicException":  # the regex engine's limit; the class can't be imported
             raise
         return False

@@ -1,4 +1,4 @@
-"""Texts that tell tokenizers apart."""
+"""Test strings that reveal differences between tokenizers."""
 
 import random
 from collections.abc import Iterable

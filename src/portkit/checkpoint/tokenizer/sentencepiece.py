@@ -11,7 +11,7 @@ BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def adds_space(document: dict[str, Any]) -> bool:
-    """Whether the tokenizer starts a text with a space."""
+    """Return whether the tokenizer.json `document` prepends a space to a text."""
     for step in steps(document.get("normalizer")) + steps(document.get("pre_tokenizer")):
         if step["type"] == "Prepend":
             return True
@@ -21,7 +21,7 @@ def adds_space(document: dict[str, Any]) -> bool:
 
 
 def rebuild(vocabulary: Vocabulary) -> bytes:
-    """A tokenizer.model whose scores make llama.cpp merge in the order of tokenizer.json's merges."""
+    """Return a tokenizer.model whose scores make llama.cpp merge in the order of the vocabulary's merges."""
     from sentencepiece import sentencepiece_model_pb2 as schema
 
     document = vocabulary.document()
@@ -57,7 +57,7 @@ def rebuild(vocabulary: Vocabulary) -> bytes:
 
 
 def merges_spaces(vocabulary: Vocabulary) -> bool:
-    """Whether several spaces count as one."""
+    """Return whether the vocabulary's tokenizer collapses a run of spaces into one."""
     rules = bare_tokenizer(**{part: vocabulary.rules.get(part) for part in ("normalizer", "pre_tokenizer")})
     text = rules.normalizer.normalize_str("a   a") if rules.normalizer else "a   a"
     pieces = [piece for piece, _ in rules.pre_tokenizer.pre_tokenize_str(text)] if rules.pre_tokenizer else [text]
@@ -65,28 +65,28 @@ def merges_spaces(vocabulary: Vocabulary) -> bool:
 
 
 def unapplied(vocabulary: Vocabulary) -> list[str]:
-    """The steps of a Unigram tokenizer that change ordinary text, and that llama.cpp has no place for."""
+    """Return the steps of a Unigram vocabulary that change ordinary text, and that llama.cpp can't apply."""
     changing = ("Lowercase", "StripAccents", "BertNormalizer", "ByteLevel", "BertPreTokenizer", "Digits", "Punctuation")
-    found = steps(vocabulary.rules.get("normalizer")) + steps(vocabulary.rules.get("pre_tokenizer"))
-    return [step["type"] for step in found if step["type"] in changing]
+    all_steps = steps(vocabulary.rules.get("normalizer")) + steps(vocabulary.rules.get("pre_tokenizer"))
+    return [step["type"] for step in all_steps if step["type"] in changing]
 
 
 def _character_map(document: dict[str, Any]) -> bytes:
-    """The only way in which llama.cpp's Unigram changes a text. It takes no other white space for a space."""
+    """Return the precompiled charsmap, llama.cpp's only Unigram normalization. Other white space must be mapped."""
     import sentencepiece
     from sentencepiece import sentencepiece_model_pb2 as schema
 
-    found = {step["type"]: step for step in steps(document.get("normalizer")) + steps(document.get("pre_tokenizer"))}
-    if stated := found.get("Precompiled", {}).get("precompiled_charsmap"):
-        return base64.b64decode(stated)
-    splits = "WhitespaceSplit" in found
-    if not splits and "NFKC" not in found:
+    by_type = {step["type"]: step for step in steps(document.get("normalizer")) + steps(document.get("pre_tokenizer"))}
+    if charsmap := by_type.get("Precompiled", {}).get("precompiled_charsmap"):
+        return base64.b64decode(charsmap)
+    splits = "WhitespaceSplit" in by_type
+    if not splits and "NFKC" not in by_type:
         return b""
     with workspace() as scratch:
         spaces = (code for code in range(0x3001) if chr(code).isspace() and code not in range(0x1C, 0x21))
         (table := scratch / "spaces.tsv").write_text("".join(f"{code:X}\t20\n" for code in spaces), newline="")
         rule: dict[str, Any] = (
-            {"rule_name": "nmt_nfkc" if splits else "nfkc"} if "NFKC" in found else {"rule_tsv": str(table)}
+            {"rule_name": "nmt_nfkc" if splits else "nfkc"} if "NFKC" in by_type else {"rule_tsv": str(table)}
         )
         sentencepiece.set_min_log_level(2)
         built = sentencepiece.SentencePieceNormalizer(**rule).serialized_model_proto()
@@ -94,7 +94,7 @@ def _character_map(document: dict[str, Any]) -> bytes:
 
 
 def rebuild_unigram(vocabulary: Vocabulary, rows: int) -> bytes:
-    """A tokenizer.model with tokenizer.json's pieces, ids and scores, for a model with so many rows."""
+    """Return a tokenizer.model with the vocabulary's pieces, ids and scores, cut to the embedding's `rows`."""
     from sentencepiece import sentencepiece_model_pb2 as schema
 
     document, proto, kinds = vocabulary.document(), schema.ModelProto(), schema.ModelProto.SentencePiece
@@ -111,7 +111,7 @@ def rebuild_unigram(vocabulary: Vocabulary, rows: int) -> bytes:
 
 
 def agrees(vocabulary: Vocabulary, model: bytes) -> bool:
-    """Whether a tokenizer.model gives tokenizer.json's ordinary tokens the same ids."""
+    """Return whether the tokenizer.model in `model` gives the vocabulary's ordinary tokens the same ids."""
     from sentencepiece import sentencepiece_model_pb2 as schema
 
     try:

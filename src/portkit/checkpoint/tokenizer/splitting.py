@@ -16,7 +16,7 @@ class Rules:
 
     patterns: tuple[str, ...]
     merging: tuple[str, ...]  # llama.cpp's names that always apply the merges; the first is preferred
-    whole_words: tuple[str, ...] = ()  # its names that take a piece found in the vocabulary as it is
+    whole_words: tuple[str, ...] = ()  # its names that skip the merges for a piece that is in the vocabulary
     published: dict[str, Any] | None = None  # the family's own rule, where llama.cpp's only comes close to it
 
     @property
@@ -73,7 +73,7 @@ def _cased_words(suffix: str, digits: str) -> str:
 
 
 def pre_tokenizer(patterns: tuple[str, ...]) -> dict[str, Any]:
-    """The patterns in tokenizer.json's form."""
+    """Return the patterns as a pre-tokenizer in tokenizer.json's format."""
     splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     return {"type": "Sequence", "pretokenizers": [*splits, to_bytes]}
@@ -114,40 +114,40 @@ def _splitter(component: dict[str, Any]) -> Any:
     return bare_tokenizer(pre_tokenizer=component).pre_tokenizer
 
 
-def _trials(component: object) -> list[str]:
-    """Random texts that include the rule's own words and characters, so that a literal in it is exercised too."""
-    spelled = json.dumps(component, ensure_ascii=False)
-    literals = sorted({*re.findall(r"[^\W\d]{2,}|[^\x00-\x7f]", spelled), *re.findall(r"<[^<>\\]+>", spelled)})
+def _test_texts(component: object) -> list[str]:
+    """Return test texts. Some include the rule's own words and characters, so that its literals are exercised too."""
+    serialized = json.dumps(component, ensure_ascii=False)
+    literals = sorted({*re.findall(r"[^\W\d]{2,}|[^\x00-\x7f]", serialized), *re.findall(r"<[^<>\\]+>", serialized)})
     runs = [unit * length + "x" for unit in " \n1a." for length in (5, 17, 70, 600)]
     return [*PROBES, EDGES, *runs, *random_texts(0, 1200), *random_texts(1, 400, literals)]
 
 
 def identify(component: dict[str, Any]) -> Rules | None:
-    """The table's entry that cuts every trial text into the same pieces as this pre-tokenizer does."""
-    splitter, texts = _splitter(component), _trials(component)
-    wanted = [[piece for piece, _ in splitter.pre_tokenize_str(text)] for text in texts]
+    """Return the TABLE entry that splits every test text exactly as the pre-tokenizer `component` does, or None."""
+    splitter, texts = _splitter(component), _test_texts(component)
+    expected = [[piece for piece, _ in splitter.pre_tokenize_str(text)] for text in texts]
     candidates = [(rules, pre_tokenizer(rules.patterns)) for rules in TABLE]
     for rules, candidate in candidates + [(rules, rules.published) for rules in TABLE if rules.published]:
         other = _splitter(candidate)
-        found = ([piece for piece, _ in other.pre_tokenize_str(text)] for text in texts)
-        if all(ours == theirs for ours, theirs in zip(wanted, found, strict=True)):
+        actual = ([piece for piece, _ in other.pre_tokenize_str(text)] for text in texts)
+        if all(left == right for left, right in zip(expected, actual, strict=True)):
             return rules
     return None
 
 
 def normalizer_is_supported(vocabulary: Vocabulary) -> bool:
-    """llama.cpp's byte-level tokenizer normalizes nothing. NFC is let through, since nearly all text is NFC already."""
+    """Return whether the vocabulary's normalizer does nothing, like llama.cpp's, or only NFC, which most text is in."""
     normalizer = bare_tokenizer(normalizer=vocabulary.rules.get("normalizer")).normalizer
     if normalizer is None:
         return True
     component = json.loads(normalizer.__getstate__())
     nfc = any(step["type"] == "NFC" for step in steps(component))
     expected = (lambda text: unicodedata.normalize("NFC", text)) if nfc else str
-    return all(normalizer.normalize_str(text) == expected(text) for text in _trials(component))
+    return all(normalizer.normalize_str(text) == expected(text) for text in _test_texts(component))
 
 
 def merges_reach_every_token(vocabulary: Vocabulary) -> bool:
-    """If so, it makes no difference whether whole words skip the merges."""
+    """Return whether the merges can build every whole word in the vocabulary, so that ignore_merges has no effect."""
     document = vocabulary.document()
     document["model"]["ignore_merges"] = False
     tokenizer, added = build_tokenizer(document), {token["id"] for token in vocabulary.added}

@@ -1,4 +1,4 @@
-"""The tokenizer as it was saved, gathered from every file that holds a part of it."""
+"""Reads a checkpoint's tokenizer into a `Vocabulary`, from every file that holds a part of it."""
 
 import json
 from contextlib import suppress
@@ -17,7 +17,7 @@ FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": F
 
 @dataclass(frozen=True)
 class Pairing:
-    """The ids around and between two texts."""
+    """The special token ids before, between and after a pair of texts."""
 
     before: list[int]
     between: list[int]
@@ -28,7 +28,7 @@ class Pairing:
 @dataclass(frozen=True)
 class Vocabulary:
     kind: str  # "byte-level", "sentencepiece" or "other"
-    text: str | None  # tokenizer.json, or what stands for it
+    text: str | None  # tokenizer.json, or its equivalent built from vocab.txt
     rules: dict[str, Any]  # tokenizer.json without its tokens and merges, which take seconds to load
     added: tuple[dict[str, Any], ...]  # in tokenizer.json's form, by id
     base_size: int  # of the vocabulary without added tokens
@@ -42,13 +42,13 @@ class Vocabulary:
 
     @property
     def algorithm(self) -> str | None:
-        """Older files leave it to be told from their keys."""
+        """The model type, such as BPE or Unigram. Older files don't state it, so it is inferred from their keys."""
         model = self.rules.get("model", {})
-        told = "Unigram" if "unk_id" in model else "WordPiece" if "max_input_chars_per_word" in model else "BPE"
-        return str(model.get("type") or told) if self.text else None
+        inferred = "Unigram" if "unk_id" in model else "WordPiece" if "max_input_chars_per_word" in model else "BPE"
+        return str(model.get("type") or inferred) if self.text else None
 
     def document(self) -> dict[str, Any]:
-        """A fresh copy of tokenizer.json with every added token, and nothing that would cut or pad a text."""
+        """Return a fresh copy of tokenizer.json with every added token, and with truncation and padding off."""
         assert self.text is not None
         document: dict[str, Any] = json.loads(self.text)
         return document | {"added_tokens": [dict(token) for token in self.added], "truncation": None, "padding": None}
@@ -58,7 +58,7 @@ class Vocabulary:
         return build_tokenizer(self.document())
 
     def wrapping(self) -> tuple[list[int], list[int]]:
-        """The ids that the tokenizer puts before and after a text."""
+        """Return the special token ids that the tokenizer puts before and after a text."""
         encoding = bare_tokenizer(post_processor=self.rules.get("post_processor")).encode("a")
         own = [i for i, added in enumerate(encoding.special_tokens_mask) if not added]
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
@@ -71,7 +71,7 @@ class Vocabulary:
         return Pairing(ids[: own[0]], ids[own[0] + 1 : own[1]], ids[own[1] + 1 :], encoding.type_ids[own[1]])
 
     def folding(self) -> tuple[bool, bool]:
-        """Whether it lowers case, and whether it strips accents."""
+        """Return whether the tokenizer lowercases, and whether it strips accents."""
         return wordpiece.folding(bare_tokenizer(normalizer=self.rules.get("normalizer")).normalizer)
 
 
@@ -87,12 +87,12 @@ def build_tokenizer(document: dict[str, Any]) -> Any:
 
 
 def bare_tokenizer(**components: Any) -> Any:
-    """One that knows only the token "a"."""
+    """Build a tokenizer with these components, whose only token is "a"."""
     return build_tokenizer({"version": "1.0", "model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}, **components})
 
 
 def steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """A normalizer or pre-tokenizer as a flat list."""
+    """Return a normalizer or pre-tokenizer as a flat list of steps."""
     if not component:
         return []
     if component.get("type") != "Sequence":
@@ -106,8 +106,8 @@ def read_vocabulary(documents: dict[str, Any], texts: dict[str, str], settings: 
     config, tokenizer = documents.get("tokenizer_config.json", {}), documents.get("tokenizer.json")
     text = texts.get("tokenizer.json")
     if "tokenizer.json" not in documents and "vocab.txt" in texts:
-        with suppress(KeyError, TypeError, AttributeError):  # the config is at fault, which is said below
-            text = wordpiece.from_word_list(texts["vocab.txt"], config, _named(documents, config))
+        with suppress(KeyError, TypeError, AttributeError):  # a malformed config is reported below
+            text = wordpiece.from_word_list(texts["vocab.txt"], config, _read_special_tokens(documents, config))
         tokenizer = json.loads(text) if text else None
     if tokenizer and _lowers_case_first(documents):
         normalizers = [{"type": "Lowercase"}, *steps(tokenizer.get("normalizer"))]
@@ -122,8 +122,8 @@ def read_vocabulary(documents: dict[str, Any], texts: dict[str, str], settings: 
     try:
         _add_from_other_files(added, documents, config)
         eos = _content(config.get("eos_token") or documents.get("special_tokens_map.json", {}).get("eos_token"))
-        own = next((i for i, token in added.items() if token["content"] == eos), ids.get(eos))
-        templates, named = _templates(documents, texts, config), _named(documents, config)
+        eos_id = next((i for i, token in added.items() if token["content"] == eos), ids.get(eos))
+        templates, named = _templates(documents, texts, config), _read_special_tokens(documents, config)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise InputError(
             f"tokenizer_config.json: an added token, eos_token or chat_template is malformed (at {error}). Mend it."
@@ -131,16 +131,16 @@ def read_vocabulary(documents: dict[str, Any], texts: dict[str, str], settings: 
     if (highest := max([base_size - 1, *added])) >= MOST_TOKENS:
         where = "tokenizer.json" if highest < base_size or any(t["id"] == highest for t in listed) else OTHER_FILES
         raise InputError(f"{where} has the token id {highest:,}, past the limit of {MOST_TOKENS:,}. Mend it.")
-    stated = [own, documents["config.json"].get("eos_token_id") if "config.json" in documents else None]
-    stated += [settings.get("eos_token_id"), documents.get("generation_config.json", {}).get("eos_token_id")]
-    flat = [i for entry in stated for i in (entry if isinstance(entry, list) else [entry])]
+    eos_entries = [eos_id, documents["config.json"].get("eos_token_id") if "config.json" in documents else None]
+    eos_entries += [settings.get("eos_token_id"), documents.get("generation_config.json", {}).get("eos_token_id")]
+    flat = [i for entry in eos_entries for i in (entry if isinstance(entry, list) else [entry])]
     stops = tuple(dict.fromkeys(i for i in flat if type(i) is int and i >= 0))
     tokens = tuple(added[i] for i in sorted(added))
     return Vocabulary(kind, text, _rules(tokenizer), tokens, base_size, stops, templates, named)
 
 
 def _lowers_case_first(documents: dict[str, Any]) -> bool:
-    """sentence-transformers has a switch of its own for it."""
+    """Return whether sentence-transformers lowercases the text itself, with its own do_lower_case option."""
     config = documents.get("sentence_bert_config.json")
     return "modules.json" in documents and isinstance(config, dict) and config.get("do_lower_case") is True
 
@@ -168,7 +168,7 @@ def _content(token: Any) -> Any:
 
 
 def _add_from_other_files(added: dict[int, dict[str, Any]], documents: dict[str, Any], config: dict[str, Any]) -> None:
-    """tokenizer.json wins where the files disagree."""
+    """Put the added tokens from other tokenizer files into `added`. tokenizer.json wins where they disagree."""
     named = set()
     for key, value in (documents.get("special_tokens_map.json", {}) | config).items():
         if key.endswith("_token") and isinstance(value, (str, dict)):
@@ -185,15 +185,15 @@ def _add_from_other_files(added: dict[int, dict[str, Any]], documents: dict[str,
             known.add(token["content"])
 
 
-def _named(documents: dict[str, Any], config: dict[str, Any]) -> dict[str, str]:
-    """As transformers does, follow special_tokens_map.json unless the config is new enough to list its tokens."""
-    older = documents.get("special_tokens_map.json", {})
-    stated = older | config if "added_tokens_decoder" in config else config | older
-    extra = stated.get("extra_special_tokens")
-    stated = {key: value for key, value in stated.items() if key.endswith("_token")} | (
+def _read_special_tokens(documents: dict[str, Any], config: dict[str, Any]) -> dict[str, str]:
+    """Return the special tokens. As in transformers, special_tokens_map.json wins unless the config lists tokens."""
+    token_map = documents.get("special_tokens_map.json", {})
+    merged = token_map | config if "added_tokens_decoder" in config else config | token_map
+    extra = merged.get("extra_special_tokens")
+    merged = {key: value for key, value in merged.items() if key.endswith("_token")} | (
         extra if isinstance(extra, dict) else {}
     )
-    return {key: _content(value) for key, value in stated.items() if isinstance(value, (str, dict))}
+    return {key: _content(value) for key, value in merged.items() if isinstance(value, (str, dict))}
 
 
 def _templates(documents: dict[str, Any], texts: dict[str, str], config: dict[str, Any]) -> dict[str, str]:
@@ -202,8 +202,8 @@ def _templates(documents: dict[str, Any], texts: dict[str, str], config: dict[st
         for name, text in texts.items()
         if name.startswith("additional_chat_templates/") and name.endswith(".jinja")
     }
-    stated = texts.get("chat_template.jinja") or documents.get("chat_template.json", config).get("chat_template") or []
-    if isinstance(stated, list):
-        stated = {entry["name"]: entry["template"] for entry in stated}
-    templates = ({"default": stated} if isinstance(stated, str) else stated) | files
+    saved = texts.get("chat_template.jinja") or documents.get("chat_template.json", config).get("chat_template") or []
+    if isinstance(saved, list):
+        saved = {entry["name"]: entry["template"] for entry in saved}
+    templates = ({"default": saved} if isinstance(saved, str) else saved) | files
     return dict(sorted(templates.items()))

@@ -1,4 +1,4 @@
-"""BERT's sort of tokenizer: what tokenizer.json says of it, and what llama.cpp makes of it."""
+"""Builds BERT's WordPiece tokenizer from vocab.txt, and models how llama.cpp's version of it differs."""
 
 import json
 import re
@@ -9,7 +9,10 @@ NAMED = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask":
 
 
 def from_word_list(words: str, config: dict[str, Any], named: dict[str, str]) -> str | None:
-    """The tokenizer.json that transformers makes of a vocab.txt, or None if it is not BERT's."""
+    """Return the tokenizer.json that transformers builds from vocab.txt, or None if the tokenizer is not BERT's.
+
+    `words` is the text of vocab.txt, `config` is tokenizer_config.json, and `named` holds the special tokens.
+    """
     from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
     ids = {word: number for number, word in enumerate(words.removesuffix("\n").split("\n"))}
@@ -32,21 +35,24 @@ def from_word_list(words: str, config: dict[str, Any], named: dict[str, str]) ->
 
 
 def folding(normalizer: Any) -> tuple[bool, bool]:
-    """Whether one of tokenizers' normalizers lowers case, and whether it strips accents."""
+    """Return whether a `tokenizers` normalizer lowercases, and whether it strips accents."""
     text = normalizer.normalize_str("Aé") if normalizer else "Aé"
     return "a" in text, text.endswith("e")
 
 
 def is_word(token: dict[str, Any]) -> bool:
-    """An added token that llama.cpp finds best as an ordinary word, in whichever case it is written."""
+    """Return whether an added token is best stored as an ordinary word, which llama.cpp matches in any case."""
     return not token["special"] and token["content"].isalnum() and token["content"].isascii() and token["normalized"]
 
 
 def as_the_runtime(document: dict[str, Any], lowers: bool, strips: bool) -> dict[str, Any]:
-    """llama.cpp keeps only the first part of a decomposed letter, takes every mark for an accent, and has no limit."""
+    """Return the tokenizer.json `document` changed to act like llama.cpp. `lowers` and `strips` come from `folding`.
+
+    llama.cpp keeps only a decomposed letter's first part, treats every mark as an accent, and has no word length limit.
+    """
     marks = {"type": "Replace", "pattern": {"Regex": "[\\p{M}\u1160-\u11ff]"}, "content": ""}
     rest = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, "strip_accents": False}
-    dotted = {"type": "Replace", "pattern": {"String": "İ"}, "content": "i"}  # it lowers one letter to one
+    dotted = {"type": "Replace", "pattern": {"String": "İ"}, "content": "i"}  # it lowercases to a single letter
     steps = [{"type": "NFD"}, marks] * strips + [dotted] * lowers + [rest | {"lowercase": lowers}]
     words = {token["content"]: token["id"] for token in document["added_tokens"] if is_word(token)}
     return document | {

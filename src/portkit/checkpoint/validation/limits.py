@@ -1,4 +1,4 @@
-"""Bounds a config's counts. Upstream and transformers build lists of such lengths before they look at a tensor."""
+"""Refuses absurd counts in a config. Upstream and transformers build lists that long before they read a tensor."""
 
 import re
 from collections.abc import Iterator
@@ -17,11 +17,11 @@ LAYER_COUNTS = (
     "layers_block_type",
 )
 MOST_LAYERS, MOST_WIDTH = 10_000, 2**24
-SPARE_LAYERS = 64  # that a config may claim beyond the stored ones, and still be told which tensors are missing
-LIMITS = {  # the first that a key matches
+SPARE_LAYERS = 64  # a config may claim this many extra layers and still get the error that lists missing tensors
+LIMITS = {  # the first pattern that matches a key sets its limit
     r"(.*_)?(seed|ids?|index|theta|base|hash\w*)|.*(model_max|freq|timescale|sampl).*": float("inf"),
     r".*(param|model_size|tokens|steps|train|total|examples|bytes|flops).*": float("inf"),  # bookkeeping
-    r".*(position|window|length|_len\b|ctx|context|chunk|cache|max_new).*": 2**32 - 1,  # what a GGUF holds
+    r".*(position|window|length|_len\b|ctx|context|chunk|cache|max_new).*": 2**32 - 1,  # a GGUF's uint32
     r"(?!.*per_)(.*_)?(layers?|depth|blocks)": MOST_LAYERS,
     r"vocab_size": MOST_TOKENS,
     r"(?!.*per_)(.*_)?(heads?|head_kv|experts?|groups?|labels|head_(dim|size)|kernel(_size)?|kv_channels|d_kv)": 2**17,
@@ -43,17 +43,17 @@ def _integers(value: Any, path: str = "") -> Iterator[tuple[str, int]]:
 
 
 def check_limits(checkpoint: Checkpoint, findings: Findings, widths: bool = True) -> None:
-    """A width may pass its limit where a tensor has it, so `widths` has to wait for the tensors."""
+    """Refuse counts outside their limits. A real tensor's width is allowed, so `widths` needs the tensors read."""
     widest = max([MOST_WIDTH, *(max(info.shape, default=0) for info in checkpoint.tensors.values())])
     lowest = dict.fromkeys(LAYER_COUNTS, 0) | {"vocab_size": -1}  # some configs say -1 for "ask the tokenizer"
-    own = {key: value for key, value in checkpoint.settings.items() if type(value) is int}
-    negative = [(key, own[key]) for key, least in lowest.items() if own.get(key, 0) < least]
+    integers = {key: value for key, value in checkpoint.settings.items() if type(value) is int}
+    negative = [(key, integers[key]) for key, minimum in lowest.items() if integers.get(key, 0) < minimum]
     for path, count in (*negative, *(each for each in _integers(checkpoint.config) if each[1] > MOST_LAYERS)):
-        most = next((limit for keys, limit in LIMITS.items() if re.fullmatch(keys, path.rpartition(".")[2])), count)
-        if not 0 <= count <= most and (most != MOST_WIDTH or (widths and count > widest)):
+        maximum = next((limit for keys, limit in LIMITS.items() if re.fullmatch(keys, path.rpartition(".")[2])), count)
+        if not 0 <= count <= maximum and (maximum != MOST_WIDTH or (widths and count > widest)):
             findings.refuse(
-                f"config.json: {path} is {count}, outside the limits of 0 to {most:,}. Mend it.",
-                "shapes" if most == MOST_WIDTH else None,
+                f"config.json: {path} is {count}, outside the limits of 0 to {maximum:,}. Mend it.",
+                "shapes" if maximum == MOST_WIDTH else None,
             )
 
 

@@ -1,4 +1,4 @@
-"""Refuses the quantized checkpoints that can't be read right, from the config and the headers alone."""
+"""Refuses quantized checkpoints that can't be decoded correctly, judging by the config and the headers alone."""
 
 from collections import defaultdict
 
@@ -30,9 +30,9 @@ def check_quantization(checkpoint: Checkpoint, findings: Findings) -> None:
         )
         return
     faults = defaultdict(list)
-    ours = not all(module.upstream_reads(False) for module in modules.values())  # then all of them are decoded
+    decodes_all = not all(module.upstream_reads(False) for module in modules.values())
     for name, module in modules.items():
-        if module.fault and (ours or "pre_quant_scale" in module.parts):
+        if module.fault and (decodes_all or "pre_quant_scale" in module.parts):
             faults[module.fault].append(name)
         elif module.scheme == "other" and str(method).startswith("modelopt") and module.weight.dtype == "U8":
             faults[f"is packed as {config.get('quant_algo')}, which portkit doesn't know"].append(name)
@@ -42,7 +42,7 @@ def check_quantization(checkpoint: Checkpoint, findings: Findings) -> None:
             faults["has scales but no weight"].append(name)
         elif weight.dtype in FLOATS and method == "compressed-tensors":
             faults["has scales and a float weight, as one that was saved without save_compressed=True"].append(name)
-    if method == "awq":  # a float weight can't follow what it divides by, since it is the next layer's input
+    if method == "awq":  # these scales divide the next layer's input, and decoding a weight doesn't account for that
         scaled = (name.removesuffix(".scales") for name in checkpoint.tensors if name.endswith(".scales"))
         if activations := [name for name in scaled if name not in modules]:
             faults["is an activation that AWQ has scaled, which llama.cpp can't run"] = activations

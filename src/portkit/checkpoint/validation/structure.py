@@ -1,4 +1,4 @@
-"""What the small files and the tensor headers alone show to be wrong. Nothing here loads torch."""
+"""Checks a checkpoint's configs, tokenizer files and tensor headers for faults, without loading torch."""
 
 import re
 from collections import defaultdict
@@ -20,12 +20,12 @@ EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter | None = None) -> None:
-    """Before any weights are downloaded. `applied` is an adapter that the user has named."""
+    """Run the checks that need no weights, before any download. `applied` is the adapter that the user named."""
     source = checkpoint.source
-    stated = checkpoint.config.get("architectures") or []
-    if not isinstance(stated, list) or not all(isinstance(name, str) for name in stated):
+    architectures = checkpoint.config.get("architectures") or []
+    if not isinstance(architectures, list) or not all(isinstance(name, str) for name in architectures):
         findings.refuse(
-            f'config.json: architectures must be a list of names, such as ["LlamaForCausalLM"], not {stated!r}.'
+            f'config.json: architectures must be a list of names, such as ["LlamaForCausalLM"], not {architectures!r}.'
         )
     check_limits(checkpoint, findings, widths=False)
     with findings.collecting():
@@ -80,7 +80,7 @@ def has_vocabulary(checkpoint: Checkpoint) -> bool:
 
 
 def unread(checkpoint: Checkpoint) -> str:
-    """Why a checkpoint has no tensors to check."""
+    """Return the reason why a checkpoint has no tensors to check."""
     if checkpoint.unrecognised:
         return "The weights are not in transformers' layout."
     return (
@@ -113,16 +113,16 @@ def _check_experts(checkpoint: Checkpoint, findings: Findings) -> None:
         if (match := EXPERT.fullmatch(name)) and match[3].endswith(("weight", "weight_packed")):
             groups[match[1], match[3].removesuffix("_packed")].add(int(match[2]))
     counts: dict[str, int] = defaultdict(int)
-    for (layer, _), found in groups.items():
-        counts[layer] = max(counts[layer], min(max(found) + 1, 100_000))
+    for (layer, _), expert_ids in groups.items():
+        counts[layer] = max(counts[layer], min(max(expert_ids) + 1, 100_000))
     # Layers may differ in size, so the config's count holds only where some layer reaches it.
-    stated = next((checkpoint.settings[key] for key in EXPERT_COUNTS if checkpoint.settings.get(key)), None)
-    uniform = stated in counts.values() and "block_configs" not in checkpoint.settings
+    configured = next((checkpoint.settings[key] for key in EXPERT_COUNTS if checkpoint.settings.get(key)), None)
+    uniform = configured in counts.values() and "block_configs" not in checkpoint.settings
     missing = [
         f"{layer}.{expert}.{part}"
-        for (layer, part), found in groups.items()
-        for expert in range(stated if uniform and stated else counts[layer])
-        if expert not in found
+        for (layer, part), expert_ids in groups.items()
+        for expert in range(configured if uniform and configured else counts[layer])
+        if expert not in expert_ids
     ]
     if missing:
         findings.refuse(f"Missing expert tensors: {list_some(missing)}. Download the checkpoint again.", "shapes")
@@ -131,16 +131,16 @@ def _check_experts(checkpoint: Checkpoint, findings: Findings) -> None:
 def _check_vocabulary(checkpoint: Checkpoint, findings: Findings) -> None:
     vocabulary, embeddings = checkpoint.vocabulary, checkpoint.embeddings or checkpoint.head
     if not vocabulary or not embeddings or len(shape := checkpoint.tensors[embeddings].shape) != 2:
-        findings.not_run("No table of token embeddings was found to hold the vocabulary against.", "tokenizer")
+        findings.not_run("No table of token embeddings was found to compare the vocabulary with.", "tokenizer")
         return
-    rows, cure = shape[0], "Call resize_token_embeddings() and save again, or restore the model's own tokenizer."
+    rows, advice = shape[0], "Call resize_token_embeddings() and save again, or restore the model's own tokenizer."
     if rows != checkpoint.settings.get("vocab_size"):
         # Either the config is wrong, which the shapes will show, or this is not the token table.
         findings.not_run(f"{embeddings} doesn't have the config's vocab_size of rows.", "tokenizer")
         return
     findings.ran("tokenizer")
-    homeless = [token for token in vocabulary.added if token["id"] >= rows]
-    names = list_some(f"{token['content']} (id {token['id']})" for token in homeless)
+    without_row = [token for token in vocabulary.added if token["id"] >= rows]
+    names = list_some(f"{token['content']} (id {token['id']})" for token in without_row)
     if vocabulary.base_size > rows:
         tokens = vocabulary.document()["model"]["vocab"]
         first = (
@@ -148,10 +148,10 @@ def _check_vocabulary(checkpoint: Checkpoint, findings: Findings) -> None:
         )
         findings.refuse(
             f"tokenizer.json has {vocabulary.base_size:,} tokens, but {embeddings} has {rows:,} rows, so the tokens "
-            f"from {first!r} on have none. {cure}",
+            f"from {first!r} on have none. {advice}",
             "tokenizer",
         )
-    elif any(token["id"] in vocabulary.stops[:1] for token in homeless):
-        findings.refuse(f"The stop token is among those with no row in {embeddings}: {names}. {cure}", "tokenizer")
-    elif homeless:
+    elif any(token["id"] in vocabulary.stops[:1] for token in without_row):
+        findings.refuse(f"The stop token is among those with no row in {embeddings}: {names}. {advice}", "tokenizer")
+    elif without_row:
         findings.warn(f"No row in {embeddings} for the added token {names}, so it is left out of the vocabulary.")

@@ -1,4 +1,4 @@
-"""Looks at the source's values: for matrices of zeros, and for the cause of a value that isn't finite."""
+"""Scans the source's weights for all-zero matrices, and for the cause of a NaN or Inf in the output."""
 
 import re
 
@@ -10,7 +10,7 @@ from portkit.gguf_file.types import tensor_type
 
 
 def check_zeros(checkpoint: Checkpoint, findings: Findings) -> None:
-    """A healthy matrix costs one small read."""
+    """Warn about matrices that are all zeros. A healthy matrix costs only one small read."""
     zero = [
         name
         for name, info in sorted(checkpoint.tensors.items())
