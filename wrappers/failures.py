@@ -83,7 +83,7 @@ def _loads_in_transformers(checkpoint: Checkpoint) -> bool:
     """Return whether transformers builds the model with no missing, unexpected or mismatched tensors."""
     try:
         cls, config = modeling.model_class(checkpoint), modeling.load_config(modeling.raw_config(checkpoint))
-        report = modeling.load_weightless(cls, config, decoded_shapes(modeling.aligned(checkpoint)))[1]
+        report = modeling.load_weightless(cls, config, decoded_shapes(modeling.align_prefixes(checkpoint)))[1]
     except Exception:
         return False
     return not any(report[f"{fault}_keys"] for fault in ("missing", "unexpected", "mismatched"))

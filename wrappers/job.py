@@ -85,7 +85,7 @@ class ConverterJob:
         return not self.consumer and not self.miniature
 
     @property
-    def excuse(self) -> str | None:
+    def warn_only_reason(self) -> str | None:
         """The reason, if any, that static checks only warn. They can't know what a port's own patch fixes."""
         return reason_to_only_warn(self.options, self.patches)
 

@@ -73,10 +73,10 @@ def check_leftovers(ledger: Ledger, job: ConverterJob, findings: Findings) -> No
     elif not ledger.offered:
         findings.not_run("This converter reads the tensors in a way that portkit doesn't follow.", "leftovers")
     elif (dropped := _dropped_tensors(ledger, checkpoint)) and not modeling.is_known(checkpoint):
-        findings.not_run(modeling.unknown(checkpoint), "leftovers")
+        findings.not_run(modeling.unknown_architecture_message(checkpoint), "leftovers")
     else:
         try:
-            needed = used_tensors.used(checkpoint, dropped) if dropped else []
+            needed = used_tensors.find_used_parameters(checkpoint, dropped) if dropped else []
         except PortkitError as error:
             findings.not_run(f"The converter leaves out {list_some(dropped)}, and {error}", "leftovers")
             return
@@ -84,7 +84,7 @@ def check_leftovers(ledger: Ledger, job: ConverterJob, findings: Findings) -> No
         if needed:
             fault = f"llama.cpp's converter leaves out {list_some(needed)}, which transformers uses."
             advice = "The checkpoint is sound; llama.cpp doesn't support this variant of the architecture."
-            findings.refuse_unless(job.excuse, fault, advice, "leftovers", "miniature")
+            findings.refuse_unless(job.warn_only_reason, fault, advice, "leftovers", "miniature")
 
 
 def _dropped_tensors(ledger: Ledger, checkpoint: Checkpoint) -> list[str]:

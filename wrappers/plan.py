@@ -10,7 +10,7 @@ from typing import Any
 
 from portkit.checkpoint import Checkpoint, tensors
 from portkit.checkpoint.adapter import MERGE
-from portkit.checkpoint.validation.structure import unread
+from portkit.checkpoint.validation.structure import why_no_tensors
 from portkit.checks import Findings, Stage, checks_of
 from portkit.errors import list_some
 from portkit.gguf_file.imatrix import ImatrixFile
@@ -35,7 +35,7 @@ def check_plan(model: Any, writer: Any, checkpoint: Checkpoint, part: str | None
     if checkpoint.tensors and not part:
         check_task(checkpoint, shapes, findings)
     if part or not checkpoint.tensors or not modeling.is_known(checkpoint):
-        reason = modeling.unknown(checkpoint) if checkpoint.tensors else unread(checkpoint)
+        reason = modeling.unknown_architecture_message(checkpoint) if checkpoint.tensors else why_no_tensors(checkpoint)
         findings.not_run(f"With {part} only a part of a model is written." if part else reason, *checks_of(Stage.PLAN))
         return
     findings.ran(*checks_of(Stage.PLAN))
@@ -47,7 +47,7 @@ def check_plan(model: Any, writer: Any, checkpoint: Checkpoint, part: str | None
     for key, value, assumed in _ignored_settings(model, metadata, shapes, checkpoint, defaults):
         findings.refuse(
             f"config.json sets {key} to {value}, but llama.cpp's {writer.arch} would silently use {assumed}. "
-            "If the config is wrong, mend it; if not, llama.cpp can't run this model.",
+            "If the config is wrong, fix it; if not, llama.cpp can't run this model.",
             "settings",
         )
 

@@ -16,7 +16,7 @@ from portkit.gguf_file.header import GgufTensor, Header, parse_header
 from portkit.gguf_file.scan import Scan, is_finite, scan
 from portkit.gguf_file.types import tensor_type
 from portkit.quantization import levels, quantizers
-from portkit.quantization.parallel import InOrder
+from portkit.quantization.parallel import OrderedWriter
 from portkit.runtime.build import ggml_library
 from portkit.runtime.planner import plan
 from portkit.wrappers.job import ConverterJob
@@ -50,7 +50,7 @@ class QuantizedOutput:
         header = self.headers[number]
         outlet.tensors = range(header.end + -header.end % ALIGNMENT)
         outlet.write((self.folder / str(number)).read_bytes())
-        with InOrder(outlet) as queue:
+        with OrderedWriter(outlet) as queue:
             for tensor in header.tensors:
                 self._put(tensor, shard[tensor.name], queue)
         outlet.close()
@@ -62,12 +62,12 @@ class QuantizedOutput:
             file.write((self.folder / str(number)).read_bytes())
             for name, source in shard.items():
                 file.seek(planned_tensors[name].offset)
-                with InOrder(file) as queue:
+                with OrderedWriter(file) as queue:
                     self._put(planned_tensors[name], source, queue)
                 moved(planned_tensors[name].nbytes)
         return scan(path)
 
-    def _put(self, tensor: GgufTensor, source: Any, queue: InOrder) -> None:
+    def _put(self, tensor: GgufTensor, source: Any, queue: OrderedWriter) -> None:
         kind = source.dtype.name
         source.tensor.tofile(_Rows(tensor, kind, self._encoder(tensor, kind), queue, self.folder))
         source.tensor = None
@@ -87,7 +87,7 @@ class QuantizedOutput:
                 raise InputError(explain_value(self.job.checkpoint.tensors, tensor.name, source))
             blocks = quantize(rows, None if importance is None else importance[expert])
             if settings.keeps_levels and tensor_type(tensor.type).holds_source_levels:
-                levels.keep(quantizers.to_float32(library, source, rows), blocks, tensor.type)
+                levels.preserve_source_levels(quantizers.to_float32(library, source, rows), blocks, tensor.type)
             return blocks
 
         return encode
@@ -96,7 +96,9 @@ class QuantizedOutput:
 class _Rows(Receiver):
     """A file object that splits a tensor's bytes into batches of one expert's rows, and queues their encoding."""
 
-    def __init__(self, tensor: GgufTensor, source: str, encode: Callable[[Any, int], Any], queue: InOrder, spill: Path):
+    def __init__(
+        self, tensor: GgufTensor, source: str, encode: Callable[[Any, int], Any], queue: OrderedWriter, spill: Path
+    ):
         super().__init__(spill)
         columns, self.height = (1, 1, *tensor.shape)[:-3:-1]
         self.width, self.most = (

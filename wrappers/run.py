@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from portkit.checkpoint.validation.structure import unread
+from portkit.checkpoint.validation.structure import why_no_tensors
 from portkit.checkpoint.validation.weight_values import check_zeros
 from portkit.checks import Findings
 from portkit.errors import InputError, PortkitError
@@ -33,7 +33,7 @@ from portkit.wrappers.job import PART, ConverterJob, ConverterResult, PlannedFil
 from portkit.wrappers.leftovers import Ledger, check_leftovers
 from portkit.wrappers.plan import check_finite_metadata, check_imatrix, check_patterns, check_plan, check_targets
 from portkit.wrappers.quantizing import QuantizedOutput
-from portkit.wrappers.serving import served
+from portkit.wrappers.serving import serve_tensors
 from portkit.wrappers.sink import Outlet, Sink, place_tensors
 from portkit.wrappers.tee import Tee
 
@@ -188,7 +188,7 @@ def convert(job: ConverterJob) -> ConverterResult:
         patches = all_patches(options.wrapper)
         writer = upstream["gguf.GGUFWriter"]
         with (
-            served(checkpoint, job.folder, upstream),
+            serve_tensors(checkpoint, job.folder, upstream),
             observer.ledger.kept(),
             installed([patches[name] for name in job.patches], session, patches),
             hooked(upstream["ModelBase"], "__init__", observer.keep_model),
@@ -246,7 +246,7 @@ def _check_source(job: ConverterJob, session: Session) -> None:
         guess = getattr(session.upstream["ModelBase"], "load_hparams_guess", None)
         if not guess or guess(job.folder) is None:
             raise InputError(checkpoint.unrecognised)
-        findings.not_run(unread(checkpoint), "shapes")
+        findings.not_run(why_no_tensors(checkpoint), "shapes")
     elif checkpoint.adapter:
         check_fit(checkpoint, findings)
     else:

@@ -14,7 +14,7 @@ import torch
 
 from portkit.checkpoint import Checkpoint, tensors
 from portkit.checkpoint.model import TensorInfo
-from portkit.checkpoint.staging import STAND_IN, unlinked
+from portkit.checkpoint.staging import STAND_IN, placeholder_targets
 from portkit.patching import Original, Upstream
 
 
@@ -49,9 +49,9 @@ def _redirect_reads(real_paths: dict[Path, Path], upstream: Upstream) -> Iterato
 
 
 @contextmanager
-def served(checkpoint: Checkpoint, folder: Path, upstream: Upstream) -> Iterator[None]:
+def serve_tensors(checkpoint: Checkpoint, folder: Path, upstream: Upstream) -> Iterator[None]:
     if not checkpoint.derived:
-        with _redirect_reads(unlinked(checkpoint, folder), upstream):
+        with _redirect_reads(placeholder_targets(checkpoint, folder), upstream):
             yield
         return
     utility = upstream["gguf.utility"]

@@ -15,7 +15,7 @@ from typing import IO, Any
 from portkit.errors import ConversionError
 from portkit.gguf_file.header import GgufTensor
 from portkit.gguf_file.scan import Scan, not_finite
-from portkit.system.files import store
+from portkit.system.files import write_chunks
 from portkit.system.machine import lower_thread_priority
 from portkit.wrappers.tee import Reader, Tee
 
@@ -140,7 +140,7 @@ def place_tensors(writer: Any, outlets: list[Outlet]) -> None:
 
 def _store(path: Path, final: bool, chunks: Iterator[memoryview]) -> None:
     with path.open("wb", buffering=0) as file:
-        store(file.fileno(), chunks, final)
+        write_chunks(file.fileno(), chunks, final)
 
 
 def _find_non_finite(chunks: Iterator[memoryview]) -> tuple[GgufTensor, ...]:

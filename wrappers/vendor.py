@@ -8,7 +8,7 @@ from pathlib import Path
 from portkit.patching import Upstream
 from portkit.patching.registry import all_patches
 from portkit.patching.state import State, fingerprint, state_of
-from portkit.upstream.tree import importing
+from portkit.upstream.tree import bytecode_in_cache
 
 SCRIPT = "convert_hf_to_gguf"
 loaded: list[Upstream] = []
@@ -19,7 +19,7 @@ def load(root: Path) -> None:
     sys.path[:0] = [str(root), str(root / "gguf-py")]
     for library in ("torch", "transformers.models.auto.tokenization_auto", "sentencepiece", "yaml"):
         importlib.import_module(library)
-    with importing():
+    with bytecode_in_cache():
         importlib.import_module(SCRIPT)
         if (root / "conversion").is_dir():
             importlib.import_module("conversion").load_all_models()

@@ -55,7 +55,7 @@ class Stored(Record):
         try:
             document = tomllib.loads(text) if path.suffix == ".toml" else parse_object(text, str(path))
         except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise InputError(f"{path} is not valid TOML: {error}. Mend it.") from error
+            raise InputError(f"{path} is not valid TOML: {error}. Fix it.") from error
         number = document.get("format")
         if isinstance(number, bool) or not isinstance(number, (int, float)) or not number >= 1:
             raise InputError(f"{path} needs its format number: the key `format`, with the value {cls.FORMAT}.")

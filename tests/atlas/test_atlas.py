@@ -23,14 +23,14 @@ def test_the_atlas_is_the_pins_and_has_each_architecture_that_it_converts():
 @pytest.mark.quick
 def test_the_manual_shows_the_shipped_verdicts():
     page = (ROOT / "docs/architectures.md").read_text(encoding="utf-8")
-    assert verdicts.page(shipped_atlas(), page) == page
+    assert verdicts.render_page(shipped_atlas(), page) == page
     assert verdicts.tally(portkit.architectures()) in " ".join((ROOT / "README.md").read_text("utf-8").split())
 
 
 @pytest.mark.parametrize("family", ["olmo", pytest.param("qwen3_moe", marks=pytest.mark.sweep)])
 @pytest.mark.sweep
 def test_a_sample_of_the_survey_gives_the_shipped_rules(family):
-    (found,), (stored,) = generate.make(only=[family]).families[family], shipped_atlas().families[family]
+    (found,), (stored,) = generate.generate_atlas(only=[family]).families[family], shipped_atlas().families[family]
     assert found.rules and (found.rules, found.refused) == (stored.rules, stored.refused)
 
 
@@ -62,6 +62,6 @@ def test_a_report_has_what_changed_and_nothing_else(tmp_path):
     for folder in ("src/portkit/upstream", "docs"):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "docs/architectures.md").write_text(f"Kept.\n{verdicts.MARK}Stale.\n")
-    data, page = generate.store(after, tmp_path)
+    data, page = generate.write_atlas(after, tmp_path)
     assert Atlas.read(data) == after and page.read_text().startswith("Kept.") and "Stale" not in page.read_text()
     assert "| broken | It \\| aborts. |" in page.read_text()

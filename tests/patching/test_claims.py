@@ -1,4 +1,4 @@
-"""A wrapper's list of patches is held against those that fire."""
+"""A wrapper's list of patches is compared with those that fire."""
 
 import pytest
 
@@ -22,7 +22,7 @@ SOMETIMES = ({})
         ("tokenizer_bos", "tokenizer_splitting gpt2_masks", [], []),
         ("tokenizer_bos tokenizer_splitting", "", ["tokenizer_bos"], []),
         ("tokenizer_bos tokenizer_splitting gpt2_masks", "", [], ["lists gpt2_masks"]),
-        ("tokenizer_bos", "", [], ["tokenizer_splitting also mended"]),
+        ("tokenizer_bos", "", [], ["tokenizer_splitting also fixed"]),
     ],
 )
 def test_a_wrong_list_gets_a_warning(listed, sometimes, without, words, good, convert, tmp_path):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from portkit import InputError
-from portkit.quantization.budget import Option, Size, spend
+from portkit.quantization.budget import Option, Size, choose_types_within_budget
 
 pytestmark = pytest.mark.quick
 CHOICES = st.lists(st.tuples(st.integers(1, 30), st.integers(0, 100)), min_size=1, max_size=4)
@@ -29,7 +29,7 @@ def test_what_is_no_size(text):
 def test_spending_stays_in_the_budget_and_within_one_tensor_of_the_best(tensors, spare):
     options = {str(i): [Option("", *pair) for pair in each] for i, each in enumerate(tensors)}
     budget = spare + sum(min(each)[0] for each in tensors)
-    chosen = spend(options, budget).values()
+    chosen = choose_types_within_budget(options, budget).values()
     fitting = (each for each in itertools.product(*tensors) if sum(size for size, _ in each) <= budget)
     best = min(sum(loss for _, loss in each) for each in fitting)
     widest = max(max(loss for _, loss in each) - min(loss for _, loss in each) for each in tensors)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from portkit.gguf_file.scan import is_finite
 from portkit.quantization import encoders
-from portkit.quantization.compiler import compiled
+from portkit.quantization.compiler import load_kernels
 from tests.support import gguf_py
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -35,7 +35,7 @@ def blocks(draw):
 @settings(max_examples=400)
 @given(blocks())
 def test_the_compiled_kernel_gives_upstreams_bytes(values):
-    assert encoders.q8_0(values, compiled("q8_0")).tobytes() == upstream(values, "Q8_0")
+    assert encoders.q8_0(values, load_kernels("q8_0")).tobytes() == upstream(values, "Q8_0")
 
 
 @pytest.mark.quick
@@ -43,7 +43,7 @@ def test_the_compiled_kernel_gives_upstreams_bytes(values):
 def test_every_finite_16_bit_value_as_a_blocks_largest(dtype):
     largest = torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16).view(dtype)
     values = (largest[largest.isfinite()].float()[:, None] * torch.linspace(-0.97, 1, 32)).to(dtype).flatten()
-    assert encoders.q8_0(values, compiled("q8_0")).tobytes() == upstream(values, "Q8_0")
+    assert encoders.q8_0(values, load_kernels("q8_0")).tobytes() == upstream(values, "Q8_0")
 
 
 @pytest.mark.parametrize("compiler", [True, False])
@@ -65,9 +65,9 @@ def test_every_encoder_gives_upstreams_bytes(kind, compiler, monkeypatch, values
 @given(st.sampled_from(DTYPES), st.sampled_from([np.nan, np.inf, -np.inf]), st.integers(0, 95))
 def test_a_value_that_is_not_finite_shows_in_the_output(dtype, value, at):
     values = torch.ones(96, dtype=dtype)
-    assert is_finite(encoders.q8_0(values, compiled("q8_0")).tobytes(), "Q8_0")
+    assert is_finite(encoders.q8_0(values, load_kernels("q8_0")).tobytes(), "Q8_0")
     values[at] = value
-    assert not is_finite(encoders.q8_0(values, compiled("q8_0")).tobytes(), "Q8_0")
+    assert not is_finite(encoders.q8_0(values, load_kernels("q8_0")).tobytes(), "Q8_0")
     assert not any(is_finite(upstream(values, kind), kind) for kind in ("F32", "F16", "BF16"))
 
 

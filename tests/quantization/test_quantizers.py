@@ -77,6 +77,6 @@ def test_values_on_a_grid_are_kept_exactly_and_others_are_left_to_ggml(seed, nam
     used = chance.integers(ends[0].clip(max=10), ends[1].clip(min=ends[0].clip(max=10) + 5) + 1, (count, 32))
     values = np.vstack([used * steps + bases, chance.standard_normal((9, 32))]).astype("f4")
     blocks = (theirs := ggml.quantized(values, name)).copy()
-    levels.keep(values, blocks, name)
+    levels.preserve_source_levels(values, blocks, name)
     assert np.array_equal(gguf_py().dequantize(blocks, gguf_py().GGMLQuantizationType[name])[:count], values[:count])
     assert np.array_equal(blocks[count:], theirs[count:])

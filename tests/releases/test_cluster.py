@@ -18,7 +18,7 @@ OPTIONS = dict(types="q8_0,q4_0", skip_checks=["miniature"])
 
 @pytest.fixture
 def two_nodes():
-    with cluster.privately():
+    with cluster.loopback_only():
         from ray.cluster_utils import Cluster
 
         nodes = Cluster(shutdown_at_exit=False, enable_token_auth=False)
@@ -58,7 +58,7 @@ def test_a_node_that_doesnt_share_a_file_is_named(two_nodes, tmp_path):
     (own := tmp_path / "own").touch()
     with (
         own.open() as file,
-        cluster.joined(two_nodes) as executor,
+        cluster.connect(two_nodes) as executor,
         pytest.raises(portkit.InputError, match="doesn't see"),
     ):
         executor.require_shared(tmp_path, [type(own)(f"/proc/self/fd/{file.fileno()}")])

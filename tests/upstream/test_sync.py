@@ -127,7 +127,7 @@ def test_a_runtime_with_a_cut_library_is_not_built(mirror):
     folder = cache.cache_dir("runtime", "a")
     for name in (*build.TOOLS, "libllama.so.0"):
         (folder / name).write_text("whole")
-    cache.seal(*folder.iterdir())
+    cache.record_sizes(*folder.iterdir())
     assert build.built_runtime("a") == folder
     os.truncate(folder / "libllama.so.0", 2)
     assert build.built_runtime("a") is None

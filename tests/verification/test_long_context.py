@@ -66,10 +66,12 @@ def test_the_first_layer_that_parts_is_named(convert, tmp_path):
     wrong = convert(folder, without=["window_pattern"], skip_checks=WRONG).path
     check = portkit.verify(wrong, source=folder)["logits"]
     errors = check.figures["layer_errors"]
-    assert check.status == "failed" and "first part at layer 2" in check.detail and errors[1] < 1e-3 < 1e-2 < errors[2]
+    assert (
+        check.status == "failed" and "first diverge at layer 2" in check.detail and errors[1] < 1e-3 < 1e-2 < errors[2]
+    )
 
 
 def test_a_fault_after_the_layers_is_placed_there(convert, spoil, tmp_path):
     gguf = convert(folder := gemma2(tmp_path / "model", final_logit_softcapping=30.0)).path
     report = portkit.verify(spoil(gguf, setting("gemma2.final_logit_softcapping", 1.0)), source=folder)
-    assert "No layer parts" in report["logits"].detail and "final_logit_softcapping is 1" in report["logits"].detail
+    assert "No layer diverges" in report["logits"].detail and "final_logit_softcapping is 1" in report["logits"].detail

@@ -1,4 +1,4 @@
-"""A quantized file is held against the lossless conversion, and that against transformers."""
+"""A quantized file is compared with the lossless conversion, and that against transformers."""
 
 import re
 import tempfile
@@ -118,7 +118,7 @@ def test_metadata_that_differs_is_named_with_the_first_layer_that_parts(made, so
     assert failed(report) == {"settings", "metadata", "lossless", "range"}
     assert "llama.rope.freq_base is 500 against 10000" in report["metadata"].detail
     assert re.search(
-        r"first part at layer 0: .* before it and .* after it. The rope base is 500", report["lossless"].detail
+        r"first diverge at layer 0: .* before it and .* after it. The rope base is 500", report["lossless"].detail
     )
 
 

@@ -49,7 +49,7 @@ def workbench(reporter: Reporter = SILENT) -> Iterator[Workbench]:
         yield Workbench(context, open_runtime(None, reporter), checked=True)
 
 
-def make(reporter: Reporter = SILENT, only: Collection[str] = ()) -> Atlas:
+def generate_atlas(reporter: Reporter = SILENT, only: Collection[str] = ()) -> Atlas:
     """Run the survey and return the atlas. With `only`, rerun just those model types and keep the other entries."""
     with workbench(reporter) as bench:
         version, architectures, classes = bench.run(tiny_configs.architectures, {})
@@ -71,9 +71,9 @@ def make(reporter: Reporter = SILENT, only: Collection[str] = ()) -> Atlas:
     return Atlas(commit=pin(), transformers=version, architectures=architectures, families=families)
 
 
-def store(atlas: Atlas, root: Path) -> list[Path]:
+def write_atlas(atlas: Atlas, root: Path) -> list[Path]:
     """Write the atlas and its docs page into the clone at `root`, and return their paths."""
     atlas.write(data := root / "src/portkit/upstream" / ATLAS_FILE.name)
     page = root / "docs/architectures.md"
-    write_atomically(page, verdicts.page(atlas, page.read_text(encoding="utf-8")))
+    write_atomically(page, verdicts.render_page(atlas, page.read_text(encoding="utf-8")))
     return [data, page]

@@ -12,7 +12,7 @@ from portkit.checkpoint.quantization import without_quantization
 from portkit.checks import FAILED, LIMITED, NOT_RUN, PASSED, Check, Findings
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.port import wrapper_files
-from portkit.conversion.write import dry_run, quietly
+from portkit.conversion.write import dry_run, with_separate_findings
 from portkit.errors import ConversionError
 from portkit.patching.registry import all_patches, select
 from portkit.runtime.binaries import Runtime, open_runtime
@@ -87,7 +87,9 @@ def _check_by_atlas(context: ConversionContext) -> None:
     try:
         faults = Worker(context.tree).run(lookup.known_faults, context.source)
     except ConversionError:
-        dry_run(quietly(context), "f32")  # if the config doesn't fit the weights, this raises a clearer error
+        dry_run(
+            with_separate_findings(context), "f32"
+        )  # if the config doesn't fit the weights, this raises a clearer error
         raise
     patches = (patch.name for patch in select(all_patches(options.wrapper), context.source, options.without))
     warn_reason = reason_to_only_warn(options, patches) if faults else None

@@ -37,7 +37,7 @@ class Variation:
     changes: list[Flat]  # alternatives: the first that transformers accepts and that has an effect is used
     when: Flat = field(default_factory=dict)
     deeper: list["Variation"] = field(default_factory=list)  # tried on top of this one if it passes
-    mends: list["Variation"] = field(default_factory=list)  # tried on top of it, after `deeper`, if it fails
+    remedies: list["Variation"] = field(default_factory=list)  # tried on top of it, after `deeper`, if it fails
     kind: str | None = None  # the kind of value, where it can't be told from the value alone
 
 
@@ -166,7 +166,7 @@ class Survey:
                 continue
             deeper = variation.deeper
             # It may pass only in combination with another setting.
-            for needed in [*deeper, *variation.mends] if result.is_silent else ():
+            for needed in [*deeper, *variation.remedies] if result.is_silent else ():
                 if (fixed := next(self._run_changes(result, needed), None)) and fixed.is_right:
                     self.failures.append((needed, fixed, result))
                     result, deeper = fixed, [*deeper, *needed.deeper]

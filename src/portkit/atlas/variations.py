@@ -91,8 +91,8 @@ def _layer_variations(key: str, value: list[Any], switches: list[Variation]) -> 
     runs = [item for item, _ in groupby(value)]
     if len(runs) > 1:
         for item in dict.fromkeys(runs):
-            mends = [dataclasses.replace(each, when={key: [item]}) for each in switches]
-            yield Variation(key, [{key: [item] * len(value)}], mends=mends)
+            remedies = [dataclasses.replace(each, when={key: [item]}) for each in switches]
+            yield Variation(key, [{key: [item] * len(value)}], remedies=remedies)
         longer = {key: value[-1:] + value, DEPTH: len(value) + 1}  # some models force their last layer's kind
         yield Variation(key, [{key: value[-1:] + value[:-1]}, longer], kind=ORDER)
     if len(runs) == 2:
@@ -128,5 +128,5 @@ def _rope_variations(level: str, current: Flat) -> Iterator[Variation]:
         changes = dict.fromkeys(sorted(OF_SCALING), ...) | keys | (factors if name == "longrope" else {})
         if name != usual:
             beside = ORIGINAL if keys.keys() & current.keys() else {}  # Phi-3 keeps this key at the top level
-            scaled, mends = [at(changes | {"rope_type": name}) | beside], [published] * (name == "yarn")
-            yield Variation(f"{level}.rope_type", scaled, {}, deeper.get(name, []), mends)
+            scaled, remedies = [at(changes | {"rope_type": name}) | beside], [published] * (name == "yarn")
+            yield Variation(f"{level}.rope_type", scaled, {}, deeper.get(name, []), remedies)

@@ -63,7 +63,7 @@ def _change(old: Architecture | None, new: Architecture | None) -> str:
     return f"was {old.verdict}, and is now {new.verdict}: {new.detail}" if old.verdict != new.verdict else ""
 
 
-def page(atlas: Atlas, current: str) -> str:
+def render_page(atlas: Atlas, current: str) -> str:
     """Return the docs page `current` with its tables regenerated from the atlas."""
     all_rows = rows(atlas)
     lines = [f"At llama.cpp {atlas.commit[:9]}, with transformers {atlas.transformers}: {tally(all_rows)}."]

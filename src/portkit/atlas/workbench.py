@@ -8,7 +8,7 @@ from portkit.atlas.agreement import Agreement
 from portkit.checkpoint import Checkpoint
 from portkit.checks import PASSED
 from portkit.conversion.context import ConversionContext
-from portkit.conversion.write import quietly
+from portkit.conversion.write import with_separate_findings
 from portkit.errors import PortkitError
 from portkit.events import SILENT
 from portkit.runtime.binaries import Runtime
@@ -52,7 +52,9 @@ class Workbench:
     def portable(self) -> "Workbench":
         """Return the workbench without what a worker doesn't need or can't be sent."""
         stripped = replace(self.context.checkpoint, tensors={}, weights={}, vocabulary=None)
-        context = replace(quietly(self.context), source=stripped, checkpoint=stripped, inputs=(), adapter_to_merge=None)
+        context = replace(
+            with_separate_findings(self.context), source=stripped, checkpoint=stripped, inputs=(), adapter_to_merge=None
+        )
         return replace(self, context=context, runtime=replace(self.runtime, reporter=SILENT))
 
     def attempt(self, config: dict[str, Any], seed: int = 0) -> Agreement:

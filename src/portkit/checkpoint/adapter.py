@@ -79,14 +79,14 @@ def check_adapter(adapter: Adapter, findings: Findings) -> None:
     for key in ("r", "lora_alpha"):
         if type(config.get(key)) not in (int, float) or config[key] <= 0:
             findings.refuse(
-                f"adapter_config.json: {key} must be a positive number, but is {config.get(key)!r}. Mend it."
+                f"adapter_config.json: {key} must be a positive number, but is {config.get(key)!r}. Fix it."
             )
     for key in ("rank_pattern", "alpha_pattern"):
         try:
             for expression, value in (config.get(key) or {}).items():
                 Patterns({expression: float(value)})
         except (re.error, AttributeError, TypeError, ValueError):
-            findings.refuse(f"adapter_config.json: {key} must map regular expressions to numbers. Mend it.")
+            findings.refuse(f"adapter_config.json: {key} must map regular expressions to numbers. Fix it.")
     if config.get("invocation_string") and not config.get("alora_invocation_tokens"):
         findings.refuse(
             "This aLoRA has only an invocation_string, which peft doesn't read. Add its token ids to "

@@ -84,7 +84,7 @@ def towers(checkpoint: Checkpoint) -> list[str]:
     return [kind for kind, pattern in TOWERS.items() if any(map(pattern.search, names))]
 
 
-def described(kind: str, tower_names: list[str]) -> str:
+def describe_kind(kind: str, tower_names: list[str]) -> str:
     return f"{kind}, with {' and '.join(tower_names)}" if tower_names else kind
 
 

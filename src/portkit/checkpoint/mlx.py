@@ -84,7 +84,7 @@ def as_peft(config: dict[str, Any], saved: dict[str, TensorInfo]) -> tuple[dict[
         case {"rank": int(rank), "scale": int(scale) | float(scale)} if rank > 0 and scale > 0:
             pass
         case _:
-            raise InputError("adapter_config.json: lora_parameters must have a positive rank and scale. Mend it.")
+            raise InputError("adapter_config.json: lora_parameters must have a positive rank and scale. Fix it.")
     tensors, modules = {}, set()
     for name, info in saved.items():
         match = PAIR.fullmatch(name)

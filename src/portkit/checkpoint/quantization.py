@@ -120,7 +120,7 @@ def for_upstream(checkpoint: Checkpoint, keeps_fp8: bool) -> Checkpoint:
     return plain.with_config(plain.config | mark) if plain.derived and stays_quantized(checkpoint) else plain
 
 
-def sources(checkpoint: Checkpoint) -> list[Quantized]:
+def quantized_weights(checkpoint: Checkpoint) -> list[Quantized]:
     """Return the checkpoint's quantized weights, including those behind a dequantized view."""
     recipes = (getattr(info.recipe, "whole", info).recipe for info in checkpoint.tensors.values() if info.recipe)
     return [*quantized_modules(checkpoint).values(), *(each for each in recipes if isinstance(each, Quantized))]

@@ -28,7 +28,7 @@ def retyped(value: Any, file: str, key: str = "") -> Any:
             return {name: _int_if_whole(item) for name, item in value.items()}
         return {name: retyped(item, file, name) for name, item in value.items()}
     if key in OBJECTS and value:
-        raise InputError(f"{file}: {key} must be an object, in braces, but is {value!r}. Mend it.")
+        raise InputError(f"{file}: {key} must be an object, in braces, but is {value!r}. Fix it.")
     if isinstance(value, list):
         if key in ("merges", "vocab"):
             return value

@@ -50,7 +50,7 @@ def stage(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool = False)
     return _fill(folder, checkpoint.files | {name: path for path, name in staged.items()}, texts)
 
 
-def unlinked(checkpoint: Checkpoint, folder: Path) -> dict[Path, Path]:
+def placeholder_targets(checkpoint: Checkpoint, folder: Path) -> dict[Path, Path]:
     """Map each empty placeholder in a staged folder to the weight file that it stands for."""
     places = {folder / _staged_name(name): path for name, path in checkpoint.weights.items()}
     return {place: path for place, path in places.items() if place.is_file() and not place.stat().st_size}

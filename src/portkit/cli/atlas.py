@@ -45,9 +45,9 @@ def atlas(
     if not (root := clone_root()) and write:
         raise InputError("The atlas is stored only in a clone of portkit. Leave out --write.")
     with reporting(verbose) as reporter:
-        before, after = shipped_atlas(), generate.make(reporter, model_types or ())
+        before, after = shipped_atlas(), generate.generate_atlas(reporter, model_types or ())
     if root and write:
-        generate.store(after, root)
+        generate.write_atlas(after, root)
     print_changes(verdicts.changes(before, after), sys.stdout)
 
 

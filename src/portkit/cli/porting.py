@@ -17,7 +17,7 @@ from portkit.ports.lock import evidence
 from portkit.ports.locking import lock_port, reproduce_port
 from portkit.ports.new import new_port
 from portkit.releases.repository import Destination
-from portkit.system.processes import for_the_shell
+from portkit.system.processes import shell_join
 
 PortName = Annotated[str, typer.Argument(metavar="PORT", help="A port's name or folder.")]
 
@@ -53,7 +53,7 @@ def new(
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
         port = new_port(folder, source, options["revision"], outtype, reporter, options["subfolder"])
     echo(f"Started {port.name} in {port.folder}: port.toml, convert_wrapper.py and RECIPE.md.")
-    echo(f"Next: portkit lock {for_the_shell(port.folder)}")
+    echo(f"Next: portkit lock {shell_join(port.folder)}")
 
 
 @with_flags("source", "subfolder", "max_kl", "overwrite", "runtime", "trust_remote_code")

@@ -107,7 +107,7 @@ def pin(
         return
     if forecast.broken and not force:
         raise ConversionError(
-            f"The pin stays, because these are broken there: {', '.join(forecast.broken)}. Mend them, or use --force."
+            f"The pin stays, because these are broken there: {', '.join(forecast.broken)}. Fix them, or use --force."
         )
     with reporting(verbose) as reporter:
         bump.move_pin(forecast, reporter)

@@ -71,7 +71,7 @@ def plan_output(context: ConversionContext, guess_type: Callable[[], str]) -> Ar
 
 def output_at(context: ConversionContext, outtype: str, outfile: str | None, default_name: str) -> Artifact:
     """Return an output at --outfile. Its `folder` is the destination's, until it gets a workspace there."""
-    guard(path := destination(outfile, default_name), context)
+    check_destination(path := destination(outfile, default_name), context)
     prepare_folder(path.parent)
     recover(path.parent)
     return Artifact(outtype, path, path.parent, named_by_user=bool(outfile) and not _is_folder(str(outfile)))
@@ -89,7 +89,7 @@ def _protected_files(context: ConversionContext) -> list[Path]:
     return paths
 
 
-def guard(path: Path, context: ConversionContext) -> None:
+def check_destination(path: Path, context: ConversionContext) -> None:
     """Raise InputError if `path` is inside llama.cpp's tree, is not a regular file, or is one of the inputs."""
     if path.is_relative_to(real_path(context.tree)):
         raise InputError(f"{path} is inside llama.cpp's tree, which stays untouched. Choose another --outfile.")

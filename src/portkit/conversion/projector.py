@@ -7,7 +7,7 @@ from portkit.checks import Refusal
 from portkit.conversion import write
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.context import ConversionContext
-from portkit.conversion.destination import guard
+from portkit.conversion.destination import check_destination
 from portkit.errors import OutOfResources, PortkitError
 from portkit.upstream.flags import PARTS
 
@@ -32,7 +32,7 @@ def is_wanted(context: ConversionContext) -> bool:
 def can_convert(context: ConversionContext) -> bool:
     """Return whether llama.cpp converts the tower, and warn if not. Raise Refusal if the tower itself is damaged."""
     try:
-        write.dry_run(write.quietly(as_projector(context)), "f16")
+        write.dry_run(write.with_separate_findings(as_projector(context)), "f16")
     except OutOfResources:
         raise
     except Refusal as error:
@@ -50,6 +50,6 @@ def for_model(context: ConversionContext, model: Artifact) -> tuple[ConversionCo
     if model.outtype not in TYPES:
         for spelling, replacement in ((model.outtype.upper(), "F16"), (model.outtype, "f16")):
             name = name.replace(f"-{spelling}.gguf", f"-{replacement}.gguf")
-    guard(path := model.destination.with_name(f"mmproj-{name}"), context)
+    check_destination(path := model.destination.with_name(f"mmproj-{name}"), context)
     projector = Artifact(model.outtype if model.outtype in TYPES else "f16", path, model.folder, template)
     return as_projector(context), replace(projector, runs_with=model.runs_with, fingerprint=model.fingerprint)

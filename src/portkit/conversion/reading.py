@@ -15,7 +15,7 @@ from portkit.conversion.adapters import read_with_base
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.outtypes import ADAPTER_TYPES, check_quantization_options, check_type, is_size, measures_imatrix
 from portkit.conversion.port import builtin_ports
-from portkit.conversion.source_files import SourceFiles, file_statuses, watching
+from portkit.conversion.source_files import SourceFiles, blame_changed_inputs, file_statuses
 from portkit.conversion.trainer_layouts import with_context_length, without_wrapper_class
 from portkit.conversion.two_step import takes_two_steps
 from portkit.errors import InputError
@@ -49,7 +49,7 @@ def read_source(context: ConversionContext, stack: ExitStack) -> ConversionConte
         SourceFiles(checkpoint.source, model_files(checkpoint), statuses, checkpoint.streamed),
         *(SourceFiles(adapter.source, adapter.files, statuses) for adapter in adapters),
     )
-    stack.enter_context(watching(inputs))
+    stack.enter_context(blame_changed_inputs(inputs))
     return replace(context, inputs=inputs)
 
 

@@ -58,7 +58,7 @@ def exists(store: Store, name: str) -> bool:
     return store.path(name).exists() if isinstance(store, Folder) else name in store.names
 
 
-def refusal(store: Store, name: str, reason: str = NOT_OURS) -> InputError:
+def cannot_replace_error(store: Store, name: str, reason: str = NOT_OURS) -> InputError:
     return InputError(f"{store.label(name)} would be replaced, and {reason}. Move it away, or give --overwrite.")
 
 
@@ -99,12 +99,12 @@ def require_replaceable(
     """
     manifest = read_manifest(store, whole)
     if not manifest and exists(store, whole + SUFFIX):
-        raise refusal(store, whole + SUFFIX)
+        raise cannot_replace_error(store, whole + SUFFIX)
     existing = [name for name in names if exists(store, name) and not (named_by_user and name == whole)]
     unchanged = unchanged_outputs(store, whole) if existing or not named_by_user else []
     if foreign := [name for name in existing if name not in unchanged]:
-        raise refusal(store, foreign[0])
+        raise cannot_replace_error(store, foreign[0])
     if manifest and unchanged and origins and not named_by_user:
         new, old = origins(), [manifest.source, *filter(None, [manifest.adapter])]
         if len(new) != len(old) or not all(map(Origin.is_same_as, new, old)):
-            raise refusal(store, unchanged[0], OTHER_SOURCE)
+            raise cannot_replace_error(store, unchanged[0], OTHER_SOURCE)

@@ -83,7 +83,7 @@ class SourceFiles:
 
 
 @contextmanager
-def watching(inputs: Sequence[SourceFiles]) -> Iterator[None]:
+def blame_changed_inputs(inputs: Sequence[SourceFiles]) -> Iterator[None]:
     """Report a changed input file as the cause, if the block fails and one has changed."""
     try:
         yield

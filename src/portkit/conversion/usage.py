@@ -7,7 +7,7 @@ from pathlib import Path
 
 from portkit.checkpoint import Checkpoint, kind
 from portkit.checkpoint.sentence_modules import read_dimensions, read_prompts
-from portkit.system.processes import for_the_shell
+from portkit.system.processes import shell_join
 
 ADAPTER = "adapter"
 
@@ -35,7 +35,7 @@ class Usage:
 
 def usage(checkpoint: Checkpoint, tensors: Collection[str], file: Path, projector: Path | None) -> Usage:
     if checkpoint.adapter:
-        return Usage(ADAPTER, for_the_shell("llama-cli", "-m", "BASE.gguf", "--lora", file))
+        return Usage(ADAPTER, shell_join("llama-cli", "-m", "BASE.gguf", "--lora", file))
     model_kind, sentence = kind.kind_of(checkpoint, tensors), checkpoint.sentence
     length = [word for flag in ("-c", "-ub") for word in (flag, str(sentence.max_length)) if sentence.max_length]
     pooling = [] if sentence.pooling else ["--pooling", "none" if sentence.of("Dense") else "mean"]
@@ -50,8 +50,8 @@ def usage(checkpoint: Checkpoint, tensors: Collection[str], file: Path, projecto
     if projector and program in ("llama-cli", "llama-server"):
         program, flags = program.replace("-cli", "-mtmd-cli"), ["--mmproj", str(projector), *flags]
     basic = Usage(
-        kind.described(model_kind, kind.towers(checkpoint) if projector else []),
-        for_the_shell(program, "-m", file, *flags),
+        kind.describe_kind(model_kind, kind.towers(checkpoint) if projector else []),
+        shell_join(program, "-m", file, *flags),
     )
     if model_kind != kind.EMBEDDING:
         return basic

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from portkit.checkpoint import Checkpoint
-from portkit.checkpoint.quantization import for_upstream, lossless_type, sources
+from portkit.checkpoint.quantization import for_upstream, lossless_type, quantized_weights
 from portkit.checkpoint.staging import stage, stage_adapter
 from portkit.checks import Findings
 from portkit.conversion.artifact import Artifact, Shard
@@ -20,7 +20,7 @@ from portkit.errors import InputError, format_size
 from portkit.gguf_file.imatrix import ImatrixFile
 from portkit.gguf_file.types import tensor_type
 from portkit.options import Options
-from portkit.patching.claims import check_claim
+from portkit.patching.claims import check_wrapper_patches
 from portkit.patching.registry import all_patches, select
 from portkit.runtime.build import build_planner
 from portkit.runtime.quantize_settings import QuantizeSettings
@@ -46,7 +46,7 @@ def write(context: ConversionContext, artifact: Artifact, last: bool = False) ->
     options, checkpoint, outtype = context.options, context.checkpoint, artifact.outtype
     findings, two_steps = context.findings.branch(), takes_two_steps(context, outtype)
     keeps_levels = context.locked.keeps_levels and tensor_type(outtype.upper()).holds_source_levels and not two_steps
-    keeps_levels = keeps_levels and any(module.has_few_levels for module in sources(checkpoint))
+    keeps_levels = keeps_levels and any(module.has_few_levels for module in quantized_weights(checkpoint))
     _warn_if_quantized_again(checkpoint, outtype, keeps_levels, findings)
     if two_steps and "dry_run" not in context.flags:
         quantizer_runtime(context)  # fail before the slow conversion if the runtime is unavailable
@@ -72,7 +72,7 @@ def write(context: ConversionContext, artifact: Artifact, last: bool = False) ->
             ]
             return replace(artifact, printed=(*result.printed, *planned))
         if options.wrapper and not context.flags.first(*PARTS):
-            check_claim(options.wrapper, result.fired, options.without, findings)
+            check_wrapper_patches(options.wrapper, result.fired, options.without, findings)
         shards = tuple(Shard(file.path, scan) for file, scan in zip(result.plan, result.scans, strict=True))
         artifact = _check_values(context, replace(artifact, shards=shards))
         return _check_values(context, run_llama_quantize(context, artifact, settings)) if two_steps else artifact
@@ -90,21 +90,21 @@ def dry_run(context: ConversionContext, outtype: str, name: str = "planned.gguf"
         return run_converter(context, make_job(context, outtype, scratch, scratch / "out" / name, context.target.name))
 
 
-def quietly(context: ConversionContext) -> ConversionContext:
+def with_separate_findings(context: ConversionContext) -> ConversionContext:
     """Return the context with separate findings, so that the user doesn't see the same warnings and results twice."""
     return replace(context, findings=Findings(context.options.skip_checks))
 
 
 def guess_auto_type(context: ConversionContext) -> str:
     """Return the type that the converter chooses for `auto`."""
-    plan = dry_run(quietly(context), "auto").plan
+    plan = dry_run(with_separate_findings(context), "auto").plan
     return "bf16" if any(tensor.type == "BF16" for file in plan for tensor in file.tensors) else "f16"
 
 
 def planned_names(context: ConversionContext, artifact: Artifact) -> list[str]:
     """Return the names that the converter will give an output's files. It chooses the shards, and fills a template."""
     name = artifact.template or as_template(artifact.destination.name)
-    plan = dry_run(quietly(context), _converter_type(context, artifact.outtype), name).plan
+    plan = dry_run(with_separate_findings(context), _converter_type(context, artifact.outtype), name).plan
     return [file.path.name.removesuffix(PART) for file in plan]
 
 
@@ -184,7 +184,7 @@ def _check_values(context: ConversionContext, artifact: Artifact) -> Artifact:
 def _warn_if_quantized_again(checkpoint: Checkpoint, outtype: str, keeps_levels: bool, findings: Findings) -> None:
     if outtype in ("auto", "f32", "f16", "bf16"):
         return
-    schemes = {module.scheme for module in sources(checkpoint)}
+    schemes = {module.scheme for module in quantized_weights(checkpoint)}
     if outtype in CONVERTER_TYPES:
         schemes.discard("NVFP4")  # the converter keeps those weights as they are
     if keeps_levels:

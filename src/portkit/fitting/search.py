@@ -26,7 +26,7 @@ from portkit.fitting.calibration import Calibration
 from portkit.fitting.candidates import Candidates, Types
 from portkit.fitting.scoring import Scorer
 from portkit.gguf_file.types import tensor_type
-from portkit.quantization.budget import Option, spend
+from portkit.quantization.budget import Option, choose_types_within_budget
 from portkit.quantization.plan import FitPlan, TriedPlan
 from portkit.runtime.build import ggml_library
 from portkit.system import worker
@@ -103,7 +103,7 @@ class Search:
             )
             twin = with_weights(replace(decoded(checkpoint), source=open_source(folder), derived=False), Findings())
             shards = lossless.stream(
-                replace(write.quietly(self.context), checkpoint=twin),
+                replace(write.with_separate_findings(self.context), checkpoint=twin),
                 "bf16",
                 options.pre_tokenizer,
                 fisher_sums.of_stream,
@@ -145,7 +145,9 @@ class Search:
             )
 
     def _write(self, artifact: Artifact, plan: FitPlan, quietly: bool = False) -> Artifact:
-        return write.write(write.quietly(self.context) if quietly else self.context, replace(artifact, plan=plan))
+        return write.write(
+            write.with_separate_findings(self.context) if quietly else self.context, replace(artifact, plan=plan)
+        )
 
     def plans(self, limit: int) -> dict[str, FitPlan]:
         candidates, first = self.candidates, next(iter(self.estimates.values()))
@@ -163,7 +165,10 @@ class Search:
                 name: [Option(kind, size, estimate.get(name, {}).get(kind, 0)) for kind, size in sizes.items()]
                 for name, sizes in candidates.choices.items()
             }
-            types = {name: option.type for name, option in spend(options, limit - candidates.fixed).items()}
+            types = {
+                name: option.type
+                for name, option in choose_types_within_budget(options, limit - candidates.fixed).items()
+            }
             if all(types != plan.types for plan in plans.values()):
                 plans[f"by {label}"] = FitPlan(mix=candidates.nearest(candidates.size(types)), types=types)
         return plans

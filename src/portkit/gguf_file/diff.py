@@ -63,7 +63,7 @@ def tensor_hashes(model: GgufModel, reporter: Reporter = SILENT) -> dict[str, st
     return hashes
 
 
-def contrast(first: Any, second: Any) -> str:
+def describe_difference(first: Any, second: Any) -> str:
     """Describe two differing metadata values. Long ones are shown from the first index at which they diverge."""
     if (
         isinstance(first, (list, str))
@@ -104,7 +104,7 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, repor
         detail = (
             _format_value(values[0])
             if not values[1:]
-            else contrast(*values)
+            else describe_difference(*values)
             if values[0] != values[1]
             else "stored in another type"
         )

@@ -8,7 +8,7 @@ from portkit.patching.patch import Ours
 from portkit.patching.registry import all_patches, wrapper_patches
 
 
-def check_claim(wrapper: Path, fired: Collection[str], without: Collection[str], findings: Findings) -> None:
+def check_wrapper_patches(wrapper: Path, fired: Collection[str], without: Collection[str], findings: Findings) -> None:
     listed = [patch.name for patch in wrapper_patches(wrapper)]
     exempt = [*without, *(patch.name for patch in wrapper_patches(wrapper, "SOMETIMES"))]
     known, name = all_patches(wrapper), f"{wrapper.parent.name}/{wrapper.name}"
@@ -20,5 +20,5 @@ def check_claim(wrapper: Path, fired: Collection[str], without: Collection[str],
     upstream_fixes = (patch for patch in fired if not isinstance(known[patch].status, Ours))
     if unlisted := [patch for patch in upstream_fixes if patch not in (*listed, *exempt)]:
         findings.warn(
-            f"{', '.join(unlisted)} also mended this checkpoint, and {name} doesn't say so. Add it to PATCHES."
+            f"{', '.join(unlisted)} also fixed this checkpoint, and {name} doesn't say so. Add it to PATCHES."
         )

@@ -20,7 +20,7 @@ def wrapper_patches(wrapper: Path, name: str = "PATCHES") -> tuple[Patch, ...]:
     try:
         patches = ({"SOMETIMES": ()} | runpy.run_path(str(wrapper), run_name="portkit_wrapper")).get(name)
     except Exception as error:
-        raise InputError(f"{wrapper} can't be loaded: {type(error).__name__}: {first_line(error)}. Mend it.") from error
+        raise InputError(f"{wrapper} can't be loaded: {type(error).__name__}: {first_line(error)}. Fix it.") from error
     if not isinstance(patches, (tuple, list)) or not all(isinstance(patch, Patch) for patch in patches):
         raise InputError(f"{wrapper} must define {name}, a tuple of Patch values.")
     return tuple(patches)

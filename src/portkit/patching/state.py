@@ -93,7 +93,7 @@ def installed(patches: Iterable[Patch], session: Session, known: Mapping[str, Pa
             if state.state == BROKEN:
                 raise ConversionError(
                     f"The patch {patch.name} is broken at this llama.cpp commit: {state.reason}. "
-                    f"Use the pinned commit, mend the patch, or go on with --without {patch.name}."
+                    f"Use the pinned commit, fix the patch, or go on with --without {patch.name}."
                 )
             for target, hook in patch.hooks.items() if state.state == NEEDED else ():
                 stack.enter_context(

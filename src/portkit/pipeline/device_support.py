@@ -8,7 +8,7 @@ from pathlib import Path
 
 from portkit.conversion import lossless
 from portkit.conversion.context import ConversionContext
-from portkit.conversion.write import quietly
+from portkit.conversion.write import with_separate_findings
 from portkit.errors import ConversionError, PortkitError
 from portkit.gguf_file.header import parse_header
 from portkit.gguf_file.scan import Stream
@@ -45,7 +45,7 @@ def _keep_header(path: Path, chunks: Iterator[memoryview]) -> None:
 
 
 def offload(backend: Backend, context: ConversionContext) -> Offload:
-    reporter, plain = context.reporter, quietly(context.without_flags())
+    reporter, plain = context.reporter, with_separate_findings(context.without_flags())
     runtime = open_runtime(None, reporter)
     with workspace() as scratch:
         reporter.step("Building its graph")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from portkit.checkpoint import kind
-from portkit.checkpoint.quantization import decoded_shapes, quantization_config, sources
-from portkit.checkpoint.validation.structure import unread
+from portkit.checkpoint.quantization import decoded_shapes, quantization_config, quantized_weights
+from portkit.checkpoint.validation.structure import why_no_tensors
 from portkit.checks import Check
 from portkit.conversion import projector
 from portkit.conversion.context import new_context
@@ -77,7 +77,7 @@ def inspect(
         context, _ = stages.prepare(context, stack)
         checkpoint = context.checkpoint
         fired = tuple(patch.name for patch in select(patches, checkpoint)) if checkpoint.config else ()
-        if stages.may_go_on(context):
+        if stages.should_continue(context):
             reporter.step("Planning the conversion")
             try:
                 result = dry_run(context, "q8_0")
@@ -86,18 +86,18 @@ def inspect(
                 findings.refuse(str(error))
         if checkpoint.config and not checkpoint.unrecognised:
             written = [tensor.name for file in plan for tensor in file.tensors]
-            model_kind = kind.described(kind.kind_of(checkpoint, written), kind.towers(checkpoint))
+            model_kind = kind.describe_kind(kind.kind_of(checkpoint, written), kind.towers(checkpoint))
         if plan and kind.towers(checkpoint):
             projector.can_convert(context)
         if backend and not findings.problems and not checkpoint.tensors:
-            findings.not_run(unread(checkpoint), "device")
+            findings.not_run(why_no_tensors(checkpoint), "device")
         elif backend and not findings.problems:
             offloaded = offload(backend, context)
     checkpoint = context.checkpoint
     dtypes: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
         dtypes[tensor.dtype] += tensor.count
-    schemes = sorted({module.scheme for module in sources(checkpoint)} - {"other"})
+    schemes = sorted({module.scheme for module in quantized_weights(checkpoint)} - {"other"})
     method = quantization_config(checkpoint).get("quant_method")
     return Inspection(
         resolved.source.label,

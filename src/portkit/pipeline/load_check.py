@@ -61,5 +61,5 @@ def _unused_tensors(model: GgufModel, leaves: list[str]) -> list[str]:
     return [
         name
         for name in sorted(model.tensors.keys() - set(leaves))
-        if not quirks.may_be_idle(name) and not (name.startswith("blk.") and int(name.split(".")[1]) >= layers)
+        if not quirks.may_be_unused(name) and not (name.startswith("blk.") and int(name.split(".")[1]) >= layers)
     ]

@@ -10,7 +10,7 @@ from portkit.checks import Check
 from portkit.conversion import projector, write
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.context import ConversionContext
-from portkit.conversion.destination import as_template, guard
+from portkit.conversion.destination import as_template, check_destination
 from portkit.conversion.manifest import IMATRIX_SUFFIX, QUALITIES, SUFFIX, ImatrixManifest, Manifest, Origin, OutputFile
 from portkit.conversion.outtypes import IMATRIX, measures_imatrix
 from portkit.conversion.replacing import Folder, require_replaceable, unchanged_outputs
@@ -116,7 +116,7 @@ def with_manifest(
         _manifest_path(artifact),
         *[_imatrix_path(artifact)] * context.measured_imatrix,
     ):  # only now are all the names known
-        guard(path, context)
+        check_destination(path, context)
     tower = artifact.projector and with_manifest(context, artifact.projector, origins)
     return replace(artifact, manifest=manifest, projector=tower)
 

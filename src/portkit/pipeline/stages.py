@@ -37,7 +37,7 @@ def prepare(
     The context is valid until `stack` closes.
     """
     context = read_source(context, stack)
-    if not may_go_on(context):
+    if not should_continue(context):
         return context, []
     context = replace(context, tree=ensure_tree(context.commit, context.reporter))
     if context.options.proves:
@@ -48,7 +48,7 @@ def prepare(
     for output in outputs:
         saving.check_names(context, output)
     check_architecture(context)
-    if not may_go_on(context):
+    if not should_continue(context):
         return context, []
     if context.target.is_adapter:
         context = replace(context, adapted=adapted_matrices(context))
@@ -76,7 +76,7 @@ def run(context: ConversionContext, plan: Callable[[ConversionContext], Artifact
         return produce(*prepare(context, stack, plan or _plan_model))[0]
 
 
-def may_go_on(context: ConversionContext) -> bool:
+def should_continue(context: ConversionContext) -> bool:
     """Return whether to continue. A conversion raises its problems; an inspection goes on while it can find more."""
     findings, source = context.findings, context.source
     if not context.inspecting:

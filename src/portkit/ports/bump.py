@@ -99,9 +99,9 @@ def renew_atlas(reporter: Reporter) -> dict[str, str] | None:
     assert root
     worker.stop_idle()  # they have the old converter loaded
     try:
-        after = generate.make(reporter)
+        after = generate.generate_atlas(reporter)
     except PortkitError as error:
         reporter.warn(f"The atlas is still the old pin's, and isn't used until `make atlas` has run. {error}")
         return None
-    git(root).add("--", *map(str, generate.store(after, root)))
+    git(root).add("--", *map(str, generate.write_atlas(after, root)))
     return verdicts.changes(before, after)

@@ -44,7 +44,7 @@ def claim(
         if not isinstance(models, dict) or not isinstance(models.get(port.name), dict):
             problems.append(f"{benchmark_config} has no entry {port.name} under `models`. Add it.")
         elif not isinstance(config := models[port.name].get("config") or CENTRAL, str):
-            problems.append(f"In {benchmark_config}, the `config` of {port.name} must be a path. Mend it.")
+            problems.append(f"In {benchmark_config}, the `config` of {port.name} must be a path. Fix it.")
         default_identities = benchmark_config.resolve().parent.parent.parent / IDENTITIES
         identities = identities or (default_identities if default_identities.is_file() else None)
     if identities:

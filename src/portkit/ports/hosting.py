@@ -13,7 +13,7 @@ from portkit.checks import Check
 from portkit.conversion.destination import destination, prepare_folder
 from portkit.conversion.manifest import SUFFIX, Manifest, OutputFile
 from portkit.conversion.port import Hosted, Port
-from portkit.conversion.replacing import Folder, refusal
+from portkit.conversion.replacing import Folder, cannot_replace_error
 from portkit.errors import ConversionError, InputError, list_some
 from portkit.events import Reporter
 from portkit.gguf_file.diff import metadata_hashes, tensor_hashes
@@ -154,7 +154,9 @@ def fetch(port: Port, outfile: str | None, overwrite: bool, reporter: Reporter) 
     for _, path, _ in missing:
         named_by_user = outfile is not None and path.name == Path(outfile).name
         if path.exists() and not (overwrite or named_by_user) and Folder(path.parent).sha256(path.name) not in known:
-            raise refusal(Folder(path.parent), path.name, f"it is none of the files that {port.name} hosts")
+            raise cannot_replace_error(
+                Folder(path.parent), path.name, f"it is none of the files that {port.name} hosts"
+            )
     prepare_folder(target.parent)
     with workspace(target.parent) as folder:
         for number, (name, _, sha256) in enumerate(missing):

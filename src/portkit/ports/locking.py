@@ -13,7 +13,7 @@ from portkit.conversion.context import LockedChoices, new_context
 from portkit.conversion.manifest import OutputFile
 from portkit.conversion.outtypes import needs_imatrix
 from portkit.conversion.port import Port
-from portkit.conversion.replacing import Folder, refusal
+from portkit.conversion.replacing import Folder, cannot_replace_error
 from portkit.conversion.target import Target, resolve_target
 from portkit.errors import ConversionError, InputError, list_some
 from portkit.events import Reporter, WithoutWarnings
@@ -123,12 +123,12 @@ def _require_replaceable(port: Port) -> None:
     with suppress(InputError):
         lock = Lock.read(port.lock_path)
     if port.lock_path.exists() and not lock:
-        raise refusal(folder, port.lock_path.name)
+        raise cannot_replace_error(folder, port.lock_path.name)
     if port.oracle_path.exists() and not (lock and _oracle_sha256(port) == lock.oracle_sha256):
-        raise refusal(folder, port.oracle_path.name)
+        raise cannot_replace_error(folder, port.oracle_path.name)
     writes_imatrix = port.settings.calibration or needs_imatrix(port.settings.outtype.lower())
     if writes_imatrix and folder.sha256(port.imatrix_path.name) not in (None, lock and lock.imatrix_sha256):
-        raise refusal(folder, port.imatrix_path.name)
+        raise cannot_replace_error(folder, port.imatrix_path.name)
 
 
 def _oracle_sha256(port: Port) -> str:

@@ -39,7 +39,7 @@ class Option:
     loss: float
 
 
-def spend(options: Mapping[str, list[Option]], budget: int) -> dict[str, Option]:
+def choose_types_within_budget(options: Mapping[str, list[Option]], budget: int) -> dict[str, Option]:
     """Choose an option for each tensor, greedily by loss saved per byte. The smallest ones must fit `budget`."""
     chosen = {name: min(each, key=lambda option: (option.size, option.loss)) for name, each in options.items()}
     remaining = budget - sum(option.size for option in chosen.values())

@@ -8,14 +8,14 @@ from functools import cache
 from pathlib import Path
 
 from portkit.system import toolchain
-from portkit.system.cache import DiskCache, is_intact, is_writable, seal
+from portkit.system.cache import DiskCache, is_intact, is_writable, record_sizes
 from portkit.system.fingerprint import hash_inputs
 from portkit.system.workspace import workspace
 
 FLAGS = ("-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC")
 
 
-def compiled(name: str, *flags: str) -> ctypes.CDLL | None:
+def load_kernels(name: str, *flags: str) -> ctypes.CDLL | None:
     """Return the library compiled from `name`.c, or None if it can't be compiled or PORTKIT_NO_KERNEL is set."""
     return (
         None if os.environ.get("PORTKIT_NO_KERNEL") else _load(Path(__file__).with_name(f"{name}.c"), (*FLAGS, *flags))
@@ -36,7 +36,7 @@ def _load(source: Path, flags: tuple[str, ...]) -> ctypes.CDLL | None:
                 [*compiler, *flags, source, "-o", built := folder / "built.so"], check=True, capture_output=True
             )
             if is_writable(library.parent):
-                seal(built := built.replace(library))
+                record_sizes(built := built.replace(library))
             return toolchain.load(built)
     except (OSError, subprocess.CalledProcessError):
         return None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from portkit.quantization.compiler import compiled
+from portkit.quantization.compiler import load_kernels
 
 NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 BLOCK, BLOCK_BYTES = 32, 34
@@ -29,7 +29,7 @@ def encoder(qtype: Any, quantize: Callable[[Any, Any], Any]) -> Callable[[Any], 
         parts = [quantize(part.float().numpy(), qtype).view(np.uint8) for part in piece.split(PORTABLE_PIECE)]
         return np.concatenate(parts)
 
-    library = compiled("q8_0") if qtype.name == "Q8_0" else None
+    library = load_kernels("q8_0") if qtype.name == "Q8_0" else None
     if library and not _matches_fallback(library, portable):
         library = None
 

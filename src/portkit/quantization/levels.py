@@ -28,7 +28,7 @@ def _candidate_grids(low: Any, high: Any, symmetric: bool, exact: bool) -> Itera
             yield from [(step, low - unused * step), (-step, high + unused * step)][: 1 + exact]
 
 
-def keep(values: Any, blocks: Any, kind: str) -> None:
+def preserve_source_levels(values: Any, blocks: Any, kind: str) -> None:
     """Re-encode in place each block whose values lie on a grid. `blocks` is ggml's quantization of `values`."""
     values, symmetric = values.reshape(-1, 32), kind == "Q4_0"
     blocks, remaining = blocks.reshape(len(values), -1), np.arange(len(values))

@@ -17,7 +17,7 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(cores(), MOST_THREADS), initializer=lower_thread_priority)
 
 
-class InOrder:
+class OrderedWriter:
     """Runs functions on all cores, and writes their results in the order of submission."""
 
     def __init__(self, file: IO[bytes] | BufferedIOBase) -> None:
@@ -28,7 +28,7 @@ class InOrder:
         if len(self._pending) > 2 * min(cores(), MOST_THREADS):
             self._file.write(self._pending.popleft().result())
 
-    def __enter__(self) -> "InOrder":
+    def __enter__(self) -> "OrderedWriter":
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
@@ -37,6 +37,6 @@ class InOrder:
 
 
 def write(pieces: Iterable[Callable[[], Any]], encode: Callable[[Any], Any], file: IO[bytes]) -> None:
-    with InOrder(file) as queue:
+    with OrderedWriter(file) as queue:
         for load in pieces:
             queue.put(partial(lambda load: encode(load()), load))

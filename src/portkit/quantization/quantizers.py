@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from portkit.gguf_file.types import tensor_type
-from portkit.quantization.compiler import compiled
+from portkit.quantization.compiler import load_kernels
 from portkit.system import toolchain
 
 # Takes the rows' bytes and each column's imatrix value (or None), and returns the converted rows' bytes.
@@ -70,10 +70,10 @@ def kernel(source: str, target: str, flags: tuple[str, ...] | None = None) -> Qu
     if source not in FLOATS:
         return None
     if target == "Q8_0":
-        function = getattr(compiled("q8_0"), f"q8_0_from_{source.lower()}", None)
+        function = getattr(load_kernels("q8_0"), f"q8_0_from_{source.lower()}", None)
     else:
         widest = VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ()) * toolchain.ALIGNS_WIDE_VECTORS
-        library = compiled("blocks", "-O2", "-fno-math-errno", *(widest if flags is None else flags))
+        library = load_kernels("blocks", "-O2", "-fno-math-errno", *(widest if flags is None else flags))
         function = getattr(library, f"to_{target.lower()}", None)
 
     def run(rows: Any, importance: Any) -> Any:

@@ -41,7 +41,7 @@ def render(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, entri
             texts.append(entry if isinstance(entry, str) else _render_conversation(entry, render_turns))
         except Exception as error:
             raise InputError(
-                f"The chat template refuses entry {number} of the calibration file: {first_line(error)} Mend it."
+                f"The chat template refuses entry {number} of the calibration file: {first_line(error)} Fix it."
             ) from error
     return texts
 

@@ -16,7 +16,7 @@ from portkit.checkpoint.model import OTHER_TOWERS, TensorInfo
 from portkit.checkpoint.patterns import Patterns
 from portkit.checkpoint.quantization import can_decode, decoded, decoded_shapes, quantization_config
 from portkit.checkpoint.read import with_adapters_tokenizer
-from portkit.checkpoint.staging import INDEX, stage, stage_adapter, unlinked
+from portkit.checkpoint.staging import INDEX, placeholder_targets, stage, stage_adapter
 from portkit.checkpoint.tokenizer.vocabulary import MOST_TOKENS
 from portkit.errors import InputError, first_line, list_some
 from portkit.reference import modeling
@@ -39,11 +39,14 @@ def float32_bytes(checkpoint: Checkpoint) -> int:
     return 4 * sum(torch.Size(shape or ()).numel() for shape in decoded_shapes(checkpoint).values())
 
 
-def no_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> str | None:
+def why_no_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> str | None:
     """Return why transformers can't be expected to load the checkpoint, or None if it should load."""
     own_code = "auto_map" in checkpoint.config
     if not modeling.model_class(checkpoint) and not (trust_remote_code and own_code):
-        return modeling.unknown(checkpoint) + " Its own code runs with --trust-remote-code." * own_code
+        return (
+            modeling.unknown_architecture_message(checkpoint)
+            + " Its own code runs with --trust-remote-code." * own_code
+        )
     if not can_decode(checkpoint):
         method = quantization_config(checkpoint).get("quant_method")
         return f"portkit has no reference decoder for {method or 'these quantized'} weights."
@@ -51,14 +54,14 @@ def no_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> str | None:
 
 
 def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, **placement: Any) -> Any:
-    if reason := no_reference(checkpoint, trust_remote_code):
+    if reason := why_no_reference(checkpoint, trust_remote_code):
         raise NoReference(reason)
     checkpoint = decoded(checkpoint)
     with suppress(Exception):  # if the config is at fault, loading will say so below
-        checkpoint = modeling.aligned(checkpoint)
+        checkpoint = modeling.align_prefixes(checkpoint)
     folder = stage(checkpoint, scratch / "source", trust_remote_code)
     renamed = any(name != info.key for name, info in checkpoint.tensors.items())
-    if renamed or checkpoint.derived or not (folder / INDEX).exists() or unlinked(checkpoint, folder):
+    if renamed or checkpoint.derived or not (folder / INDEX).exists() or placeholder_targets(checkpoint, folder):
         _write_floats(checkpoint, folder)
     (folder / "generation_config.json").unlink(missing_ok=True)  # it is validated on loading, and logits ignore it
     options = {"dtype": torch.float32, "output_loading_info": True, **modeling.LOADING, **placement}

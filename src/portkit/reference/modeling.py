@@ -60,7 +60,7 @@ def is_known(checkpoint: Checkpoint) -> bool:
     return _class_name(checkpoint) is not None
 
 
-def unknown(checkpoint: Checkpoint) -> str:
+def unknown_architecture_message(checkpoint: Checkpoint) -> str:
     return f"transformers {transformers.__version__} doesn't know {checkpoint.architecture or 'this architecture'}."
 
 
@@ -147,7 +147,7 @@ def short(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPER_PARTS)
 
 
-def aligned(checkpoint: Checkpoint) -> Checkpoint:
+def align_prefixes(checkpoint: Checkpoint) -> Checkpoint:
     """Rename tensors under any `language_model.` prefix, which upstream accepts, to where transformers expects them."""
     stored, cls = checkpoint.embeddings, model_class(checkpoint)
     if not stored or "language_model." not in stored or not cls:

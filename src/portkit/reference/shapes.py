@@ -11,7 +11,7 @@ from portkit.checkpoint import Checkpoint, kind
 from portkit.checkpoint.model import OTHER_TOWERS, text_level
 from portkit.checkpoint.quantization import decoded_shapes
 from portkit.checkpoint.validation.limits import LAYER_COUNTS
-from portkit.checkpoint.validation.structure import unread
+from portkit.checkpoint.validation.structure import why_no_tensors
 from portkit.checks import Findings
 from portkit.errors import first_line, list_some
 from portkit.reference import modeling
@@ -24,7 +24,10 @@ LAYER = re.compile(r"\.(\d+)\.")
 def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = False) -> None:
     """Check the language model's tensors against the config or, with `towers`, those of the vision and audio towers."""
     if not checkpoint.tensors or not (cls := modeling.model_class(checkpoint)):
-        findings.not_run(modeling.unknown(checkpoint) if checkpoint.tensors else unread(checkpoint), "shapes")
+        findings.not_run(
+            modeling.unknown_architecture_message(checkpoint) if checkpoint.tensors else why_no_tensors(checkpoint),
+            "shapes",
+        )
         return
     own_code = "auto_map" in checkpoint.config  # its layout may differ from transformers' class of the same name
     try:
@@ -36,10 +39,10 @@ def check_shapes(checkpoint: Checkpoint, findings: Findings, towers: bool = Fals
             findings.warn(f"{message}. The tensors were not checked against it.")
             findings.not_run(f"{message}.", "shapes")
         else:
-            findings.refuse(f"{message}. Mend it{_rope_hint(checkpoint, error)}.", "shapes")
+            findings.refuse(f"{message}. Fix it{_rope_hint(checkpoint, error)}.", "shapes")
         return
     try:
-        stored = decoded_shapes(modeling.aligned(checkpoint))
+        stored = decoded_shapes(modeling.align_prefixes(checkpoint))
         model, report = modeling.load_weightless(cls, config, stored)
     except Exception as error:
         if isinstance(error, MemoryError) or "allocate" in str(error):
@@ -71,7 +74,7 @@ def purpose(checkpoint: Checkpoint, tensor: str) -> tuple[bool, str] | None:
     """
     try:
         cls, config = modeling.model_class(checkpoint), modeling.load_config(modeling.raw_config(checkpoint))
-        stored = decoded_shapes(modeling.aligned(checkpoint))
+        stored = decoded_shapes(modeling.align_prefixes(checkpoint))
         (name,) = (name for name in stored if modeling.short(name) == modeling.short(tensor))
         # Load it alone: whatever is then not missing came from it, however transformers renames it.
         model, report = modeling.load_weightless(cls, config, {name: stored[name]})
@@ -167,7 +170,7 @@ def _report_mismatches(entries: Any, relevant: set[str], stored: Any, explain: _
             f"{name} has the shape {actual}, but config.json calls for {list(explain.expected[name])}"
             + (f" ({keys})" if keys else "")
             + (f"; {len(others)} more tensors differ alike" if others else "")
-            + ". Mend the config, or restore the one that was saved with these weights.",
+            + ". Fix the config, or restore the one that was saved with these weights.",
             "shapes",
         )
 
@@ -212,13 +215,13 @@ def _report_surplus(surplus: list[str], checkpoint: Checkpoint, explain: _Explai
     if beyond and not drafts:
         findings.refuse(
             f"{list_some(beyond, 1)} belong to layers that config.json doesn't have ({explain.layer_count}). "
-            "Mend the config, or restore the one that was saved with these weights.",
+            "Fix the config, or restore the one that was saved with these weights.",
             "shapes",
         )
     biases = [name for name in surplus if name.endswith(".bias") and name[:-4] + "weight" in explain.expected]
     if biases and (keys := explain.keys(biases[0])):
         findings.refuse(
             f"{list_some(biases, 1)} are ignored by transformers ({keys}), but llama.cpp would apply them. "
-            "Mend the config, or remove the tensors.",
+            "Fix the config, or remove the tensors.",
             "shapes",
         )

@@ -14,11 +14,11 @@ from portkit.reference.loading import Unavailable
 from portkit.reference.shapes import used_parameters
 
 
-def used(checkpoint: Checkpoint, names: Collection[str]) -> list[str]:
+def find_used_parameters(checkpoint: Checkpoint, names: Collection[str]) -> list[str]:
     """Return the parameters that load from the tensors `names` and get a gradient in a miniature of the model."""
     try:
         cls, config = modeling.model_class(checkpoint), modeling.load_config(modeling.raw_config(checkpoint))
-        stored, removed = decoded_shapes(modeling.aligned(checkpoint)), set(map(modeling.short, names))
+        stored, removed = decoded_shapes(modeling.align_prefixes(checkpoint)), set(map(modeling.short, names))
         model, full_report = modeling.load_weightless(cls, config, stored)
         kept = {name: shape for name, shape in stored.items() if modeling.short(name) not in removed}
         missing = set(modeling.load_weightless(cls, config, kept)[1]["missing_keys"]) - set(full_report["missing_keys"])

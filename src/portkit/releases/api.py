@@ -11,7 +11,7 @@ from portkit.checkpoint.hub import client as hub
 from portkit.conversion.context import new_context
 from portkit.conversion.destination import prepare_folder
 from portkit.conversion.manifest import Origin
-from portkit.conversion.replacing import Folder, read_manifest, refusal, require_replaceable
+from portkit.conversion.replacing import Folder, cannot_replace_error, read_manifest, require_replaceable
 from portkit.conversion.target import resolve_target
 from portkit.errors import InputError, PortkitError
 from portkit.events import SILENT, Reporter
@@ -114,7 +114,7 @@ def release(
                 str(upload).replace("{name}", plan.name), branch, public or None, replace_card, chosen.overwrite
             )
             repositories[plan.name] = uploading.open_destination(plan, to, base_model, progress)
-        executor = stack.enter_context(cluster.joined(ray)) if ray else Executor()
+        executor = stack.enter_context(cluster.connect(ray)) if ray else Executor()
         executor.require_shared(outdir, [])
         states, refused = _prepare_sources(planned, stack, progress)
         executor.require_shared(outdir, [path for state in states.values() for path in state.inputs])
@@ -146,7 +146,7 @@ def _lock_folder(plan: ReleasePlan, replace_card: bool, stack: ExitStack, report
     if plan.options.overwrite:
         return plan
     if plan.earlier and plan.earlier.name != plan.name:
-        raise refusal(folder, RECORD, f"it describes another model, {plan.earlier.name}")
+        raise cannot_replace_error(folder, RECORD, f"it describes another model, {plan.earlier.name}")
     for whole, names in plan.outputs(folder).items():
         require_replaceable(folder, whole, names)
     return plan

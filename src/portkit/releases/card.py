@@ -73,11 +73,11 @@ def readme(release: Release) -> str:
     terms = f"The source's licence applies: {plain(licence if isinstance(licence, str) else ', '.join(licence or ()))}."
     parts = [
         f"# {plain(release.name)} GGUF",
-        f"Quantizations of {origin}{at}, for llama.cpp, each held against its source before it was published. "
+        f"Quantizations of {origin}{at}, for llama.cpp, each compared with its source before it was published. "
         + (terms if licence else "The source's card names no licence."),
         "## Files",
         *_files_section(release),
-        "## Which to take",
+        "## Which file to choose",
         *_advice_section(release),
         "## Running it",
         _code_block(release.run),
@@ -85,11 +85,11 @@ def readme(release: Release) -> str:
         *(["In Ollama, from the folder with the `Modelfile`:", _ollama(release)] if modelfile(release) else []),
         "## What was proven",
         *_checks_section(release),
-        "## The same bytes",
+        "## Reproducing these files",
         f"With portkit at llama.cpp `{release.upstream_commit[:9]}`"
         + (", and the importance matrix from here:" if "--imatrix" in release.command else ":"),
         _code_block(release.command),
-        "Each manifest has the sha256 of its file and of the source's. A matrix that is measured again, and the plan "
+        "Each manifest has the sha256 of its file and of the source's. An imatrix that is measured again, and the plan "
         "of a file that is fitted to a size, may differ between processors.",
     ]
     return model_card(base, release.card, "\n\n".join(parts) + "\n")

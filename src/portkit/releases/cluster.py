@@ -31,7 +31,7 @@ def _import_ray() -> Any:
 
 
 @contextmanager
-def privately() -> Iterator[Any]:
+def loopback_only() -> Iterator[Any]:
     """Yield the `ray` module, configured so that a cluster started in the block contacts no other machine."""
     before = {name: os.environ[name] for name in PRIVATE_ENV if name in os.environ}
     os.environ.update(PRIVATE_ENV)
@@ -46,9 +46,9 @@ def privately() -> Iterator[Any]:
 
 
 @contextmanager
-def joined(address: str) -> Iterator[Executor]:
+def connect(address: str) -> Iterator[Executor]:
     init_args: dict[str, Any] = {"address": address, "log_to_driver": False, "logging_level": logging.ERROR}
-    with privately() if address == LOCAL else nullcontext(_import_ray()) as ray:
+    with loopback_only() if address == LOCAL else nullcontext(_import_ray()) as ray:
         if ray.is_initialized():  # the caller opened this connection, so leave it open
             yield Cluster(ray)
             return

@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from portkit.conversion.replacing import Folder, Store, refusal
+from portkit.conversion.replacing import Folder, Store, cannot_replace_error
 from portkit.events import Reporter
 from portkit.releases import card
 from portkit.releases.chart import chart
@@ -74,7 +74,7 @@ class TextRule:
     def require_replaceable(self) -> None:
         for name in (RECORD, CHART):
             if not self.may_replace(name):
-                raise refusal(self.store, name)
+                raise cannot_replace_error(self.store, name)
 
     def changes(self, texts: Mapping[str, bytes], reporter: Reporter) -> tuple[dict[str, bytes], list[str]]:
         """Return the texts to write, and the names of portkit's outdated files to remove."""

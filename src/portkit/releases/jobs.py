@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.outtypes import is_size
-from portkit.conversion.source_files import watching
+from portkit.conversion.source_files import blame_changed_inputs
 from portkit.errors import Killed, PortkitError, first_line
 from portkit.events import SILENT, Reporter
 from portkit.pipeline import stages
@@ -54,7 +54,7 @@ def run(job: ReleaseJob, reporter: Reporter = SILENT) -> JobResult:
     @contextmanager
     def guard(output: Artifact) -> Iterator[None]:
         try:
-            with watching(context.inputs):
+            with blame_changed_inputs(context.inputs):
                 yield
         except (PortkitError, OSError) as error:
             if isinstance(error, Killed) or (isinstance(error, TooLarge) and error.split):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from portkit.conversion.manifest import SUFFIX, OutputFile
-from portkit.conversion.replacing import Folder, read_manifest, refusal
+from portkit.conversion.replacing import Folder, cannot_replace_error, read_manifest
 from portkit.errors import list_some
 from portkit.events import Reporter
 from portkit.releases import card, descriptions
@@ -25,7 +25,7 @@ def open_destination(plan: ReleasePlan, to: Destination, base_model: str | None,
     rule = _text_rule(repository)
     rule.require_replaceable()
     if rule.earlier and rule.earlier.name != plan.name and not to.overwrite:
-        raise refusal(repository, RECORD, f"it describes another model, {rule.earlier.name}")
+        raise cannot_replace_error(repository, RECORD, f"it describes another model, {rule.earlier.name}")
     for whole, names in plan.outputs(repository).items():
         local = read_manifest(Folder(plan.folder), whole)
         hashes = {each.file: each.sha256 for each in local.outputs} if local else {}

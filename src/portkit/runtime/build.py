@@ -8,7 +8,7 @@ from pathlib import Path
 from portkit.errors import ConversionError, InputError
 from portkit.events import SILENT, Reporter
 from portkit.system import toolchain
-from portkit.system.cache import cache_dir, exclusive_lock, is_intact, is_writable, seal, temporary_cache
+from portkit.system.cache import cache_dir, exclusive_lock, is_intact, is_writable, record_sizes, temporary_cache
 from portkit.system.files import remove_tree
 from portkit.system.fingerprint import hash_inputs
 from portkit.system.machine import cores
@@ -110,7 +110,7 @@ def _build_into(
             raise
         remove_tree(work)  # the earlier build was damaged, or used a source tree at another path
         compile_()
-    seal(*filter(Path.is_file, (work / "bin").iterdir()))
+    record_sizes(*filter(Path.is_file, (work / "bin").iterdir()))
     remove_tree(folder)
     (work / "bin").rename(folder)
     remove_tree(work)
@@ -131,7 +131,7 @@ def _build_probe(commit: str, source: Path, program: Path, label: str, reporter:
     with workspace(program.parents[1]) as work:
         settings = [f"-DTREE={ensure_tree(commit, reporter).as_posix()}", f"-DRUNTIME={program.parent.as_posix()}"]
         _cmake(source, work, settings, ["probe"], f"Compiling {label} (once)", reporter)
-        seal(next(work.rglob(executable("probe"))).replace(program))
+        record_sizes(next(work.rglob(executable("probe"))).replace(program))
 
 
 def build(commit: str, reporter: Reporter = SILENT, device: str | None = None) -> Path:

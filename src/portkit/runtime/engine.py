@@ -134,7 +134,7 @@ class Engine(ABC):
         return code, log
 
 
-def too_short(context: int) -> InputError:
+def corpus_too_short(context: int) -> InputError:
     return InputError(f"The corpus is too short: it needs {2 * context} tokens. Give --corpus a longer text.")
 
 

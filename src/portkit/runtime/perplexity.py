@@ -12,7 +12,17 @@ from typing import Any, ClassVar
 import numpy as np
 
 from portkit.errors import ConversionError, DiskFull
-from portkit.runtime.engine import CHUNKS, EXACT, Engine, Evaluation, Flags, Logits, Passages, SpecialTokens, too_short
+from portkit.runtime.engine import (
+    CHUNKS,
+    EXACT,
+    Engine,
+    Evaluation,
+    Flags,
+    Logits,
+    Passages,
+    SpecialTokens,
+    corpus_too_short,
+)
 from portkit.runtime.logs import load_failure
 
 EMPTY_DUMP, DUMP_HEADER = 12, 20  # bytes: signature and context size; then also vocabulary size and chunk count
@@ -100,7 +110,7 @@ class PerplexityEngine(Engine):
         if code or not path.exists():
             return failed
         if path.stat().st_size <= EMPTY_DUMP:
-            raise too_short(context)
+            raise corpus_too_short(context)
         try:
             dump = Dump.read(path, self._bos(gguf))
         except (ValueError, ConversionError):

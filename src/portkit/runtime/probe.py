@@ -9,7 +9,17 @@ from typing import Any
 
 from portkit.errors import ConversionError, OutOfResources
 from portkit.runtime.build import PROBE
-from portkit.runtime.engine import CHUNKS, EXACT, Engine, Evaluation, Flags, Logits, Passages, SpecialTokens, too_short
+from portkit.runtime.engine import (
+    CHUNKS,
+    EXACT,
+    Engine,
+    Evaluation,
+    Flags,
+    Logits,
+    Passages,
+    SpecialTokens,
+    corpus_too_short,
+)
 from portkit.runtime.logs import load_failure
 
 BATCH = 512
@@ -70,7 +80,7 @@ class ProbeEngine(Engine):
             return Evaluation(error.detail, False, str(error))
         if len(ids) < 2 * context:
             if (evaluation := self.load(gguf)).loaded:
-                raise too_short(context)
+                raise corpus_too_short(context)
             return evaluation
         chunks = [ids[i * context : (i + 1) * context] for i in range(min(CHUNKS, len(ids) // context))]
         evaluation, _ = self.run(gguf, Passages(chunks, bos, context // 2), exact=exact)

@@ -82,7 +82,7 @@ def exclusive_lock(name: str, on_wait: Callable[[], None] = lambda: None) -> Ite
         yield
 
 
-def seal(*paths: Path) -> None:
+def record_sizes(*paths: Path) -> None:
     """Record these files' sizes for `is_intact`. A truncated program or library would crash with no message."""
     for path in paths:
         (path.parent / SEALS).mkdir(exist_ok=True)

@@ -35,11 +35,11 @@ def start(code: str, arguments: Sequence[str], env: Mapping[str, str]) -> tuple[
             env=env,
             **options,
         )
-    adopt(process)
+    kill_on_parent_exit(process)
     return process, parent_end
 
 
-def adopt(process: subprocess.Popen[Any]) -> None:
+def kill_on_parent_exit(process: subprocess.Popen[Any]) -> None:
     if sys.platform == "win32":
         windows.end_with_us(int(vars(process)["_handle"]))
 

@@ -130,7 +130,7 @@ def _bypass_cache(descriptor: int, on: bool) -> None:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~DIRECT | (DIRECT if on else 0))
 
 
-def store(descriptor: int, chunks: Iterable[memoryview], final: bool) -> None:
+def write_chunks(descriptor: int, chunks: Iterable[memoryview], final: bool) -> None:
     """Write chunks to a file descriptor, and fsync it if the file is `final`.
 
     On Linux, a final file's whole pages bypass the page cache. That saves a copy and keeps the disk busy throughout.

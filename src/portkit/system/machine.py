@@ -3,6 +3,7 @@
 import hashlib
 import mmap
 import os
+import re
 import shutil
 import sys
 import threading
@@ -11,7 +12,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from portkit.errors import ConversionError, format_size
+from portkit.errors import ConversionError, InputError, format_size
 from portkit.version import __version__
 
 THREADS = "PORTKIT_THREADS"
@@ -54,6 +55,8 @@ def usable_memory() -> int:
     import psutil
 
     if override := os.environ.get("PORTKIT_MEMORY_GB"):
+        if not re.fullmatch(r"\d*\.?\d+", override):
+            raise InputError(f"PORTKIT_MEMORY_GB is {override!r}. Set it to a number of gigabytes, such as 8.")
         return int(float(override) * 1e9)
     available = psutil.virtual_memory().available
     cgroup_limit = Path("/sys/fs/cgroup/memory.max")

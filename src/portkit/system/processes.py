@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from portkit.errors import DiskFull, Killed, mentions_full_disk
-from portkit.system.children import adopt
+from portkit.system.children import kill_on_parent_exit
 from portkit.system.machine import THREADS, cores
 from portkit.system.signals import FILE_TOO_LARGE, KILLED
 from portkit.system.toolchain import WINDOWS
@@ -24,7 +24,7 @@ def executable(name: str) -> str:
     return name.removesuffix(".exe") + ".exe" * WINDOWS
 
 
-def for_the_shell(*words: object) -> str:
+def shell_join(*words: object) -> str:
     """Quote and join words into a command that the user can paste into a shell."""
     texts = list(map(str, words))
     if WINDOWS:  # where a file name can't contain a double quote
@@ -36,6 +36,7 @@ def _read_lines(log: IO[str] | None, records: str | None) -> Iterator[str]:
     assert log
     if not records:
         yield from log
+        return
     line = ""
     for character in iter(partial(log.read, 1), ""):
         if (line := line + character).endswith("\n") or (
@@ -81,7 +82,7 @@ def stream(
         ) as process,
     ):
         assert process.stdin
-        adopt(process)
+        kill_on_parent_exit(process)
         stdin_timer = threading.Timer(HOLD_SECONDS if hold_until else 0, process.stdin.close)
         stdin_timer.start()
         try:

@@ -24,7 +24,7 @@ def exit_when_asked() -> None:
 
 
 @contextmanager
-def ending_at_once() -> Iterator[None]:
+def exit_immediately_on_ctrl_c() -> Iterator[None]:
     """Exit at once on Ctrl-C. Use it for imports, which need no cleanup and may turn Ctrl-C into any error."""
     if (previous := signal.getsignal(signal.SIGINT)) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))

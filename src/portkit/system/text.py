@@ -60,12 +60,12 @@ def parse_json(text: str, name: str) -> Any:
     except json.JSONDecodeError as error:
         raise InputError(
             f"{name}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
-            "Mend it (JSON has no comments or trailing commas), or download it again."
+            "Fix it (JSON has no comments or trailing commas), or download it again."
         ) from error
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise InputError(f"{name} holds a number that is too long. Mend it, or download it again.") from error
+        raise InputError(f"{name} holds a number that is too long. Fix it, or download it again.") from error
     level = [document] if isinstance(document, (dict, list)) else []
     for _ in range(MAX_NESTING):
         children = (node.values() if isinstance(node, dict) else node for node in level)
@@ -78,5 +78,5 @@ def parse_json(text: str, name: str) -> Any:
 def parse_object(text: str, name: str) -> dict[str, Any]:
     document = parse_json(text, name)
     if not isinstance(document, dict):
-        raise InputError(f"{name} must hold one JSON object, in braces. Mend it, or download it again.")
+        raise InputError(f"{name} must hold one JSON object, in braces. Fix it, or download it again.")
     return document

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from portkit.errors import InputError
-from portkit.upstream.quirks import untabled_gap
+from portkit.upstream.quirks import unlisted_unsupported_op
 
 NARROWING = ("type", "mode", "v", "n_dims")  # the parameters that narrow down a table's test cases, in order
 SPELLINGS = {"mtl": "metal", "gpuopencl": "opencl", "htp": "hexagon"}  # devices that aren't named after their table
@@ -37,7 +37,7 @@ class Backend:
             if closer := [trial for trial in trials if trial[0].get(key) == str(operation.get(key))]:
                 trials, matched = closer, [*matched, f"{key}={operation[key]}"]
         if not trials or any(supported for _, supported in trials):
-            return untabled_gap(self.name, operation)
+            return unlisted_unsupported_op(self.name, operation)
         return f"{operation['op']} ({', '.join(matched)})" if matched else str(operation["op"])
 
     def matrix_types(self) -> dict[str, bool]:

@@ -6,7 +6,7 @@ from functools import cache
 from types import ModuleType
 
 from portkit.upstream.sync import ensure_tree
-from portkit.upstream.tree import importing, pin
+from portkit.upstream.tree import bytecode_in_cache, pin
 
 NAME = "portkit_pinned_gguf"
 
@@ -17,5 +17,5 @@ def quants() -> ModuleType:
     package = sys.modules[NAME] = ModuleType(NAME)
     package.__path__ = [str(ensure_tree(pin()) / "gguf-py/gguf")]
     importlib.import_module("numpy")
-    with importing():
+    with bytecode_in_cache():
         return importlib.import_module(f"{NAME}.quants")

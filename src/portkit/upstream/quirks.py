@@ -191,7 +191,7 @@ def applies_adapter(architecture: str, kind: str) -> bool:
     return bool(ADAPTED.fullmatch(kind)) and not any(re.fullmatch(kinds, kind) for kinds in direct)
 
 
-def may_be_idle(tensor: str) -> bool:
+def may_be_unused(tensor: str) -> bool:
     """Return whether a graph may leave a tensor unused: RoPE factors vary by context, and some layers share KV."""
     return bool(re.search(r"^rope_f|\.nextn\.|^blk\.[2-9]\d\.attn_(k|v|k_norm)\.weight$|\.input_scale$", tensor))
 
@@ -201,7 +201,7 @@ def harmless_name(model_type: str, strips_spaces: bool) -> str:
     return model_type if strips_spaces else model_type.replace("phi3", "phi")
 
 
-def untabled_gap(backend: str, operation: Mapping[str, object]) -> str | None:
+def unlisted_unsupported_op(backend: str, operation: Mapping[str, object]) -> str | None:
     """Describe an operation that a backend's source rejects but its table has no test case for; or return None."""
     if (backend, operation["op"], operation.get("v")) == ("ET", "ROPE", 2):
         return "ROPE (on a view at an offset, as K is in a joined QKV)"

@@ -16,7 +16,7 @@ from typing import Any
 
 from portkit.errors import InputError, list_some
 from portkit.system.cache import cache_dir
-from portkit.system.processes import for_the_shell
+from portkit.system.processes import shell_join
 from portkit.upstream import contents
 
 PIN_FILE = Path(__file__).with_name("pin.toml")
@@ -55,7 +55,7 @@ def recorded_states() -> dict[str, str]:
 
 
 @contextmanager
-def importing() -> Iterator[None]:
+def bytecode_in_cache() -> Iterator[None]:
     """Write the bytecode of modules imported in the block to the cache, so that llama.cpp's tree stays unmodified."""
     original_get_code = SourceFileLoader.get_code
 
@@ -164,7 +164,7 @@ def status(commit: str, path: Path | None = None) -> Status:
 
 
 def _status_from_git(commit: str, path: Path) -> Status:
-    command, quoted_path = git(path), for_the_shell(path)
+    command, quoted_path = git(path), shell_join(path)
     failed, head, stderr = command.rev_parse("HEAD", with_extended_output=True, with_exceptions=False)
     if failed and "safe.directory" in stderr:
         problem = f"This llama.cpp is another user's. Run `git config --global --add safe.directory {quoted_path}`."

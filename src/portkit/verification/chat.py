@@ -9,7 +9,7 @@ from portkit.checkpoint.tokenizer import templates
 from portkit.checkpoint.tokenizer.templates import VARIABLES
 from portkit.checkpoint.tokenizer.vocabulary import Vocabulary
 from portkit.checks import FAILED, LIMITED, NOT_RUN, PASSED, Check, worst
-from portkit.gguf_file.diff import contrast
+from portkit.gguf_file.diff import describe_difference
 from portkit.gguf_file.model import GgufModel
 from portkit.runtime.engine import Engine, SpecialTokens
 from portkit.verification.expected_tokens import expect_ids
@@ -112,7 +112,8 @@ def _check_conversation(
         return Check(
             "chat",
             on_mismatch,
-            detail=f"With {chat.label}, llama.cpp renders {contrast(text, chat.text)} in transformers.{cause}",
+            detail=f"With {chat.label}, llama.cpp renders {describe_difference(text, chat.text)} in transformers."
+            + cause,
         )
     if vocabulary.text is None:
         return verdict
@@ -128,7 +129,7 @@ def _check_conversation(
     return Check(
         "chat",
         FAILED,
-        detail=f"With {chat.label}, the text is the same, and the ids are {contrast(ids, expected.ids)}.",
+        detail=f"With {chat.label}, the text is the same, and the ids are {describe_difference(ids, expected.ids)}.",
     )
 
 

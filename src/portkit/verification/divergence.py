@@ -51,10 +51,10 @@ def describe_divergence(errors: dict[int, float], after_layers: str) -> tuple[st
     figures, above = {"layer_errors": list(errors.values())}, [step for step in steps if not step[2] <= NOISE]
     if not above:
         return (
-            f"No layer parts (the last has a relative error of {steps[-1][2]:.1e}), so the cause lies after them: "
+            f"No layer diverges (the last has a relative error of {steps[-1][2]:.1e}), so the cause lies after them: "
             f"in {after_layers}.",
             figures,
         )
     layer, before, after = next((step for step in above if not step[2] <= JUMP * step[1]), above[0])
     text = f"the relative error is {before:.1e} before it and {after:.1e} after it"
-    return f"The outputs first part at layer {layer}: {text}.", figures | {"first_layer": layer}
+    return f"The outputs first diverge at layer {layer}: {text}.", figures | {"first_layer": layer}

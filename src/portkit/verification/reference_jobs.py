@@ -40,7 +40,7 @@ def _settings(checkpoint: Checkpoint) -> Settings:
 
 
 def source_facts(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> SourceFacts:
-    cls, reason = modeling.model_class(checkpoint), loading.no_reference(checkpoint, trust_remote_code)
+    cls, reason = modeling.model_class(checkpoint), loading.why_no_reference(checkpoint, trust_remote_code)
     parameters = inspect.signature(cls.forward).parameters if cls else {}
     if cls and "input_ids" not in parameters:
         reason = f"{checkpoint.architecture} takes no text."

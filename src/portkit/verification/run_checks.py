@@ -86,7 +86,7 @@ class _Verifier:
         try:
             evaluation = task.run(engine, model.first, model, reference) if task.run else engine.load(model.first)
         except Unsupported as error:
-            task, evaluation = load_only.because(str(error)), engine.load(model.first)
+            task, evaluation = load_only.with_reason(str(error)), engine.load(model.first)
         if reference.settings:
             yield check_settings(model.header, reference.settings, evaluation.window)
         else:

@@ -12,7 +12,7 @@ from portkit.checks import FAILED, NOT_RUN, PASSED, Check
 from portkit.conversion import lossless
 from portkit.conversion.context import ConversionContext
 from portkit.errors import list_some
-from portkit.gguf_file.diff import contrast
+from portkit.gguf_file.diff import describe_difference
 from portkit.gguf_file.header import GgufTensor, parse_header
 from portkit.gguf_file.model import GgufModel, decode, piece_sizes, same_shape
 from portkit.gguf_file.scan import Stream
@@ -143,7 +143,9 @@ def check_metadata(model: GgufModel, comparison: Comparison) -> Check:
         for side in map(_without_drafts, (model.header.metadata, comparison.metadata))
     )
     shared = [key for key in actual if key in expected]
-    differ = {key: contrast(actual[key], expected[key]) for key in shared if not _equal(actual[key], expected[key])}
+    differ = {
+        key: describe_difference(actual[key], expected[key]) for key in shared if not _equal(actual[key], expected[key])
+    }
     stops, token_types = (
         {comparison.metadata.get(slot) for slot in STOP_SLOTS},
         comparison.metadata.get("tokenizer.ggml.token_type", []),
@@ -154,7 +156,7 @@ def check_metadata(model: GgufModel, comparison: Comparison) -> Check:
             and stop not in stops
             and token_types[stop : stop + 1] != [CONTROL]
         ):
-            differ[slot] = contrast(stop, comparison.metadata.get(slot))
+            differ[slot] = describe_difference(stop, comparison.metadata.get(slot))
     notes = [f"{key} is {text} in the lossless conversion." for key, text in differ.items()]
     for side, keys in (
         ("file", actual.keys() - expected.keys()),

@@ -126,11 +126,11 @@ def read_vocabulary(documents: dict[str, Any], texts: dict[str, str], settings: 
         templates, named = _templates(documents, texts, config), _read_special_tokens(documents, config)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise InputError(
-            f"tokenizer_config.json: an added token, eos_token or chat_template is malformed (at {error}). Mend it."
+            f"tokenizer_config.json: an added token, eos_token or chat_template is malformed (at {error}). Fix it."
         ) from error
     if (highest := max([base_size - 1, *added])) >= MOST_TOKENS:
         where = "tokenizer.json" if highest < base_size or any(t["id"] == highest for t in listed) else OTHER_FILES
-        raise InputError(f"{where} has the token id {highest:,}, past the limit of {MOST_TOKENS:,}. Mend it.")
+        raise InputError(f"{where} has the token id {highest:,}, past the limit of {MOST_TOKENS:,}. Fix it.")
     eos_entries = [eos_id, documents["config.json"].get("eos_token_id") if "config.json" in documents else None]
     eos_entries += [settings.get("eos_token_id"), documents.get("generation_config.json", {}).get("eos_token_id")]
     flat = [i for entry in eos_entries for i in (entry if isinstance(entry, list) else [entry])]

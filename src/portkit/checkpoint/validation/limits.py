@@ -52,7 +52,7 @@ def check_limits(checkpoint: Checkpoint, findings: Findings, widths: bool = True
         maximum = next((limit for keys, limit in LIMITS.items() if re.fullmatch(keys, path.rpartition(".")[2])), count)
         if not 0 <= count <= maximum and (maximum != MOST_WIDTH or (widths and count > widest)):
             findings.refuse(
-                f"config.json: {path} is {count}, outside the limits of 0 to {maximum:,}. Mend it.",
+                f"config.json: {path} is {count}, outside the limits of 0 to {maximum:,}. Fix it.",
                 "shapes" if maximum == MOST_WIDTH else None,
             )
 

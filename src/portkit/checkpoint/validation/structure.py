@@ -11,7 +11,7 @@ from portkit.checkpoint.validation.quantized import check_quantization
 from portkit.checkpoint.weights import ADAPTER_WEIGHTS
 from portkit.checks import Findings
 from portkit.errors import list_some
-from portkit.system.processes import for_the_shell
+from portkit.system.processes import shell_join
 
 VOCABULARY_FILES = re.compile(r"tokenizer\.json|.*vocab.*|tekken\.json|.*\.(model|tiktoken|jsonl)")
 NO_VOCABULARY = "has no tokenizer.json or other vocabulary file. Download it, or save the tokenizer into that folder."
@@ -36,7 +36,7 @@ def check_settings(checkpoint: Checkpoint, findings: Findings, applied: Adapter 
     adapter = next((name for name in ADAPTER_WEIGHTS if name in source.names), None)
     merging = applied is not None and applied.source.is_same(source)
     if adapter and not merging and "adapter_config.json" in source.names:
-        folder = for_the_shell(source.label)
+        folder = shell_join(source.label)
         findings.refuse(
             f"An unmerged adapter ({adapter}) lies beside the weights, and transformers would apply it. "
             f"Merge it with `portkit convert {folder} --merge-lora {folder}`, or move it away.",
@@ -79,7 +79,7 @@ def has_vocabulary(checkpoint: Checkpoint) -> bool:
     return any(map(VOCABULARY_FILES.fullmatch, checkpoint.source.names))
 
 
-def unread(checkpoint: Checkpoint) -> str:
+def why_no_tensors(checkpoint: Checkpoint) -> str:
     """Return the reason why a checkpoint has no tensors to check."""
     if checkpoint.unrecognised:
         return "The weights are not in transformers' layout."
@@ -99,7 +99,7 @@ def check_tensors(checkpoint: Checkpoint, findings: Findings) -> None:
         return
     check_limits(checkpoint, findings)
     if not checkpoint.tensors:
-        findings.not_run(unread(checkpoint), "quantization", "tokenizer")
+        findings.not_run(why_no_tensors(checkpoint), "quantization", "tokenizer")
         return
     check_depth(checkpoint, findings)
     check_quantization(checkpoint, findings)

@@ -11,9 +11,9 @@ def fits(model: GgufModel, reference: Reference) -> bool:
     return "dec" not in stacks and (model.header.setting("attention.causal") is False or "enc" in stacks)
 
 
-def because(reason: str) -> Task:
+def with_reason(reason: str) -> Task:
     """Return a task that only loads the file, and gives this reason for not comparing its outputs."""
     return Task(fits=fits, run=None, compare=lambda _: [Check("logits", NOT_RUN, detail=reason)])
 
 
-TASK = because("The source has no tokenizer.json, or is of no kind whose outputs portkit compares.")
+TASK = with_reason("The source has no tokenizer.json, or is of no kind whose outputs portkit compares.")
