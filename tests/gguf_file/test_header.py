@@ -1,6 +1,6 @@
 import io
 import struct
-from dataclasses import astuple
+from operator import attrgetter
 
 import pytest
 from hypothesis import given
@@ -26,7 +26,7 @@ def test_the_gguf_reader_agrees_with_upstreams(good_gguf):
 
 def test_the_gguf_reader_knows_every_type_of_the_pin():
     theirs = {int(kind): (kind.name, *sizes) for kind, sizes in gguf_py().GGML_QUANT_SIZES.items()}
-    assert theirs == {number: astuple(tensor_type(number))[1:] for number in theirs}
+    assert theirs == {number: attrgetter("name", "block", "block_bytes")(tensor_type(number)) for number in theirs}
 
 
 @given(st.integers(-1200, 1500), st.binary(min_size=1, max_size=8))

@@ -262,7 +262,7 @@ def test_a_remembered_hash_is_dropped_when_the_file_changes_even_at_the_same_siz
     assert convert(llama).manifest.source.files[weights.name] == sha256(weights)
     with monkeypatch.context() as unreadable:
         unreadable.setattr(hashes, "_hashed_in_this_process", {})
-        unreadable.setattr(hashes, "pieces_of", lambda path: pytest.fail(f"{path.name} was read again"))
+        unreadable.setattr(hashes, "read_chunks", lambda path: pytest.fail(f"{path.name} was read again"))
         assert convert(llama).manifest.source.files[weights.name] == sha256(weights)
     weights.write_bytes(weights.read_bytes()[:-2] + b"\0\0")
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -239,7 +239,7 @@ def test_installed_from_a_wheel_or_a_git_url_it_converts(clone, good, convert, t
         str(path.relative_to(tmp_path / "site")) for path in (tmp_path / "site/portkit").rglob("*") if path.is_file()
     }
     assert {
-        "portkit/fast/q8_0.c",
+        "portkit/quantization/q8_0.c",
         "portkit/ported_models/gpt2/oracle.json",
         "portkit/patches/gpt2_masks.py",
     } <= in_wheel
