@@ -4,13 +4,15 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from benchmarks import large
 from benchmarks.measure import PORTKIT, measure, published
-from benchmarks.speed import checksums, converters
+from benchmarks.speed import TOKENIZER, checksums, converters
 from portkit.runtime.build import build
 from portkit.upstream.tree import pin
 from portkit.verification import reference
 
 TYPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "iq4_xs")
+MODELS = (TOKENIZER, "EleutherAI/pythia-410m", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "2")
 CORPUS = Path(reference.__file__).with_name("corpus.txt")
 
 
@@ -26,20 +28,31 @@ def upstreams(source: Path, folder: Path) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-410m"]
-    )
-    print("| Model | Upstream | And its KL | `release` | Against both | A second run | Peak |")
+    parser.add_argument("--models", nargs="+", default=list(MODELS), help="hub ids, or numbers of an 8B's layers")
+    print("| Model | Upstream | And its KL | `release` | Speed against both | A second run | Peak |")
     for repo in parser.parse_args().models:
         with tempfile.TemporaryDirectory() as scratch:
-            folder, source = Path(scratch), published(repo)
+            folder = Path(scratch)
+            source = (
+                large.dense(folder / "large", published(TOKENIZER), int(repo)) if repo.isdigit() else published(repo)
+            )
+            measure([*PORTKIT, "inspect", source, "--prove"])  # its miniature is run once, and remembered
             command = [*PORTKIT, "release", source, "--types", ",".join(TYPES), "--outdir", folder / "ours"]
             ours, again, (made, scored) = measure(command), measure(command), upstreams(source, folder)
             for each in TYPES[1:]:  # portkit's Q8_0 is the converter's, and not the quantizer's
                 (own,) = folder.glob(f"ours/*-{each.upper()}.gguf")
                 assert checksums(own) == checksums(folder / f"{each}.gguf")
-        cells = [repo.partition("/")[2], f"{made:.0f} s", f"{scored:.0f} s", f"{ours.seconds:.0f} s"]
-        cells += [f"{ours.seconds / (made + scored):.2f}", f"{again.seconds:.0f} s", f"{ours.peak_bytes / 1e9:.1f} GB"]
+        cells = [
+            repo.partition("/")[2] or f"{repo} layers of an 8B",
+            f"{made:.0f} s",
+            f"{scored:.0f} s",
+            f"{ours.seconds:.0f} s",
+        ]
+        cells += [
+            f"{(made + scored) / ours.seconds:.1f}x",
+            f"{again.seconds:.0f} s",
+            f"{ours.machine_bytes / 1e9:.1f} GB",
+        ]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

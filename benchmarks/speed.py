@@ -48,20 +48,29 @@ def converters(folder: Path) -> tuple[list[object], list[object]]:
     return [*PORTKIT, "convert"], [sys.executable, "-P", raw, ensure_tree(pin()), folder / "bytecode"]
 
 
+def warm(source: Path) -> None:
+    """Every run starts with the source cached and nothing waiting to be written."""
+    os.sync()
+    subprocess.run(["cat", *source.glob("*.safetensors")], stdout=subprocess.DEVNULL, check=True)
+
+
+def forget_hashes(source: Path) -> None:
+    """Move the weights' change time, so that portkit's remembered hashes no longer count."""
+    for path in source.glob("*.safetensors"):
+        path.chmod(path.stat().st_mode)
+    time.sleep(SETTLED_NS / 1e9)
+
+
 def one_round(source: Path, outtype: str, folder: Path) -> tuple[dict[str, Cost], int]:
     """Each command's cost, and the output's size."""
     weights, output = sorted(source.glob("*.safetensors")), folder / "out.gguf"
     ours, theirs = converters(folder)
 
     def timed(command: list[object]) -> Cost:
-        """Every run starts with the source cached and nothing waiting to be written."""
-        os.sync()
-        subprocess.run(["cat", *weights], stdout=subprocess.DEVNULL, check=True)
+        warm(source)
         return measure(command, folder)
 
-    for path in weights:
-        path.chmod(path.stat().st_mode)  # so that portkit's remembered hash no longer counts
-    time.sleep(SETTLED_NS / 1e9)
+    forget_hashes(source)
     costs, tensors = {}, {}
     for who, command in (("portkit", ours), ("again", ours), ("upstream", theirs)):
         if who == "upstream" and outtype not in CONVERTER_TYPES:

@@ -9,6 +9,8 @@ from pathlib import Path
 from benchmarks.measure import PORTKIT, measure, published
 from tests.hub import serving
 
+WAYS = {"download, then convert": [], "`--stream`": ["--stream"], "`--stream --verify`": ["--stream", "--verify"]}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -23,11 +25,11 @@ def main() -> None:
         hub.rate = arguments.rate * 1e6
         for outtype in ("q8_0", "q4_k_m"):
             costs, outputs = [], []
-            for how, flags in (("download, then convert", []), ("`--stream`", ["--stream"])):
+            for how, flags in WAYS.items():
                 with tempfile.TemporaryDirectory() as scratch:
                     os.environ.update(HF_ENDPOINT=hub.url, HF_HUB_CACHE=f"{scratch}/hub", HF_HUB_DISABLE_XET="1")
                     hub.served.clear()
-                    flags += ["--outtype", outtype, "-o", f"{scratch}/m.gguf", "--skip-check", "miniature"]
+                    flags = [*flags, "--outtype", outtype, "-o", f"{scratch}/m.gguf", "--skip-check", "miniature"]
                     costs.append(cost := measure([*PORTKIT, "convert", arguments.model, *flags], Path(scratch)))
                     outputs.append(json.loads(Path(scratch, "m.gguf.manifest.json").read_text())["outputs"])
                 assert outputs[0] == outputs[-1]

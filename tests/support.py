@@ -24,7 +24,9 @@ CORPUS = ROOT / "src/portkit/verification/corpus.txt"
 BEFORE_LORA_RENAME = "4df29be4f4c3673f428170fda944a5b19f743bb8"
 BEFORE_NVFP4_FIX = "49bfddeca18e62fa3d39114a23e9fcbdf8a22388"
 PYTHIA, GPT2, SMOL = "EleutherAI/pythia-70m", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA_410M = "EleutherAI/pythia-410m"
 REVISIONS = {
+    PYTHIA_410M: "9879c9b5f8bea9051dcb0e68dff21493d67e9d4f",
     PYTHIA: "a39f36b100fe8a5377810d56c3f4789b9c53ac42",
     GPT2: "607a30d783dfa663caf39e06633721c8d4cfcd7e",
     SMOL: "12fd25f77366fa6b3b4b768ec3050bf629380bac",

@@ -1,13 +1,14 @@
 """Defines the job sent to the worker that runs llama.cpp's converter, and the result that comes back."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from portkit.checkpoint import Checkpoint
 from portkit.errors import InputError, format_size
+from portkit.gguf_file.model import GgufModel
 from portkit.gguf_file.scan import Scan
 from portkit.options import Options
 from portkit.patching.registry import all_patches
@@ -15,7 +16,13 @@ from portkit.quantization.sizes import SIZE_MARGIN, estimate_size
 from portkit.runtime.quantize_settings import QuantizeSettings
 from portkit.upstream.flags import UpstreamFlags
 
+if TYPE_CHECKING:
+    from portkit.wrappers.lossless_model import LosslessModel
+
 PART = ".part"
+T = TypeVar("T")
+# Runs in the worker once the output is planned. It gets the output too, if one is stored: reading a tensor writes it.
+Consumer = Callable[["LosslessModel", GgufModel | None], T]
 
 
 class TooLarge(InputError):
@@ -72,7 +79,8 @@ class ConverterJob:
     largest_file: int | None = None  # bytes
     then_type: str | None = None  # of a second file that llama-quantize will make from this one
     miniature: bool = False  # it has no tokenizer, and is checked only by running it
-    consumer: Callable[[Iterator[memoryview]], Any] | None = None  # it gets each file's bytes, and nothing is stored
+    consumer: Consumer[Any] | None = None
+    stores: bool = True  # if not, the conversion ends with its consumer
     adapted: Mapping[str, bool] = field(default_factory=dict)  # whether the runtime adapts each kind of matrix
     quantizing: Quantizing | None = None
 
@@ -82,7 +90,7 @@ class ConverterJob:
 
     @property
     def checked(self) -> bool:
-        return not self.consumer and not self.miniature
+        return self.stores and not self.miniature
 
     @property
     def warn_only_reason(self) -> str | None:
@@ -95,7 +103,7 @@ class ConverterJob:
 
     def check_sizes(self, plan: tuple[PlannedFile, ...], sizes: list[int]) -> None:
         planned, file = max(zip(sizes, plan, strict=True), key=lambda each: each[0])
-        if (cap := self.largest_file) and planned > cap and self.final and not self.consumer:
+        if (cap := self.largest_file) and planned > cap and self.final:
             what = "A shard" if file.tensors[1:] or not file.tensors else f"{file.tensors[0].name} alone"
             error = TooLarge(
                 f"{what} takes {format_size(planned)}, and a file may have {format_size(cap)}. Raise --split-max-size."
@@ -124,4 +132,4 @@ class ConverterResult:
     fired: tuple[str, ...]
     printed: tuple[str, ...]  # by a run that planned no file
     opened: tuple[str, ...]  # those of the checkpoint's `files` that Python opened
-    consumed: tuple[Any, ...] = ()  # the consumer's result for each file
+    consumed: Any = None  # the consumer's result

@@ -13,14 +13,14 @@ import numpy as np
 from portkit.checkpoint.validation.weight_values import explain_value
 from portkit.errors import InputError
 from portkit.gguf_file.header import GgufTensor, Header, parse_header
-from portkit.gguf_file.scan import Scan, is_finite, scan
+from portkit.gguf_file.scan import is_finite
 from portkit.gguf_file.types import tensor_type
 from portkit.quantization import levels, quantizers
 from portkit.quantization.parallel import OrderedWriter
 from portkit.runtime.build import ggml_library
 from portkit.runtime.planner import plan
 from portkit.wrappers.job import ConverterJob
-from portkit.wrappers.sink import Outlet, Receiver
+from portkit.wrappers.sink import Receiver, Sink
 
 ALIGNMENT = 32
 PIECE = 2**20  # values
@@ -45,33 +45,29 @@ class QuantizedOutput:
     def size(self) -> int:
         return sum(header.end for header in self.headers)
 
-    def write(self, number: int, shard: dict[str, Any], outlet: Outlet) -> None:
+    def header_bytes(self, number: int) -> bytes:
+        return (self.folder / str(number)).read_bytes()
+
+    def write(self, number: int, shard: dict[str, Any], sink: Sink) -> None:
         """Quantize and write shard `number` in the output's order. `shard` holds the writer's tensors for it."""
         header = self.headers[number]
-        outlet.tensors = range(header.end + -header.end % ALIGNMENT)
-        outlet.write((self.folder / str(number)).read_bytes())
-        with OrderedWriter(outlet) as queue:
+        sink.tensors = range(header.padded_end)
+        sink.write(self.header_bytes(number))
+        with OrderedWriter(sink) as queue:
             for tensor in header.tensors:
                 self._put(tensor, shard[tensor.name], queue)
-        outlet.close()
+                queue.put(partial(bytes, -tensor.nbytes % ALIGNMENT))
+        sink.close()
 
-    def scatter(self, number: int, shard: dict[str, Any], path: Path, moved: Callable[[int], None]) -> Scan:
-        """Quantize and write a shard in the source's order, for a source that is best read sequentially."""
-        planned_tensors = {tensor.name: tensor for tensor in self.headers[number].tensors}
-        with path.open("wb") as file:
-            file.write((self.folder / str(number)).read_bytes())
-            for name, source in shard.items():
-                file.seek(planned_tensors[name].offset)
-                with OrderedWriter(file) as queue:
-                    self._put(planned_tensors[name], source, queue)
-                moved(planned_tensors[name].nbytes)
-        return scan(path)
+    def write_tensor(self, tensor: GgufTensor, source: Any, file: Any) -> None:
+        """Quantize one of the writer's tensors to `tensor`'s type, and write it."""
+        with OrderedWriter(file) as queue:
+            self._put(tensor, source, queue)
 
     def _put(self, tensor: GgufTensor, source: Any, queue: OrderedWriter) -> None:
         kind = source.dtype.name
         source.tensor.tofile(_Rows(tensor, kind, self._encoder(tensor, kind), queue, self.folder))
         source.tensor = None
-        queue.put(partial(bytes, -tensor.nbytes % ALIGNMENT))
 
     def _encoder(self, tensor: GgufTensor, source: str) -> Callable[[Any, int], Any]:
         """Return a function that encodes rows of the tensor, given the rows and the index of their expert."""

@@ -17,6 +17,7 @@ from portkit.checkpoint.validation.structure import why_no_tensors
 from portkit.checkpoint.validation.weight_values import check_zeros
 from portkit.checks import Findings
 from portkit.errors import InputError, PortkitError
+from portkit.gguf_file.header import parse_header
 from portkit.gguf_file.scan import Scan
 from portkit.patching import Metadata, Original, hooked
 from portkit.patching.registry import all_patches
@@ -24,22 +25,26 @@ from portkit.patching.session import Session
 from portkit.patching.state import installed
 from portkit.reference.adapter_fit import check_fit
 from portkit.reference.shapes import check_shapes
+from portkit.system.files import links_folder
 from portkit.system.machine import lower_thread_priority, require_disk
 from portkit.system.private_apis import replaced
 from portkit.system.worker import server
+from portkit.system.workspace import workspace
 from portkit.upstream.flags import PARTS
 from portkit.wrappers import failures, vendor
+from portkit.wrappers.any_order import UnwrittenModel
 from portkit.wrappers.job import PART, ConverterJob, ConverterResult, PlannedFile, PlannedTensor
 from portkit.wrappers.leftovers import Ledger, check_leftovers
+from portkit.wrappers.lossless_model import Unrounded
 from portkit.wrappers.plan import check_finite_metadata, check_imatrix, check_patterns, check_plan, check_targets
 from portkit.wrappers.quantizing import QuantizedOutput
 from portkit.wrappers.serving import serve_tensors
-from portkit.wrappers.sink import Outlet, Sink, place_tensors
+from portkit.wrappers.sink import Sink, place_tensors
 from portkit.wrappers.tee import Tee
 
 
-class _DryRunDone(BaseException):
-    """Raised to end a dry run once its plan is known."""
+class _Done(BaseException):
+    """Raised to end a run that stores nothing."""
 
 
 class _Log(io.TextIOBase):
@@ -62,13 +67,16 @@ class _Observer:
         self.model: Any = None
         self.ledger = Ledger(session.upstream)
         self.plan: tuple[PlannedFile, ...] = ()
-        self.tee, self.sinks = Tee(partial(server.send, "wrote")), list[Outlet]()
-        self.quantized: list[Path] = []
+        self.tee, self.sinks = Tee(partial(server.send, "wrote")), list[Sink]()
+        self.held_back: list[Path] = []  # the files whose headers upstream is writing to memory
+        self.unrounded, self.consumed = Unrounded(), None
         self.scans: list[Scan] = []  # of the files that were written without a sink
 
     def keep_model(self, original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
         self.model = self.model or model
         original(*args, **kwargs)
+        if not self.job.stores:
+            model.gguf_writer.use_temp_file = False
         if self.job.miniature:
             model.set_vocab = partial(_set_placeholder_vocab, model)
 
@@ -83,9 +91,9 @@ class _Observer:
         check_finite_metadata(writer, findings)
         if job.checkpoint.adapter:
             check_targets(writer, job.adapted, findings)
-        elif not self.plan and not job.consumer:
+        elif not self.plan and job.stores:
             check_plan(self.model, writer, job.checkpoint, job.flags.first(*PARTS), findings)
-        if not self.plan and not job.consumer:
+        if not self.plan and job.stores:
             check_patterns(writer, job.options.tensor_types, findings)
         if job.options.imatrix and job.checked and not self.plan and not job.flags.first(*PARTS):
             check_imatrix(writer, job.options.imatrix, findings)
@@ -105,42 +113,65 @@ class _Observer:
         self.plan += plan  # a few models write companion files
         findings.raise_problems()
         if job.plan_only:
-            raise _DryRunDone
-        if not job.consumer and not job.quantizing:
+            raise _Done
+        if job.stores and not job.quantizing:
             require_disk(plan[0].path.parent.parent, job.disk_needed(plan))
         with replaced(sys.modules[type(writer).__module__], "open", lambda name, _: Path(name)):
             original(path)  # with the real `open`, it would hold every shard open
-        if job.quantizing:  # upstream's headers are only for the planner
-            self.quantized, writer.fout = writer.fout, [io.BytesIO() for _ in plan]
+        if job.quantizing or job.consumer:
+            self.held_back, writer.fout = writer.fout, [io.BytesIO() for _ in plan]
         else:
-            writer.fout = list(map(self._outlet, writer.fout))
+            writer.fout = list(map(self._sink, writer.fout))
             server.send("planned", sum(file.size() for file in plan))
 
-    def _outlet(self, path: Path) -> Outlet:
-        job = self.job
-        self.sinks.append(Outlet(path, self.tee, job.consumer) if job.consumer else Sink(path, self.tee, job.final))
+    def _sink(self, path: Path) -> Sink:
+        self.sinks.append(Sink(path, self.tee, self.job.final))
         return self.sinks[-1]
 
     def end_headers(self, original: Original, writer: Any) -> None:
         original()
-        if not self.job.quantizing:
+        if not self.held_back:
             place_tensors(writer, writer.fout)
             self.job.check_sizes(self.plan[-len(writer.fout) :], [each.tensors.stop for each in writer.fout])
 
     def write_tensors(self, original: Original, writer: Any, **options: Any) -> None:
-        if not self.job.quantizing:
+        if not self.held_back:
             original(**options)
             return
         writer.write_ti_data_to_file()
-        output = QuantizedOutput.planned(self.job, [header.getvalue() for header in writer.fout])
-        self.job.check_sizes(self.plan[-len(writer.fout) :], [header.end + 32 for header in output.headers])
-        require_disk(self.plan[0].path.parent.parent, output.size)
-        server.send("planned", output.size)
-        for number, (path, shard) in enumerate(zip(self.quantized, writer.tensors, strict=True)):
-            if self.job.checkpoint.streamed:
-                self.scans.append(output.scatter(number, shard, path, partial(server.send, "wrote")))
-            else:
-                output.write(number, shard, self._outlet(path))
+        job, headers, folder = self.job, [each.getvalue() for each in writer.fout], self.held_back[0].parent
+        consumes = job.consumer and not self.unrounded.planned  # a companion file is not the model
+        lossless = self.unrounded.model(writer, headers, Path(tempfile.gettempdir())) if consumes else None
+        if job.consumer and lossless and not job.stores:
+            self.consumed = job.consumer(lossless, None)
+            raise _Done
+        output = QuantizedOutput.planned(job, headers) if job.quantizing else None
+        parsed = output.headers if output else [parse_header(io.BytesIO(each).read, "The output") for each in headers]
+        job.check_sizes(self.plan[-len(headers) :], sizes := [header.padded_end for header in parsed])
+        require_disk(folder.parent, sum(sizes))
+        server.send("planned", sum(sizes))
+        if output and not lossless and not job.checkpoint.streamed:  # a stream is best read in the source's order
+            for number, (path, shard) in enumerate(zip(self.held_back, writer.tensors, strict=True)):
+                output.write(number, shard, self._sink(path))
+            return
+        planned = {tensor.name: tensor for header in parsed for tensor in header.tensors}
+        writers = {
+            name: partial(output.write_tensor, planned[name], info) if output else partial(_write_as_it_is, info)
+            for shard in writer.tensors
+            for name, info in shard.items()
+        }
+        headers = list(map(output.header_bytes, range(len(headers)))) if output else headers
+        shards = dict(zip(self.held_back, zip(headers, parsed, strict=True), strict=True))
+        with workspace(links_folder(folder)) as links:
+            model = UnwrittenModel.create(shards, writers, links, partial(server.send, "wrote"))
+            if job.consumer and lossless:
+                self.consumed = job.consumer(lossless, model)
+            self.scans += model.finish()
+
+
+def _write_as_it_is(info: Any, file: Any) -> None:
+    info.tensor.tofile(file)
+    info.tensor = None
 
 
 def _set_placeholder_vocab(model: Any) -> None:
@@ -196,10 +227,11 @@ def convert(job: ConverterJob) -> ConverterResult:
             hooked(writer, "open_output_file", observer.open_output),
             hooked(writer, "write_ti_data_to_file", observer.end_headers),
             hooked(writer, "write_tensors_to_file", observer.write_tensors),
+            observer.unrounded.recording(upstream) if job.consumer else contextlib.nullcontext(),
         ):
             try:
                 _run_script(job)
-            except _DryRunDone:
+            except _Done:
                 pass
             except PortkitError:
                 raise
@@ -216,11 +248,11 @@ def convert(job: ConverterJob) -> ConverterResult:
     fired = tuple(name for name in job.patches if session.calls[name] > 0)
     return ConverterResult(
         observer.plan,
-        (*observer.scans, *(sink.scan() for sink in observer.sinks if isinstance(sink, Sink))),
+        (*observer.scans, *(sink.scan() for sink in observer.sinks)),
         fired,
         tuple(log.lines) if not observer.plan else (),
         tuple(sorted(opened)),
-        tuple(sink.results()[0] for sink in observer.sinks if job.consumer),
+        observer.consumed,
     )
 
 

@@ -7,10 +7,15 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
+from queue import Queue
 from typing import IO, Any
+
+import torch
 
 from portkit.errors import ConversionError
 from portkit.gguf_file.header import GgufTensor
@@ -63,17 +68,45 @@ class Receiver(io.BufferedIOBase):
         return self._position
 
 
-class Outlet(Receiver):
-    """One shard's output, which passes the written bytes to reader functions instead of to the file.
+class _Queued(Receiver):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.queue = Queue[bytes | None](4)
+
+    def receive(self, view: memoryview) -> None:
+        self.queue.put(bytes(view))
+
+
+def chunks_of(write: Callable[[Any], None], folder: Path) -> Iterator[bytes]:
+    """Yield what a function writes to the file object that it is given. It runs in a thread, a little ahead."""
+    file, outcome = _Queued(folder), Future[None]()
+
+    def run() -> None:
+        try:
+            with torch.inference_mode():  # as the converter's own thread is
+                write(file)
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+        file.queue.put(None)
+
+    threading.Thread(target=run, daemon=True).start()
+    yield from iter(file.queue.get, None)
+    outcome.result()
+
+
+class Sink(Receiver):
+    """One shard's output. Threads store it, check it for NaN and Inf, and hash it if it is `final` (not temporary).
 
     Upstream writes every shard's header before any tensor, and there may be thousands. So the header is buffered,
-    and the readers' threads live only while this shard's tensors are being written.
+    and the threads live only while this shard's tensors are being written.
     """
 
-    def __init__(self, path: Path, tee: Tee, *readers: Callable[[Iterator[memoryview]], Any]) -> None:
+    def __init__(self, path: Path, tee: Tee, final: bool) -> None:
         super().__init__(path.parent)
         self.tensors = range(sys.maxsize, sys.maxsize)  # their byte range, once that is known
-        self._tee, self._functions, self._readers = tee, readers, tuple[Reader[Any], ...]()
+        self._functions = (partial(_store, path, final), _find_non_finite, _sha256 if final else lambda _: "")
+        self._tee, self._readers = tee, tuple[Reader[Any], ...]()
         self._held, self._ended = bytearray(), False
 
     def receive(self, view: memoryview) -> None:
@@ -90,7 +123,11 @@ class Outlet(Receiver):
 
     def _start(self) -> None:
         if not self._readers:
-            self._readers, held, self._held = tuple(map(Reader, self._functions)), self._held, bytearray()
+            self._readers, held, self._held = (
+                tuple(Reader[Any](each) for each in self._functions),
+                self._held,
+                bytearray(),
+            )
             self._tee.put(self._readers, 0, memoryview(held))
 
     def _end(self) -> None:
@@ -106,9 +143,10 @@ class Outlet(Receiver):
         super().close()
         self._end()
 
-    def results(self) -> list[Any]:
+    def scan(self) -> Scan:
         self.close()
-        return [reader.future.result() for reader in self._readers]
+        _, faulty, sha256 = (reader.future.result() for reader in self._readers)
+        return Scan(self._position, sha256, faulty)
 
     def _raise_failure(self) -> None:
         for reader in self._readers:
@@ -116,26 +154,15 @@ class Outlet(Receiver):
                 reader.future.result()
 
 
-class Sink(Outlet):
-    """An outlet that stores a shard, checks it for NaN and Inf, and hashes it if it is `final` (not temporary)."""
-
-    def __init__(self, path: Path, tee: Tee, final: bool) -> None:
-        super().__init__(path, tee, partial(_store, path, final), _find_non_finite, _sha256 if final else lambda _: "")
-
-    def scan(self) -> Scan:
-        _, faulty, sha256 = self.results()
-        return Scan(self._position, sha256, faulty)
-
-
-def place_tensors(writer: Any, outlets: list[Outlet]) -> None:
-    """Tell each outlet the byte range of its tensors. Call this after upstream's writer has written the headers."""
+def place_tensors(writer: Any, sinks: list[Sink]) -> None:
+    """Tell each sink the byte range of its tensors. Call this after upstream's writer has written the headers."""
 
     def padded(count: int) -> int:
         return count + -count % int(writer.data_alignment)
 
-    for outlet, shard in zip(outlets, writer.tensors, strict=True):
-        start = padded(outlet.tell())
-        outlet.tensors = range(start, start + sum(padded(info.nbytes) for info in shard.values()))
+    for sink, shard in zip(sinks, writer.tensors, strict=True):
+        start = padded(sink.tell())
+        sink.tensors = range(start, start + sum(padded(info.nbytes) for info in shard.values()))
 
 
 def _store(path: Path, final: bool, chunks: Iterator[memoryview]) -> None:

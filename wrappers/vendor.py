@@ -8,7 +8,7 @@ from pathlib import Path
 from portkit.patching import Upstream
 from portkit.patching.registry import all_patches
 from portkit.patching.state import State, fingerprint, state_of
-from portkit.upstream.tree import bytecode_in_cache
+from portkit.system.bytecode import bytecode_in_cache
 
 SCRIPT = "convert_hf_to_gguf"
 loaded: list[Upstream] = []

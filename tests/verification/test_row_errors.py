@@ -5,6 +5,7 @@ import pytest
 
 from portkit.gguf_file.scan import is_finite
 from portkit.gguf_file.types import known_types, tensor_type
+from portkit.quantization.compiler import load_kernels
 from portkit.verification.row_errors import RowErrors
 from tests import ggml
 from tests.support import gguf_py
@@ -79,6 +80,22 @@ def test_a_wrong_scale_is_found_whatever_the_importance(name, factor):
     assert fault(ggml.rounded(values, name) * np.float32(factor), values, name, True) or (
         factor == 0.5 and tensor_type(name).shrinks
     )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_kernel_and_numpy_and_any_cut_into_pieces_give_the_same_result(seed, monkeypatch):
+    chance, values = np.random.default_rng(seed), weights(seed)
+    found = ggml.rounded(values, name := ("Q8_0", "Q4_K", "Q6_K", "BF16")[seed % 4])
+    found[chance.integers(20, 40, seed % 3), chance.integers(256)] = (np.nan, 9, np.inf)[seed % 3 - 1]
+    whole, in_pieces = RowErrors(name, False), RowErrors(name, False)
+    assert load_kernels("compare")
+    for rows in np.array_split(np.arange(len(values)), 1 + seed):
+        (piece := RowErrors(name, False)).add(found[rows], values[rows])
+        in_pieces.extend(piece)
+    monkeypatch.setenv("PORTKIT_NO_KERNEL", "1")
+    whole.add(found, values)
+    assert (in_pieces.fault, in_pieces.worst) == (whole.fault, pytest.approx(whole.worst, rel=1e-4))
+    assert bool(whole.fault) == bool(seed % 3)
 
 
 def test_a_slightly_wrong_scale_and_a_few_lost_blocks_are_found():

@@ -97,7 +97,7 @@ def test_a_threshold_of_the_users_still_holds(made, source):
     assert failed(portkit.verify(made("q4_k_m"), source=source, max_kl=1e-5)) == {"logits"}
 
 
-def test_nothing_the_size_of_the_model_is_written_to_disk(made, source, tmp_path, monkeypatch):
+def test_nothing_the_size_of_the_model_is_stored_however_little_memory_there_is(made, source, tmp_path, monkeypatch):
     gguf, largest = made("q4_k_m"), [0]
 
     class Watcher(portkit.Reporter):
@@ -106,11 +106,9 @@ def test_nothing_the_size_of_the_model_is_written_to_disk(made, source, tmp_path
             largest.extend(path.stat().st_size for path in files)
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    assert portkit.verify(gguf, source=source, reporter=Watcher()).passed
-    assert max(largest) < (source / "model.safetensors").stat().st_size / 2
-    monkeypatch.setenv("PORTKIT_MEMORY_GB", "0.004")  # where it doesn't fit in memory, it does go there
+    monkeypatch.setenv("PORTKIT_MEMORY_GB", "0.0001")
     assert portkit.verify(gguf, source=source, reporter=Watcher(), strict=True).passed
-    assert max(largest) > (source / "model.safetensors").stat().st_size
+    assert max(largest) < (source / "model.safetensors").stat().st_size / 2
 
 
 def test_metadata_that_differs_is_named_with_the_first_layer_that_parts(made, source, spoil):

@@ -6,13 +6,7 @@ import numpy as np
 import pytest
 
 import portkit
-from portkit.conversion.context import new_context
 from portkit.conversion.port import builtin_ports
-from portkit.conversion.reading import read_checkpoint
-from portkit.conversion.target import resolve_target
-from portkit.options import Options
-from portkit.system import worker
-from portkit.verification.reference import Loader
 from tests.inputs import reported
 from tests.support import (
     BEFORE_NVFP4_FIX,
@@ -101,13 +95,16 @@ def test_convert_publishes_nothing_that_fails(case, convert, tmp_path):
     assert not list(tmp_path.glob("out/*"))
 
 
-def test_a_reference_that_does_not_fit_is_offloaded(make_nemotron, convert, monkeypatch, tmp_path):
-    monkeypatch.setenv("PORTKIT_MEMORY_GB", "0.008")
-    report = convert(folder := make_nemotron("dense"), verify=True, upstream_args=["--split-max-tensors", "20"]).report
+def test_a_split_model_that_does_not_fit_in_memory_is_proven(make_nemotron, convert, monkeypatch):
+    monkeypatch.setenv("PORTKIT_MEMORY_GB", "0.0001")
+    report = convert(make_nemotron("dense"), verify=True, upstream_args=["--split-max-tensors", "20"]).report
     assert report["logits"].status == report["tensors"].status == "passed" and len(report.sha256) > 1
-    checkpoint = read_checkpoint(new_context(resolve_target(folder, Options()), Options()))
-    placed = "__import__('pkgutil').resolve_name('portkit.verification.reference_jobs:_load')(loader).hf_device_map"
-    assert "disk" in worker.Worker().run(eval, placed, {"loader": Loader(checkpoint, None, tmp_path, False)}).values()
+
+
+def test_a_memory_limit_that_is_no_number_is_named(good_gguf, good, monkeypatch):
+    monkeypatch.setenv("PORTKIT_MEMORY_GB", "8GB")
+    with pytest.raises(portkit.InputError, match="PORTKIT_MEMORY_GB is '8GB'"):
+        portkit.verify(good_gguf, source=good)
 
 
 def test_corpus_and_threshold(good_gguf, good, tmp_path):

@@ -1,4 +1,4 @@
-"""Checks a config against the atlas's stored results, without running llama.cpp. For workers only."""
+"""Finds a config's known faults in the atlas, and tests in transformers whether they matter. For workers only."""
 
 import inspect
 import json
@@ -150,6 +150,6 @@ def agreement(first: Config, second: Config) -> Agreement:
     spread = [near.spread(far)] if far > count and "position_ids" in inspect.signature(model.forward).parameters else []
     distances = []
     for passages in (near, *spread):
-        logits = (next(predictions(each, passages)) for each in (model, twin))
+        logits = (predictions(each, [passages])[0][0] for each in (model, twin))
         distances.append(float(kl_divergence(*logits).mean()))
     return Agreement(distances[0], distances[-1])

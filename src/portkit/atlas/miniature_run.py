@@ -1,4 +1,4 @@
-"""Builds a random-weight miniature, converts it, and compares llama.cpp with transformers. For workers only."""
+"""Runs a tiny random model in llama.cpp: does it match transformers, and where does LoRA apply? For workers only."""
 
 import math
 from dataclasses import replace
@@ -42,7 +42,7 @@ def compare_engines(checkpoint: Checkpoint, bench: Workbench, scratch: Path, see
         model, reference_jobs.source_facts(checkpoint, scratch, False), probe, seed, source.can_generate()
     )
     try:
-        distances = [distance(scores, list(predictions(source, scores.passages))) for scores in runs]
+        distances = [distance(scores, predictions(source, [scores.passages])[0]) for scores in runs]
     except PortkitError as error:
         raise NoVerdict(str(error)) from error
     if not all(math.isfinite(each.reference_perplexity) for each in distances):
@@ -115,8 +115,8 @@ def _run(model: GgufModel, facts: SourceFacts, probe: ProbeEngine, seed: int, lo
     )
     if not evaluation.scores:
         raise NotLoaded(f"Its miniature doesn't run in llama.cpp: {evaluation.failure}", evaluation.failure)
-    runs, (far, room) = [evaluation.scores], spread_out(model, facts, near)
+    runs, far = [evaluation.scores], spread_out(model, facts, near)
     if far:
-        spread, answer = probe.run(model.first, far, room=room, states=not logits)
-        runs += [spread.scores] if spread.scores and answer["rotated"] else []
+        spread, _ = probe.run(model.first, far, states=not logits)
+        runs += [spread.scores] if spread.scores and spread.rotated else []
     return runs, evaluation.window or 0

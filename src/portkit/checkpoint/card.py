@@ -1,4 +1,4 @@
-"""Reduces a model card's front matter to what GGUF metadata can hold."""
+"""Parses a model card's front matter into strings and lists, and keeps only what may be published."""
 
 from typing import Any
 

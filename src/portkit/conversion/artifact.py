@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from portkit.checks import Check
 from portkit.conversion.manifest import Manifest, Quantizer
@@ -45,6 +46,7 @@ class Artifact:
     patches: tuple[str, ...] = ()
     printed: tuple[str, ...] = ()
     opened: tuple[str, ...] = ()  # the source's files that the converter opened
+    consumed: Any = None  # the result of the consumer that read the tensors as they were written
     quantizer: Quantizer | None = None
     imatrix_sha256: str | None = None
     plan: FitPlan | None = None

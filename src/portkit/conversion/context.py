@@ -52,7 +52,8 @@ class ConversionContext:
     adapted: dict[str, bool] = field(default_factory=dict)  # by kind of matrix: whether llama.cpp applies an adapter
     measured_imatrix: bool = False  # `options.imatrix` was measured in this run, and is saved with the output
     largest_file: int | None = None  # in bytes; a larger shard raises TooLarge before it is written
-    shared: Path | None = None  # a folder in which several verifications share transformers' reference outputs
+    shared: Path | None = None  # a folder in which the proofs of several outputs share their runs of the source
+    measures_quality: bool = False  # the file's KL will be published, so it is measured on the whole text
     inspecting: bool = False  # only headers are read, and problems are collected instead of raised
 
     @property

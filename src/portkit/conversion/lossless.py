@@ -1,9 +1,8 @@
-"""Streams a lossless conversion of the source, without storing it, so that a file can be compared with it."""
+"""Converts the source without loss and without storing it, for a function that reads its tensors."""
 
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from portkit.checks import SKIPPABLE, Findings
 from portkit.conversion.context import ConversionContext
@@ -11,13 +10,15 @@ from portkit.conversion.merge import merge_adapter
 from portkit.conversion.write import make_job, run_converter
 from portkit.events import WithoutWarnings
 from portkit.system.workspace import workspace
+from portkit.wrappers.job import Consumer
 
 T = TypeVar("T")
-Consumer = Callable[[Iterator[memoryview]], T]
 
 
-def stream(context: ConversionContext, outtype: str, pre_tokenizer: str | None, consumer: Consumer[T]) -> list[T]:
-    """Convert the source, and call `consumer` in the worker on each shard's bytes. Return what it returns for each.
+def consume(
+    context: ConversionContext, outtype: str, pre_tokenizer: str | None, consumer: Consumer[T], label: str = "Reading"
+) -> T:
+    """Have the converter plan its output, and call `consumer` on it in the worker. `label` names its progress.
 
     Skippable checks are skipped and warnings are hidden, because only the comparison matters here.
     """
@@ -26,5 +27,5 @@ def stream(context: ConversionContext, outtype: str, pre_tokenizer: str | None, 
     with workspace() as scratch, ExitStack() as stack:
         if context.adapter_to_merge and context.checkpoint is context.source:
             context = replace(context, checkpoint=stack.enter_context(merge_adapter(context, scratch)))
-        job = replace(make_job(context, outtype, scratch, scratch / "lossless.gguf"), consumer=consumer)
-        return list(run_converter(context, job, label="Comparing tensors").consumed)
+        job = replace(make_job(context, outtype, scratch, scratch / "lossless.gguf"), consumer=consumer, stores=False)
+        return cast(T, run_converter(context, job, label=label).consumed)

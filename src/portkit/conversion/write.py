@@ -31,7 +31,7 @@ from portkit.system.workspace import workspace
 from portkit.upstream.flags import PARTS
 from portkit.upstream.quirks import harmless_name
 from portkit.upstream.tree import pin
-from portkit.wrappers.job import PART, ConverterJob, ConverterResult, Quantizing
+from portkit.wrappers.job import PART, Consumer, ConverterJob, ConverterResult, Quantizing
 
 if TYPE_CHECKING:
     from portkit.checkpoint.validation import weight_values
@@ -41,8 +41,13 @@ else:
     run = worker.module("portkit.wrappers.run")
 
 
-def write(context: ConversionContext, artifact: Artifact, last: bool = False) -> Artifact:
-    """Write the artifact's files into its workspace. `last` says that no other worker job is expected."""
+def write(
+    context: ConversionContext, artifact: Artifact, last: bool = False, consumer: Consumer[Any] | None = None
+) -> Artifact:
+    """Write the artifact's files into its workspace. `last` says that no other worker job is expected.
+
+    `consumer` reads the tensors as they are written, unless the converter has to write them by itself.
+    """
     options, checkpoint, outtype = context.options, context.checkpoint, artifact.outtype
     findings, two_steps = context.findings.branch(), takes_two_steps(context, outtype)
     keeps_levels = context.locked.keeps_levels and tensor_type(outtype.upper()).holds_source_levels and not two_steps
@@ -54,13 +59,16 @@ def write(context: ConversionContext, artifact: Artifact, last: bool = False) ->
     with workspace() as scratch:
         job = make_job(context, _converter_type(context, outtype), scratch, artifact.folder / name, context.target.name)
         job = replace(job, then_type=outtype if two_steps else None, adapted=context.adapted)
+        if consumer and not two_steps and _allows_any_order(job):
+            job = replace(job, consumer=consumer)
         if not is_converter_type(outtype, options):
             artifact, settings = _with_quantize_settings(artifact, options, scratch)
             if not two_steps:
                 artifact = replace(artifact, quantizer=Quantizer(commit=pin(), kept_levels=keeps_levels))
                 job = replace(job, quantizing=Quantizing(settings, build_planner(context.reporter), keeps_levels))
         findings.reporter.step("Checking the checkpoint and starting llama.cpp's converter")
-        result = run_converter(replace(context, findings=findings), job, last)
+        label = "Writing and comparing" if job.consumer else "Writing"
+        result = run_converter(replace(context, findings=findings), job, last, label)
         tensors = tuple(tensor.name for file in result.plan for tensor in file.tensors)
         artifact = replace(
             artifact, tensors=tensors, patches=result.fired, checks=findings.checks, opened=result.opened
@@ -74,8 +82,15 @@ def write(context: ConversionContext, artifact: Artifact, last: bool = False) ->
         if options.wrapper and not context.flags.first(*PARTS):
             check_wrapper_patches(options.wrapper, result.fired, options.without, findings)
         shards = tuple(Shard(file.path, scan) for file, scan in zip(result.plan, result.scans, strict=True))
-        artifact = _check_values(context, replace(artifact, shards=shards))
+        artifact = _check_values(context, replace(artifact, shards=shards, consumed=result.consumed))
         return _check_values(context, run_llama_quantize(context, artifact, settings)) if two_steps else artifact
+
+
+def _allows_any_order(job: ConverterJob) -> bool:
+    """Return whether the tensors stay lazy until they are written, and no patch takes part in the writing."""
+    patches = all_patches(job.options.wrapper)
+    hooks_the_writer = any("write_tensors_to_file" in target for name in job.patches for target in patches[name].hooks)
+    return not hooks_the_writer and not job.flags.first("no_lazy", "use_temp_file", "bigendian")
 
 
 def _converter_type(context: ConversionContext, outtype: str) -> str:

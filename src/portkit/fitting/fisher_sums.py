@@ -1,14 +1,14 @@
 """Sums the Fisher diagonal (the curvatures) over each row and column of each tensor, in the GGUF's layout."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from portkit.gguf_file.header import parse_header
-from portkit.gguf_file.model import decode, piece_sizes
-from portkit.gguf_file.scan import Stream
+from portkit.gguf_file.model import decode
+
+if TYPE_CHECKING:
+    from portkit.wrappers.lossless_model import LosslessModel
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,16 @@ class Weighting:
     columns: Any
 
 
-def of_stream(chunks: Iterator[memoryview]) -> dict[str, Weighting]:
-    """Return each matrix's row and column sums, from a streamed GGUF that holds curvatures in place of weights."""
-    stream, sums = Stream(chunks), {}
-    for tensor in sorted(parse_header(stream.read, "The curvatures").tensors, key=lambda tensor: tensor.offset):
-        stream.read(tensor.offset - stream.position)
+def of_model(model: "LosslessModel", _: object) -> dict[str, Weighting]:
+    """Return each matrix's row and column sums, from a converted model that holds curvatures in place of weights."""
+    sums = {}
+    for tensor in model.tensors.values():
         if len(tensor.shape) < 2 or 1 in tensor.shape[-2:]:
             continue
         height, width = tensor.shape[-2:]
         rows, columns = list[Any](), np.zeros((int(np.prod(tensor.shape[:-2])), width))
-        for count in piece_sizes(tensor):
-            piece = abs(decode(stream.read(count), tensor))
+        for kind, data in model.pieces(tensor.name):
+            piece = abs(decode(data, replace(tensor, type=kind)))
             experts = (sum(map(len, rows)) + np.arange(len(piece))) // height
             for expert in np.unique(experts):
                 columns[expert] += piece[experts == expert].sum(0, dtype="f8")

@@ -102,18 +102,18 @@ class Search:
                 sensitivity.save_curvatures, checkpoint, passages, folder, options.trust_remote_code
             )
             twin = with_weights(replace(decoded(checkpoint), source=open_source(folder), derived=False), Findings())
-            shards = lossless.stream(
+            sums = lossless.consume(
                 replace(write.with_separate_findings(self.context), checkpoint=twin),
                 "bf16",
                 options.pre_tokenizer,
-                fisher_sums.of_stream,
+                fisher_sums.of_model,
             )
         except PortkitError as error:
             self.context.findings.warn(f"--fit uses only trial runs, which choose types less well. {error}")
             return {}
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-        return {name: each for shard in shards for name, each in shard.items() if name in self.candidates.lossy}
+        return {name: each for name, each in sums.items() if name in self.candidates.lossy}
 
     def _estimate_by_runs(self, shares: Losses, unscaled: Losses) -> Losses:
         """Quantize each group of tensors coarsely in turn, and scale its losses to sum to the KL that this adds."""

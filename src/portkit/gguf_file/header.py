@@ -46,6 +46,11 @@ class Header:
         return max((tensor.offset + tensor.nbytes for tensor in self.tensors), default=self.length)
 
     @property
+    def padded_end(self) -> int:
+        """The size of the whole file."""
+        return self.end + -self.end % int(self.metadata.get("general.alignment", 32))
+
+    @property
     def layers(self) -> int:
         """The number of layers, not counting the draft (NextN) layers."""
         return int((self.setting("block_count") or 0) - (self.setting("nextn_predict_layers") or 0))

@@ -60,7 +60,7 @@ def decode(data: bytes | memoryview, tensor: GgufTensor, dtype: str = "f4") -> A
     if numpy_dtype := tensor_type(tensor.type).numpy:
         values = np.frombuffer(data, numpy_dtype)
     else:
-        quants, number = gguf_py.quants(), tensor_type(tensor.type).number
+        quants, number = gguf_py.module("quants"), tensor_type(tensor.type).number
         if number < 0:
             raise NotImplementedError(tensor.type)
         with np.errstate(all="ignore"):

@@ -44,6 +44,11 @@ class TensorType:
         return bool(self.numpy and "i" in self.numpy)
 
     @property
+    def is_lossless(self) -> bool:
+        """Whether the converter uses this type only for values that it holds exactly."""
+        return self.name in ("F32", "F64", "MXFP4") or self.is_integer or self.source_format
+
+    @property
     def least_error(self) -> float:
         """The error floor for tiny values: half the smallest step of the scale, times the integers that it scales."""
         if self.source_format:  # their smallest step is an E4M3's

@@ -7,6 +7,7 @@ from typing import Any
 
 from portkit.gguf_file.header import GgufTensor, Header
 from portkit.gguf_file.types import tensor_type
+from portkit.upstream import gguf_py
 
 
 def tensor_bytes(shape: tuple[int, ...], kind: str) -> int:
@@ -18,26 +19,32 @@ def write_header(
 ) -> dict[str, int]:
     """Write a header with the metadata of `like`, unsplit and with `changes`. Return where each tensor's data goes."""
     import numpy as np
-    from gguf import GGUFValueType, GGUFWriter
+
+    gguf = gguf_py.module("gguf_writer")  # not the converter's copy, whose writer is hooked while it runs
 
     def encode(value: Any) -> Any:  # a token may not be UTF-8
         if isinstance(value, list):
             return list(map(encode, value)) if value and isinstance(value[0], (str, list)) else value
         return value.encode(errors="surrogateescape") if isinstance(value, str) else value
 
-    writer = GGUFWriter(path, "")
+    writer = gguf.GGUFWriter(path, "")
     writer.kv_data[0].clear()
     writer.data_alignment = alignment = like.metadata.get("general.alignment", 32)
     for key, value in {**like.metadata, **changes}.items():
         kind, item_kind = like.value_types[key]
         if not key.startswith("split.") and value != []:  # the writer takes no empty array, and llama.cpp needs none
             writer.add_key_value(
-                key, encode(value), GGUFValueType(kind), None if item_kind is None else GGUFValueType(item_kind)
+                key,
+                encode(value),
+                gguf.GGUFValueType(kind),
+                None if item_kind is None else gguf.GGUFValueType(item_kind),
             )
     offsets, end = {}, 0
     for each in tensors:
-        size, number = tensor_bytes(each.shape, each.type), tensor_type(each.type).number
-        writer.add_tensor_info(each.name, each.shape, np.dtype("f4"), size, number)
+        size = tensor_bytes(each.shape, each.type)
+        writer.add_tensor_info(
+            each.name, each.shape, np.dtype("f4"), size, gguf.GGMLQuantizationType(tensor_type(each.type).number)
+        )
         offsets[each.name], end = end, end + size + -size % alignment
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

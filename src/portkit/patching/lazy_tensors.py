@@ -6,6 +6,7 @@ values' order, are bypassed; everything else is computed by upstream's own recor
 
 import math
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -91,6 +92,26 @@ def evaluate(value: Any, widen: bool = True, memo: dict[int, Any] | None = None)
         arguments = evaluate(value._args, widen, memo)
         memo[id(value)] = arguments[0] if not widen and _is_upcast(value) else value._func(*arguments, **value._kwargs)
     return memo[id(value)]
+
+
+def copy(value: Any) -> Any:
+    """Return a lazy tensor that is evaluated apart from the original: neither keeps the other's values in memory."""
+    memo: dict[int, Any] = {}
+    writes = is_lazy(value) and not _all_nodes(value, lambda each: not _is_in_place(each))
+
+    def copied(each: Any) -> Any:
+        if isinstance(each, (list, tuple)):
+            return (tuple if isinstance(each, tuple) else list)(map(copied, each))
+        if is_lazy(each) and id(each) not in memo:
+            if each._data is None:
+                memo[id(each)] = type(each)(
+                    meta=each._meta, args=copied(each._args), kwargs=each._kwargs, func=each._func
+                )
+            elif writes:  # values that are already in memory must not be changed twice
+                memo[id(each)] = type(each)(meta=each._meta, args=(), func=partial(deepcopy, each._data))
+        return memo.get(id(each), each)
+
+    return copied(value)
 
 
 def loader(value: Any) -> Loader:

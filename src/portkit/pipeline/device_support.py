@@ -1,22 +1,22 @@
 """Implements `inspect --device`: compares a model's graph with llama.cpp's table of what a backend supports."""
 
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from portkit.conversion import lossless
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.write import with_separate_findings
-from portkit.errors import ConversionError, PortkitError
-from portkit.gguf_file.header import parse_header
-from portkit.gguf_file.scan import Stream
+from portkit.errors import ConversionError
 from portkit.runtime.binaries import open_runtime
 from portkit.runtime.engine import Passages
 from portkit.system.workspace import workspace
 from portkit.upstream.backends import Backend
 from portkit.verification.device import Lookups
+
+if TYPE_CHECKING:
+    from portkit.wrappers.lossless_model import LosslessModel
 
 
 @dataclass(frozen=True)
@@ -27,21 +27,11 @@ class Offload:
     missing_types: tuple[str, ...]
 
 
-class _HeaderWritten(PortkitError):
-    """Raised to stop a conversion once its header has been written."""
-
-
-def _keep_header(path: Path, chunks: Iterator[memoryview]) -> None:
+def _keep_header(path: Path, model: "LosslessModel", _: object) -> None:
     """Write a sparse file with the header, and zeros for weights."""
-    stream = Stream(chunks)
     with path.open("wb") as file:
-
-        def read(count: int) -> memoryview:
-            file.write(data := stream.read(count))
-            return data
-
-        file.truncate(parse_header(read, path.name).end + 4096)
-    raise _HeaderWritten("The header has been written.")
+        file.write(model.header_bytes)
+        file.truncate(model.header.padded_end)
 
 
 def offload(backend: Backend, context: ConversionContext) -> Offload:
@@ -49,9 +39,7 @@ def offload(backend: Backend, context: ConversionContext) -> Offload:
     runtime = open_runtime(None, reporter)
     with workspace() as scratch:
         reporter.step("Building its graph")
-        with suppress(_HeaderWritten):
-            consumer = partial(_keep_header, scratch / "header.gguf")
-            lossless.stream(plain, "q8_0", plain.options.pre_tokenizer, consumer)
+        lossless.consume(plain, "q8_0", plain.options.pre_tokenizer, partial(_keep_header, scratch / "header.gguf"))
         probe = runtime.engine(scratch, arguments=("--no-repack",)).probe()
         run, answer = probe.run(scratch / "header.gguf", Passages([[0] * 32], None, 16), logits="", operations=True)
     if run.failure:

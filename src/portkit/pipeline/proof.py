@@ -1,28 +1,51 @@
 """Runs the stage that verifies a finished file by comparing it with its source."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from portkit.checks import FAILED, NOT_RUN, Check, Stage, checks_of, unproven
 from portkit.conversion.artifact import Artifact, link_shards
 from portkit.conversion.context import ConversionContext
-from portkit.errors import ConversionError
+from portkit.errors import ConversionError, OutOfResources, PortkitError
 from portkit.runtime.binaries import open_runtime
 from portkit.system.files import links_folder
 from portkit.system.workspace import workspace
-from portkit.verification.reference import from_source
+from portkit.verification.lossless_pass import LosslessPass
+from portkit.verification.reference import Reference, from_source
 from portkit.verification.report import Report, VerificationFailed
-from portkit.verification.run_checks import verify_file
+from portkit.verification.run_checks import lossless_pass, verify_file
 from portkit.verification.tasks.vision import check_projector
 
 
-def prove(context: ConversionContext, artifact: Artifact) -> tuple[Artifact, Report | None]:
+@dataclass(frozen=True)
+class EarlyProof:
+    """What is prepared before a file is written, so that its tensors are compared and run as they are written."""
+
+    reference: Reference
+    consumer: LosslessPass
+
+
+def start_proof(context: ConversionContext, artifact: Artifact, scratch: Path) -> EarlyProof | None:
+    """Prepare the proof, if one is asked for. `scratch` has to last until it is finished."""
+    if not context.options.proves or artifact.runs_with or "dry_run" in context.flags:
+        return None
+    try:
+        reference = from_source(context)
+    except OutOfResources:
+        raise
+    except PortkitError:  # the converter's checks will name the cause better; if they don't, proving raises it again
+        return None
+    engine = open_runtime(context.options.runtime, context.reporter).engine(scratch)
+    return EarlyProof(reference, lossless_pass(engine, reference).as_consumer())
+
+
+def prove(context: ConversionContext, artifact: Artifact, early: EarlyProof | None) -> tuple[Artifact, Report | None]:
     """Verify the files if that was asked for, and return the artifact with the result of every check."""
     if artifact.runs_with:
         return _prove_projector(context, artifact, artifact.runs_with), None
     findings, proof_checks = context.findings.branch(artifact.checks), checks_of(Stage.PROOF, only=True)
-    report = _verify(context, artifact) if context.options.proves else None
+    report = _verify(context, artifact, early) if context.options.proves else None
     if report:
         for check in report.checks:
             findings.record(check)
@@ -61,12 +84,14 @@ def _with_own_checks(projector: Artifact, checks: Iterable[Check]) -> Artifact:
     )
 
 
-def _verify(context: ConversionContext, artifact: Artifact) -> Report:
-    runtime, reference = open_runtime(context.options.runtime, context.reporter), from_source(context)
+def _verify(context: ConversionContext, artifact: Artifact, early: EarlyProof | None) -> Report:
+    runtime = open_runtime(context.options.runtime, context.reporter)
+    reference = early.reference if early else from_source(context)
     with workspace(links_folder(artifact.folder)) as links:
         projector = link_shards(artifact.projector.shards, links) if artifact.projector else None
+        first = link_shards(artifact.shards, links)
         report = verify_file(
-            link_shards(artifact.shards, links), runtime, reference, context.options, projector=projector
+            first, runtime, reference, context.options, projector=projector, as_written=artifact.consumed
         )
     if not report.passed:
         raise VerificationFailed(report)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from portkit.atlas.adapter_targets import adapted_matrices
 from portkit.atlas.miniature_check import check_architecture
@@ -20,7 +21,7 @@ from portkit.fitting.candidates import Candidates
 from portkit.fitting.search import Search, require_fittable
 from portkit.pipeline import saving
 from portkit.pipeline.load_check import check_loads
-from portkit.pipeline.proof import prove
+from portkit.pipeline.proof import prove, start_proof
 from portkit.pipeline.result import Conversion
 from portkit.runtime.binaries import open_runtime
 from portkit.system.workspace import workspace
@@ -65,8 +66,8 @@ def produce(
     with ExitStack() as stack:
         context, search = _calibrate(context, outputs, stack)
         for output in outputs:
-            with guard(output), workspace(output.folder) as folder:
-                results.append(_produce_one(context, replace(output, folder=folder), search))
+            with guard(output), workspace(output.folder) as folder, workspace() as scratch:
+                results.append(_produce_one(context, replace(output, folder=folder), search, scratch))
     return results
 
 
@@ -114,21 +115,22 @@ def _calibrate(
         return context, Search(replace(context, largest_file=None), calibration, Candidates.of(context, calibration))
 
 
-def _produce_one(context: ConversionContext, artifact: Artifact, search: Search | None) -> Conversion:
+def _produce_one(context: ConversionContext, artifact: Artifact, search: Search | None, scratch: Path) -> Conversion:
     if artifact.outtype == IMATRIX:
         return saving.save_imatrix(context, artifact)
     if artifact.outtype == PROJECTOR:
         context, artifact = projector.for_model(context, artifact)
     if artifact.has_projector:
         artifact = replace(artifact, projector=write(*projector.for_model(context, artifact)))
+    early = start_proof(context, artifact, scratch)
     if search and is_size(artifact.outtype):
         artifact = search.best(artifact)
     else:
-        artifact = write(context, artifact, last=not context.options.proves)
+        artifact = write(context, artifact, last=not context.options.proves, consumer=early.consumer if early else None)
     if not artifact.shards:  # a dry run
         return Conversion((), None, None, artifact.patches, tuple(context.findings.warnings), None, artifact.printed)
     artifact = check_loads(context, artifact)
     context.reporter.step("Hashing the source")
     origins = context.origins()
-    artifact, report = prove(context, artifact)
+    artifact, report = prove(context, artifact, early)
     return saving.save(context, saving.with_manifest(context, artifact, origins, report), report)

@@ -1,4 +1,4 @@
-"""Defines `portkit.verify`. It is in `pipeline/` because a file is compared with a fresh conversion of its source."""
+"""Defines `portkit.verify`, which checks a GGUF against its source model, or against a port's stored oracle."""
 
 from dataclasses import replace
 from pathlib import Path

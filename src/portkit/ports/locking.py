@@ -72,7 +72,8 @@ def lock_port(port: Port, options: Options, reporter: Reporter) -> Lock:
                 chosen = replace(chosen, calibration=DEFAULT_TEXT)
             if outtype != "f32" and port.settings.calibration:
                 chosen = replace(chosen, calibration=port.folder / port.settings.calibration)
-            result = stages.run(new_context(target, replace(chosen, verify=True), reporter))
+            context = new_context(target, replace(chosen, verify=True), reporter)
+            result = stages.run(replace(context, measures_quality=True))
             measured.append(_measurements(outtype, result))
         assert result.manifest and result.report
         reporter.step("Making the oracle")

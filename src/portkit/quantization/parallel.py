@@ -1,15 +1,16 @@
 """Encodes a tensor's pieces on all cores and writes them in order."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from io import BufferedIOBase
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from portkit.system.machine import cores, lower_thread_priority
 
 MOST_THREADS = 16
+T = TypeVar("T")
 
 
 @cache
@@ -36,7 +37,17 @@ class OrderedWriter:
             self._file.write(self._pending.popleft().result())
 
 
+def in_order(functions: Iterable[Callable[[], T]]) -> Iterator[T]:
+    """Call the functions on all cores, a few ahead, and yield their results in order."""
+    pending = deque[Future[T]]()
+    for function in functions:
+        pending.append(_pool().submit(function))
+        if len(pending) > 2 * min(cores(), MOST_THREADS):
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
 def write(pieces: Iterable[Callable[[], Any]], encode: Callable[[Any], Any], file: IO[bytes]) -> None:
-    with OrderedWriter(file) as queue:
-        for load in pieces:
-            queue.put(partial(lambda load: encode(load()), load))
+    for data in in_order(partial(lambda load: encode(load()), load) for load in pieces):
+        file.write(data)

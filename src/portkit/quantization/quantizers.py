@@ -29,8 +29,13 @@ class _Traits(ctypes.Structure):
     )
 
 
-def _address(array: Any) -> ctypes.c_void_p:
+def address(array: Any) -> ctypes.c_void_p:
     return ctypes.c_void_p(None if array is None else array.ctypes.data)
+
+
+def widest_vectors() -> tuple[str, ...]:
+    """Return the compiler's flags for the widest vectors that this processor has."""
+    return VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ()) * toolchain.ALIGNS_WIDE_VECTORS
 
 
 def _columns(rows: Any, kind: str) -> int:
@@ -54,14 +59,14 @@ def to_float32(library: Path, source: str, rows: Any) -> Any:
     if source == "F32":
         return rows.view(np.float32)
     values, traits = _allocate_output(rows, source, "F32").view(np.float32), _ggml(library).ggml_get_type_traits
-    traits(tensor_type(source).number).contents.to_float(_address(rows), _address(values), values.size)
+    traits(tensor_type(source).number).contents.to_float(address(rows), address(values), values.size)
     return values
 
 
 def by_ggml(library: Path, source: str, target: str, rows: Any, importance: Any) -> Any:
     values, out = to_float32(library, source, rows), _allocate_output(rows, source, target)
     kind, sizes = tensor_type(target).number, map(NUMBER, (0, *values.shape))
-    _ggml(library).ggml_quantize_chunk(kind, _address(values), _address(out), *sizes, _address(importance))
+    _ggml(library).ggml_quantize_chunk(kind, address(values), address(out), *sizes, address(importance))
     return out
 
 
@@ -72,18 +77,17 @@ def kernel(source: str, target: str, flags: tuple[str, ...] | None = None) -> Qu
     if target == "Q8_0":
         function = getattr(load_kernels("q8_0"), f"q8_0_from_{source.lower()}", None)
     else:
-        widest = VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ()) * toolchain.ALIGNS_WIDE_VECTORS
-        library = load_kernels("blocks", "-O2", "-fno-math-errno", *(widest if flags is None else flags))
+        library = load_kernels("blocks", "-O2", "-fno-math-errno", *(widest_vectors() if flags is None else flags))
         function = getattr(library, f"to_{target.lower()}", None)
 
     def run(rows: Any, importance: Any) -> Any:
         assert function
         out, columns = _allocate_output(rows, source, target), _columns(rows, source)
         if target == "Q8_0":
-            function(_address(rows), _address(out), SIZE(len(rows) * columns // 32))
+            function(address(rows), address(out), SIZE(len(rows) * columns // 32))
         else:
             kind = tensor_type(source).number
-            function(_address(rows), kind, _address(out), SIZE(len(rows)), SIZE(columns), _address(importance))
+            function(address(rows), kind, address(out), SIZE(len(rows)), SIZE(columns), address(importance))
         return out
 
     return run if function else None

@@ -1,7 +1,5 @@
 """Loads the source model in transformers, with its adapter in peft. For workers only."""
 
-import json
-from collections import defaultdict
 from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -12,18 +10,17 @@ import transformers
 
 from portkit.checkpoint import Adapter, Checkpoint, kind, tensors
 from portkit.checkpoint.adapter import vocabulary_rows
-from portkit.checkpoint.model import OTHER_TOWERS, TensorInfo
+from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.patterns import Patterns
 from portkit.checkpoint.quantization import can_decode, decoded, decoded_shapes, quantization_config
 from portkit.checkpoint.read import with_adapters_tokenizer
-from portkit.checkpoint.staging import INDEX, placeholder_targets, stage, stage_adapter
+from portkit.checkpoint.staging import placeholder_targets, stage, stage_adapter
 from portkit.checkpoint.tokenizer.vocabulary import MOST_TOKENS
 from portkit.errors import InputError, first_line, list_some
-from portkit.reference import modeling
+from portkit.reference import layers, modeling
 from portkit.reference.shapes import used_parameters
 from portkit.system.private_apis import peft_pattern_lookup
 
-SHARD = 2**28  # values
 AUTO_CLASSES = {kind.EMBEDDING: "AutoModel"} | dict.fromkeys(kind.SCORING, "AutoModelForSequenceClassification")
 
 
@@ -53,28 +50,31 @@ def why_no_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> str | N
     return None
 
 
-def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, **placement: Any) -> Any:
+def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, dtype: Any = torch.float32) -> Any:
+    """Return the model with lazy matrices, which are read from the checkpoint whenever they are used."""
     if reason := why_no_reference(checkpoint, trust_remote_code):
         raise NoReference(reason)
     checkpoint = decoded(checkpoint)
     with suppress(Exception):  # if the config is at fault, loading will say so below
         checkpoint = modeling.align_prefixes(checkpoint)
-    folder = stage(checkpoint, scratch / "source", trust_remote_code)
-    renamed = any(name != info.key for name, info in checkpoint.tensors.items())
-    if renamed or checkpoint.derived or not (folder / INDEX).exists() or placeholder_targets(checkpoint, folder):
-        _write_floats(checkpoint, folder)
-    (folder / "generation_config.json").unlink(missing_ok=True)  # it is validated on loading, and logits ignore it
-    options = {"dtype": torch.float32, "output_loading_info": True, **modeling.LOADING, **placement}
+    weights = {
+        name: layers.lazy_weight(name, info) if info.shape[1:] and info.count else tensors.load(info)
+        for name, info in checkpoint.tensors.items()
+    }
+    options = {"state_dict": weights, "dtype": dtype, "output_loading_info": True, **modeling.LOADING}
     try:
         if cls := modeling.model_class(checkpoint):
             config = modeling.load_config(modeling.raw_config(checkpoint))
             # The other attention kernels skip logit soft-capping.
-            model, report = cls.from_pretrained(folder, config=config, attn_implementation="eager", **options)
+            model, report = cls.from_pretrained(None, config=config, attn_implementation="eager", **options)
         else:
-            auto = getattr(transformers, AUTO_CLASSES.get(kind.kind_of(checkpoint), "AutoModelForCausalLM"))
-            model, report = auto.from_pretrained(folder, trust_remote_code=True, **options)
+            model, report = _load_own_code(
+                checkpoint, stage(checkpoint, scratch / "source", trust_remote_code), options
+            )
     except Exception as error:
         raise Unavailable(f"transformers can't load the source: {first_line(error)}") from error
+    if hasattr(model, "set_experts_implementation"):  # the others take all the experts at once
+        model.set_experts_implementation("eager")
     needed = used_parameters(model, checkpoint) | {name for name, _ in model.named_buffers()}
     if missing := sorted(name for name in needed.intersection(report["missing_keys"]) if not OTHER_TOWERS.search(name)):
         # A checkpoint with code of its own may share no more than a name with transformers' class.
@@ -83,19 +83,24 @@ def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, *
     return model.eval()
 
 
-def _write_floats(checkpoint: Checkpoint, folder: Path) -> None:
-    """Replace the staged links with plain safetensors shards."""
-    for link in [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]:
-        link.unlink()
-    shards: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
-    value_count = 0
-    for name, info in checkpoint.tensors.items():
-        shards[f"model-{value_count // SHARD}.safetensors"][name] = info
-        value_count += info.count
-    for file, shard in shards.items():
-        tensors.save(shard, folder / file)
-    weight_map = {name: file for file, shard in shards.items() for name in shard}
-    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+def _load_own_code(checkpoint: Checkpoint, folder: Path, options: dict[str, Any]) -> Any:
+    """Load the model class that the checkpoint's own Python defines."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    auto = AUTO_CLASSES.get(kind.kind_of(checkpoint), "AutoModelForCausalLM")
+    cls = get_class_from_dynamic_module(name, folder) if (name := checkpoint.config["auto_map"].get(auto)) else None
+    if cls and cls.from_pretrained.__func__ is transformers.PreTrainedModel.from_pretrained.__func__:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        return cls.from_pretrained(None, config=config, **options)
+    # A class with a loader of its own may read the files itself, so it gets them, and holds the whole model.
+    renamed = any(name != info.key for name, info in checkpoint.tensors.items())
+    if renamed or checkpoint.derived or placeholder_targets(checkpoint, folder):
+        for path in [*folder.glob("model*.safetensors*"), *folder.glob("pytorch_model*.bin")]:
+            path.unlink()
+        tensors.save(checkpoint.tensors, folder / "model.safetensors")
+    (folder / "generation_config.json").unlink(missing_ok=True)  # it is validated on loading, and logits ignore it
+    options = {key: value for key, value in options.items() if key != "state_dict"}
+    return getattr(transformers, auto).from_pretrained(folder, trust_remote_code=True, **options)
 
 
 def _resize(model: Any, rows: int) -> None:

@@ -9,6 +9,7 @@ from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.quantization import lossless_type
 from portkit.errors import InputError, first_line, format_size
 from portkit.reference import loading
+from portkit.reference.lazy_weights import load_all
 from portkit.runtime.metrics import kl_divergence
 from portkit.system.worker.server import Relay
 from portkit.system.workspace import workspace
@@ -25,9 +26,8 @@ def merge(base: Checkpoint, adapter: Adapter, folder: Path, trust_remote_code: b
     if dtype != torch.float32:
         Relay().warn(f"Merging in the base's own 16-bit type, since float32 would take {format_size(needed)}.")
     with workspace(folder.parent) as scratch, torch.no_grad():
-        wrapped = loading.load_adapter(
-            loading.load_model(base, scratch, trust_remote_code, dtype=dtype), base, adapter, scratch
-        )
+        load_all(model := loading.load_model(base, scratch, trust_remote_code, dtype))
+        wrapped = loading.load_adapter(model, base, adapter, scratch)
         before = _logits(wrapped)
         head = _unwrap_layer(wrapped.get_base_model().get_output_embeddings())
         if head is not None:  # or else merging into one of a tied pair would change the other

@@ -14,6 +14,7 @@ from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.quantization import decoded
 from portkit.errors import first_line, format_size
 from portkit.reference import loading, miniature, modeling
+from portkit.reference.lazy_weights import load_all
 from portkit.system.machine import cores, usable_memory
 from portkit.system.worker import server
 from portkit.system.workspace import workspace
@@ -27,7 +28,7 @@ def save_curvatures(checkpoint: Checkpoint, passages: list[list[int]], folder: P
         )
     torch.set_num_threads(cores())
     with workspace(folder.parent) as scratch:
-        model = loading.load_model(checkpoint, scratch, trust_remote_code).requires_grad_(False)
+        load_all(model := loading.load_model(checkpoint, scratch, trust_remote_code).requires_grad_(False))
         sums: dict[Any, list[Any]] = {each: [0, 0] for each in model.parameters() if each.ndim > 1}
         for matrix, matrix_sums in sums.items():
             matrix.requires_grad_().register_post_accumulate_grad_hook(partial(_accumulate_squares, matrix_sums))

@@ -173,7 +173,7 @@ def _prepare_sources(
             progress.step("Hashing the source")
             (origin,) = context.origins()
             _require_same_source(plan, origin)
-            context = replace(context, shared=stack.enter_context(workspace(plan.folder)))
+            context = replace(context, shared=stack.enter_context(workspace(plan.folder)), measures_quality=True)
             states[plan.name] = ReleaseState(plan, context, origin, open_runtime(None, progress))
         except PortkitError as error:
             if not planned[1:]:

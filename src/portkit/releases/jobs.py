@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.context import ConversionContext
-from portkit.conversion.outtypes import is_size
+from portkit.conversion.outtypes import IMATRIX, is_size
 from portkit.conversion.source_files import blame_changed_inputs
 from portkit.errors import Killed, PortkitError, first_line
 from portkit.events import SILENT, Reporter
@@ -15,6 +15,8 @@ from portkit.quantization.budget import Size
 from portkit.releases.plan import ReleasePlan
 from portkit.upstream.sync import ensure_tree
 from portkit.wrappers.job import TooLarge
+
+PROOF_MEMORY = 2 * 10**9  # bytes
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,10 @@ class ReleaseJob:
 
     @property
     def memory(self) -> int:
-        """The peak memory in bytes. Verification holds the lossless model and the reference, both in float32."""
-        return 10**9 + 8 * self.plan.parameters
+        """The peak memory in bytes. An imatrix runs the lossless model, and a search holds it and its gradients."""
+        if any(map(is_size, self.outtypes)):
+            return PROOF_MEMORY + 8 * self.plan.parameters
+        return PROOF_MEMORY + self.plan.lossless * (IMATRIX in self.outtypes)
 
 
 @dataclass(frozen=True)

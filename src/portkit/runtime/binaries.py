@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from portkit.errors import InputError
 from portkit.events import Reporter
-from portkit.runtime.build import PROBE, TOOLS, build
+from portkit.runtime.build import PROBE, TOOLS, build, ggml_library
 from portkit.runtime.quantize_settings import QuantizeSettings, quantize_failure
 from portkit.system import toolchain
 from portkit.system.processes import executable, stream
@@ -40,6 +40,7 @@ class Runtime:
         stdout: Path | None = None,
         hold_until: str | None = None,
         records: str | None = None,
+        reply: Callable[[str, Callable[[Any], None]], bool] | None = None,
         whole: Callable[[int, str], bool] = lambda code, log: True,
     ) -> tuple[int, str]:
         """Run one of the programs, and return its exit status and its log.
@@ -51,7 +52,7 @@ class Runtime:
             raise InputError(f"{self.folder} has no {tool}. Build that target too, or leave out --runtime.")
         command, show = [self.folder / tool, *arguments], show or self.reporter.log
         attempt = partial(
-            stream, command, show, cwd=cwd, env=env, stdout=stdout, hold_until=hold_until, records=records
+            stream, command, show, cwd=cwd, env=env, stdout=stdout, hold_until=hold_until, records=records, reply=reply
         )
         code, log = attempt()
         deadline = time.monotonic() + RERUN_SECONDS
@@ -70,6 +71,11 @@ class Runtime:
         programs = {PROBE, *map(executable, TOOLS)}
         files = sorted(filter(Path.is_file, self.folder.iterdir()))
         return [path for path in files if path.name in programs or toolchain.LIBRARY.fullmatch(path.name)]
+
+    @property
+    def ggml(self) -> Path | None:
+        """ggml's own library, if this runtime is known to have the pinned one."""
+        return ggml_library(self.folder) if (self.folder / PROBE).exists() else None
 
     def engine(
         self, scratch: Path, device: str | None = None, lora: Path | None = None, arguments: tuple[str, ...] = ()

@@ -25,7 +25,7 @@ PROBE_SOURCE = Path(__file__).with_name("probes")
 
 def _versioned_name(name: str, source: Path) -> str:
     """Return a probe's name with a hash of its source, so that no version of portkit runs another's."""
-    return f"{name}-{hash_inputs(source / 'probe.cpp', source / 'CMakeLists.txt')[:8]}"
+    return f"{name}-{hash_inputs(sorted(source.glob('*.*')))[:8]}"
 
 
 PROBE = executable(_versioned_name("portkit-probe", PROBE_SOURCE))

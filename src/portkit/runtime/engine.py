@@ -18,6 +18,9 @@ CONTEXT, CHUNKS = 128, 4
 # With the default f16 KV cache and flash attention, even a correct f32 file is 2e-3 from the reference.
 EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
 Flags = Sequence[str | Path]
+# Gets a tensor's name, and a function to call with the type and the bytes of each piece. If it sends none, the file's
+# own values are used.
+Feed = Callable[[str, Callable[[str, Any], None]], None]
 
 
 class Unsupported(InputError):
@@ -32,6 +35,13 @@ class Passages:
     bos: int | None  # it replaces each sequence's first token
     first: int
     positions: tuple[int, ...] = ()  # for RoPE, if not 0, 1, 2 and so on
+    long_rope: bool = False  # whether llama.cpp is to use the RoPE factors of a long context
+
+    @classmethod
+    def cut(cls, ids: list[int], bos: int | None, length: int, count: int) -> "Passages":
+        """Return a text's first passages. Several are scored in their second half, as llama-perplexity does."""
+        rows = [ids[i * length : (i + 1) * length] for i in range(min(count, len(ids) // length))]
+        return cls(rows, bos, length // 2 if count > 1 else 0)
 
     def spread(self, far: int) -> "Passages":
         """Return the same tokens, at evenly spaced positions from 0 to `far` - 1."""
@@ -45,7 +55,7 @@ class Passages:
 
 @dataclass(frozen=True)
 class Logits:
-    """The runtime's logits, in a file of float32."""
+    """The runtime's logits, in a folder with a file of float32 for each passage."""
 
     CLIP: ClassVar[float] = float("inf")  # logits further than this below the top one are clipped
 
@@ -56,8 +66,7 @@ class Logits:
     def of(self, number: int) -> Any:
         import numpy as np
 
-        count = (len(self.passages.tokens[0]) - self.passages.first) * self.vocabulary
-        return np.fromfile(self.path, np.float32, count, offset=4 * count * number).reshape(-1, self.vocabulary)[:-1]
+        return np.fromfile(self.path / str(number), np.float32).reshape(-1, self.vocabulary)[:-1]
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,7 @@ class Evaluation:
     window: int | None = None  # the sliding window that the runtime uses, or 0; None if it doesn't tell
     vectors: list[list[float]] | None = None  # in place of scores: one for each text
     around: list[list[int]] | None = None  # and the ids that the runtime puts around a text, or around a pair
+    rotated: bool = False  # whether the passages' own positions reached a RoPE
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,9 @@ class Engine(ABC):
     device: str | None = None
     lora: Path | None = None  # an adapter to run on top of the model
     arguments: tuple[str, ...] = ()  # the user's own flags
+    paged: bool = False  # whether to read each weight only when it is needed, where the engine can
+    f32: bool = False
+    feed: Feed | None = None
 
     def probe(self) -> "ProbeEngine":
         """Return the engine for questions that only portkit's probe answers. Raise Unsupported if there is none."""
@@ -100,6 +113,10 @@ class Engine(ABC):
         """Return the engine on the CPU, without the user's flags."""
         return replace(self, device=None, arguments=())
 
+    def in_f32(self, feed: Feed | None = None) -> Self:
+        """Return the engine with every weight in F32, so that llama.cpp rounds no activation. `feed` replaces them."""
+        return replace(self, paged=True, f32=True, feed=feed)
+
     @abstractmethod
     def tokenize(self, gguf: Path, texts: Sequence[str]) -> tuple[SpecialTokens, list[list[int]]]:
         """Return the special tokens and each text's ids, without BOS. Raise ConversionError if the vocabulary fails."""
@@ -108,8 +125,11 @@ class Engine(ABC):
     def load(self, gguf: Path) -> Evaluation: ...
 
     @abstractmethod
-    def evaluate(self, gguf: Path, text: str, context: int, exact: bool = True) -> Evaluation:
-        """Score the second half of each of the text's first chunks. Unless `exact`, with the runtime's defaults."""
+    def evaluate(self, gguf: Path, text: str, context: int, exact: bool = True, chunks: int = CHUNKS) -> Evaluation:
+        """Score the second half of each of the text's first chunks, or all of a single one if the engine can.
+
+        Unless `exact`, the runtime keeps its default KV cache and attention.
+        """
 
     def launch(
         self, start: Callable[[Flags, Mapping[str, str]], tuple[int, str]], gguf: Path, flags: Flags

@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,6 +24,7 @@ from portkit.runtime.engine import (
     SpecialTokens,
     corpus_too_short,
 )
+from portkit.runtime.f32_copy import f32_copy
 from portkit.runtime.logs import load_failure
 
 EMPTY_DUMP, DUMP_HEADER = 12, 20  # bytes: signature and context size; then also vocabulary size and chunk count
@@ -85,7 +87,9 @@ class PerplexityEngine(Engine):
             self._ids(gguf, text, "--no-bos") for text in texts
         ]
 
-    def _perplexity(self, gguf: Path, text: str, context: int, exact: bool) -> tuple[int, str, Path]:
+    def _perplexity(
+        self, gguf: Path, text: str, context: int, exact: bool, chunks: int = CHUNKS
+    ) -> tuple[int, str, Path]:
         def start(flags: Flags, env: Mapping[str, str]) -> tuple[int, str]:
             return self.runtime.run(
                 "llama-perplexity", *flags, env=env, whole=lambda _, log: bool(LAST_LINE.search(log))
@@ -94,7 +98,7 @@ class PerplexityEngine(Engine):
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         (folder / "text").write_bytes(text.encode())
         flags: list[str | Path] = ["-f", folder / "text", "-c", str(context), "-b", str(context), "--no-escape"]
-        flags += ["--chunks", str(CHUNKS), "--kl-divergence-base", folder / "dump", *(EXACT if exact else ())]
+        flags += ["--chunks", str(chunks), "--kl-divergence-base", folder / "dump", *(EXACT if exact else ())]
         flags += ["--override-kv", "tokenizer.ggml.add_eos_token=bool:false"]
         return *self.launch(start, gguf, flags), folder / "dump"
 
@@ -102,8 +106,9 @@ class PerplexityEngine(Engine):
         _, log, dump = self._perplexity(gguf, "a", 128, True)
         return Evaluation(log, dump.exists(), load_failure(log))  # the dump is opened once the model has loaded
 
-    def evaluate(self, gguf: Path, text: str, context: int, exact: bool = True) -> Evaluation:
-        code, log, path = self._perplexity(gguf, text, context, exact)
+    def evaluate(self, gguf: Path, text: str, context: int, exact: bool = True, chunks: int = CHUNKS) -> Evaluation:
+        with f32_copy(gguf, self) if self.f32 else nullcontext(gguf) as runnable:
+            code, log, path = self._perplexity(runnable, text, context, exact, chunks)
         failed = Evaluation(log, path.exists(), load_failure(log))
         if not shutil.disk_usage(self.scratch).free:  # llama-perplexity doesn't notice that its dump is cut short
             raise DiskFull("llama-perplexity", log)

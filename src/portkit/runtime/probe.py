@@ -1,13 +1,18 @@
 """Runs a GGUF in portkit's probe (probes/probe.cpp), a llama.cpp program that answers a JSON request with JSON."""
 
 import json
+import os
+import struct
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from portkit.errors import ConversionError, OutOfResources
+from portkit.gguf_file.model import GgufModel
+from portkit.gguf_file.types import tensor_type
 from portkit.runtime.build import PROBE
 from portkit.runtime.engine import (
     CHUNKS,
@@ -20,9 +25,21 @@ from portkit.runtime.engine import (
     SpecialTokens,
     corpus_too_short,
 )
+from portkit.runtime.f32_copy import f32_copy
 from portkit.runtime.logs import load_failure
 
 BATCH = 512
+PIECE = 2**23  # bytes of a weight that a paged run multiplies at once
+PATHS = {"logits", "embeddings", "layers", "encoder_layers"}  # the keys of a run that name files
+WANTS = "portkit wants "
+UNPAGED = (
+    "prism.hadamard.version"  # llama.cpp makes tensors of its own for such a file, and only as it reads the weights
+)
+
+
+def _escaped(path: str | Path) -> str:
+    """Percent-encode a path, since JSON can't hold one that isn't UTF-8."""
+    return quote(os.fsencode(path))
 
 
 @dataclass(frozen=True)
@@ -32,18 +49,48 @@ class ProbeEngine(Engine):
 
     def ask(self, gguf: Path, flags: Flags = (), **request: Any) -> tuple[dict[str, Any], str]:
         """Send the probe a request, and return its answer and log. Without `runs`, only the vocabulary is loaded."""
+        pages = self.paged and "runs" in request and (self.f32 or not (self.device or self.arguments))
+        model = GgufModel.read(gguf) if pages else None
+        if model and UNPAGED not in model.header.metadata:
+            places = {name: [_escaped(path), tensor.offset] for name, (path, tensor) in model.tensors.items()}
+            request["paging"] = {"places": places, "in_f32": self.f32, "served": bool(self.feed), "piece": PIECE}
+        elif model and self.f32:
+            with f32_copy(gguf, self) as copy:
+                return replace(self, paged=False).ask(copy, flags, **request)
         request_path, answer_path = self.scratch / "question.json", self.scratch / "answer.json"
-        defaults = {"vocabulary_only": "runs" not in request, "texts": [], "chats": [], "runs": []}
-        request_path.write_text(json.dumps(defaults | request))
+        defaults = {"vocabulary_only": "runs" not in request, "texts": [], "chats": []}
+        runs = [run | {key: _escaped(run[key]) for key in run.keys() & PATHS} for run in request.get("runs", ())]
+        request_path.write_text(json.dumps(defaults | request | {"runs": runs}))
         answer_path.write_text("{}")
 
         def start(flags: Flags, env: Mapping[str, str]) -> tuple[int, str]:
-            return self.runtime.run(PROBE, request_path, answer_path, *flags, env=env)
+            if "paging" not in request:
+                return self.runtime.run(PROBE, request_path, answer_path, *flags, env=env)
+            # Threads that spin while they wait for the next piece would take the cores that are making it.
+            env, reply = {**env, "OMP_WAIT_POLICY": "passive"}, self._serve if self.feed else None
+            return self.runtime.run(PROBE, request_path, answer_path, *flags, env=env, reply=reply)
 
         engine = self if "runs" in request else replace(self, device=None)
         code, log = engine.launch(start, gguf, flags)
         answer: dict[str, Any] = json.loads(answer_path.read_text(encoding="utf-8") or "{}")
         return answer | ({"error": load_failure(answer.get("error", log))} if code else {}), log
+
+    def _serve(self, line: str, write: Callable[[Any], None]) -> bool:
+        """If the line asks for a weight, send its pieces as probes/paging.h reads them."""
+        if not self.feed or not line.startswith(WANTS):
+            return line.isspace()
+        sent = False
+
+        def send(kind: str, data: Any) -> None:
+            nonlocal sent
+            write(struct.pack("=qq", tensor_type(kind).number, memoryview(data).nbytes))
+            write(data)
+            sent = True
+
+        self.feed(line.removeprefix(WANTS).rstrip("\n"), send)
+        if not sent:
+            write(struct.pack("=qq", -1, 0))
+        return True
 
     def vocabulary(self, gguf: Path, **request: Any) -> dict[str, Any]:
         answer, log = self.ask(gguf, **request)
@@ -69,7 +116,7 @@ class ProbeEngine(Engine):
         answer, log = self.ask(gguf, ["-c", "128"], runs=[])
         return Evaluation(log, "loaded" in answer, answer.get("error", ""))
 
-    def evaluate(self, gguf: Path, text: str, context: int, exact: bool = True) -> Evaluation:
+    def evaluate(self, gguf: Path, text: str, context: int, exact: bool = True, chunks: int = CHUNKS) -> Evaluation:
         from portkit.runtime.metrics import each_passage, perplexity
 
         try:
@@ -82,36 +129,40 @@ class ProbeEngine(Engine):
             if (evaluation := self.load(gguf)).loaded:
                 raise corpus_too_short(context)
             return evaluation
-        chunks = [ids[i * context : (i + 1) * context] for i in range(min(CHUNKS, len(ids) // context))]
-        evaluation, _ = self.run(gguf, Passages(chunks, bos, context // 2), exact=exact)
+        evaluation, _ = self.run(gguf, Passages.cut(ids, bos, context, chunks), exact=exact)
         logits = evaluation.scores
         return replace(
             evaluation, perplexity=round(perplexity(logits.passages, each_passage(logits)), 4) if logits else None
         )
 
     def run(
-        self, gguf: Path, passages: Passages, *, room: int = 0, exact: bool = True, states: bool = False, **wanted: Any
+        self, gguf: Path, passages: Passages, *, exact: bool = True, states: bool = False, **wanted: Any
     ) -> tuple[Evaluation, dict[str, Any]]:
         """Run the passages, and return their scores and the probe's answer for the first.
 
-        `wanted` adds to or overrides each run's request. `room` is the minimum context size, by which the runtime
-        chooses among sets of RoPE factors. With `states`, the last hidden states replace the logits.
+        `wanted` adds to or overrides each run's request. With `states`, the last hidden states replace the logits.
         """
-        path = Path(tempfile.mkdtemp(dir=self.scratch), "logits")
-        common = {
-            "positions": passages.positions,
-            "first": passages.first,
-            "embeddings" if states else "logits": str(path),
-        }
-        length = len(passages.tokens[0])
-        sizes = [
-            "-c",
-            str(max(length, room)),
-            *(word for flag in ("-b", "-ub") for word in (flag, str(min(length, BATCH)))),
-        ]
-        runs = [common | wanted | {"tokens": ids} for ids in passages.inputs]
+        return self.run_all(gguf, [passages], exact=exact, states=states, **wanted)[0]
+
+    def run_all(
+        self, gguf: Path, texts: Sequence[Passages], *, exact: bool = True, states: bool = False, **wanted: Any
+    ) -> list[tuple[Evaluation, dict[str, Any]]]:
+        """Do `run` for each set of passages. A paged engine reads the weights once for them all."""
+        folders, runs, firsts = [Path(tempfile.mkdtemp(dir=self.scratch)) for _ in texts], list[Any](), []
+        for passages, folder in zip(texts, folders, strict=True):
+            firsts.append(len(runs))
+            common = {"positions": passages.positions, "first": passages.first, "long_rope": passages.long_rope}
+            for number, ids in enumerate(passages.inputs):
+                runs.append(
+                    common | {"tokens": ids, "embeddings" if states else "logits": f"{folder}/{number}"} | wanted
+                )
+        length = max(len(passages.tokens[0]) for passages in texts)
+        sizes = ["-c", str(length), *(word for flag in ("-b", "-ub") for word in (flag, str(min(length, BATCH))))]
         answer, log = self.ask(gguf, [*sizes, *(EXACT if exact else ())], runs=runs)
         if "error" in answer:
-            return Evaluation(log, "loaded" in answer, answer["error"]), {}
-        scores = Logits(passages, path, answer["model"]["width" if states else "vocabulary"])
-        return Evaluation(log, True, "", scores, window=answer["model"]["window"]), answer["runs"][0]
+            return [(Evaluation(log, "loaded" in answer, answer["error"]), {}) for _ in texts]
+        width, window = answer["model"]["width" if states else "vocabulary"], answer["model"]["window"]
+        return [
+            (Evaluation(log, True, "", Logits(passages, folder, width), window=window, rotated=run["rotated"]), run)
+            for passages, folder, run in zip(texts, folders, (answer["runs"][i] for i in firsts), strict=True)
+        ]

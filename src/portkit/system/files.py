@@ -4,12 +4,9 @@ import os
 import shutil
 import stat
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-
-from portkit.system.machine import require_disk, usable_memory
 
 if sys.platform == "win32":
     from portkit.system import windows
@@ -71,21 +68,6 @@ def remove_tree(folder: Path) -> None:
         with suppress(OSError):
             path.chmod(stat.S_IWRITE)
     shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def memory_file(size: int, folder: Path) -> Iterator[Path]:
-    """Yield a zero-filled file that other processes can open. It is in memory if possible, or else in `folder`."""
-    if hasattr(os, "memfd_create") and size <= usable_memory():
-        with os.fdopen(os.memfd_create("portkit"), "r+b") as file:
-            file.truncate(size)
-            yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
-    else:
-        require_disk(folder, size)
-        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-            (path := Path(scratch, "spare")).touch()
-            os.truncate(path, size)
-            yield path
 
 
 def is_ours(path: Path) -> bool:

@@ -6,9 +6,10 @@ import shlex
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from portkit.errors import DiskFull, Killed, mentions_full_disk
 from portkit.system.children import kill_on_parent_exit
@@ -47,6 +48,13 @@ def _read_lines(log: IO[str] | None, records: str | None) -> Iterator[str]:
     yield from filter(None, [line])
 
 
+def _send(descriptor: int, data: Any) -> None:
+    view = memoryview(data).cast("B")
+    with suppress(OSError):  # the program has ended, and its status will say why
+        while view:
+            view = view[os.write(descriptor, view) :]
+
+
 def stream(
     command: Sequence[str | Path],
     show: Callable[[str], None],
@@ -56,12 +64,14 @@ def stream(
     stdout: Path | None = None,
     hold_until: str | None = None,
     records: str | None = None,
+    reply: Callable[[str, Callable[[Any], None]], bool] | None = None,
 ) -> tuple[int, str]:
     """Run a command, pass each line of its log to `show` as it arrives, and return the exit status and the log.
 
     With `stdout`, standard output goes to that file, and the log has only standard error.
     With `hold_until`, standard input stays open until the log has that text, so that a program that reads it can't exit
     early and lose the rest of its log. `records` is a regex that ends a line even where there is no newline.
+    `reply` gets each line and a function that writes to standard input. A line that it returns True for is not logged.
     """
     # llama.cpp reads any of its flags from LLAMA_ARG_* too, and a stray one would silently change results.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
@@ -84,9 +94,12 @@ def stream(
         assert process.stdin
         kill_on_parent_exit(process)
         stdin_timer = threading.Timer(HOLD_SECONDS if hold_until else 0, process.stdin.close)
-        stdin_timer.start()
+        if not reply:
+            stdin_timer.start()
         try:
             for line in _read_lines(process.stdout or process.stderr, records):
+                if reply and reply(line, partial(_send, process.stdin.fileno())):
+                    continue
                 lines.append(line)
                 if hold_until and hold_until in line:
                     process.stdin.close()

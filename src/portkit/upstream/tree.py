@@ -3,15 +3,10 @@
 import os
 import re
 import shutil
-import sys
 import tomllib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from importlib.machinery import SourceFileLoader
-from importlib.util import cache_from_source
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from portkit.errors import InputError, list_some
@@ -52,28 +47,6 @@ def recorded_states() -> dict[str, str]:
     The states are stored in pin.toml because testing the patches needs torch and is slow.
     """
     return dict(tomllib.loads(PIN_FILE.read_text())["patches"])
-
-
-@contextmanager
-def bytecode_in_cache() -> Iterator[None]:
-    """Write the bytecode of modules imported in the block to the cache, so that llama.cpp's tree stays unmodified."""
-    original_get_code = SourceFileLoader.get_code
-
-    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-        try:
-            return original_get_code(loader, name)
-        except (EOFError, ValueError):  # the cached bytecode is truncated
-            with suppress(OSError):
-                Path(cache_from_source(loader.path)).unlink()
-            return loader.source_to_code(loader.get_data(loader.path), loader.path)
-
-    prefix, sys.pycache_prefix = sys.pycache_prefix, str(cache_dir("bytecode"))
-    SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]
-    try:
-        yield
-    finally:
-        del SourceFileLoader.get_code  # it is inherited
-        sys.pycache_prefix = prefix
 
 
 def clone_root() -> Path | None:

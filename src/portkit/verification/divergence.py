@@ -1,12 +1,15 @@
 """Finds the first layer at which llama.cpp and transformers diverge."""
 
 import tempfile
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from portkit.gguf_file.model import GgufModel
 from portkit.runtime.engine import Engine, Passages, Unsupported
 from portkit.system import worker
-from portkit.verification.reference import SourceModel
+from portkit.verification.tasks.task import Subject
 
 if TYPE_CHECKING:
     from portkit.verification import reference_jobs
@@ -17,19 +20,23 @@ else:
 NOISE, JUMP = 1e-3, 3
 
 
-def find_first_divergence(
-    engine: Engine, gguf: Path, passages: Passages, room: int, original: SourceModel
-) -> tuple[str, dict[str, Any]]:
-    """Return a sentence on where the layers first diverge, and its figures. `room` is the minimum context size."""
+def _record_layers(engine: Engine, model: GgufModel, passages: Passages, folder: Path) -> None:
+    # Request an output for every token, since the last layer skips tokens without one.
+    whole = replace(passages, tokens=passages.tokens[:1], first=0)
+    engine.probe().run(model.first, whole, logits="", encoder_layers=f"{folder}/encoder-", layers=f"{folder}/decoder-")
+
+
+def find_first_divergence(subject: Subject, passages: Passages) -> tuple[str, dict[str, Any]]:
+    """Return a sentence on where the layers first diverge, and its figures."""
+    original = subject.reference.original
+    assert original
     try:
-        probe = engine.probe()
+        probe = subject.engine.probe()
     except Unsupported as error:
         return f"The first layer that diverges was not looked for. {error}", {}
     probe.runtime.reporter.step("Looking for the first layer that diverges")
     folder = Path(tempfile.mkdtemp(dir=probe.scratch))
-    # Request an output for every token, since the last layer skips tokens without one.
-    whole = Passages(passages.tokens[:1], passages.bos, 0, passages.positions)
-    probe.run(gguf, whole, room=room, logits="", encoder_layers=f"{folder}/encoder-", layers=f"{folder}/decoder-")
+    subject.run_exactly(partial(_record_layers, passages=passages, folder=folder))
     for stack in ("encoder", "decoder"):
         paths = {int(path.name.partition("-")[2]): path for path in folder.glob(f"{stack}-*")}
         errors = (

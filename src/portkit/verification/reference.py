@@ -111,6 +111,13 @@ class Reference:
     quantized: bool = False
     oracle: Oracle | None = None
     original: SourceModel | None = None
+    whole_text: bool = True  # whether the file as it is runs on all of it, since its KL is judged or published
+
+    def for_worker(self) -> "Reference":
+        """Return it without the user's reporter, which stays in this process."""
+        assert self.original
+        context = replace(self.original.context, findings=self.original.context.findings.fresh(), inputs=())
+        return replace(self, original=replace(self.original, context=context))
 
     def max_kl(self, file_type: str) -> float:
         return (MAX_KL | (self.oracle.max_kl if self.oracle else {}))[file_type]
@@ -170,7 +177,7 @@ def from_source(context: ConversionContext, applied: Adapter | None = None) -> R
         adapter = replace(adapter, texts=adapter.texts | {"adapter_config.json": config})
     with workspace() as scratch:
         facts = context.worker().run(reference_jobs.source_facts, tokenized, scratch, options.trust_remote_code)
-    source = checkpoint.source
+    source, is_judged = checkpoint.source, bool(options.device or options.runtime_args) or options.max_kl is not None
     return Reference(
         f"{source.label}{f'@{source.revision}' if source.revision else ''}"
         + (f" + {adapter.source.label}" if adapter else ""),
@@ -181,4 +188,5 @@ def from_source(context: ConversionContext, applied: Adapter | None = None) -> R
         tokenized.vocabulary,
         bool(quantized_modules(checkpoint)),
         original=SourceModel(context, adapter, facts),
+        whole_text=is_judged or context.measures_quality or bool(options.corpus),
     )

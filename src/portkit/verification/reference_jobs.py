@@ -20,10 +20,10 @@ from portkit.checks import FAILED, NOT_RUN, Check
 from portkit.errors import first_line, raise_if_disk_full
 from portkit.reference import images, loading, modeling, sentences
 from portkit.reference.chat_rendering import chat_tokenizer
+from portkit.reference.layers import run_together
 from portkit.reference.predicting import predictions
 from portkit.runtime.engine import CHUNKS, CONTEXT, Passages
 from portkit.runtime.metrics import log_probabilities
-from portkit.system.machine import usable_memory
 from portkit.verification.chat import Chat, conversations
 from portkit.verification.expected_tokens import expect_tokens
 from portkit.verification.oracle import CLIP, MAX_BYTES, Oracle, Settings, StoredLogits, TextSample, Vectors
@@ -64,15 +64,7 @@ def _render_chats(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool
 
 def _load(loader: Loader) -> Any:
     checkpoint, adapter, scratch = loader.checkpoint, loader.adapter, loader.scratch
-    placement = {}
-    if loading.float32_bytes(checkpoint) > usable_memory():
-        # What doesn't fit is read from disk layer by layer. Half is left for the active layer and its activations.
-        placement = {
-            "device_map": "auto",
-            "max_memory": {"cpu": usable_memory() // 2},
-            "offload_folder": scratch / "offload",
-        }
-    model = loading.load_model(checkpoint, scratch, loader.trust_remote_code, **placement)
+    model = loading.load_model(checkpoint, scratch, loader.trust_remote_code)
     return loading.load_adapter(model, checkpoint, adapter, scratch) if adapter else model
 
 
@@ -87,8 +79,8 @@ def predict(loader: Loader, passages_by_path: dict[Path, Passages]) -> Check | N
         model = _load(loader)
         if not model.can_generate():
             raise loading.NoReference(NOT_CAUSAL.format(loader.checkpoint.architecture))
-        for path, passages in passages_by_path.items():
-            np.save(part := path.with_name("unfinished.npy"), np.stack(list(predictions(model, passages))))
+        for path, logits in zip(passages_by_path, predictions(model, list(passages_by_path.values())), strict=True):
+            np.save(part := path.with_name("unfinished.npy"), np.stack(logits))
             part.replace(path)
     except loading.Unavailable as error:
         return _unavailable(error)
@@ -102,7 +94,7 @@ def compare_layers(loader: Loader, passages: Passages, outputs: dict[int, Path],
     modules = (each for name, each in model.named_modules() if not OTHER_TOWERS.search(name) and other not in name)
     layers = next((each for each in modules if isinstance(each, torch.nn.ModuleList) and len(each) > max(outputs)), ())
     errors = _hook_layers(layers, outputs, passages.first)
-    next(predictions(model, passages))
+    predictions(model, [replace(passages, tokens=passages.tokens[:1])])
     return errors
 
 
@@ -130,8 +122,7 @@ def vectors(loader: Loader, request: Vectors) -> list[list[float]] | Check:
 
     try:
         model = _load(loader)
-        with torch.no_grad():
-            return [run_sample(sample).tolist() for sample in request.samples]
+        return [each.tolist() for each in run_together([partial(run_sample, each) for each in request.samples])]
     except loading.Unavailable as error:
         return _unavailable(error)
     except Exception as error:
@@ -175,9 +166,9 @@ def make_oracle(loader: Loader, corpus: str, task_fields: dict[str, Any]) -> Ora
     bos = checkpoint.settings["decoder_start_token_id"] if checkpoint.settings.get("is_encoder_decoder") else tokens.bos
     ids = checkpoint.vocabulary.tokenizer.encode(corpus, add_special_tokens=False).ids
     ids = ids if bos is None else [bos, *ids]
-    chunks = [ids[i * context : (i + 1) * context] for i in range(min(CHUNKS, len(ids) // context))]
+    chunks = (passages := Passages.cut(ids, bos, context, CHUNKS)).tokens
     model = _load(loader)
-    exact = log_probabilities(np.concatenate(list(predictions(model, Passages(chunks, bos, context // 2)))))
+    exact = log_probabilities(np.concatenate(predictions(model, [passages])[0]))
     following = [token for chunk in chunks for token in chunk[context // 2 + 1 :]]
     clipped = log_probabilities(exact, CLIP)
     order = np.argsort(-clipped, axis=-1, kind="stable")[:, :TOP]

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from portkit.gguf_file.types import TensorType, tensor_type
+from portkit.quantization.compiler import load_kernels
+from portkit.quantization.quantizers import SIZE, address, widest_vectors
 
 GROUP = 32  # values that share a scale, in most types
 UNRELATED = 0.2  # below this cosine similarity, no quantization can explain the difference between two rows
@@ -31,25 +33,32 @@ class RowErrors:
 
     def add(self, actual: Any, expected: Any, expected_type: str = "F32") -> None:
         """Compare the next rows with their lossless values, which were stored as `expected_type`."""
-        if np.array_equal(actual, expected, equal_nan=True):
+        if tensor_type(self.kind).block == 1 and np.array_equal(actual, expected, equal_nan=True):
             self.count += len(actual)
             return
         kind = _narrowest_type(actual) if self.kind in ("F32", "F16") else self.kind
         allowed = tensor_type(kind).allowed_error(self.guided) + tensor_type(expected_type).allowed_error() or 1e-30
         with np.errstate(all="ignore"):
-            errors = _relative_errors(actual, expected, tensor_type(self.kind))
+            squares, largest, (xy, xx, yy) = _sums(actual, expected)
+            errors = _relative_errors(squares, largest, tensor_type(self.kind))
             groups, blocks = (np.nan_to_num(each / allowed, nan=np.inf, posinf=np.inf) for each in errors)
             rows = blocks.mean(-1)
-            xy, xx, yy = (
-                np.einsum("rv,rv->r", *pair) for pair in ((expected, actual), (expected, expected), (actual, actual))
-            )
             unrelated = (rows > 0.3) & (xy <= UNRELATED * np.sqrt(xx) * np.sqrt(yy))
             wrong = (rows > 1) | (blocks.max(-1) > BLOCK_SLACK) | unrelated
             clear = xx > expected.shape[1] * (20 * tensor_type(self.kind).least_error) ** 2
-            self.slopes, self.measured = self.slopes + float((xy / xx)[clear].sum()), self.measured + int(clear.sum())
-        self.first_wrong = [*self.first_wrong, *(self.count + np.flatnonzero(wrong)[:3]).tolist()][:3]
-        self.count, self.wrong = self.count + len(actual), self.wrong + int(wrong.sum())
-        self.worst, self.columns = max(self.worst, float(rows.max())), self.columns + groups.sum(0)
+            slopes = float((xy / xx)[clear].sum())
+        first_wrong, worst = np.flatnonzero(wrong)[:3].tolist(), float(rows.max())
+        counts = len(actual), int(wrong.sum())
+        self.extend(
+            RowErrors(self.kind, self.guided, *counts, first_wrong, worst, slopes, int(clear.sum()), groups.sum(0))
+        )
+
+    def extend(self, later: "RowErrors") -> None:
+        """Add the results for the rows that follow."""
+        self.first_wrong = [*self.first_wrong, *(self.count + row for row in later.first_wrong)][:3]
+        self.count, self.wrong = self.count + later.count, self.wrong + later.wrong
+        self.slopes, self.measured = self.slopes + later.slopes, self.measured + later.measured
+        self.worst, self.columns = max(self.worst, later.worst), self.columns + later.columns
 
     @property
     def fault(self) -> str | None:
@@ -81,17 +90,34 @@ def _narrowest_type(values: Any) -> str:
         return "F16" if np.array_equal(values.astype(np.float16), values) else "F32"
 
 
-def _relative_errors(actual: Any, expected: Any, kind: TensorType) -> tuple[Any, Any]:
-    """Return the relative error of each group and of each block, row by row."""
+def _sums(actual: Any, expected: Any) -> tuple[Any, Any, Any]:
+    """Return each group's mean squared error and largest expected value, and each row's three dot products."""
     count, width = expected.shape
+    if not width % GROUP and (kernels := load_kernels("compare", *widest_vectors())):
+        actual, expected = (np.ascontiguousarray(each, np.float32) for each in (actual, expected))
+        (squares, largest), dots = np.empty((2, count, width // GROUP), np.float32), np.zeros((3, count), np.float32)
+        given, results = (
+            [address(each) for each in arrays] for arrays in ((actual, expected), (squares, largest, dots))
+        )
+        kernels.row_sums(*given, SIZE(count), SIZE(width), *results)
+        return squares, largest, dots
     group = width if width % GROUP else GROUP
-    shape = (count, -1, max(1, kind.block // group))  # rows, blocks, groups
     gaps = (actual - expected).reshape(count, -1, group)
-    squares = (np.einsum("rgv,rgv->rg", gaps, gaps) / group).reshape(shape)
-    largest = np.abs(expected).reshape(count, -1, group).max(-1).reshape(shape)
-    size = np.sqrt(np.square(largest).mean(-1, keepdims=True)) + 1e-30
+    pairs = ((expected, actual), (expected, expected), (actual, actual))
+    return (
+        np.einsum("rgv,rgv->rg", gaps, gaps) / group,
+        np.abs(expected).reshape(count, -1, group).max(-1),
+        [np.einsum("rv,rv->r", *pair) for pair in pairs],
+    )
+
+
+def _relative_errors(squares: Any, largest: Any, kind: TensorType) -> tuple[Any, Any]:
+    """Return the relative error of each group and of each block, row by row."""
+    count, groups = len(squares), max(1, kind.block // GROUP)
+    squares, largest = (each.reshape(count, -1, groups) for each in (squares, largest))  # rows, blocks, groups
+    size = np.sqrt(np.einsum("rbg,rbg->rb", largest, largest)[..., None] / groups) + 1e-30
 
     def relative(squares: Any) -> Any:
         return np.maximum(np.sqrt(squares) - kind.least_error, 0) / size
 
-    return relative(squares).reshape(count, -1), relative(squares.mean(-1, keepdims=True))[..., 0]
+    return relative(squares).reshape(count, -1), relative(np.einsum("rbg->rb", squares)[..., None] / groups)[..., 0]

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from portkit.checks import CHECKS, FAILED, NOT_RUN, PASSED, Check
@@ -15,22 +15,23 @@ from portkit.gguf_file.scan import scan
 from portkit.options import Options
 from portkit.runtime.binaries import Runtime
 from portkit.runtime.engine import Engine, Evaluation, Unsupported, is_device_missing
-from portkit.system.machine import file_sha256
+from portkit.system.machine import file_sha256, usable_memory
 from portkit.system.workspace import workspace
 from portkit.verification import tensors, thresholds
 from portkit.verification.chat import check_chat
 from portkit.verification.device import check_device
 from portkit.verification.expected_tokens import with_odd_tokens
-from portkit.verification.f32_copy import f32_copy
+from portkit.verification.lossless_pass import LosslessPass, PassResult, is_lossy
 from portkit.verification.reference import NO_ORACLE, Reference
 from portkit.verification.report import Report
 from portkit.verification.settings import check_settings
 from portkit.verification.tasks import load_only, task_of
-from portkit.verification.tasks.task import Runnable, Subject, Task
+from portkit.verification.tasks.task import ExactRuns, Lossless, Subject, Task
 from portkit.verification.tasks.vision import check_projector
 from portkit.verification.tokens import check_tokens
 
 MOST_HASHED_IF_DAMAGED = 2**28  # bytes
+MOST_LOADED = 2**28  # bytes of weights; llama.cpp reads a larger file's as it needs them
 
 
 def verify_file(
@@ -42,11 +43,15 @@ def verify_file(
     lora: Path | None = None,
     projector: Path | None = None,
     published: Published | None = None,
+    as_written: PassResult | None = None,
 ) -> Report:
-    """Run every check that applies to a GGUF, with any adapter on top of it, and to its projector."""
-    with workspace() as scratch, ExitStack() as stack:
+    """Run every check that applies to a GGUF, with any adapter on top of it, and to its projector.
+
+    `as_written` is the result of `lossless_pass`, if that was made while the file was written.
+    """
+    with workspace() as scratch:
         engine = runtime.engine(scratch, options.device, lora, options.runtime_args)
-        verifier = _Verifier(gguf, engine, reference, options, stack)
+        verifier = _Verifier(gguf, engine, reference, options, as_written)
         checks, first = verifier.checks, shards(gguf)[0]
         for check in verifier.run():
             checks[check.name] = check
@@ -62,15 +67,32 @@ def verify_file(
     return Report(gguf.name, verifier.hashes, verifier.file_type, reference.label, runtime.version(), device, results)
 
 
+def lossless_pass(engine: Engine, reference: Reference) -> LosslessPass:
+    """Return the pass that compares a file with the reference's source, and runs the lossless model."""
+    assert reference.original
+    job = None if reference.original.facts.no_reference else partial(_run_exactly, reference=reference.for_worker())
+    return LosslessPass(engine.on_host(), job, reference.original.context.shared)
+
+
+def _run_exactly(engine: Engine, model: GgufModel, reference: Reference) -> ExactRuns | None:
+    task = task_of(model, reference)
+    try:
+        return task.run_exactly(engine, model, reference) if task.run_exactly else None
+    except Unsupported as error:
+        return ExactRuns({}, error)
+
+
 class _Verifier:
-    def __init__(self, gguf: Path, engine: Engine, reference: Reference, options: Options, stack: ExitStack) -> None:
+    def __init__(
+        self, gguf: Path, engine: Engine, reference: Reference, options: Options, as_written: PassResult | None
+    ) -> None:
         self.options = options
-        self.gguf, self.engine, self.reference, self.stack = gguf, engine, reference, stack
+        self.gguf, self.engine, self.reference, self.as_written = gguf, engine, reference, as_written
         self.checks: dict[str, Check] = {}  # the caller adds each check as `run` yields it
         self.hashes: dict[str, str] = {}
         self.file_type = "unknown"
         self.adapted: tuple[GgufTensor, ...] = ()  # the tensors of --lora
-        self.restored: Runnable | str | None = None
+        self.lossless: Lossless | str | None = None
 
     def run(self) -> Iterator[Check]:
         engine, reference = self.engine, self.reference
@@ -81,10 +103,11 @@ class _Verifier:
         except PortkitError as error:
             yield Check("loads", FAILED, "damaged", "loads, all finite", str(error))
             return
-        task = task_of(model, reference)
+        task, size = task_of(model, reference), sum(tensor.nbytes for _, tensor in model.tensors.values())
+        engine = replace(engine, paged=size > min(MOST_LOADED, usable_memory()))
         step("Running it in llama.cpp")
         try:
-            evaluation = task.run(engine, model.first, model, reference) if task.run else engine.load(model.first)
+            evaluation = task.run(engine, model, reference) if task.run else engine.load(model.first)
         except Unsupported as error:
             task, evaluation = load_only.with_reason(str(error)), engine.load(model.first)
         if reference.settings:
@@ -108,7 +131,7 @@ class _Verifier:
         if self.checks["loads"].status != FAILED:
             yield from self._check_against_lossless(model, task)
             yield from task.compare(
-                Subject(model, self.file_type, evaluation, self.options, engine, reference, self.checks, self.restored)
+                Subject(model, self.file_type, evaluation, self.options, engine, reference, self.checks, self.lossless)
             )
 
     def _read(self) -> tuple[GgufModel, list[str]]:
@@ -142,35 +165,40 @@ class _Verifier:
                 yield Check("chat", NOT_RUN, detail=str(error))
 
     def _check_against_lossless(self, model: GgufModel, task: Task) -> Iterator[Check]:
-        """Yield the metadata and tensors checks. Set `restored` if the file is too lossy to verify by its outputs."""
+        """Yield the metadata and tensors checks. Set `lossless` if the file is too lossy to verify by its outputs."""
         if not (original := self.reference.original):
             return
-        self.engine.runtime.reporter.step("Converting the source losslessly")
-        copy, lossy = None, any(tensor.type != "F32" for _, tensor in model.tensors.values())
-        if lossy and task.run and not original.facts.no_reference:
-            try:
-                copy = self.stack.enter_context(f32_copy(model, self.engine.scratch))
-            except ConversionError as error:
-                self.restored = f"The lossless model fits neither in memory nor in TMPDIR. {error}"
+        first_pass = lossless_pass(self.engine, self.reference)
         try:
-            comparison = tensors.compare(model, original.context, copy)
+            if not (result := self.as_written):
+                self.engine.runtime.reporter.step("Converting the source losslessly")
+                result = first_pass.run(model, original.context)
         except OutOfResources:
             raise
         except PortkitError as error:
             reason = f"The source can't be converted to compare with. {error}"
-            self.restored = reason if copy else self.restored
+            self.lossless = reason if task.run and first_pass.job and is_lossy(model) else None
             yield from (Check(name, NOT_RUN, detail=reason) for name in ("metadata", "tensors"))
             return
-        yield tensors.check_metadata(model, comparison)
-        yield tensors.check_tensors(model, comparison)
-        if copy:
-            unmatched = {name: tensor for name, (_, tensor) in model.tensors.items() if name not in comparison.compared}
-            copy.fill(model, unmatched)
-            stored = [*comparison.compared.values(), *unmatched.values(), *self.adapted]
-            stored += [replace(stored[0], type="BF16")] * original.merged_in_16_bits
-            self.restored = Runnable(
-                copy.path, thresholds.file_type(stored, self.reference.quantized), is_original=False
-            )
+        yield tensors.check_metadata(model, result.comparison)
+        yield tensors.check_tensors(model, result.comparison)
+        if result.error:
+            yield Check("lossless", FAILED, "doesn't run", detail=f"Unexpected {result.error} Please report it.")
+        if not task.run or not result.outputs:
+            return
+        if "lossless" not in result.outputs.evaluations:
+            self.lossless = str(result.outputs.skipped)
+            return
+        stored = [
+            *(result.comparison.compared.get(name, own) for name, (_, own) in model.tensors.items()),
+            *self.adapted,
+        ]
+        stored += [replace(stored[0], type="BF16")] * original.merged_in_16_bits
+        self.lossless = Lossless(
+            thresholds.file_type(stored, self.reference.quantized),
+            result.outputs,
+            lambda job: LosslessPass(first_pass.engine, job).run(model, original.context).outputs,
+        )
 
 
 def _check_loads(evaluation: Evaluation, not_finite: list[str], task: Task) -> Check:

@@ -11,7 +11,7 @@ PAIRS = (
 )
 
 
-def samples(checkpoint: Checkpoint, corpus: str, template: str | None) -> list[TextSample]:
+def samples(checkpoint: Checkpoint, corpus: str, template: str | None, longest: int) -> list[TextSample]:
     """Return test inputs, tokenized by the source's tokenizer. Without `template`, the last is the longest allowed.
 
     `template` formats a query and a document for a reranker that answers yes or no.
@@ -19,7 +19,7 @@ def samples(checkpoint: Checkpoint, corpus: str, template: str | None) -> list[T
     vocabulary = checkpoint.vocabulary
     assert vocabulary
     context = checkpoint.settings.get("max_position_embeddings") or LONGEST
-    limit = min(checkpoint.sentence.max_length or LONGEST, context - 2, LONGEST)
+    limit = min(checkpoint.sentence.max_length or LONGEST, context - 2, LONGEST, longest)
 
     def ids(text: str) -> list[int]:
         return list(vocabulary.tokenizer.encode(text, add_special_tokens=False).ids)

@@ -1,23 +1,15 @@
-"""The tensors and metadata checks: compare a GGUF with a lossless conversion of its source, streamed and not stored."""
+"""The tensors and metadata checks: compare a GGUF with a lossless conversion of its source."""
 
 import math
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from portkit.checks import FAILED, NOT_RUN, PASSED, Check
-from portkit.conversion import lossless
-from portkit.conversion.context import ConversionContext
 from portkit.errors import list_some
 from portkit.gguf_file.diff import describe_difference
-from portkit.gguf_file.header import GgufTensor, parse_header
-from portkit.gguf_file.model import GgufModel, decode, piece_sizes, same_shape
-from portkit.gguf_file.scan import Stream
-from portkit.gguf_file.types import tensor_type
-from portkit.verification.f32_copy import F32Copy
+from portkit.gguf_file.header import GgufTensor
+from portkit.gguf_file.model import GgufModel
 from portkit.verification.tokens import STOP_SLOTS
 
 # Descriptive keys, and keys with several valid values, whose effect the tokens and chat checks test instead.
@@ -40,65 +32,6 @@ class Comparison:
     faults: dict[str, str] = field(default_factory=dict)
     unmatched: list[str] = field(default_factory=list)  # lossless tensors with no counterpart in the file
     worst: float = 0
-
-
-def _counterparts(tensor: GgufTensor, lossless_names: set[str] | None, model: GgufModel) -> list[str]:
-    """Return the names of the file's tensors that should hold the values of this lossless tensor.
-
-    `lossless_names` lists the lossless conversion's tensors, and is None if that is split into shards.
-    """
-    names, scale = [tensor.name], tensor.name.removesuffix("weight") + "scale"
-    if lossless_names and (scale in lossless_names) != (scale in model.tensors):  # one side folded it into the weight
-        return []
-    if lossless_names and tensor.name == "token_embd.weight" and "output.weight" not in lossless_names:
-        names.append("output.weight")  # older converters store a tied head twice
-    return [name for name in names if name in model.tensors and same_shape(model.tensors[name][1], tensor)]
-
-
-def _compare(model: GgufModel, f32_copy: F32Copy | None, chunks: Iterator[memoryview]) -> Comparison:
-    from portkit.verification.row_errors import RowErrors
-
-    stream = Stream(chunks)
-    header = parse_header(stream.read, "The lossless conversion")
-    lossless_names = None if "split.count" in header.metadata else {tensor.name for tensor in header.tensors}
-    result = Comparison(header.metadata)
-    has_imatrix = any(key.startswith("quantize.imatrix") for key in model.header.metadata)
-    for tensor in sorted(header.tensors, key=lambda tensor: tensor.offset):
-        stream.read(tensor.offset - stream.position)
-        stored = {name: model.tensors[name][1] for name in _counterparts(tensor, lossless_names, model)}
-        rows = {name: RowErrors(each.type, has_imatrix) for name, each in stored.items()}
-        pieces = {name: model.pieces(name) for name in stored}
-        with ExitStack() as stack:
-            copies = [stack.enter_context(f32_copy.writing(name)) for name in stored] if f32_copy else []
-            for count in piece_sizes(tensor):
-                expected = decode(data := stream.read(count), tensor)
-                for name in stored:
-                    rows[name].add(decode(next(pieces[name]), stored[name]), expected, tensor.type)
-                for copy in copies:
-                    copy.write(data if tensor_type(tensor.type).is_integer else expected)
-        result.unmatched += [] if stored else [tensor.name]
-        result.compared |= dict.fromkeys(stored, tensor)
-        result.faults |= {name: f"{each.kind}, {each.fault}" for name, each in rows.items() if each.fault}
-        result.worst = max([result.worst, *(each.worst for each in rows.values())])
-    return result
-
-
-def compare(model: GgufModel, context: ConversionContext, f32_copy: F32Copy | None) -> Comparison:
-    """Compare the file's tensors with a lossless conversion of the source, and write its values to `f32_copy`.
-
-    Raises PortkitError if the source doesn't convert.
-    """
-    keeps_fp8 = any(tensor.type == "F8_E4M3" for _, tensor in model.tensors.values())  # as only `auto` does
-    pre_tokenizer = model.header.metadata.get("tokenizer.ggml.pre")  # the tokens check verifies it
-    first, *others = lossless.stream(
-        context, "auto" if keeps_fp8 else "f32", pre_tokenizer, partial(_compare, model, f32_copy)
-    )
-    for other in others:
-        first.compared |= other.compared
-        first.faults |= other.faults
-        first.unmatched += other.unmatched
-        first.worst = max(first.worst, other.worst)
-    return first
 
 
 def check_tensors(model: GgufModel, result: Comparison) -> Check:

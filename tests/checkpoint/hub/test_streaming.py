@@ -77,13 +77,19 @@ def test_streaming_gives_the_same_bytes_over_connections_that_drop(options, deep
     assert both_ways(hub, deep, convert, tmp_path, **options)[NAME] < 1.1 * (deep / NAME).stat().st_size
 
 
+@pytest.mark.parametrize("outtype", ["q4_k_m", "bf16"])
+def test_a_streamed_model_is_proven_with_one_more_fetch_for_the_reference(outtype, deep, hub, convert, tmp_path):
+    served = both_ways(hub, deep, convert, tmp_path, outtype=outtype, strict=True)
+    assert served[NAME] < 2.2 * (deep / NAME).stat().st_size
+
+
 def test_streaming_nvfp4(make_qwen, hub, convert, tmp_path):
-    both_ways(hub, make_qwen()[0], convert, tmp_path, outtype="q8_0")
+    both_ways(hub, make_qwen()[0], convert, tmp_path, outtype="q8_0", verify=True)
 
 
 def test_streaming_merges_plain_pairs(case, hub, convert, tmp_path):
     folder = case("lora_ok")
-    both_ways(hub, folder / "base", convert, tmp_path, merge_lora=folder / "adapter")
+    both_ways(hub, folder / "base", convert, tmp_path, merge_lora=folder / "adapter", verify=True)
 
 
 def test_bytes_with_another_hash_are_not_published(good, hub, convert, tmp_path):
@@ -96,7 +102,7 @@ def test_bytes_with_another_hash_are_not_published(good, hub, convert, tmp_path)
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("flags", ["--verify", "--fit 1GB", "--outtype iq2_xs"])
+@pytest.mark.parametrize("flags", ["--fit 1GB", "--outtype iq2_xs"])
 def test_what_needs_the_weights_is_refused(flags, good, hub, run):
     hub.add_folder("org/model", good)
     assert (done := run("convert", "org/model", "--stream", *flags.split())).code == 2 and "stores none" in done.err

@@ -119,8 +119,9 @@ class _Stream:
 
     def read(self, remote: RemoteFile, start: int, count: int, end: int) -> bytearray:
         data, state = bytearray(count), self.hashes.setdefault(remote.ledger, _Hash(remote))
+        is_hashed = remote.ledger.with_suffix(".sha256").exists()  # by an earlier pass
         for page in range(start // PAGE, -(-(start + count) // PAGE)):
-            if state.next <= page <= state.next + GAP:
+            if not is_hashed and state.next <= page <= state.next + GAP:
                 self._hash_up_to(remote, page + 1)
             part = self._page(remote, page, end)[max(0, start - page * PAGE) : start + count - page * PAGE]
             at = max(0, page * PAGE - start)

@@ -2,7 +2,7 @@
 //
 //     probe REQUEST.json ANSWER.json [llama-perplexity's flags]
 //
-// verification/probe.py writes the request. Arrays go to files of float32, one row a token.
+// runtime/probe.py writes the request. Arrays go to files of float32, one row a token.
 
 #include "arg.h"
 #include "chat.h"
@@ -10,9 +10,11 @@
 #include "json.h"
 #include "llama-ext.h"
 #include "llama.h"
+#include "paging.h"
 
 #include <algorithm>
 #include <cstdio>
+#include <deque>
 #include <fstream>
 #include <set>
 #include <sstream>
@@ -36,6 +38,14 @@ static std::vector<int> integers(const json & array) {
         values.push_back(array.at(i).get<int>());
     }
     return values;
+}
+
+// Paths are percent-encoded.
+static std::string unescaped(std::string path) {
+    for (size_t at = 0; (at = path.find('%', at)) != std::string::npos; at++) {
+        path.replace(at, 3, 1, static_cast<char>(std::stoi(path.substr(at + 1, 2), nullptr, 16)));
+    }
+    return path;
 }
 
 // A write that fails is no answer about the model, so it ends the program with the system's message.
@@ -73,6 +83,8 @@ struct Watcher {
     std::set<int>         seen_layers;
     bool                  listing = false;
     json                  operations = json::array();
+    Pager *               pager = nullptr;
+    std::function<void()> on_first_node;
 
     // The runtime refuses a gap between positions. So the batch keeps its own, by which the masks go, and only the
     // rotation gets the chosen ones. position_ids mean just that to transformers.
@@ -103,13 +115,22 @@ struct Watcher {
         Watcher & self  = *static_cast<Watcher *>(data);
         const int layer = self.layers.empty() ? -1 : layer_of(node);
         if (ask) {
+            if (self.on_first_node) {
+                std::exchange(self.on_first_node, nullptr)();
+            }
             if (node->op == GGML_OP_ROPE && !self.positions.empty()) {
                 self.rotate(node->src[1]);
             }
             if (self.listing) {
                 self.list(node);
             }
-            return layer >= 0;
+            return (self.pager && self.pager->before(node)) || layer >= 0;
+        }
+        if (self.pager) {
+            self.pager->after(node);
+        }
+        if (layer < 0) {
+            return true;
         }
         std::vector<float> values(ggml_nelements(node));
         ggml_backend_tensor_get(node, values.data(), 0, ggml_nbytes(node));
@@ -190,13 +211,13 @@ static int process(llama_context * context, llama_process_type type, const std::
     return llama_process(context, type, batch.get());
 }
 
-static json run(llama_context * context, Watcher & watcher, const json & asked) {
-    const llama_model * model  = llama_get_model(context);
+static json run(llama_model * model, llama_context * context, Watcher & watcher, Pager * pager, const json & asked) {
     const auto          tokens = integers(asked.at("tokens")), positions = integers(asked.at("positions"));
     const int           count = tokens.size(), step = llama_n_ubatch(context), first = asked.at("first").get<int>();
-    const std::string   logits = asked.value("logits", ""), embeddings = asked.value("embeddings", "");
+    const std::string   logits = unescaped(asked.value("logits", "")), embeddings = unescaped(asked.value("embeddings", ""));
     watcher         = Watcher{};
-    watcher.layers  = asked.value("layers", "");
+    watcher.pager   = pager;
+    watcher.layers  = unescaped(asked.value("layers", ""));
     watcher.listing = asked.value("operations", false);
     llama_set_embeddings(context, !embeddings.empty());
     llama_set_abort_callback(context, [](void * listing) { return *static_cast<bool *>(listing); }, &watcher.listing);
@@ -205,12 +226,15 @@ static json run(llama_context * context, Watcher & watcher, const json & asked) 
         llama_memory_clear(memory, true);
     }
     if (llama_model_has_encoder(model) && llama_model_has_decoder(model)) {  // the encoder gets all but the first token
-        const std::string layers = std::exchange(watcher.layers, asked.value("encoder_layers", ""));
+        const std::string layers = std::exchange(watcher.layers, unescaped(asked.value("encoder_layers", "")));
         const std::vector<int> source(tokens.begin() + 1, tokens.end());
         if (process(context, LLAMA_PROCESS_TYPE_ENCODE, source, 0, source.size(), 0, true) && !watcher.listing) {
             throw std::runtime_error("failed to compute the encoder's graph");
         }
         watcher.layers = layers;
+    }
+    if (asked.value("long_rope", false)) {  // a context that is really so large would take gigabytes for its KV cache
+        watcher.on_first_node = [model, size = std::exchange(model->hparams.n_ctx_orig_yarn, 0)] { model->hparams.n_ctx_orig_yarn = size; };
     }
     const auto pooling = llama_pooling_type(context);
     for (int start = 0; start < count; start += step) {
@@ -252,6 +276,37 @@ static std::set<std::string> leaves(llama_context * context) {
     return names;
 }
 
+// A context with the user's adapters, and what watches its graphs.
+struct Session {
+    Watcher           watcher;
+    llama_context_ptr context;
+
+    Session(llama_model * model, common_params & params, const json & request, const json & asked) {
+        llama_context_params shape = common_context_params_to_llama(params);
+        shape.pooling_type         = static_cast<enum llama_pooling_type>(request.value("pooling", (int) LLAMA_POOLING_TYPE_NONE));
+        shape.embeddings           = request.contains("pooling");
+        shape.cb_eval              = Watcher::watch;
+        shape.cb_eval_user_data    = &watcher;
+        if (request.contains("paging") && asked.contains("tokens")) {  // one batch, so that one pass over the weights serves it
+            shape.n_ctx = shape.n_batch = shape.n_ubatch = asked.at("tokens").size();
+            shape.n_outputs_max = shape.embeddings ? 0 : shape.n_batch - asked.at("first").get<int>();
+        }
+        context.reset(llama_init_from_model(model, shape));
+        if (!context) {
+            throw std::runtime_error("failed to create a context");
+        }
+        common_set_adapter_lora(context.get(), params.lora_adapters);
+    }
+};
+
+static Pager * new_pager(llama_model * model, const json & asked, int threads) {
+    std::map<std::string, Place> places;
+    for (auto entry = asked.at("places").begin(); entry != asked.at("places").end(); ++entry) {
+        places[entry.key()] = {unescaped(entry.value().at(size_t(0)).get<std::string>()), entry.value().at(size_t(1)).get<int64_t>()};
+    }
+    return new Pager(model, places, asked.at("in_f32").get<bool>(), asked.at("served").get<bool>(), asked.at("piece").get<int>(), threads);
+}
+
 template <typename Answer> static json each(const json & questions, Answer answer) {
     json answers = json::array();
     for (size_t i = 0; i < questions.size(); i++) {
@@ -273,21 +328,22 @@ int main(int argc, char ** argv) {
     };
 
     common_params params;
-    Watcher       watcher;
     argv[2] = argv[0];
     if (!common_params_parse(argc - 2, argv + 2, params, LLAMA_EXAMPLE_PERPLEXITY)) {
         return 2;
     }
     llama_log_set(log_now, nullptr);
     llama_backend_init();
-    params.cb_eval           = Watcher::watch;
-    params.cb_eval_user_data = &watcher;
     try {
         llama_model_params settings = common_model_params_to_llama(params);
         settings.vocab_only         = request.at("vocabulary_only").get<bool>();
-        if (!request.value("weights", true)) {
+        if (!request.value("weights", true) || request.contains("paging")) {
             settings.no_alloc  = true;
             settings.load_mode = LLAMA_LOAD_MODE_NONE;
+        }
+        if (request.contains("paging")) {
+            settings.use_extra_bufts = false;
+            settings.lazy_mode       = LLAMA_LAZY_MODE_OFF;
         }
         const llama_model_ptr model(llama_model_load_from_file(params.model.path.c_str(), settings));
         if (!model) {
@@ -298,26 +354,38 @@ int main(int argc, char ** argv) {
         answer["texts"] = each(request.at("texts"), [&](const json & asked) { return tokenize(model.get(), asked); });
         answer["chats"] = each(request.at("chats"), [&](const json & asked) { return render(model.get(), asked); });
         if (!settings.vocab_only) {
-            llama_context_params shape = common_context_params_to_llama(params);
-            shape.pooling_type         = static_cast<enum llama_pooling_type>(request.value("pooling", (int) LLAMA_POOLING_TYPE_NONE));
-            shape.embeddings           = request.contains("pooling");
-            const llama_context_ptr context(llama_init_from_model(model.get(), shape));
-            if (!context) {
-                throw std::runtime_error("failed to create a context");
-            }
+            Pager * pager = request.contains("paging") ? new_pager(model.get(), request.at("paging"), params.cpuparams.n_threads) : nullptr;
             std::vector<llama_adapter_lora_ptr> adapters;
             for (auto & lora : params.lora_adapters) {
                 if (!(lora.ptr = adapters.emplace_back(llama_adapter_lora_init(model.get(), lora.path.c_str())).get())) {
                     throw std::runtime_error("failed to load the adapter");
                 }
             }
-            common_set_adapter_lora(context.get(), params.lora_adapters);
+            const json &        runs = request.at("runs");
+            std::deque<Session> sessions;  // without paging, the runs share one
+            for (size_t i = 0; !i || (pager && i < runs.size()); i++) {
+                sessions.emplace_back(model.get(), params, request, runs.size() ? runs.at(i) : json::object());
+            }
             answer["loaded"] = true;
             save();  // a graph that is wrong may abort the program
             if (request.value("leaves", false)) {
-                answer["leaves"] = leaves(context.get());
+                answer["leaves"] = leaves(sessions[0].context.get());
             }
-            answer["runs"] = each(request.at("runs"), [&](const json & asked) { return run(context.get(), watcher, asked); });
+            std::vector<json>                  results(runs.size());
+            std::vector<std::function<void()>> jobs;
+            for (size_t i = 0; i < runs.size(); i++) {
+                Session & session = sessions[pager ? i : 0];
+                jobs.push_back([&, i, own = &session] { results[i] = run(model.get(), own->context.get(), own->watcher, pager, runs.at(i)); });
+            }
+            if (pager) {
+                pager->run_together(jobs);
+            } else {
+                std::for_each(jobs.begin(), jobs.end(), [](const auto & job) { job(); });
+            }
+            answer["runs"] = json::array();
+            for (const json & result : results) {
+                answer["runs"].push_back(result);
+            }
         }
     } catch (const std::exception & error) {
         answer["error"] = errors + error.what();

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -17,6 +17,7 @@ from typing import IO, Any, NoReturn
 from portkit.errors import ConversionError, DiskFull, Killed, PortkitError, first_line, raise_if_disk_full
 from portkit.events import Reporter
 from portkit.system import children
+from portkit.system.bytecode import bytecode_in_cache, libraries_are_compiled
 from portkit.system.machine import THREADS, cores
 from portkit.system.signals import KILLED
 from portkit.system.worker import remote_code
@@ -145,6 +146,11 @@ def _preload_imports(imported: IO[str]) -> None:
 
 
 def serve() -> None:
+    with nullcontext() if libraries_are_compiled() else bytecode_in_cache():
+        _serve()
+
+
+def _serve() -> None:
     global _parent, _job
     _parent, caller_alive_fd, trees = children.attach()
     gc.disable()  # importing makes no garbage, and collecting during it costs seconds

@@ -1,21 +1,21 @@
 """Verifies causal and encoder-decoder language models by comparing their next-token distributions."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from portkit.checks import FAILED, NOT_RUN, PASSED, Check
+from portkit.errors import ConversionError, OutOfResources
 from portkit.gguf_file.header import read_header
 from portkit.gguf_file.model import GgufModel
-from portkit.runtime.engine import Engine, Evaluation, Unsupported
+from portkit.runtime.engine import CHUNKS, Engine, Evaluation, Passages, Unsupported, corpus_too_short
 from portkit.verification import thresholds
 from portkit.verification.divergence import find_first_divergence
-from portkit.verification.f32_copy import f32_copy
 from portkit.verification.long_context import plan_long_context
 from portkit.verification.reference import Reference
-from portkit.verification.tasks.task import Runnable, Subject, Task
+from portkit.verification.tasks.task import ExactRuns, Lossless, Subject, Task
+from portkit.verification.text_size import text_size
 
 if TYPE_CHECKING:
     from portkit.verification.distance import Distance
@@ -30,8 +30,7 @@ class _Run:
 
     evaluation: Evaluation
     limit: float
-    file: Runnable | None = None  # set if the file is precise enough to locate the first layer that diverges
-    room: int = 0  # the minimum context size
+    is_exact: bool = False  # whether it is precise enough to locate the first layer that diverges
     distance: "Distance | None" = None
 
     @property
@@ -43,8 +42,7 @@ def compare(subject: Subject) -> Iterator[Check]:
     reference = subject.reference
     if subject.engine.lora:
         yield _check_adapter(subject)
-    host = subject.engine.on_host()
-    runs, skipped = _evaluate_runs(subject, host)
+    runs, skipped = _collect_runs(subject)
     for name, run in runs.items():
         if not run.evaluation.scores:
             yield Check("range" if name in RANGE_RUNS else name, FAILED, "doesn't run", detail=run.evaluation.failure)
@@ -59,76 +57,77 @@ def compare(subject: Subject) -> Iterator[Check]:
         return
     for run, distance in zip(runs.values(), distances, strict=True):
         run.distance = distance
-    failed = next((run for run in runs.values() if run.file and not run.passed), None)
+    failed = next((run for run in runs.values() if run.is_exact and not run.passed), None)
 
     def diagnose(*parts: _Run) -> tuple[str, dict[str, Any]]:
-        return _explain_failure(subject, host, failed) if failed and any(run is failed for run in parts) else ("", {})
+        return _explain_failure(subject, failed) if failed and any(run is failed for run in parts) else ("", {})
 
     yield _check_logits(subject, runs, *diagnose(runs["logits"]))
     if lossless := runs.get("lossless"):
         yield _check_lossless(lossless, *diagnose(lossless))
-    elif isinstance(subject.restored, str):
-        yield Check("lossless", NOT_RUN, detail=subject.restored)
+    elif isinstance(subject.lossless, str):
+        yield Check("lossless", NOT_RUN, detail=subject.lossless)
     if reference.original:
         range_runs = [run for name, run in runs.items() if name in RANGE_RUNS]
         yield _check_range(subject, range_runs, skipped, *diagnose(*range_runs))
 
 
-def _evaluate_runs(subject: Subject, host: Engine) -> tuple[dict[str, _Run], str | Unsupported]:
-    """Run the model for each comparison. Return the runs by name, and a note on what could not be run.
+def run_exactly(engine: Engine, model: GgufModel, reference: Reference) -> ExactRuns:
+    """Run the long-range passages, and if the engine has lossless weights the usual ones too."""
+    assert reference.original
+    length, count = text_size(model, reference.context)
+    try:
+        probe = engine.probe()
+    except Unsupported as error:
+        usual = engine.feed and engine.evaluate(model.first, reference.corpus, length, chunks=count)
+        return ExactRuns({"lossless": usual} if usual else {}, error)
+    try:
+        bos, ids = probe.split(model.first, reference.corpus)
+    except OutOfResources:
+        raise
+    except ConversionError as error:  # the file as it is will fail too, and say why
+        return ExactRuns({}, str(error))
+    if len(ids) < 2 * length:
+        raise corpus_too_short(length)
+    plan = plan_long_context(model, reference.original.facts, ids, near := Passages.cut(ids, bos, length, count))
+    named = {"lossless": near if engine.feed else None, "window": plan.long, "rope": plan.spread}
+    texts = {name: passages for name, passages in named.items() if passages}
+    results = probe.run_all(model.first, list(texts.values())) if texts else []
+    return ExactRuns({name: evaluation for name, (evaluation, _) in zip(texts, results, strict=True)}, plan.beyond)
+
+
+def _collect_runs(subject: Subject) -> tuple[dict[str, _Run], str | Unsupported]:
+    """Return each comparison's run by name, and a note on what could not be run.
 
     Only the file under test runs on a device; the other runs are on the host.
     """
-    model, reference, options = subject.model, subject.reference, subject.options
-    step, evaluation, best = host.runtime.reporter.step, subject.evaluation, Runnable(model.first, subject.file_type)
+    model, reference, lossless, max_kl = subject.model, subject.reference, subject.lossless, subject.options.max_kl
+    step, evaluation = subject.engine.runtime.reporter.step, subject.evaluation
     if subject.file_type in thresholds.EXPANDED:  # unexpanded, llama.cpp would quantize activations and hide faults
         step("Running it expanded to F32")
-        with f32_copy(model, host.scratch) as copy:
-            copy.fill(model, model.tensors)
-            evaluation = subject.engine.evaluate(copy.path, reference.corpus, reference.context)
-    limit = reference.max_kl(subject.file_type) if options.max_kl is None else options.max_kl
-    runs = {"logits": _Run(evaluation, limit, best if subject.restored is None else None)}
-    if isinstance(subject.restored, Runnable):
-        step("Running it with its lossless weights")
-        best = subject.restored
-        evaluation = host.evaluate(best.path, reference.corpus, reference.context)
-        runs["lossless"] = _Run(evaluation, _lossless_limit(best, options.max_kl), best)
-    original = reference.original
-    if not original or original.facts.no_reference:
+        evaluation = evaluate(subject.engine.in_f32(), model, reference)
+    runs = {"logits": _Run(evaluation, reference.max_kl(subject.file_type) if max_kl is None else max_kl, not lossless)}
+    if isinstance(lossless, Lossless):
+        exact, limit = lossless.runs, thresholds.MAX_KL[lossless.grade]
+    elif reference.original and not reference.original.facts.no_reference:
+        step("Running it at long range")
+        exact = subject.run_exactly(partial(run_exactly, reference=reference))
+        limit = max(thresholds.MAX_KL[subject.file_type], max_kl or 0)  # --max-kl is for the file under test alone
+    else:
         return runs, ""
-    try:
-        probe = host.probe()
-    except Unsupported as error:
-        return runs, error
-    step("Running it at long range")
-    bos, ids = probe.split(model.first, reference.corpus)
-    parameters = sum(math.prod(tensor.shape) for _, tensor in model.tensors.values())
-    plan, limit = (
-        plan_long_context(model, original.facts, parameters, ids, bos, reference.context),
-        _lossless_limit(best, options.max_kl),
-    )
-    exact = best if not isinstance(subject.restored, str) else None
-    if plan.long:
-        runs["window"] = _Run(probe.run(best.path, plan.long)[0], limit, exact)
-    if plan.spread:
-        evaluation, answer = probe.run(best.path, plan.spread, room=plan.room)
-        limit += thresholds.KL_AT_FAR_POSITIONS * plan.spread.positions[-1] ** 2
-        if answer.get("rotated", True):
-            runs["rope"] = _Run(evaluation, limit, exact, plan.room)
-    return runs, plan.beyond
+    for name, each in exact.evaluations.items():
+        far = max(each.scores.passages.positions, default=0) if each.scores else 0
+        if each.rotated or not far:  # without RoPE, the positions have changed nothing
+            runs[name] = _Run(each, limit + thresholds.KL_AT_FAR_POSITIONS * far**2, not isinstance(lossless, str))
+    return runs, exact.skipped
 
 
-def _lossless_limit(file: Runnable, max_kl: float | None) -> float:
-    """Return the KL limit for the most precise file. --max-kl can loosen it only if that is the file under test."""
-    return max(thresholds.MAX_KL[file.grade], max_kl or 0) if file.is_original else thresholds.MAX_KL[file.grade]
-
-
-def _explain_failure(subject: Subject, host: Engine, run: _Run) -> tuple[str, dict[str, Any]]:
-    original, scores, checks = subject.reference.original, run.evaluation.scores, subject.checks
-    if not original or checks["tensors"].status == FAILED:
+def _explain_failure(subject: Subject, run: _Run) -> tuple[str, dict[str, Any]]:
+    scores, checks = run.evaluation.scores, subject.checks
+    if not subject.reference.original or checks["tensors"].status == FAILED:
         return "", {}
-    assert run.file and scores
-    text, figures = find_first_divergence(host, run.file.path, scores.passages, run.room, original)
+    assert scores
+    text, figures = find_first_divergence(subject, scores.passages)
     differing = [checks[name].detail for name in ("settings", "metadata") if checks[name].status == FAILED]
     return " ".join(
         [text, *(differing[:1] or ["No setting that the file and the config both state differs."])]
@@ -172,7 +171,8 @@ def _check_range(
 ) -> Check:
     if isinstance(skipped, Unsupported):
         return Check("range", NOT_RUN, detail=str(skipped))
-    figures: dict[str, Any] = {"tokens": subject.reference.context, "position": subject.reference.context - 1}
+    usual, _ = text_size(subject.model, subject.reference.context)
+    figures: dict[str, Any] = {"tokens": usual, "position": usual - 1}
     faults = []
     for run in runs:
         assert run.evaluation.scores and run.distance
@@ -207,7 +207,7 @@ def _check_adapter(subject: Subject) -> Check:
         return Check(
             "adapter", FAILED, detail=f"Its aLoRA invocation tokens are {stored}, and the source's {expected}."
         )
-    base_run = engine.evaluate(subject.model.first, reference.corpus, reference.context)
+    base_run = evaluate(engine, subject.model, reference)
     if not base_run.scores:
         return Check("adapter", FAILED, detail=f"The base doesn't run alone: {base_run.failure}")
     assert subject.evaluation.scores
@@ -220,10 +220,11 @@ def _check_adapter(subject: Subject) -> Check:
     return Check("adapter", PASSED if changed else FAILED, figure, limit, detail, {"mean_kl_from_base": change})
 
 
-def evaluate(engine: Engine, gguf: Path, model: GgufModel, reference: Reference) -> Evaluation:
+def evaluate(engine: Engine, model: GgufModel, reference: Reference) -> Evaluation:
     if any(name.startswith("dec.") for name in model.tensors):  # llama-perplexity runs no encoder
         engine = engine.probe()
-    return engine.evaluate(gguf, reference.corpus, reference.context)
+    length, count = (reference.context, CHUNKS) if reference.whole_text else text_size(model, reference.context)
+    return engine.evaluate(model.first, reference.corpus, length, chunks=count)
 
 
-TASK = Task(fits=lambda *_: True, run=evaluate, compare=compare, chats=True)
+TASK = Task(fits=lambda *_: True, run=evaluate, compare=compare, run_exactly=run_exactly, chats=True)

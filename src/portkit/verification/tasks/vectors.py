@@ -10,13 +10,14 @@ from portkit.checkpoint import kind
 from portkit.checkpoint.sentence_modules import POOLING_TYPES, RANK
 from portkit.checks import FAILED, LIMITED, NOT_RUN, PASSED, Check
 from portkit.gguf_file.model import GgufModel
-from portkit.runtime.engine import EXACT, Engine, Evaluation, Passages
+from portkit.runtime.engine import CONTEXT, EXACT, Engine, Evaluation, Passages
 from portkit.verification import thresholds
 from portkit.verification.divergence import find_first_divergence
 from portkit.verification.oracle import Vectors
 from portkit.verification.reference import Reference
-from portkit.verification.sample_texts import samples
-from portkit.verification.tasks.task import Runnable, Subject, Task
+from portkit.verification.sample_texts import LONGEST, samples
+from portkit.verification.tasks.task import ExactRuns, Lossless, Subject, Task
+from portkit.verification.text_size import affordable_tokens
 
 POOLINGS = {number: name for name, number in POOLING_TYPES.items()} | {RANK: "rank"}
 Rows = list[list[float]]
@@ -32,27 +33,29 @@ def plan_vectors(model: GgufModel, reference: Reference) -> Vectors | None:
         return None
     template = None if kind.has_task_head(checkpoint) else model.header.metadata.get("tokenizer.chat_template.rerank")
     is_pair = model_kind in kind.SCORING and not template and kind.scores_pairs(checkpoint)
-    layout = vocabulary.pairing()
+    layout, window = vocabulary.pairing(), reference.settings and reference.settings.window
+    longest = max(affordable_tokens(model, LONGEST * 10**9), CONTEXT, (window or 0) + CONTEXT)
     return Vectors(
         kind=model_kind,
         pooling=checkpoint.sentence.pooling_type,
         normalised=checkpoint.sentence.normalises,
         around=[layout.before, layout.between, layout.after] if is_pair else [*vocabulary.wrapping()] * (not template),
         words=[vocabulary.tokenizer.token_to_id(word) or 0 for word in ("yes", "no")] if template else [],
-        samples=samples(replace(checkpoint, vocabulary=vocabulary), reference.corpus, template),
+        samples=samples(replace(checkpoint, vocabulary=vocabulary), reference.corpus, template, longest),
     )
 
 
-def run(engine: Engine, gguf: Path, model: GgufModel, reference: Reference) -> Evaluation:
+def run(engine: Engine, model: GgufModel, reference: Reference) -> Evaluation:
     request = plan_vectors(model, reference)
     assert request
     file_pooling = model.header.setting("pooling_type") if request.pooling else None
     pooling = RANK if request.kind in kind.SCORING else file_pooling or POOLING_TYPES["mean"]
-    path, length = Path(tempfile.mkdtemp(dir=engine.scratch), "vectors"), str(max(len(e.ids) for e in request.samples))
-    runs = [{"tokens": each.ids, "positions": [], "first": 0, "embeddings": str(path)} for each in request.samples]
+    folder, length = Path(tempfile.mkdtemp(dir=engine.scratch)), str(max(len(each.ids) for each in request.samples))
+    paths = {folder / str(number): sample for number, sample in enumerate(request.samples)}
+    runs = [{"tokens": each.ids, "positions": [], "first": 0, "embeddings": str(path)} for path, each in paths.items()]
     texts = [{"text": "a", "wrapped": wrapped, "specials": True} for wrapped in (True, False)]
     sizes = [word for flag in ("-c", "-b", "-ub") for word in (flag, length)]
-    answer, log = engine.probe().ask(gguf, [*sizes, *EXACT], runs=runs, pooling=pooling, texts=texts)
+    answer, log = engine.probe().ask(model.first, [*sizes, *EXACT], runs=runs, pooling=pooling, texts=texts)
     if "error" in answer:
         return Evaluation(log, "loaded" in answer, answer["error"])
     import numpy as np
@@ -61,8 +64,12 @@ def run(engine: Engine, gguf: Path, model: GgufModel, reference: Reference) -> E
     start = next((i for i in range(len(wrapped)) if wrapped[i : i + len(bare)] == bare), 0)
     single = [wrapped[:start], wrapped[start + len(bare) :]]
     around = [pair["before"], pair["between"], pair["after"]] if len(request.around) == 3 else single
-    outputs = np.fromfile(path, np.float32).reshape(len(runs), -1).tolist()
+    outputs = [np.fromfile(path, np.float32).tolist() for path in paths]
     return Evaluation(log, True, "", window=answer["model"]["window"], vectors=outputs, around=around)
+
+
+def run_exactly(engine: Engine, model: GgufModel, reference: Reference) -> ExactRuns:
+    return ExactRuns({"lossless": run(engine, model, reference)})
 
 
 def _distance(request: Vectors, actual: Rows, expected: Rows) -> float:
@@ -108,19 +115,18 @@ def compare(subject: Subject) -> Iterator[Check]:
     if isinstance(expected := reference.vectors(request), Check):
         yield expected
         return
-    host = subject.engine.on_host()
     limit = reference.max_kl(subject.file_type) if options.max_kl is None else options.max_kl
-    logits, restored = _check_outputs("logits", request, evaluation.vectors, expected, limit), subject.restored
-    if isinstance(restored, Runnable):
-        rows = run(host, restored.path, model, reference).vectors
-        lossless = _check_outputs("lossless", request, rows, expected, thresholds.MAX_KL[restored.grade])
-        yield _explain_failure(lossless, subject, host, restored.path, request)
-        proven = lossless.status != FAILED and subject.checks["tensors"].status == PASSED
+    logits, lossless = _check_outputs("logits", request, evaluation.vectors, expected, limit), subject.lossless
+    if isinstance(lossless, Lossless):
+        rows = lossless.runs.evaluations["lossless"].vectors
+        check = _check_outputs("lossless", request, rows, expected, thresholds.MAX_KL[lossless.grade])
+        yield _explain_failure(check, subject, request)
+        proven = check.status != FAILED and subject.checks["tensors"].status == PASSED
         if proven and not options.device and not options.runtime_args and options.max_kl is None:
             logits = replace(logits, status=PASSED, threshold="none: its quality", detail="")
-    elif restored:
-        yield Check("lossless", NOT_RUN, detail=restored)
-    yield logits if restored else _explain_failure(logits, subject, host, model.first, request)
+    elif lossless:
+        yield Check("lossless", NOT_RUN, detail=lossless)
+    yield logits if lossless else _explain_failure(logits, subject, request)
 
 
 def _setup_fault(request: Vectors, model: GgufModel, evaluation: Evaluation) -> str | None:
@@ -131,13 +137,13 @@ def _setup_fault(request: Vectors, model: GgufModel, evaluation: Evaluation) -> 
     return None
 
 
-def _explain_failure(check: Check, subject: Subject, host: Engine, gguf: Path, request: Vectors) -> Check:
+def _explain_failure(check: Check, subject: Subject, request: Vectors) -> Check:
     original = subject.reference.original
     if check.status != FAILED or not original or subject.checks["tensors"].status == FAILED:
         return check
     if any(sample.second_from for sample in request.samples):
         return replace(check, detail="The source gives a pair's second text its own token type, and llama.cpp can't.")
-    text, figures = find_first_divergence(host, gguf, Passages([request.samples[-1].ids[:512]], None, 0), 0, original)
+    text, figures = find_first_divergence(subject, Passages([request.samples[-1].ids[:512]], None, 0))
     if subject.checks["tensors"].figures.get("not_in_the_file"):
         text += f" {subject.checks['tensors'].detail}"
     return replace(check, detail=text, figures=check.figures | figures)
@@ -147,4 +153,4 @@ def fits(model: GgufModel, reference: Reference) -> bool:
     return plan_vectors(model, reference) is not None
 
 
-TASK = Task(fits=fits, run=run, compare=compare)
+TASK = Task(fits=fits, run=run, compare=compare, run_exactly=run_exactly)

@@ -15,11 +15,13 @@ from portkit.gguf_file.model import GgufModel
 from portkit.gguf_file.scan import scan
 from portkit.runtime.binaries import Runtime
 from portkit.runtime.build import VISION_PROBE, build_vision
+from portkit.runtime.engine import Engine
 from portkit.runtime.logs import load_failure
 from portkit.system import worker
 from portkit.system.machine import cores
 from portkit.verification import tensors, thresholds
 from portkit.verification.divergence import describe_divergence
+from portkit.verification.lossless_pass import LosslessPass
 from portkit.verification.oracle import Image
 from portkit.verification.reference import Reference
 
@@ -81,7 +83,7 @@ def check_projector(
         yield Check("projector", FAILED, detail=f"NaN or Inf in {names}." if names else "This is not a projector.")
         return
     if reference.original:
-        yield _check_tensors(model, reference)
+        yield _check_tensors(model, reference, runtime.engine(scratch))
     if model.header.metadata.get("clip.has_audio_encoder"):
         yield Check("audio", NOT_RUN, detail="portkit doesn't run the audio tower.")
     if not model.header.metadata.get("clip.has_vision_encoder"):
@@ -96,10 +98,10 @@ def check_projector(
         yield _check_image(image, thresholds.file_type((each for _, each in model.tensors.values()), False), reference)
 
 
-def _check_tensors(model: GgufModel, reference: Reference) -> Check:
+def _check_tensors(model: GgufModel, reference: Reference, engine: Engine) -> Check:
     assert reference.original
     try:
-        comparison = tensors.compare(model, as_projector(reference.original.context), None)
+        comparison = LosslessPass(engine).run(model, as_projector(reference.original.context)).comparison
     except OutOfResources:
         raise
     except PortkitError as error:
