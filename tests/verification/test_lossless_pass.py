@@ -110,6 +110,12 @@ def test_the_few_tokens_of_a_larger_real_model_show_a_fault_in_a_late_layer(chan
         convert(port, source=published(PYTHIA_410M), outtype="q8_0", verify=True)
 
 
+@pytest.mark.sweep
+def test_a_real_model_that_magnifies_rounding_at_far_positions_passes(convert):
+    check = convert(published(PYTHIA_410M), outtype="q8_0", verify=True).report["range"]
+    assert check.status == "passed" and check.figures["position"] == 2047
+
+
 def test_two_swapped_experts_are_found(faulty_port, convert, tmp_path):
     families.build(tmp_path / "moe", "qwen3_moe", norm_topk_prob=True, initializer_range=0.2)
     hook = """

@@ -10,9 +10,11 @@ from portkit.runtime.engine import Logits, Passages
 
 def log_probabilities(logits: Any, clip: float = np.inf, dtype: Any = np.float64) -> Any:
     """Return the log-softmax of each row, with no value further than `clip` below the row's best."""
-    values = np.asarray(logits, dtype)
-    values = np.maximum(values - values.max(-1, keepdims=True), -min(clip, 700))
-    return values - np.log(np.exp(values).sum(-1, keepdims=True))
+    values = np.array(logits, dtype)
+    values -= values.max(-1, keepdims=True)
+    np.maximum(values, -min(clip, 700), out=values)
+    values -= np.log(np.exp(values).sum(-1, keepdims=True))
+    return values
 
 
 def kl_divergence(reference: Any, logits: Any, clip: float = np.inf, dtype: Any = np.float64) -> Any:
@@ -30,11 +32,17 @@ def are_finite(logits: Logits) -> bool:
     return all(np.isfinite(rows.max(-1)).all() for rows in each_passage(logits))
 
 
+def _losses(logits: Any, ids: Any) -> Any:
+    shifted = logits - logits.max(-1, keepdims=True)
+    totals = np.exp(shifted).sum(-1, keepdims=True, dtype=np.float64)
+    return np.log(totals) - np.maximum(np.take_along_axis(shifted, ids, -1), -700)
+
+
 def perplexity(passages: Passages, logits: Iterable[Any]) -> float:
     """Return the perplexity of the passages' scored tokens, from each passage's logits."""
     next_tokens = np.array(passages.tokens)[:, passages.first + 1 :, None]
     with np.errstate(all="ignore"):
         # Hidden states, which may replace the logits, have fewer columns than there are tokens.
         pairs = zip(logits, next_tokens, strict=True)
-        losses = [-np.take_along_axis(log_probabilities(rows), ids % rows.shape[-1], -1) for rows, ids in pairs]
+        losses = [_losses(rows, ids % rows.shape[-1]) for rows, ids in pairs]
         return float(np.exp(np.mean(losses)))

@@ -14,6 +14,7 @@ from portkit.verification.oracle import CLIP, StoredLogits
 @dataclass(frozen=True)
 class Distance:
     mean_kl: float
+    median_kl: float
     worst_kl: float
     worst_position: int  # in the corpus's tokens
     top1_agreement: float
@@ -26,9 +27,8 @@ def _distance(passages: Passages, pairs: Iterable[tuple[Any, Any]], reference_pe
     kl, same = np.stack([each[0] for each in measured]), np.stack([each[1] for each in measured])
     chunk, offset = np.unravel_index(kl.argmax(), kl.shape)
     worst = int(chunk * len(passages.tokens[0]) + passages.first + offset)
-    return Distance(
-        float(np.maximum(kl.mean(), 0)), float(kl.max()), worst, float(same.mean()), kl.size, reference_perplexity
-    )
+    mean, median = (float(np.maximum(each, 0)) for each in (kl.mean(), np.median(kl)))
+    return Distance(mean, median, float(kl.max()), worst, float(same.mean()), kl.size, reference_perplexity)
 
 
 def distance(scores: Logits, references: list[Any]) -> Distance:

@@ -3,7 +3,6 @@
 It runs in the converter's worker: while the file is being written, or for a finished file in a conversion of its own.
 """
 
-import pickle
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,8 +16,8 @@ from portkit.errors import PortkitError, first_line
 from portkit.events import SILENT
 from portkit.gguf_file.model import GgufModel
 from portkit.runtime.engine import Engine
-from portkit.system.fingerprint import hash_inputs
 from portkit.system.worker import server
+from portkit.verification.sharing import shared_result
 from portkit.verification.tensors import Comparison
 
 if TYPE_CHECKING:
@@ -85,12 +84,11 @@ class LosslessPass:
         # The lossless values don't depend on the output's type, so another output's result holds for this one.
         metadata = {key: value for key, value in model.header.metadata.items() if not key.startswith(DESCRIPTIVE)}
         types = sorted((name, tensor.type) for name, tensor in comparer.result.compared.items())
-        if (saved := self.shared / f"{hash_inputs(metadata, types)}.pickle").exists():
-            return pickle.loads(saved.read_bytes())
-        outputs = job(replace(engine, scratch=(folder := Path(tempfile.mkdtemp(dir=self.shared)))), model)
-        (folder / "result").write_bytes(pickle.dumps(outputs))
-        (folder / "result").replace(saved)
-        return outputs
+        return shared_result(
+            self.shared,
+            (metadata, types),
+            lambda: job(replace(engine, scratch=Path(tempfile.mkdtemp(dir=self.shared))), model),
+        )
 
 
 def is_lossy(model: GgufModel) -> bool:

@@ -24,6 +24,7 @@ from portkit.system.workspace import workspace, write_atomically
 from portkit.verification.chat import Chat
 from portkit.verification.expected_tokens import expect_tokens
 from portkit.verification.oracle import Oracle, Settings, Tokens, Vectors, digest
+from portkit.verification.sharing import shared_result
 from portkit.verification.thresholds import MAX_KL
 
 if TYPE_CHECKING:
@@ -138,7 +139,11 @@ class Reference:
             source = self.original
             if to_run and (why := source.start("logits", "the source") or source.run(reference_jobs.predict, to_run)):
                 return why
-            return [distance(scores, list(np.load(path))) for path, scores in zip(paths, runs, strict=True)]
+
+            def measure(scores: Logits, path: Path) -> "Distance":  # a shared lossless run is measured once
+                return shared_result(folder, str(scores.path), lambda: distance(scores, list(np.load(path))))
+
+            return list(map(measure, runs, paths))
 
     def vectors(self, request: Vectors) -> list[list[float]] | Check:
         """Return the reference's embeddings or scores for the samples, or a check that says why there are none."""
@@ -175,15 +180,20 @@ def from_source(context: ConversionContext, applied: Adapter | None = None) -> R
     elif adapter and is_activated(adapter):  # only llama-server waits for aLoRA's invocation tokens
         config = json.dumps(adapter.config | {"alora_invocation_tokens": None})
         adapter = replace(adapter, texts=adapter.texts | {"adapter_config.json": config})
-    with workspace() as scratch:
-        facts = context.worker().run(reference_jobs.source_facts, tokenized, scratch, options.trust_remote_code)
+
+    def read_facts() -> tuple[SourceFacts, Tokens | None]:
+        with workspace() as scratch:
+            facts = context.worker().run(reference_jobs.source_facts, tokenized, scratch, options.trust_remote_code)
+        return facts, expect_tokens(tokenized, rows) if tokenized.vocabulary else None
+
+    facts, tokens = shared_result(context.shared, "facts", read_facts)
     source, is_judged = checkpoint.source, bool(options.device or options.runtime_args) or options.max_kl is not None
     return Reference(
         f"{source.label}{f'@{source.revision}' if source.revision else ''}"
         + (f" + {adapter.source.label}" if adapter else ""),
         read_text(options.corpus) if options.corpus else shipped_corpus(),
         min(CONTEXT, facts.settings.context_length or CONTEXT),
-        expect_tokens(tokenized, rows) if tokenized.vocabulary else None,
+        tokens,
         facts.settings,
         tokenized.vocabulary,
         bool(quantized_modules(checkpoint)),

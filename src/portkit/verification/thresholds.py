@@ -19,6 +19,9 @@ MAX_KL = {
 }
 # A float32 RoPE angle loses precision at far positions, and llama.cpp and transformers round it differently.
 KL_AT_FAR_POSITIONS = 1e-4 / 4096**2  # multiplied by the position squared
+# No model was trained on tokens so far apart, and at a few of them it may magnify llama.cpp's rounding many times over.
+# A wrong RoPE shows at most positions, so a median within this share of the limit allows a mean of this many limits.
+FAR_MEDIAN, FAR_MEAN = 0.25, 30
 SCORE_PER_KL = 20  # a head's scores may differ by this times MAX_KL; the limit of 1 - cosine is MAX_KL itself
 SCORE_SHARE = 5e-3  # a difference within this share of the largest score is llama.cpp's own rounding
 EXPANDED = ("expanded", "expanded 16-bit")  # such files are run after expanding them to F32

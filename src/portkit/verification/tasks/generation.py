@@ -35,7 +35,10 @@ class _Run:
 
     @property
     def passed(self) -> bool:
-        return self.distance is not None and self.distance.mean_kl <= self.limit
+        if not (distance := self.distance) or not (scores := self.evaluation.scores):
+            return False
+        few_outliers = scores.passages.positions and distance.median_kl <= thresholds.FAR_MEDIAN * self.limit
+        return distance.mean_kl <= self.limit * (thresholds.FAR_MEAN if few_outliers else 1)
 
 
 def compare(subject: Subject) -> Iterator[Check]:
