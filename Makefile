@@ -7,7 +7,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Packages are installed uncompiled, so with this set every run would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo quick test sweep platforms lowest lint bench atlas
+.PHONY: install demo quick test sweep platforms lowest lint wheel bench atlas
 
 install: .venv/installed
 	@$(BIN)/portkit upstream sync >/dev/null
@@ -64,6 +64,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+wheel: install
+	HATCH_BUILD_HOOKS_ENABLE=true $(BIN)/python -m build --wheel --no-isolation
 
 atlas: install
 	$(BIN)/portkit upstream atlas --write $(ARGS)

@@ -9,9 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import measure, published
-from portkit.runtime.build import build
-from portkit.upstream.tree import pin
+from benchmarks.measure import measure, published, tool
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-410m", "openai-community/gpt2")
 COLOURS = {"llama.cpp's mixes": "#bc4c00", "--fit": "#1a7f37"}
@@ -35,7 +33,7 @@ Curves = dict[str, list[tuple[str, int, float]]]  # by who chose the types: each
 
 def perplexity(gguf: Path, base: Path, *flags: object) -> str:
     command = [
-        build(pin()) / "llama-perplexity",
+        tool("llama-perplexity"),
         "-m",
         gguf,
         "-c",

@@ -12,6 +12,9 @@ from pathlib import Path
 import psutil
 from huggingface_hub import snapshot_download
 
+from portkit.runtime.build import add_program, build
+from portkit.upstream.tree import pin
+
 PORTKIT = [sys.executable, "-m", "portkit"]
 
 
@@ -51,3 +54,7 @@ def published(repo: str) -> Path:
     return Path(
         snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
     )
+
+
+def tool(name: str) -> Path:
+    return add_program(build(pin()), name)

@@ -47,7 +47,8 @@ def main() -> None:
         print("| Packing | 4 layers | 40 layers | Ratio |\n|---|---|---|---|")
         for name, flags in (("lazy", []), ("upstream's", ["--without", "nvfp4_lazy_packing"])):
             small, large = (
-                measure([*PORTKIT, "convert", each, "--outfile", folder / "out.gguf", *flags]) for each in models
+                measure([*PORTKIT, "convert", each, "--no-verify", "--outfile", folder / "out.gguf", *flags])
+                for each in models
             )
             peaks = f"{small.peak_bytes / 1e9:.2f} GB | {large.peak_bytes / 1e9:.2f} GB"
             print(f"| {name} | {peaks} | {large.peak_bytes / small.peak_bytes:.2f} |", flush=True)

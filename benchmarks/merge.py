@@ -60,7 +60,9 @@ def main() -> None:
         with workspace() as folder:
             count = make(folder, layers)
             flags = ["--merge-lora", folder / "adapter", "--outtype", "q8_0", "--skip-check", "miniature"]
-            cost = measure([*PORTKIT, "convert", folder / "base", *flags, "--outfile", folder / "out.gguf"])
+            cost = measure(
+                [*PORTKIT, "convert", folder / "base", "--no-verify", *flags, "--outfile", folder / "out.gguf"]
+            )
         peaks.append(cost.peak_bytes)
         cells = (
             f"{4 * count / 1e9:.1f} GB | {cost.seconds:.0f} s | {peaks[-1] / 1e9:.2f} GB | {peaks[-1] / peaks[0]:.2f}"

@@ -5,10 +5,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import large
-from benchmarks.measure import PORTKIT, measure, published
+from benchmarks.measure import PORTKIT, measure, published, tool
 from benchmarks.speed import TOKENIZER, checksums, converters
-from portkit.runtime.build import build
-from portkit.upstream.tree import pin
 from portkit.verification import reference
 
 TYPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "iq4_xs")
@@ -18,10 +16,10 @@ CORPUS = Path(reference.__file__).with_name("corpus.txt")
 
 def upstreams(source: Path, folder: Path) -> tuple[float, float]:
     """The seconds to make the files, and then to measure each one's KL on as many tokens as portkit does."""
-    tools, lossless = build(pin()), folder / "lossless.gguf"
+    lossless = folder / "lossless.gguf"
     steps = [[*converters(folder)[1], source, "--outtype", "auto", "--outfile", lossless]]
-    steps += [[tools / "llama-quantize", lossless, folder / f"{each}.gguf", each] for each in TYPES]
-    score = [tools / "llama-perplexity", "-c", 128, "--chunks", 4, "--kl-divergence-base", folder / "base", "-m"]
+    steps += [[tool("llama-quantize"), lossless, folder / f"{each}.gguf", each] for each in TYPES]
+    score = [tool("llama-perplexity"), "-c", 128, "--chunks", 4, "--kl-divergence-base", folder / "base", "-m"]
     scores = [[*score, lossless, "-f", CORPUS], *([*score, folder / f"{t}.gguf", "--kl-divergence"] for t in TYPES)]
     return sum(measure(each).seconds for each in steps), sum(measure(each).seconds for each in scores)
 

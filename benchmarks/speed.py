@@ -17,10 +17,9 @@ from statistics import median
 from timeit import timeit
 
 from benchmarks import nemotron_4b
-from benchmarks.measure import PORTKIT, Cost, measure, published
+from benchmarks.measure import PORTKIT, Cost, measure, published, tool
 from portkit.conversion.outtypes import CONVERTER_TYPES
 from portkit.gguf_file.header import read_header
-from portkit.runtime.build import build
 from portkit.system.hashes import SETTLED_NS
 from portkit.system.machine import cores
 from portkit.system.workspace import workspace
@@ -45,7 +44,7 @@ def checksums(gguf: Path) -> dict[str, tuple[object, ...]]:
 
 def converters(folder: Path) -> tuple[list[object], list[object]]:
     raw = Path(__file__).with_name("raw_upstream.py")
-    return [*PORTKIT, "convert"], [sys.executable, "-P", raw, ensure_tree(pin()), folder / "bytecode"]
+    return [*PORTKIT, "convert", "--no-verify"], [sys.executable, "-P", raw, ensure_tree(pin()), folder / "bytecode"]
 
 
 def warm(source: Path) -> None:
@@ -75,7 +74,7 @@ def one_round(source: Path, outtype: str, folder: Path) -> tuple[dict[str, Cost]
     for who, command in (("portkit", ours), ("again", ours), ("upstream", theirs)):
         if who == "upstream" and outtype not in CONVERTER_TYPES:
             first = [*command, source, "--outtype", "auto", "--outfile", lossless := folder / "lossless.gguf"]
-            second = [build(pin()) / "llama-quantize", lossless, output, outtype, cores()]
+            second = [tool("llama-quantize"), lossless, output, outtype, cores()]
             steps = " && ".join(shlex.join(map(str, step)) for step in (first, second))
             costs[who] = timed(["sh", "-c", steps])
             lossless.unlink()
@@ -147,7 +146,7 @@ def main() -> None:
         whole = nemotron_4b.make(folder / "4b", tokenizer)
         for command in converters(folder):  # each compiles what it needs, once
             measure([*command, tenth, "--outtype", "q8_0", "--outfile", folder / "first.gguf"])
-        measure([*PORTKIT, "convert", tenth, "--outtype", "q4_k_m", "--outfile", folder / "first.gguf"])
+        measure([*PORTKIT, "convert", "--no-verify", tenth, "--outtype", "q4_k_m", "--outfile", folder / "first.gguf"])
         for name, source in (("A tenth of the 4B", tenth), ("The 4B's shape", whole), ("pythia-410m", published(REAL))):
             measure([*PORTKIT, "inspect", source, "--prove"])  # its miniature is run once, and remembered
             for outtype in ("q4_k_m", "q8_0", "bf16") if source in (tenth, whole) else ("q4_k_m", "q8_0"):

@@ -9,7 +9,11 @@ from pathlib import Path
 from benchmarks.measure import PORTKIT, measure, published
 from tests.hub import serving
 
-WAYS = {"download, then convert": [], "`--stream`": ["--stream"], "`--stream --verify`": ["--stream", "--verify"]}
+WAYS = {
+    "download, then convert with `--no-verify`": ["--no-verify"],
+    "`--stream --no-verify`": ["--stream", "--no-verify"],
+    "`--stream`": ["--stream"],
+}
 
 
 def main() -> None:

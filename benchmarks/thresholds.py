@@ -13,7 +13,7 @@ def main() -> None:
         for outtype in TYPES:
             checks = []
             for model in MODELS:
-                gguf = portkit.convert(model, outtype=outtype, outfile=folder / "model.gguf").path
+                gguf = portkit.convert(model, outtype=outtype, verify=False, outfile=folder / "model.gguf").path
                 checks.append(portkit.verify(gguf, source=model)["logits"].figures)
             print(
                 f"| {outtype} | "

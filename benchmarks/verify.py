@@ -8,12 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import large
-from benchmarks.measure import PORTKIT, Cost, measure, published
+from benchmarks.measure import PORTKIT, Cost, measure, published, tool
 from benchmarks.speed import TOKENIZER, checksums, converters, forget_hashes, warm
-from portkit.runtime.build import build
 from portkit.system.machine import cores
 from portkit.system.workspace import workspace
-from portkit.upstream.tree import pin
 
 ALLOWED = 2 * 10**9  # bytes of memory that each of portkit's processes may allocate
 MODELS = {
@@ -36,11 +34,11 @@ def row(name: str, source: Path, folder: Path) -> str:
     measure([*PORTKIT, "inspect", source, "--prove"])  # its miniature is run once, and remembered
     upstream = run(
         [*theirs, source, "--outtype", "auto", "--outfile", lossless],
-        [build(pin()) / "llama-quantize", lossless, output, "q4_k_m", cores()],
+        [tool("llama-quantize"), lossless, output, "q4_k_m", cores()],
     )
     expected, costs = checksums(output), []
     lossless.unlink()
-    for flags in ([], ["--strict"]):
+    for flags in ([], ["--verify", "--strict"]):
         output.unlink()
         forget_hashes(source)
         costs.append(run([*ours, source, "--outtype", "q4_k_m", "--outfile", output, *flags], limit=ALLOWED))
@@ -59,7 +57,7 @@ def row(name: str, source: Path, folder: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    print("| Checkpoint | Upstream | `convert` | With `--verify` | Its memory | Its disk, in outputs | `verify` |")
+    print("| Checkpoint | Upstream | With `--no-verify` | `convert` | Its memory | Its disk, in outputs | `verify` |")
     print("|---" * 7 + "|")
     with workspace() as folder:
         os.environ["TMPDIR"] = str(folder)  # so that temporary files count as disk

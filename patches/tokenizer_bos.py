@@ -28,8 +28,10 @@ def write_bos_settings(metadata: Metadata) -> None:
             "If the model needs BOS, put it into tokenizer.json's post_processor."
         )
     if len(before) > 1:
-        session.findings.warn(
-            f"The tokenizer starts every text with the ids {before}, and GGUF can add only the first."
+        session.findings.refuse(
+            f"The tokenizer starts every text with the ids {before}, and GGUF can add only the first. "
+            "Override this if your prompts or the chat template supply the others.",
+            "tokenizer",
         )
 
 

@@ -26,6 +26,12 @@ def supply_model(original: Original, model: Any, *args: Any, **kwargs: Any) -> N
     session = current()
     vocabulary, path = session.checkpoint.vocabulary, session.folder / "tokenizer.model"
     assert vocabulary
+    if lacking := sentencepiece.lacking_steps(vocabulary):
+        session.findings.refuse(
+            f"tokenizer.json has the step {', '.join(lacking)}, which llama.cpp's SentencePiece lacks, so texts "
+            "would get other tokens. Override this only if you apply that step to your texts yourself.",
+            "tokenizer",
+        )
     if path.exists() and sentencepiece.agrees(vocabulary, path.read_bytes()):
         stand_aside()
     else:

@@ -44,12 +44,14 @@ def name_by_rules(vocabulary: Vocabulary, hashed: str | None, hash_as_saved: Cal
     if not splitting.normalizer_is_supported(vocabulary):
         if not hash_as_saved():
             raise no_match("normalizer", document["normalizer"])
-        current().findings.warn(
-            "llama.cpp doesn't apply tokenizer.json's normalizer, so some texts will split differently."
+        current().findings.refuse(
+            f"llama.cpp doesn't apply tokenizer.json's normalizer, {json.dumps(document['normalizer'])[:300]}, so "
+            "texts would get other tokens. Override this only if you apply it to your texts yourself.",
+            "tokenizer",
         )
     if (rules := splitting.identify(document["pre_tokenizer"])) is None:
         if (guess := hash_as_saved()) and guess not in known:  # a rarer family, which only upstream knows
-            current().findings.warn(f"The pre-tokenizer {guess} is llama.cpp's guess. Run `portkit verify`.")
+            current().findings.warn(f"The pre-tokenizer {guess} is llama.cpp's guess, which only the proof checks.")
             return guess
         raise no_match("splitting rule", document["pre_tokenizer"])
     exact = rules.whole_words if document["model"].get("ignore_merges") else rules.merging
@@ -65,8 +67,8 @@ def name_by_rules(vocabulary: Vocabulary, hashed: str | None, hash_as_saved: Cal
     if names:
         return names[0]
     if hashed:
-        current().findings.warn(
-            f"llama.cpp's {hashed} doesn't follow ignore_merges, so rare words will split differently."
+        current().findings.refuse(
+            f"llama.cpp's {hashed} doesn't follow ignore_merges, so rare words would get other tokens.", "tokenizer"
         )
         return hashed
     raise no_match("splitting rule with this ignore_merges", document["pre_tokenizer"])
@@ -75,7 +77,7 @@ def name_by_rules(vocabulary: Vocabulary, hashed: str | None, hash_as_saved: Cal
 def no_match(what: str, rule: Any) -> InputError:
     return InputError(
         f"llama.cpp has no equivalent of tokenizer.json's {what}: {json.dumps(rule, ensure_ascii=False)[:900]}. "
-        "If you accept different tokens, choose the nearest with --pre-tokenizer NAME, and run `portkit verify`."
+        "You can try the nearest with --pre-tokenizer NAME. If you accept different tokens, give --no-verify too."
     )
 
 

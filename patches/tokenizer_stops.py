@@ -31,12 +31,12 @@ def fill_slots(metadata: Metadata) -> None:
     for slot in SLOTS:
         if lost and slot not in metadata:
             metadata[slot] = lost.pop(0)
-    for stop in lost:
-        if texts[stop] not in hardcoded:
-            session.findings.warn(
-                f"GGUF holds three stop tokens, and has no room for {texts[stop]} (id {stop}). "
-                "Pass it to the runtime as a stop string."
-            )
+    if missed := [f"{texts[stop]} (id {stop})" for stop in lost if texts[stop] not in hardcoded]:
+        session.findings.refuse(
+            f"GGUF holds three stop tokens, and has no room for {', '.join(missed)}, so llama.cpp wouldn't stop there. "
+            "Remove some from eos_token_id, or override this and pass them to the runtime as stop strings.",
+            "tokenizer",
+        )
 
 
 def fixed(upstream: Upstream) -> bool:

@@ -42,13 +42,14 @@ def own_modules_cache(tmp_path_factory):
 def convert(tmp_path):
     """portkit.convert, to a fresh f32 file unless told otherwise.
 
-    The miniature costs more than a tiny conversion, so it is left to its own tests and to those that are strict.
+    The miniature and the proof each cost more than a tiny conversion, so they run only if the test asks for them.
     """
     numbers = itertools.count()
 
     def run(target, **options):
         if not options.get("strict"):
             options["skip_checks"] = [*options.get("skip_checks", ()), "miniature"]
+            options.setdefault("verify", False)
         return portkit.convert(
             target, **{"outtype": "f32", "outfile": tmp_path / f"out/{next(numbers)}.gguf"} | options
         )
@@ -60,7 +61,9 @@ def convert(tmp_path):
 def convert_lora(tmp_path):
     numbers = itertools.count()
     return lambda adapter, **options: portkit.convert_lora(
-        adapter, outfile=tmp_path / f"lora/{next(numbers)}.gguf", **{"skip_checks": ["miniature"]} | options
+        adapter,
+        outfile=tmp_path / f"lora/{next(numbers)}.gguf",
+        **{"skip_checks": ["miniature"], "verify": False} | options,
     )
 
 
@@ -126,7 +129,9 @@ def llama(good, tmp_path):
 
 @pytest.fixture(scope="session")
 def good_gguf(good, tmp_path_factory):
-    return portkit.convert(good, outtype="f32", outfile=tmp_path_factory.mktemp("gguf") / "good.gguf").path
+    return portkit.convert(
+        good, outtype="f32", verify=False, outfile=tmp_path_factory.mktemp("gguf") / "good.gguf"
+    ).path
 
 
 @pytest.fixture

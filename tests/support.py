@@ -15,7 +15,8 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
-from portkit.runtime.build import build
+from portkit.events import SILENT
+from portkit.runtime.binaries import open_runtime
 from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import pin
 
@@ -54,7 +55,7 @@ def slow(*values):
 
 
 def tool(name):
-    return build(pin()) / name
+    return open_runtime(None, SILENT).program(name)
 
 
 @cache

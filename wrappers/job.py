@@ -122,7 +122,7 @@ def reason_to_only_warn(options: Options, patches: Iterable[str] = ()) -> str | 
     if options.without:
         return f"--without {options.without[0]}. Don't use this file"
     port_patch = next((name for name in patches if name not in all_patches()), None)
-    return port_patch and f"the port's own patch {port_patch}. Prove the file with --verify"
+    return port_patch and f"the port's own patch {port_patch}. Only the proof shows whether that is right"
 
 
 @dataclass(frozen=True)

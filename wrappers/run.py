@@ -41,6 +41,7 @@ from portkit.wrappers.quantizing import QuantizedOutput
 from portkit.wrappers.serving import serve_tensors
 from portkit.wrappers.sink import Sink, place_tensors
 from portkit.wrappers.tee import Tee
+from portkit.wrappers.ternary import TernaryCheck
 
 
 class _Done(BaseException):
@@ -227,6 +228,7 @@ def convert(job: ConverterJob) -> ConverterResult:
             hooked(writer, "open_output_file", observer.open_output),
             hooked(writer, "write_ti_data_to_file", observer.end_headers),
             hooked(writer, "write_tensors_to_file", observer.write_tensors),
+            hooked(upstream["gguf.quants"], "quantize", TernaryCheck(findings)),
             observer.unrounded.recording(upstream) if job.consumer else contextlib.nullcontext(),
         ):
             try:

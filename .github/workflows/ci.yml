@@ -51,6 +51,39 @@ jobs:
         run: python tests/platforms/smoke.py --compile
       - run: portkit reproduce gpt2
 
+  wheel:
+    name: Wheel for ${{ matrix.system }}
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [ubuntu-22.04, windows-latest, macos-latest]
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 120
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install --constraint constraints.txt . build hatchling
+      - name: Build it, as `make wheel` does
+        run: python -m build --wheel --no-isolation
+        env:
+          HATCH_BUILD_HOOKS_ENABLE: "true"
+      - run: python -m pip install --force-reinstall --no-deps dist/*.whl
+      - name: Quantize to a locked hash and prove it, with no compiler and an empty cache
+        run: python tests/platforms/smoke.py --compile
+        env:
+          CC: none
+          CXX: none
+          PORTKIT_CACHE: ${{ runner.temp }}/empty
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.system }}
+          path: dist/*.whl
+
   head:
     name: Against upstream's head
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'

@@ -12,6 +12,7 @@ from portkit.events import SILENT, Reporter
 
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
 LIMITED = "limited"  # the file is as accurate as llama.cpp allows, but doesn't quite match the source
+WITHOUT_PROOF = "To write the file unproven, give --no-verify."
 RESULTS = (PASSED, LIMITED, NOT_RUN, FAILED)  # best to worst; a check with several parts gets the worst status
 
 
@@ -33,6 +34,7 @@ class CheckKind:
     meaning: str  # what a pass means
     skippable: bool = False  # whether --skip-check overrides its refusal
     on_card: bool = False  # whether a release's card lists it as proven
+    optional: bool = False  # whether a file is proven even if this check can't run
 
 
 _SOURCE, _PLAN, _WRITTEN, _PROOF, _SOME, _PROJECTOR = Stage
@@ -40,6 +42,7 @@ _SOURCE, _PLAN, _WRITTEN, _PROOF, _SOME, _PROJECTOR = Stage
 CHECKS = {
     kind.name: kind
     for kind in (
+        CheckKind("code", _SOURCE | _SOME, "The model is not defined by code that portkit may not run.", True),
         CheckKind("modules", _SOURCE, "llama.cpp runs each module of modules.json.", True),
         CheckKind("quantization", _SOURCE, "No quantized weight is incomplete.", True),
         CheckKind("tokenizer", _SOURCE, "The vocabulary fits the embeddings.", True),
@@ -47,25 +50,38 @@ CHECKS = {
         CheckKind("miniature", _SOURCE, "llama.cpp and transformers agree on a miniature.", True),
         CheckKind("targets", _SOURCE, "llama.cpp adapts each of the adapter's targets.", True),
         CheckKind("head", _PLAN, "llama.cpp drops no trained output head.", True),
+        CheckKind("ternary", _WRITTEN, "Weights that get a ternary type are ternary.", True),
         CheckKind("leftovers", _WRITTEN, "Every tensor that transformers uses is in the file.", True),
         CheckKind("values", _WRITTEN, "Every value is finite.", True),
         CheckKind("loads", _WRITTEN | _PROOF, "llama.cpp opens the file, and builds its graph.", True),
         CheckKind("tokens", _PROOF, "Text is split into the source's tokens.", on_card=True),
-        CheckKind("settings", _PLAN | _PROOF, "No setting of the config is known to be lost in llama.cpp.", True),
+        CheckKind(
+            "settings",
+            _PLAN | _PROOF,
+            "No setting of the config is known to be lost in llama.cpp.",
+            True,
+            optional=True,
+        ),
         CheckKind("metadata", _PLAN | _PROOF, "The metadata describes the tensors that the source converts to.", True),
         CheckKind(
             "tensors", _PROOF, "Every row of every tensor is the source's, within its type's error.", on_card=True
         ),
         CheckKind("lossless", _SOME, "With unquantized weights, it computes what transformers computes.", on_card=True),
         CheckKind("logits", _PROOF, "Its outputs were compared with transformers'.", on_card=True),
-        CheckKind("range", _PROOF, "The outputs agree at far positions too.", on_card=True),
-        CheckKind("chat", _PROOF, "The chat template renders as in transformers.", on_card=True),
-        CheckKind("adapter", _SOURCE | _SOME, "No adapter that comes with the weights is left without effect.", True),
+        CheckKind("range", _PROOF, "The outputs agree at far positions too.", on_card=True, optional=True),
+        CheckKind("chat", _PROOF, "The chat template renders as in transformers.", on_card=True, optional=True),
+        CheckKind(
+            "adapter",
+            _SOURCE | _SOME,
+            "No adapter that comes with the weights is left without effect.",
+            True,
+            optional=True,
+        ),
         CheckKind("device", _SOME, "Every operation runs on the device."),
         CheckKind("projector", _PROJECTOR, "The projector's tensors are the source's.", on_card=True),
         CheckKind("audio", _PROJECTOR, "A sound gives the source's embeddings."),
         CheckKind("image", _PROJECTOR, "An image gives the source's embeddings.", on_card=True),
-        CheckKind("perplexity", _SOME, "The perplexity is the published one."),
+        CheckKind("perplexity", _SOME, "The perplexity is the published one.", optional=True),
     )
 }
 SKIPPABLE = tuple(sorted(name for name, kind in CHECKS.items() if kind.skippable))

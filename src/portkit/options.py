@@ -105,14 +105,15 @@ class QuantizationOptions:
 class ProofOptions:
     """Options for whether a file is verified, and how strictly."""
 
-    verify: bool = option(False, "Write the file only if `portkit verify` passes.")
-    strict: bool = option(False, "Verify, and fail unless every check ran.")
+    verify: bool = option(
+        True,
+        "Write the file only if it is proven against its source. Without it, it is unproven.",
+        None,
+        "--verify/--no-verify",
+    )
+    strict: bool = option(False, "Fail unless every check ran, including those that a proof can do without.")
     max_kl: float | None = option(None, "The threshold for the mean KL. The default depends on the file's type.", "KL")
     runtime: PathLike | None = option(None, "A folder of llama.cpp's binaries, in place of portkit's own build.", "DIR")
-
-    @property
-    def proves(self) -> bool:
-        return self.verify or self.strict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +160,8 @@ class Options(
             elif each.type == str | None and isinstance(value, os.PathLike):
                 value = os.fspath(value)
             object.__setattr__(self, each.name, value)
+        if self.strict and not self.verify:
+            raise InputError("--strict asks for every check, and --no-verify leaves some out. Give only one of them.")
 
     def without_type_flags(self) -> "Options":
         return replace(self, tensor_types=(), token_embedding_type=None, output_tensor_type=None)

@@ -16,7 +16,9 @@ YARN = dict(rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_
 def unbuilt(monkeypatch, tmp_path):
     """Converts as if the runtime weren't there."""
     monkeypatch.setattr(miniature_check, "built_runtime", lambda _: None)
-    return lambda folder, **options: portkit.convert(folder, outtype="f32", outfile=tmp_path / "out/m.gguf", **options)
+    return lambda folder, **options: portkit.convert(
+        folder, outtype="f32", outfile=tmp_path / "out/m.gguf", verify=False, **options
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import portkit
 from portkit.atlas import miniature_check
 from portkit.checkpoint import shrink
 from portkit.conversion import write
-from portkit.runtime import build
+from portkit.runtime import compiling
 from portkit.system.cache import DiskCache
 from tests.inputs import families, kinds, reported
 from tests.support import SMOL, edit_json, mean_kl, published, tool
@@ -47,13 +47,15 @@ def test_a_setting_that_llama_cpp_ignores_is_named_and_nothing_is_written(family
         portkit.convert(folder, outfile=tmp_path / "out/m.gguf")
     assert not list(tmp_path.glob("out/*"))
     for name in ("miniature", "settings"):  # the refusal was true, and its advice works
-        forced = portkit.convert(folder, outtype="f32", outfile=tmp_path / "out/m.gguf", skip_checks=[name])
+        forced = portkit.convert(
+            folder, outtype="f32", outfile=tmp_path / "out/m.gguf", skip_checks=[name], verify=False
+        )
     assert mean_kl(forced.path, model) > 1e-3 and forced.manifest.checks["miniature"].result == "failed"
 
 
 def test_a_verdict_is_remembered_until_the_config_changes(make, tmp_path, monkeypatch):
     folder, _ = make(tf.Qwen3MoeConfig, **EXPERTS, norm_topk_prob=True)
-    first = portkit.convert(folder, outfile=tmp_path).manifest.checks["miniature"]
+    first = portkit.convert(folder, outfile=tmp_path, verify=False).manifest.checks["miniature"]
     monkeypatch.setattr(miniature_check, "_judge", lambda _: pytest.fail("it ran again"))
     assert first.result == "passed" and portkit.convert(folder, outfile=tmp_path).manifest.checks["miniature"] == first
     edit_json(folder / "config.json", norm_topk_prob=False)
@@ -114,8 +116,8 @@ def test_a_tensor_that_the_runtime_loads_and_ignores_is_named(convert, tmp_path)
 
 def test_without_the_runtime_no_build_starts_and_the_command_is_named(good, tmp_path, monkeypatch):
     monkeypatch.setattr(miniature_check, "built_runtime", lambda _: None)
-    monkeypatch.setattr(build, "stream", lambda *_: pytest.fail("a build started"))
-    checks = portkit.convert(good, outfile=tmp_path).manifest.checks
+    monkeypatch.setattr(compiling, "stream", lambda *_: pytest.fail("a build started"))
+    checks = portkit.convert(good, outfile=tmp_path, verify=False).manifest.checks
     for name in ("miniature", "loads"):
         assert checks[name].result == "not run" and "`portkit upstream build`" in checks[name].reason
 
@@ -130,5 +132,5 @@ def test_a_cached_miniature_doesnt_outlive_its_runtime(good, tmp_path):
         with (runtime / "llama-perplexity").open("ab") as file:
             file.write(os.urandom(8 * rebuilt))
         tried = []
-        portkit.convert(good, outfile=tmp_path / "m.gguf", runtime=runtime, reporter=Steps())
+        portkit.convert(good, outfile=tmp_path / "m.gguf", runtime=runtime, verify=False, reporter=Steps())
         assert any(tried) == expected

@@ -5,7 +5,18 @@ import pytest
 
 import portkit
 from tests.inputs import damaged
-from tests.support import cli, edit_json, gguf_py, imports_of, mean_kl, metadata, read_gguf, reference, tensor_bytes
+from tests.support import (
+    cli,
+    edit_json,
+    gguf_py,
+    imports_of,
+    mean_kl,
+    metadata,
+    read_gguf,
+    reference,
+    slow,
+    tensor_bytes,
+)
 
 
 def essence(path):
@@ -14,19 +25,21 @@ def essence(path):
 
 @pytest.fixture(scope="session")
 def clean(good, tmp_path_factory):
-    return portkit.convert(good, outtype="bf16", outfile=tmp_path_factory.mktemp("clean") / "clean.gguf")
+    return portkit.convert(good, outtype="bf16", verify=False, outfile=tmp_path_factory.mktemp("clean") / "clean.gguf")
 
 
+@pytest.mark.parametrize("verify", [False, slow(True)])
 @pytest.mark.parametrize("name", damaged.CASES)
-def test_gives_its_right_result(name, good, clean, tmp_path):
+def test_gives_its_right_result(name, verify, good, clean, tmp_path):
     built, output = damaged.build(name, good, tmp_path / "model"), tmp_path / "out/model.gguf"
     right, word = built["right"], built["word"]
     if built["env"]:
-        done = cli("convert", built["model"], "--outtype", "bf16", "--outfile", output, env=built["env"])
+        flag = "--verify" if verify else "--no-verify"
+        done = cli("convert", built["model"], "--outtype", "bf16", "--outfile", output, flag, env=built["env"])
         assert done.returncode == 0 and clean.sha256 in done.stdout
         return
     try:
-        result = portkit.convert(built["model"], outtype=built["outtype"], outfile=output)
+        result = portkit.convert(built["model"], outtype=built["outtype"], outfile=output, verify=verify)
     except portkit.InputError as error:
         assert right == "refuse" and word in str(error)
         assert not list(tmp_path.glob("out/*"))

@@ -13,6 +13,7 @@ from tests.inputs import reported
 from tests.support import edit_weights, tool, write_imatrix
 
 QUICKLY = dict(skip_checks=["miniature"])
+UNPROVEN = dict(QUICKLY, verify=False)
 SPLIT = ["--split-max-tensors", "8"]
 
 
@@ -44,13 +45,13 @@ def runs(good, tmp_path):
     [({}, {}), (dict(outtype="q4_0"),) * 2, ({}, dict(upstream_args=SPLIT)), (dict(upstream_args=SPLIT), {})],
 )
 def test_another_runs_output_stays(first, second, runs, out):
-    portkit.convert(runs[0], **first, **QUICKLY)
+    portkit.convert(runs[0], **first, **UNPROVEN)
     before = contents(out)
     with pytest.raises(portkit.InputError, match=r"final-\w+.*another source.*--overwrite"):
-        portkit.convert(runs[1], reporter=NoWork(), **second, **QUICKLY)
+        portkit.convert(runs[1], reporter=NoWork(), **second, **UNPROVEN)
     assert contents(out) == before
-    portkit.convert(runs[0], model_name="Again", **first, **QUICKLY)
-    result = portkit.convert(runs[1], overwrite=True, **second, **QUICKLY)
+    portkit.convert(runs[0], model_name="Again", **first, **UNPROVEN)
+    result = portkit.convert(runs[1], overwrite=True, **second, **UNPROVEN)
     assert sorted(out.glob("*.gguf")) == list(result.files)
 
 
@@ -63,12 +64,12 @@ def test_a_foreign_file_stays(name, llama, out, run):
 
 
 def test_an_edited_output_stays_unless_it_is_named(llama, out):
-    path = portkit.convert(llama, **QUICKLY).path
+    path = portkit.convert(llama, **UNPROVEN).path
     path.write_bytes(edited := path.read_bytes().replace(b"Llama", b"Mine!"))
     with pytest.raises(portkit.InputError, match="--overwrite"):
-        portkit.convert(llama, **QUICKLY)
+        portkit.convert(llama, **UNPROVEN)
     assert path.read_bytes() == edited
-    assert portkit.convert(llama, outfile=path, **QUICKLY).path.read_bytes() != edited
+    assert portkit.convert(llama, outfile=path, **UNPROVEN).path.read_bytes() != edited
 
 
 def test_a_file_that_appears_during_the_run_stays(llama, out):
@@ -78,7 +79,7 @@ def test_a_file_that_appears_during_the_run_stays(llama, out):
                 (out / "llama-BF16.gguf").write_text("Mine")
 
     with pytest.raises(portkit.InputError, match="--overwrite"):
-        portkit.convert(llama, reporter=Other(), **QUICKLY)
+        portkit.convert(llama, reporter=Other(), **UNPROVEN)
     assert contents(out) == {"llama-BF16.gguf": b"Mine"}
 
 

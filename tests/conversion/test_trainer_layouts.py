@@ -84,6 +84,8 @@ def test_mistrals_layout_converts_without_flags(stated, mistral, convert, tmp_pa
     with pytest.raises(portkit.ConversionError, match="pip install mistral-common"):
         convert(folder)
     path = {"PYTHONPATH": os.pathsep.join([str(ROOT / ".venv/formats"), os.environ.get("PYTHONPATH", "")])}
-    done = cli("convert", folder, "--outtype", "f32", "--outfile", output := tmp_path / "out.gguf", env=path)
+    done = cli(
+        "convert", folder, "--no-verify", "--outtype", "f32", "--outfile", output := tmp_path / "out.gguf", env=path
+    )
     assert not done.returncode, done.stderr
     assert metadata(output)["llama.context_length"] == 512 and mean_kl(output, model, bos=1) <= 1e-4

@@ -46,7 +46,9 @@ def test_a_conversion_runs_the_built_in_trials_only_away_from_the_pin(good, tmp_
     )
 
     def convert(commit):
-        return portkit.convert(good, wrapper=wrapper, outfile=tmp_path / f"{commit}.gguf", upstream=commit)
+        return portkit.convert(
+            good, wrapper=wrapper, outfile=tmp_path / f"{commit}.gguf", upstream=commit, verify=False
+        )
 
     assert "tokenizer_splitting" in convert(pin()).patches
     with pytest.raises(portkit.ConversionError, match="its trial of upstream's code failed"):

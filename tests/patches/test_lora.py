@@ -1,4 +1,3 @@
-import re
 import shutil
 
 import pytest
@@ -272,14 +271,16 @@ def test_joined_pairs_have_the_type_that_was_asked_for(outtype, make_qwen, conve
     assert mean_kl(convert(base).path, adapted.eval(), lora=lora) <= (1e-4 if outtype == "f16" else 0.02)
 
 
-def test_a_new_template_or_stop_token_gets_a_warning(adapt, convert, convert_lora):
+def test_a_new_template_or_stop_token_takes_a_merge(adapt, convert, convert_lora):
     base, adapter = adapt()
     reported.write_small_tokenizer(adapter)
     assert not convert_lora(adapter, base=base).warnings
     (adapter / "generation_config.json").write_text('{"eos_token_id": [2, 0]}')
-    assert re.search(r"has a stop token \(<\|endoftext.*--merge-lora", convert_lora(adapter, base=base).warnings[0])
+    with pytest.raises(portkit.InputError, match=r"has a stop token \(<\|endoftext.*--merge-lora"):
+        convert_lora(adapter, base=base)
     (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}!")
-    assert "chat template and a stop token" in convert_lora(adapter, base=base).warnings[0]
+    with pytest.raises(portkit.InputError, match="chat template and a stop token"):
+        convert_lora(adapter, base=base)
     merged = convert(base, merge_lora=adapter).path
     assert metadata(merged)["tokenizer.chat_template"].endswith("!") and 0 in runtime_stops(merged)
 

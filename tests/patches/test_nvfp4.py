@@ -29,7 +29,9 @@ def describe(value):
 
 @pytest.fixture
 def distance(convert):
-    return lambda model, twin, **options: mean_kl(convert(model, **options).path, reference(twin), expand=True)
+    return lambda model, twin, **options: mean_kl(
+        convert(model, mmproj=False, **options).path, reference(twin), expand=True
+    )
 
 
 @pytest.mark.parametrize(

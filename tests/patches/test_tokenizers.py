@@ -165,7 +165,7 @@ def test_every_stop_token_stops_the_runtime_or_is_named(llama, convert):
     assert runtime_stops(result.path) >= {0, 2, 500, 501} and not result.warnings
     assert not runtime_stops(convert(llama, without=["tokenizer_stops"]).path) & {500, 501}
     edit_json(llama / "generation_config.json", eos_token_id=[501, 502])
-    assert "id 502" in convert(llama).warnings[0]
+    assert "id 502" in convert(llama, skip_checks=["tokenizer"]).warnings[0]
 
 
 def test_every_chat_template_survives(llama, convert):

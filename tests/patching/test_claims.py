@@ -58,7 +58,7 @@ def test_the_nemotron_ports_list_what_fires(make_nemotron, convert, tmp_path):
     assert of_the_model(convert("nemotron_h_4b_base", source=base)) == listed("nemotron_h_4b_base")
     nemotron.make_adapter(tmp_path / "adapter", base)
     wrapper = open_port("nemotron_h_lora").wrapper
-    result = portkit.convert_lora(tmp_path / "adapter", base=base, wrapper=wrapper, outfile=tmp_path)
+    result = portkit.convert_lora(tmp_path / "adapter", base=base, wrapper=wrapper, outfile=tmp_path, verify=False)
     assert of_the_model(result) == listed("nemotron_h_lora") | {"nemotron_h_dense"}
 
 

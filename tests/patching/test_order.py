@@ -148,8 +148,8 @@ def test_no_order_that_after_allows_reaches_the_bytes(build, bound, good, tmp_pa
         wrapper.write_text("PATCHES = ()" if seed is None else SHUFFLING.format(seed=seed, loose=loose))
         options = dict(wrapper=wrapper, outtype="f32", outfile=str(tmp_path / f"{seed}-{len(loose)}.gguf"))
         if (folder / "adapter").exists():
-            return portkit.convert_lora(folder / "adapter", base=folder / "base", **options)
-        return portkit.convert(folder, **options)
+            return portkit.convert_lora(folder / "adapter", base=folder / "base", verify=False, **options)
+        return portkit.convert(folder, verify=False, **options)
 
     usual = convert()
     assert set(usual.patches) >= expected

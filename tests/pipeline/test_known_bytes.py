@@ -15,7 +15,9 @@ KNOWN = json.loads((RELEASED / "program.json").read_text())["values"]
 
 
 def test_a_model_on_the_command_line(run, tmp_path):
-    done = run("convert", MODEL, "--outtype", "f32", "--model-name", "Mine", "--outfile", tmp_path / "m.gguf")
+    done = run(
+        "convert", MODEL, "--no-verify", "--outtype", "f32", "--model-name", "Mine", "--outfile", tmp_path / "m.gguf"
+    )
     assert done.code == 0 and KNOWN["plain"][1] in done.out, done.err
 
 

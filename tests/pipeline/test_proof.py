@@ -20,7 +20,7 @@ def results(conversion, result):
 @pytest.fixture
 def unknown(llama):
     """llama.cpp converts it, and transformers has never heard of it."""
-    edit_json(llama / "config.json", architectures=["LLaMAForCausalLM"], model_type="own")
+    edit_json(llama / "config.json", architectures=["VLlama3ForCausalLM"], model_type="own")
     return llama
 
 
@@ -35,9 +35,9 @@ def test_the_manifest_and_the_closing_lines_name_what_did_not_run(good, convert,
     result = convert(good)
     assert results(result, "passed").keys() == STATIC | {"loads"} and all(results(result, "passed").values())
     assert {"tokens", "logits"} <= results(result, "not run").keys()
-    *_, last, _, command = run("convert", good, "--outfile", tmp_path).out.splitlines()
+    *_, last, _, command, _, _ = run("convert", good, "--outfile", tmp_path, "--no-verify").out.splitlines()
     assert command.split()[:3] == ["run", "llama-cli", "-m"]
-    assert last.startswith("not run") and "logits" in last and "--verify" in last
+    assert last.startswith("not run") and "logits" in last and "--no-verify" in last
 
 
 def test_strict_passes_when_everything_ran(good, convert):
@@ -52,15 +52,12 @@ def test_strict_passes_when_everything_ran(good, convert):
     } and not results(result, "not run")
 
 
-def test_an_unknown_architecture_is_not_proven_and_strict_refuses_it(unknown, convert, run, tmp_path):
-    result = convert(unknown, verify=True)
+def test_an_unknown_architecture_is_not_proven(unknown, convert, run):
+    result = convert(unknown)
     reasons = results(result, "not run")
-    assert all("doesn't know LLaMAForCausalLM" in reasons[name] for name in ("shapes", "head", "metadata", "logits"))
-    done = run("convert", unknown, "--strict", "--outfile", tmp_path / "strict/m.gguf")
-    assert done.code == 1 and "NOT PROVEN" in done.err and not list(tmp_path.glob("strict/*"))
-    for flags, code in (([], 0), (["--strict"], 1)):
-        done = run("verify", result.path, "--source", unknown, *flags)
-        assert done.code == code and "NOT PROVEN" in done.out
+    assert all("doesn't know VLlama3ForCausalLM" in reasons[name] for name in ("shapes", "head", "metadata"))
+    done = run("verify", result.path, "--source", unknown)
+    assert done.code == 1 and "NOT PROVEN" in done.out
 
 
 def test_a_reference_that_should_run_and_does_not_is_a_failure(crashing, convert, good_gguf, tmp_path):
@@ -79,13 +76,13 @@ def test_a_projector_says_which_checks_it_left_out(make_qwen, convert):
     folder, _ = make_qwen(quant="none", vision=True)
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
     reasons = results(convert(folder, upstream_args=["--mmp"]), "not run")
-    assert all("--mmproj" in reasons[name] for name in ("settings", "head", "metadata", "logits"))
+    assert all("--mmproj" in reasons[name] for name in ("settings", "head", "metadata"))
 
 
 def test_an_adapter_has_checks_of_its_own(case, convert_lora):
     result = convert_lora((folder := case("lora_ok")) / "adapter", base=folder / "base")
     assert results(result, "passed").keys() == {"shapes", "targets", "values"}
-    assert "verify --lora" in results(result, "not run")["logits"]
+    assert "--no-verify" in results(result, "not run")["logits"]
 
 
 def test_bin_weights_on_the_hub_are_shown_as_unchecked(hub, llama, run):
@@ -96,10 +93,9 @@ def test_bin_weights_on_the_hub_are_shown_as_unchecked(hub, llama, run):
     assert all(checks[name]["result"] == "not run" and ".bin" in checks[name]["reason"] for name in ("shapes", "head"))
 
 
-@pytest.mark.parametrize(("word", "flag"), [("--vocab", "--vocab-only"), ("--mmp", "--mmproj")])
-def test_an_abbreviation_means_what_it_means_to_upstream(word, flag, good, run):
-    done = run("convert", good, "--verify", "--", word)
-    assert done.code == 2 and flag in done.err and "lm_head" not in done.err
+def test_an_abbreviation_means_what_it_means_to_upstream(good, run):
+    done = run("convert", good, "--", "--mmp")
+    assert done.code == 2 and "--mmproj" in done.err and "lm_head" not in done.err
 
 
 def test_abbreviations_choose_the_name_and_the_dry_run(good, tmp_path):

@@ -90,7 +90,7 @@ def test_split_output(good, convert, tmp_path):
     [("out/", "llama-BF16.gguf"), ("out/m-{ftype}.gguf", "m-bf16.gguf"), ("out/-a {b}.gguf", "-a {b}.gguf")],
 )
 def test_output_names(given, written, llama, tmp_path):
-    result = portkit.convert(llama, outfile=f"{tmp_path}/{given}", model_name="--x $(y)")
+    result = portkit.convert(llama, outfile=f"{tmp_path}/{given}", model_name="--x $(y)", verify=False)
     assert result.path == tmp_path / "out" / written and metadata(result.path)["general.name"] == "--x $(y)"
 
 
@@ -132,7 +132,7 @@ def test_too_little_disk_is_reported_before_writing(tmp_path):
 
 def test_a_disk_that_fills_leaves_the_older_file(good, tmp_path):
     (output := tmp_path / "m.gguf").write_bytes(b"older")
-    command = [sys.executable, "-m", "portkit", "convert", good, "--outtype", "f32", "--outfile", output]
+    command = [sys.executable, "-m", "portkit", "convert", good, "--no-verify", "--outtype", "f32", "--outfile", output]
     done = subprocess.run(
         command,
         capture_output=True,
@@ -146,7 +146,18 @@ def test_a_disk_that_fills_leaves_the_older_file(good, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_kill_leaves_the_older_file_and_nothing_that_looks_finished(number, good, convert, tmp_path):
     (output := tmp_path / "m.gguf").write_bytes(b"older")
-    command = [sys.executable, "-m", "portkit", "convert", published(SMOL), "--outtype", "f32", "--outfile", output]
+    command = [
+        sys.executable,
+        "-m",
+        "portkit",
+        "convert",
+        published(SMOL),
+        "--no-verify",
+        "--outtype",
+        "f32",
+        "--outfile",
+        output,
+    ]
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     ) as process:
@@ -258,11 +269,13 @@ def test_a_remembered_hash_is_dropped_when_the_file_changes_even_at_the_same_siz
     monkeypatch.setattr(hashes, "CACHED_FROM", 0)
     monkeypatch.setattr(hashes, "SETTLED_NS", 0)
     weights = llama / "model.safetensors"
-    before = weights.stat()
+    before, real = weights.stat(), hashes.read_chunks
     assert convert(llama).manifest.source.files[weights.name] == sha256(weights)
     with monkeypatch.context() as unreadable:
         unreadable.setattr(hashes, "_hashed_in_this_process", {})
-        unreadable.setattr(hashes, "read_chunks", lambda path: pytest.fail(f"{path.name} was read again"))
+        unreadable.setattr(
+            hashes, "read_chunks", lambda path: pytest.fail("read again") if path == weights else real(path)
+        )
         assert convert(llama).manifest.source.files[weights.name] == sha256(weights)
     weights.write_bytes(weights.read_bytes()[:-2] + b"\0\0")
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -17,7 +17,7 @@ from tests.inputs import reported
 from tests.support import cli, edit_json, metadata, tool
 
 COMMAND = [sys.executable, "-m", "portkit"]
-QUICKLY = ["--skip-check", "miniature"]
+QUICKLY = ["--no-verify", "--skip-check", "miniature"]
 
 
 class At(portkit.Reporter):
@@ -184,7 +184,16 @@ def test_the_kept_worker_follows_the_callers_umask(good, convert):
 @pytest.mark.sweep
 def test_a_cache_whose_files_are_cut_in_half_is_rebuilt(good, tmp_path):
     def convert():
-        done = cli("convert", good, "--outtype", "q8_0", "-o", tmp_path / "m.gguf", env={"PORTKIT_CACHE": str(cache)})
+        done = cli(
+            "convert",
+            good,
+            "--no-verify",
+            "--outtype",
+            "q8_0",
+            "-o",
+            tmp_path / "m.gguf",
+            env={"PORTKIT_CACHE": str(cache)},
+        )
         assert done.returncode == 0, done.stderr
         return (tmp_path / "m.gguf").read_bytes()
 
@@ -201,7 +210,7 @@ def test_a_read_only_cache(good, convert, tmp_path):
     (cache := tmp_path / "cache").mkdir(0o555)
     # Root may write anywhere, unless it gives that up.
     plain = ["setpriv", "--bounding-set", "-dac_override", "--inh-caps", "-dac_override"] * (os.geteuid() == 0)
-    command = [*plain, *COMMAND, "convert", good, "--outtype", "q8_0", "-o", tmp_path / "m.gguf"]
+    command = [*plain, *COMMAND, "convert", good, "--no-verify", "--outtype", "q8_0", "-o", tmp_path / "m.gguf"]
     done = subprocess.run(command, env=os.environ | {"PORTKIT_CACHE": str(cache)}, capture_output=True, text=True)
     assert done.returncode == 0 and not list(cache.iterdir()), done.stderr
     assert (tmp_path / "m.gguf").read_bytes() == convert(good, outtype="q8_0").path.read_bytes()

@@ -19,7 +19,7 @@ def wait():
 threading.Thread(target=wait, daemon=True).start()
 portkit.cli.main()
 """
-command = [sys.executable, "-c", code, "convert", model, "-o", output]
+command = [sys.executable, "-c", code, "convert", model, "--no-verify", "-o", output]
 with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8") as process:
     next(line for line in process.stderr if "starting llama.cpp's converter" in line)
     time.sleep(2)

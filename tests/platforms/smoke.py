@@ -1,7 +1,7 @@
 """Runs the installed portkit from a folder with spaces and accents, and prints each output's hash and manifest.
 
 It needs nothing but portkit, so it runs on any system. `--compile` makes a quantized and verified file, which needs a
-C++ compiler, and has to have its locked hash.
+C++ compiler or the platform wheel, and has to have its locked hash.
 """
 
 import hashlib
@@ -34,18 +34,20 @@ def written(*arguments):
 def converted(folder):
     model, out = folder / "model", folder / "sortie é"
     assert "模型" in portkit("inspect", model)
-    found = written("convert", model, "--outtype", "f32", "-o", out / ("long" * 40) / ("path" * 40) / "m.gguf")
-    found |= written("convert-lora", folder / "adapter", "--base", model, "-o", out / "lora.gguf")
+    found = written(
+        "convert", model, "--no-verify", "--outtype", "f32", "-o", out / ("long" * 40) / ("path" * 40) / "m.gguf"
+    )
+    found |= written("convert-lora", folder / "adapter", "--base", model, "--no-verify", "-o", out / "lora.gguf")
     config = json.loads((model / "config.json").read_bytes()) | {"_name_or_path": r"C:\Users\me\secret"}
     (model / "config.json").write_bytes(json.dumps(config).encode())
     merge = ["--merge-lora", folder / "adapter", "--model-name", "modèle", "-o", out / "merged.gguf"]
-    found |= written("convert", model, "--outtype", "q8_0", *merge, "--", "--split-max-tensors", "8")
+    found |= written("convert", model, "--outtype", "q8_0", "--no-verify", *merge, "--", "--split-max-tensors", "8")
     assert not list(out.glob(".*")) and not any(b"secret" in path.read_bytes().lower() for path in out.glob("*.gguf"))
     return found
 
 
 def proven(folder):
-    found = written("convert", folder / "port", "--source", folder / "model", "--verify", "-o", folder / "port.gguf")
+    found = written("convert", folder / "port", "--source", folder / "model", "-o", folder / "port.gguf")
     assert found["port.gguf"] == json.loads((folder / "port/port.lock").read_bytes())["output"]["sha256"]
     return found
 

@@ -114,8 +114,11 @@ def test_the_quantizer_is_recorded_and_reproduce_asks_for_the_locks(port, good, 
     (settings := port.folder / "port.toml").write_text(settings.read_text().replace("q8_0", "q4_0"))
     assert run("lock", port.folder).code == 0 and Lock.read(port.lock_path).quantizer.commit == pin()
     edit_json(port.lock_path, quantizer={"commit": BEFORE_LORA_RENAME})
-    asked = []  # a second runtime takes minutes to build, so the pin's stands in for it
-    monkeypatch.setattr(binaries, "build", lambda commit, *_: asked.append(commit) or tool("llama-quantize").parent)
+    asked, pinned = (
+        [],
+        tool("llama-quantize").parent,
+    )  # a second runtime takes minutes to build, so the pin's stands in for it
+    monkeypatch.setattr(binaries, "build", lambda commit, *_: asked.append(commit) or pinned)
     assert run("reproduce", port.folder).code == 0 and BEFORE_LORA_RENAME in asked
 
 
@@ -143,7 +146,7 @@ def test_a_port_that_is_not_proven_is_not_locked(port, llama, run):
         "PATCHES = (Patch(status=Ours(), applies=always, hooks=hooks),)\n"
     )
     before = port.lock_path.read_bytes()
-    assert run("lock", port.folder).code == 1 and port.lock_path.read_bytes() == before
+    assert run("lock", port.folder).code == 2 and port.lock_path.read_bytes() == before
 
 
 def test_upload_host_and_fetch(port, hub, run, monkeypatch, tmp_path):

@@ -140,7 +140,9 @@ def test_another_text_makes_a_fitted_size_stale(tmp_path):
 
 def test_what_convert_wrote_from_another_source_is_no_part_of_a_release(made, again, source, tmp_path):
     retrain(source)
-    theirs = portkit.convert(source, outtype="q8_0", outfile=f"{tmp_path}/plain/", skip_checks=["miniature"])
+    theirs = portkit.convert(
+        source, outtype="q8_0", outfile=f"{tmp_path}/plain/", verify=False, skip_checks=["miniature"]
+    )
     with pytest.raises(portkit.InputError, match="another source"):
         again(outdir=theirs.path.parent)
     with pytest.raises(portkit.InputError, match="describes another model, Tiny"):

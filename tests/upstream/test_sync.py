@@ -44,7 +44,10 @@ def clone(tmp_path):
     """A git clone of the working tree, with an empty submodule."""
     folder = tmp_path / "clone"
     shutil.copytree(
-        ROOT, folder, symlinks=True, ignore=shutil.ignore_patterns(".venv", ".git", "vendor", "*cache*", "*.gguf")
+        ROOT,
+        folder,
+        symlinks=True,
+        ignore=shutil.ignore_patterns(".venv", ".git", "vendor", ".*cache", "__pycache__", "dist", "*.gguf"),
     )
     (folder / tree.SUBMODULE).mkdir(parents=True)
     git(folder, "init")
@@ -118,13 +121,13 @@ def test_without_git_the_pin_is_told_by_its_files_whatever_their_line_ends(tmp_p
 def test_a_machine_with_neither_git_nor_a_compiler_converts(good, convert, tmp_path):
     shutil.copytree(ROOT / "src", tmp_path / "site/src")  # no longer a clone
     bare = {"PATH": "", "PORTKIT_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path / "site/src")}
-    done = cli("convert", good, "--outtype", "q8_0", "-o", tmp_path / "m.gguf", env=bare)
+    done = cli("convert", good, "--no-verify", "--outtype", "q8_0", "-o", tmp_path / "m.gguf", env=bare)
     assert convert(good, outtype="q8_0").sha256 in done.stdout, done.stderr
     assert (tmp_path / "cache/llama.cpp" / tree.pin() / "conversion").is_dir()
 
 
 def test_a_runtime_with_a_cut_library_is_not_built(mirror):
-    folder = cache.cache_dir("runtime", "a")
+    (folder := build.runtime_folder("a")).mkdir()
     for name in (*build.TOOLS, "libllama.so.0"):
         (folder / name).write_text("whole")
     cache.record_sizes(*folder.iterdir())
@@ -249,5 +252,5 @@ def test_installed_from_a_wheel_or_a_git_url_it_converts(clone, good, convert, t
         "PORTKIT_UPSTREAM_REMOTE": os.fspath(ROOT / tree.SUBMODULE),
     }
     assert str(ROOT) not in cli("upstream", "status", env=installed, cwd=tmp_path).stdout
-    done = cli("convert", good, "--outtype", "f32", env=installed, cwd=tmp_path)
+    done = cli("convert", good, "--no-verify", "--outtype", "f32", env=installed, cwd=tmp_path)
     assert convert(good).sha256 in done.stdout, done.stderr

@@ -40,7 +40,7 @@ def chatty(llama):
         (dict(start="{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"), "passed", "2 of 2"),
         (dict(end="{% generation %}{{ eos_token }}{% endgeneration %}"), "passed", "3 of 3"),
         (dict(bos=True), "limited", "adds a BOS"),
-        (dict(end="{{ m.content | wordwrap(9) }}"), "limited", "wordwrap"),
+        (dict(start="{% if tools %}{{ 'a b' | wordwrap(9) }}{% endif %}"), "limited", "wordwrap"),
     ],
 )
 def test_the_verdict(options, status, words, chatty, convert):

@@ -41,7 +41,7 @@ def source(tmp_path_factory):
 def made(source, tmp_path_factory):
     """By llama-quantize alone, from an f16 file, as others make them."""
     folder = tmp_path_factory.mktemp("made")
-    half = portkit.convert(source, outtype="f16", outfile=folder / "half.gguf").path
+    half = portkit.convert(source, outtype="f16", verify=False, outfile=folder / "half.gguf").path
 
     def make(outtype, guided=False):
         flags = ["--imatrix", write_imatrix(folder / "imatrix.gguf", half)] if guided else []
@@ -127,7 +127,7 @@ def test_a_model_that_llama_cpp_computes_otherwise_fails_at_4_bits_too(case, con
 
 def test_another_layout_is_not_compared_and_does_not_fail(source, convert):
     report = portkit.verify(convert(source, outtype="q8_0", upstream_args=["--fuse-qkv"]).path, source=source)
-    assert report.passed and not report.complete and "not compared" in report["tensors"].detail
+    assert not failed(report) and not report.passed and "not compared" in report["tensors"].detail
     assert report["tensors"].figures["not_compared"] == ["blk.0.attn_qkv.weight", "blk.1.attn_qkv.weight"]
 
 

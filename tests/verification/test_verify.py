@@ -81,7 +81,7 @@ def test_a_truncated_file_fails_to_load(length, good_gguf, good, tmp_path):
 def test_an_architecture_that_transformers_lacks_is_not_run(good_gguf, llama, run):
     edit_json(llama / "config.json", architectures=["OwnForCausalLM"], model_type="own")
     done = run("verify", good_gguf, "--source", llama)
-    assert done.code == 0 and "NOT PROVEN" in done.out and "doesn't know OwnForCausalLM" in done.out
+    assert done.code == 1 and "NOT PROVEN" in done.out and "doesn't know OwnForCausalLM" in done.out
 
 
 def test_a_limit_of_the_runtime_is_said(case, convert):
@@ -136,7 +136,7 @@ def test_an_adapter_is_compared_with_peft(case, convert, convert_lora):
 )
 @pytest.mark.parametrize("outtype", ["f32", "auto"])
 def test_quantized_sources_verify_tightly(options, outtype, make_qwen, convert):
-    report = convert(make_qwen(**options)[0], outtype=outtype, verify=True).report
+    report = convert(make_qwen(**options)[0], outtype=outtype, mmproj=False, verify=True).report
     assert report.complete and report["logits"].figures["mean_kl"] <= 3e-4
 
 

@@ -57,7 +57,7 @@ def test_gemma3_with_a_vision_tower(tmp_path, convert):
         tf.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
     ).eval()
     folder = reported.save(tmp_path / "model", model, reported.sentencepiece_tokenizer(tf.GemmaTokenizer, False)[0])
-    assert mean_kl(convert(folder).path, model, bos=1) <= 1e-4
+    assert mean_kl(convert(folder, mmproj=False).path, model, bos=1) <= 1e-4
 
 
 def test_a_multimodal_model_converts_to_both_files(make_qwen, convert):

@@ -30,7 +30,9 @@ def wide(tmp_path_factory):
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("wide")
     model = reported.save(folder / "model", reported.tiny(**SIZES, num_hidden_layers=8).bfloat16())
-    lossless = portkit.convert(model, outtype="bf16", outfile=folder / "bf16.gguf", skip_checks=["miniature"]).path
+    lossless = portkit.convert(
+        model, outtype="bf16", outfile=folder / "bf16.gguf", skip_checks=["miniature"], verify=False
+    ).path
     return model, lossless, write_imatrix(folder / "imatrix", lossless)
 
 
@@ -115,7 +117,18 @@ def test_another_models_matrix_is_refused(wide, good, convert):
 def test_no_file_is_larger_than_the_output(first, wide, convert, tmp_path):
     """With an empty cache, the runtime isn't built either."""
     usual = convert(wide[0], outtype="q4_k_m")
-    command = [sys.executable, "-m", "portkit", "convert", wide[0], "--outtype", "q4_k_m", "--skip-check", "miniature"]
+    command = [
+        sys.executable,
+        "-m",
+        "portkit",
+        "convert",
+        wide[0],
+        "--no-verify",
+        "--outtype",
+        "q4_k_m",
+        "--skip-check",
+        "miniature",
+    ]
     environment = os.environ | ({"PORTKIT_CACHE": str(tmp_path / "cache")} if first else {})
     limit = None if first else lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (usual.size, usual.size))
     done = subprocess.run(command, cwd=tmp_path, env=environment, preexec_fn=limit, capture_output=True, text=True)

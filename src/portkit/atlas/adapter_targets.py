@@ -1,20 +1,27 @@
-"""Finds which matrices llama.cpp applies a LoRA adapter to, by running a miniature of the adapter's base model."""
+"""Runs a LoRA adapter on a miniature of its base, to find which matrices llama.cpp adapts, and whether as peft does."""
 
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from portkit.atlas.agreement import RIGHT
 from portkit.atlas.miniature_check import MINIATURES, cache_key, probing_runtime
 from portkit.atlas.workbench import NoVerdict, Workbench
 from portkit.checkpoint import shrink
+from portkit.checks import NOT_RUN, Check
 from portkit.conversion.context import ConversionContext
+from portkit.runtime.binaries import Runtime
 from portkit.runtime.engine import Unsupported
 from portkit.system import worker
 from portkit.system.workspace import workspace
+from portkit.upstream import quirks
 
 if TYPE_CHECKING:
     from portkit.atlas import miniature_run
+    from portkit.verification import reference_jobs
 else:
+    reference_jobs = worker.module("portkit.verification.reference_jobs")
     miniature_run = worker.module("portkit.atlas.miniature_run")
 
 
@@ -32,3 +39,19 @@ def adapted_matrices(context: ConversionContext) -> dict[str, bool]:
         MINIATURES.put(key, adapted := bench.run(miniature_run.adapted_matrices, config, bench.portable(), scratch))
         return adapted
     return {}
+
+
+def check_on_miniature(context: ConversionContext, runtime: Runtime) -> Check:
+    """Convert a random adapter with the same config and targets, and compare llama.cpp with peft on a miniature."""
+    adapter, base = context.checkpoint.adapter, replace(context.checkpoint, adapter=None)
+    context.reporter.step("Trying such an adapter on a miniature of the base, in llama.cpp and peft")
+    bench = Workbench(replace(context, checkpoint=base), runtime, adapter=adapter)
+    config = shrink.miniatures(quirks.without_small_difference(base.config)[0], base)[0]
+    try:
+        if reason := bench.run(reference_jobs.source_facts, config, Path(), False).no_reference:
+            raise NoVerdict(reason)
+        outcome = bench.confirmed(bench.attempt(config), config)
+    except (NoVerdict, Unsupported) as error:
+        return Check("logits", NOT_RUN, detail=f"{error} Give --base a folder with the weights and the tokenizer.")
+    detail = "A random adapter with the same config and targets was converted, and run on a miniature of the base."
+    return Check("logits", outcome.result, outcome.figure, f"mean KL {RIGHT:g}", detail)

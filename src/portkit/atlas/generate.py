@@ -44,7 +44,7 @@ def workbench(reporter: Reporter = SILENT) -> Iterator[Workbench]:
     with workspace() as scratch:
         (path := scratch / "tokenizer.json").write_text(text)  # some converters count its tokens
         tokenizer_only = Checkpoint(Source((), scratch), {}, files={path.name: path}, texts={path.name: text})
-        context = new_context(Target(tokenizer_only.source), Options(), reporter)
+        context = new_context(Target(tokenizer_only.source), Options(verify=False), reporter)
         context = replace(context, source=tokenizer_only, checkpoint=tokenizer_only, tree=ensure_tree(pin(), reporter))
         yield Workbench(context, open_runtime(None, reporter), checked=True)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from portkit.atlas.agreement import TOKENS, Agreement, random_passage
-from portkit.checkpoint import Checkpoint, shrink
+from portkit.checkpoint import Checkpoint, kind, shrink
 from portkit.checkpoint.model import text_level
 from portkit.checkpoint.quantization import without_quantization
 from portkit.checks import FAILED, LIMITED, PASSED, Check
@@ -18,10 +18,11 @@ from portkit.reference import effective_config, miniature, modeling
 from portkit.reference.predicting import predictions
 from portkit.runtime.metrics import kl_divergence
 from portkit.upstream import quirks
-from portkit.upstream.atlas import DEPTH, AtlasEntry, Flat, Rule, is_per_layer, shipped_atlas
+from portkit.upstream.atlas import CLAMP, DEPTH, AtlasEntry, Flat, Rule, is_per_layer, shipped_atlas
 from portkit.upstream.tree import pin
 from portkit.verification.long_context import LEAST_POSITION
 
+NEVER_REACHED = 1e4  # the size of an activation
 FEW_TOKENS = 4096  # a small vocabulary is safe: transformers infers nothing from its size
 
 
@@ -64,7 +65,10 @@ def _look_up(checkpoint: Checkpoint) -> tuple[Config, AtlasEntry | None, str | N
     config, atlas = Config(replace(checkpoint, config=floats)), shipped_atlas()
     family, settings = effective_config.flat(config.checkpoint)
     causal = {name.lower() for name, each in atlas.architectures.items() if each in atlas.families}
-    listed = atlas.commit == pin() and checkpoint.architecture.lower() in causal
+    # An embedder or a classifier runs the layers of its family's language model, unless it attends both ways.
+    is_causal = not settings.get("use_bidirectional_attention") and settings.get("is_causal") is not False
+    same_layers = is_causal and (checkpoint.architecture.endswith("Model") or kind.has_task_head(checkpoint))
+    listed = atlas.commit == pin() and (checkpoint.architecture.lower() in causal or same_layers)
     return config, atlas.entry(family, settings) if listed else None, tolerated
 
 
@@ -80,11 +84,19 @@ def is_covered(checkpoint: Checkpoint, tree: Path) -> bool:
     return entry.covers(config.settings, config.derived, lambda key: key.rpartition(".")[2] in words)
 
 
-def known_faults(checkpoint: Checkpoint) -> list[Check]:
-    """Return a check for each setting that llama.cpp is known not to follow, and that matters in this config."""
+def known_faults(checkpoint: Checkpoint, only_clamps: bool = False, is_last_check: bool = False) -> list[Check]:
+    """Return a check for each setting that llama.cpp is known not to follow, and that matters in this config.
+
+    With `is_last_check` nothing will be run, so a setting whose right values are unknown is a fault too.
+    """
     config, entry, tolerated = _look_up(checkpoint)
     if not entry:
         return []
+    broken = [rule for rule in entry.rules if rule.is_broken(config.settings, config.derived)]
+    clamps = [rule for rule in broken if _is_reachable_clamp(config, rule)]
+    checks = [Check("settings", FAILED, detail=_describe_fault(config, rule)) for rule in clamps]
+    if only_clamps:
+        return checks
     if entry.silent:
         fault = f"No tiny {checkpoint.architecture} has been right: {entry.fault}"
         return [
@@ -92,13 +104,36 @@ def known_faults(checkpoint: Checkpoint) -> list[Check]:
                 "settings", FAILED, detail=f"{fault} After `portkit upstream build`, this very config is tried instead."
             )
         ]
-    checks = (
-        [Check("settings", LIMITED, detail=f"llama.cpp doesn't follow the setting {tolerated}.")] if tolerated else []
-    )
-    for rule in entry.rules:
-        if rule.is_broken(config.settings, config.derived) and (result := _rule_status(config, rule)) != PASSED:
+    if tolerated:
+        checks.append(Check("settings", LIMITED, detail=f"llama.cpp doesn't follow the setting {tolerated}."))
+    for rule in broken:
+        if rule not in clamps and (result := _rule_status(config, rule)) != PASSED:
             checks.append(Check("settings", result, detail=_describe_fault(config, rule)))
+    if is_last_check and (untried := _untried_settings(config, entry)):
+        values = ", ".join(f"{key} = {miniature.shown(config.settings.get(key))}" for key in untried)
+        fault = f"llama.cpp's {checkpoint.architecture} is wrong for some values, and {values} has not been tried."
+        checks.append(Check("settings", FAILED, detail=f"{fault} Without --no-verify, this very config is tried."))
     return checks
+
+
+def _is_reachable_clamp(config: Config, rule: Rule) -> bool:
+    """A clamp shows only at activations that reach it, and neither a miniature nor a short text can rule those out."""
+    bounds: list[Any] = [config.settings.get(rule.setting), rule.right]
+    return bool(CLAMP.search(rule.setting)) and any(
+        type(each) in (int, float) and each < NEVER_REACHED for each in bounds
+    )
+
+
+def _untried_settings(config: Config, entry: AtlasEntry) -> list[str]:
+    """Return the settings that failed in the survey for no known reason, unless all are as surveyed or all default."""
+    if not entry.unexplained:
+        return []
+    defaults = config.changed(dict.fromkeys(entry.unexplained, ...)).settings
+    surveyed, usual = (
+        [key for key in entry.unexplained if config.settings.get(key) != known.get(key)]
+        for known in (entry.settings, defaults)
+    )
+    return surveyed if usual else []
 
 
 def _describe_fault(config: Config, rule: Rule) -> str:

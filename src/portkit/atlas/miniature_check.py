@@ -16,13 +16,14 @@ from portkit.conversion.write import dry_run, with_separate_findings
 from portkit.errors import ConversionError
 from portkit.patching.registry import all_patches, select
 from portkit.runtime.binaries import Runtime, open_runtime
-from portkit.runtime.build import PROBE, built_runtime
+from portkit.runtime.build import built_runtime
 from portkit.runtime.engine import Unsupported
 from portkit.system import worker
-from portkit.system.cache import DiskCache, is_intact
+from portkit.system.cache import DiskCache
 from portkit.system.fingerprint import fingerprint
 from portkit.system.worker import Worker
 from portkit.upstream import quirks
+from portkit.upstream.atlas import CLAMP
 from portkit.upstream.flags import PARTS
 from portkit.upstream.tree import pin
 from portkit.wrappers.job import reason_to_only_warn
@@ -44,27 +45,26 @@ COVERED = "The atlas has tried each of its settings on a miniature, and llama.cp
 def check_architecture(context: ConversionContext) -> None:
     """Record whether llama.cpp follows the source's config. Use a miniature, or the atlas if none can run."""
     findings, options = context.findings, context.options
-    if "dry_run" not in context.flags or options.proves:
+    if "dry_run" not in context.flags or options.verify:
         _check_miniature(context)
-        if options.proves and findings.problems and not context.inspecting:  # verification would fail, so fail now
-            raise ConversionError("\n".join(findings.problems))
     ran = "miniature" in findings.checks and findings.checks["miniature"].status != NOT_RUN
     is_whole = not context.source.adapter and not context.source.unrecognised and not context.flags.first(*PARTS)
-    if is_whole and not ran and "miniature" not in options.skip_checks and context.commit == pin():
-        _check_by_atlas(context)
+    may_be_missed = not findings.problems and any(map(CLAMP.search, context.source.settings))
+    if is_whole and (not ran or may_be_missed) and "miniature" not in options.skip_checks and context.commit == pin():
+        _check_by_atlas(context, only_clamps=ran)
 
 
 def probing_runtime(context: ConversionContext) -> Runtime:
     """Return a runtime that can run this conversion's miniature, or raise Unsupported. It never starts a build."""
     if context.checkpoint.adapter:
-        raise Unsupported("`portkit verify --lora` runs an adapter on its base.")
+        raise Unsupported("An adapter is run only on its base, by the proof.")
     if flag := context.flags.first(*PARTS, "bigendian"):
         raise Unsupported(f"With {flag}, the file is not one that llama.cpp runs here by itself.")
     if context.options.runtime:
         return open_runtime(context.options.runtime, context.reporter).engine(Path()).probe().runtime
     if context.commit != pin():
         raise Unsupported("The runtime is built from the pinned commit, and the converter is another commit's.")
-    if (folder := built_runtime(pin())) and is_intact(folder / PROBE):
+    if folder := built_runtime(pin()):
         return Runtime(folder, context.reporter, pin())
     raise Unsupported("The runtime isn't built. `portkit upstream build` compiles it once, and then these always run.")
 
@@ -82,10 +82,11 @@ def _check_miniature(context: ConversionContext) -> None:
         _report(check, findings, reason_to_only_warn(context.options), "settings")
 
 
-def _check_by_atlas(context: ConversionContext) -> None:
+def _check_by_atlas(context: ConversionContext, only_clamps: bool) -> None:
     options = context.options
     try:
-        faults = Worker(context.tree).run(lookup.known_faults, context.source)
+        is_last_check = not options.verify and not context.inspecting
+        faults = Worker(context.tree).run(lookup.known_faults, context.source, only_clamps, is_last_check)
     except ConversionError:
         dry_run(
             with_separate_findings(context), "f32"

@@ -1,6 +1,7 @@
 """Runs a tiny random model in llama.cpp: does it match transformers, and where does LoRA apply? For workers only."""
 
 import math
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 from portkit.atlas.agreement import Agreement, beyond_rounding, random_passage
 from portkit.atlas.workbench import NotConverted, NotLoaded, NoVerdict, Workbench
 from portkit.checkpoint import Checkpoint
-from portkit.checkpoint.read import read_settings, with_weights
+from portkit.checkpoint.read import read_adapter, read_settings, with_weights
 from portkit.checkpoint.small_files import is_tokenizer_file
 from portkit.checkpoint.source import open_source
 from portkit.checks import SKIPPABLE, Findings
@@ -32,15 +33,16 @@ def compare_engines(checkpoint: Checkpoint, bench: Workbench, scratch: Path, see
     try:
         source = miniature.build(checkpoint, seed)
         miniature.save(source, checkpoint, scratch / "miniature")
+        generates = source.can_generate()
+        source = miniature.with_adapter(source, bench.adapter, scratch / "adapter") if bench.adapter else source
     except PortkitError as error:
         raise NoVerdict(str(error)) from error
     threads = torch.get_num_threads()  # the converter sets this to 1
     model = GgufModel.read(_convert(bench, scratch))
+    lora = _convert(bench, scratch, scratch / "adapter") if bench.adapter else None
     torch.set_num_threads(threads)
-    probe = bench.runtime.engine(scratch, arguments=("-t", str(threads))).probe()
-    runs, window = _run(
-        model, reference_jobs.source_facts(checkpoint, scratch, False), probe, seed, source.can_generate()
-    )
+    probe = bench.runtime.engine(scratch, lora=lora, arguments=("-t", str(threads))).probe()
+    runs, window = _run(model, reference_jobs.source_facts(checkpoint, scratch, False), probe, seed, generates)
     try:
         distances = [distance(scores, predictions(source, [scores.passages])[0]) for scores in runs]
     except PortkitError as error:
@@ -89,7 +91,8 @@ def adapted_matrices(checkpoint: Checkpoint, bench: Workbench, scratch: Path) ->
     return dict(sorted(used, reverse=True))  # False sorts last, so it wins if any layer ignores the adapter
 
 
-def _convert(bench: Workbench, scratch: Path) -> Path:
+def _convert(bench: Workbench, scratch: Path, adapter: Path | None = None) -> Path:
+    """Convert the miniature that is saved in `scratch`, or else an adapter for it."""
     skipped = ("tokenizer",) if bench.checked else SKIPPABLE
     context = bench.context.without_flags().with_options(skip_checks=skipped)
     findings = Findings(skipped)
@@ -99,8 +102,9 @@ def _convert(bench: Workbench, scratch: Path) -> Path:
     try:
         source = with_weights(read_settings(open_source(scratch / "miniature"), findings), findings)
         source = replace(source, files=source.files | files, texts=source.texts | texts)
-        (scratch / "out").mkdir()
-        job = make_job(replace(context, checkpoint=source), "f32", scratch, scratch / "out/m.gguf")
+        source = replace(source, adapter=read_adapter(open_source(adapter), findings)) if adapter else source
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        job = make_job(replace(context, checkpoint=source), "f32", folder, folder / "m.gguf")
         return convert(replace(job, miniature=True)).plan[0].path
     except PortkitError as error:
         raise NotConverted(f"No miniature of it could be converted. {error}", str(error)) from error

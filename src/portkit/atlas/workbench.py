@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from portkit.atlas.agreement import Agreement
-from portkit.checkpoint import Checkpoint
+from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checks import PASSED
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.write import with_separate_findings
@@ -42,6 +42,7 @@ class Workbench:
     context: ConversionContext  # its checkpoint supplies the tokenizer
     runtime: Runtime
     checked: bool = False  # whether to first run the checks that need no runtime, which may refuse a config
+    adapter: Adapter | None = None  # a random adapter like this one runs on top of each model
 
     def run(
         self, job: Callable[Concatenate[Checkpoint, P], T], config: dict[str, Any], *args: P.args, **kwargs: P.kwargs

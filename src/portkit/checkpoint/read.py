@@ -214,5 +214,10 @@ def with_adapters_tokenizer(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     files = {name: path for name, path in base.files.items() if not (has_vocab and is_tokenizer_file(name))} | tuned
     texts = {name: text for name, text in base.texts.items() if name in files}
     texts |= {name: adapter.texts[name] for name in tuned if name in adapter.texts}
+    return replace(base, files=files, texts=texts, vocabulary=vocabulary_from(base, texts))
+
+
+def vocabulary_from(checkpoint: Checkpoint, texts: dict[str, str]) -> Vocabulary:
+    """Return the vocabulary that the checkpoint would have with these text files."""
     documents = {name: json.loads(text) for name, text in texts.items() if name.endswith(".json")}
-    return replace(base, files=files, texts=texts, vocabulary=_vocabulary(documents, texts, base))
+    return _vocabulary(documents, texts, checkpoint)

@@ -24,7 +24,7 @@ SETTINGS: dict[str, Any] = {
 COMMANDS: dict[str, list[tuple[str, Callable[..., None], str]]] = {
     "Everyday commands": [
         ("inspect", converting.inspect, "HuggingFaceTB/SmolLM2-135M-Instruct"),
-        ("convert", converting.convert, "./my-model --outtype q4_k_m --verify"),
+        ("convert", converting.convert, "./my-model --outtype q4_k_m"),
         ("convert-lora", converting.convert_lora, "./my-adapter --base ./my-model"),
         ("imatrix", fitting.imatrix, "./my-model --calibration chats.jsonl"),
         ("release", releasing.release, "./my-model --types q8_0,q4_k_m --outdir my-model-GGUF"),

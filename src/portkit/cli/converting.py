@@ -9,7 +9,7 @@ from portkit.checks import FAILED, PASSED, unproven
 from portkit.cli.console import NOTHING_WRITTEN, echo, print_json, print_rows, reporting
 from portkit.cli.fitting import print_plan
 from portkit.cli.flags import Json, TargetArgument, Verbose, with_flags
-from portkit.cli.verifying import print_report
+from portkit.cli.verifying import UNPROVEN, print_report, verdict
 from portkit.errors import InputError, format_size
 from portkit.options import Options
 from portkit.pipeline.converting import supported_models
@@ -76,6 +76,8 @@ def _print_conversion(result: Conversion, as_json: bool) -> None:
         rows += [("overridden", name) for name, each in result.manifest.checks.items() if each.result == FAILED]
         rows += [("not run", line) for line in unproven(result.manifest.checks)]
     print_rows([*rows, *(result.usage.notes if result.usage else ())])
+    if result.files:
+        echo(f"\n{verdict(result.report) if result.report else UNPROVEN}")
 
 
 def _offload_lines(offload: Offload) -> list[str]:

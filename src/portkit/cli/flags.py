@@ -30,7 +30,7 @@ KINDS: dict[Any, Any] = {
 def _parameter(name: str) -> inspect.Parameter:
     field = FIELDS[name]
     doc, flags = field.metadata["doc"], field.metadata["flags"] or [f"--{name.replace('_', '-')}"]
-    if field.default is True:  # so the flag turns it off
+    if field.default is True and not field.metadata["flags"]:  # so the flag turns it off
         doc, flags = f"Don't {doc[0].lower()}{doc[1:].removesuffix(' too.')}.", [f" /--no-{flags[0][2:]}"]
     option = typer.Option(
         *flags, metavar=field.metadata["metavar"], help=doc, hidden=name == "wrapper", show_default=False

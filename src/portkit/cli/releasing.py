@@ -12,6 +12,7 @@ import portkit
 from portkit.cli import console
 from portkit.cli.console import echo, print_json, print_rows, reporting
 from portkit.cli.flags import Json, ReplaceCard, Verbose, with_flags
+from portkit.cli.verifying import UNPROVEN
 from portkit.errors import InputError, format_size
 from portkit.releases import api
 from portkit.releases.plan import DEFAULT_TYPES, LARGEST_FILE, ReleasePlan, label
@@ -138,3 +139,5 @@ def _print_result(result: api.Released) -> None:
             *[("uploaded", f"{result.repo} at {result.commit}")] * bool(result.commit),
         ]
     )
+    if not result.record.is_proven:
+        echo(f"\n{UNPROVEN}")

@@ -74,11 +74,12 @@ def build(
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Build for this device, such as CUDA0.")] = None,
     verbose: Verbose = False,
 ) -> None:
-    """Compile the runtime, which verifying needs."""
+    """Compile the runtime and llama.cpp's tools. The first conversion compiles what it needs by itself."""
     with reporting(verbose) as reporter:
-        path = building.build(chosen := tree.full_commit(commit or upstream), reporter, device)
-        if chosen == tree.pin():
-            building.build_planner(reporter)
+        path = building.build(chosen := tree.full_commit(commit or upstream), reporter)
+        building.backend_for(device, chosen, reporter)
+        for name in (building.PLANNER, *building.TOOLS, building.RPC_SERVER) if chosen == tree.pin() else ():
+            building.add_program(path, name, reporter)
     echo(path)
 
 

@@ -10,7 +10,9 @@ from portkit.checks import FAILED, LIMITED, NOT_RUN
 from portkit.cli.console import echo, print_json, print_rows, reporting
 from portkit.cli.flags import Json, Verbose, with_flags
 from portkit.gguf_file import diff as diffing
-from portkit.verification.report import Report
+from portkit.verification.report import MINIATURE, Report
+
+UNPROVEN = "UNPROVEN: because of --no-verify, nothing was compared with the source, so the output is unproven."
 
 
 @with_flags(portkit.verify)
@@ -35,7 +37,7 @@ def verify(
     verbose: Verbose = False,
     **options: Any,
 ) -> None:
-    """Check that a GGUF is the same model as its source, or as a port's oracle."""
+    """Check that a GGUF is the same model as its source, or as a port's oracle. Exits 1 unless it is proven."""
     with reporting(verbose) as reporter:
         files: dict[str, Any] = dict(source=source, port=port, lora=lora, adapter=adapter, mmproj=mmproj)
         report = portkit.verify(gguf, runtime_args=words, reporter=reporter, **files, **options)
@@ -43,6 +45,7 @@ def verify(
         print_json(report, passed=report.passed, complete=report.complete)
     else:
         print_report(report)
+        echo(verdict(report))
     if not report.passed:
         raise typer.Exit(1)
 
@@ -60,15 +63,19 @@ def print_report(report: Report) -> None:
         if check.detail:
             echo(f"{check.name}: {check.detail}")
 
+
+def verdict(report: Report) -> str:
     def checks_with(status: str) -> str:
         return ", ".join(check.name for check in report.checks if check.status == status)
 
     if checks_with(FAILED):
-        echo(f"FAILED: {checks_with(FAILED)}.")
-    elif not report.complete:
-        echo(f"NOT PROVEN: nothing failed, but these did not run: {checks_with(NOT_RUN)}.")
-    else:
-        echo(f"PASSED, within llama.cpp's own limits on {checks_with(LIMITED)}." if checks_with(LIMITED) else "PASSED.")
+        return f"FAILED: {checks_with(FAILED)}."
+    if not report.passed:
+        return f"NOT PROVEN: nothing failed, but these did not run: {checks_with(NOT_RUN)}."
+    remarks = ["on a miniature, since the base's weights weren't run"] * (report.reference == MINIATURE)
+    remarks += [f"within llama.cpp's own limits on {checks_with(LIMITED)}"] * bool(checks_with(LIMITED))
+    remarks += [f"without these checks: {checks_with(NOT_RUN)}"] * (not report.complete)
+    return ", ".join(["PASSED", *remarks]) + "."
 
 
 def diff(

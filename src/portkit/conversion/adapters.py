@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from portkit.checkpoint import Adapter, Checkpoint
-from portkit.checkpoint.adapter import check_adapter
+from portkit.checkpoint.adapter import MERGE, check_adapter
 from portkit.checkpoint.card import card_text, front_matter
 from portkit.checkpoint.mlx import in_transformers_layout
 from portkit.checkpoint.quantization import decoded, stays_quantized, without_quantization
@@ -19,7 +19,8 @@ from portkit.errors import InputError, list_some
 from portkit.options import AdapterOptions, Options
 
 
-def read_with_base(source: Source, options: Options, findings: Findings) -> Checkpoint:
+def read_with_base(source: Source, options: Options, findings: Findings, scratch: Path) -> Checkpoint:
+    """Read an adapter and its base. `scratch` has to last as long as the base's tensors are read."""
     adapter = read_adapter(source, findings)
     check_adapter(adapter, findings)
     findings.raise_problems()
@@ -27,13 +28,13 @@ def read_with_base(source: Source, options: Options, findings: Findings) -> Chec
         fields, body = front_matter(adapter.texts.get("README.md", ""))
         card = card_text(fields | {"name": options.model_name}, body)
         adapter = replace(adapter, texts=adapter.texts | {"README.md": card})
-    checkpoint = _read_base(_base_source(adapter, options), adapter, findings)
-    _warn_of_new_chat_format(checkpoint, adapter, findings)
+    checkpoint = _read_base(_base_source(adapter, options), adapter, findings, scratch)
+    _check_chat_format(checkpoint, adapter, findings)
     return checkpoint if options.upstream else without_wrapper_class(checkpoint, findings)
 
 
-def _warn_of_new_chat_format(base: Checkpoint, adapter: Adapter, findings: Findings) -> None:
-    """Warn if the adapter has a new chat template or stop token. A GGUF adapter can't override the base's."""
+def _check_chat_format(base: Checkpoint, adapter: Adapter, findings: Findings) -> None:
+    """Refuse an adapter that has a new chat template or stop token. A GGUF adapter can't override the base's."""
     if not any(is_tokenizer_file(name) or name == GENERATION for name in adapter.files):
         return
     names = tuple(name for name in base.source.names if is_tokenizer_file(name) or name in ("config.json", GENERATION))
@@ -48,16 +49,12 @@ def _warn_of_new_chat_format(base: Checkpoint, adapter: Adapter, findings: Findi
     stops = [token_texts.get(stop, f"id {stop}") for stop in adapted.stops if stop not in original.stops]
     new = ["chat template"] * any(text != original.templates.get(name) for name, text in adapted.templates.items())
     new += [f"stop token ({list_some(stops)})"] * bool(stops)
-    if new:
-        origin = (
-            "that the base doesn't have"
-            if original.text or original.templates
-            else "that the base's folder doesn't show"
-        )
-        findings.warn(
-            f"The adapter's folder has a {' and a '.join(new)} {origin}. A GGUF adapter can't carry that, so "
-            "llama.cpp will use the base's. To keep it: `portkit convert BASE --merge-lora ADAPTER`."
-        )
+    what = f"The adapter's folder has a {' and a '.join(new)}"
+    loss = f"A GGUF adapter can't carry that, so llama.cpp would use the base's. {MERGE}"
+    if new and (original.text or original.templates):
+        findings.refuse(f"{what} that the base doesn't have. {loss}", "adapter")
+    elif new:  # most trainers save the base's own tokenizer with the adapter
+        findings.warn(f"{what} that the base's folder doesn't show. Is it new? {loss}")
 
 
 def _base_source(adapter: Adapter, options: AdapterOptions) -> Source:
@@ -74,8 +71,8 @@ def _base_source(adapter: Adapter, options: AdapterOptions) -> Source:
         ) from error
 
 
-def _read_base(source: Source, adapter: Adapter, findings: Findings) -> Checkpoint:
-    """Read the base's config, and the headers of its weights if they are on disk."""
+def _read_base(source: Source, adapter: Adapter, findings: Findings, scratch: Path) -> Checkpoint:
+    """Read the base's config, and the headers of its weights if they are on disk or have to be compared with."""
     only_config = replace(source, names=tuple(name for name in source.names if name == "config.json"))
     base = read_settings(only_config, findings)
     if base.unrecognised:
@@ -85,9 +82,14 @@ def _read_base(source: Source, adapter: Adapter, findings: Findings) -> Checkpoi
     adapter = replace(adapter, base_is_quantized=stays_quantized(base))
     config = without_quantization(base.config)  # the base's quantization doesn't affect the adapter
     stored, base = base, replace(base, source=source, vocabulary=None).with_config(config)
-    if source.folder and any(name.endswith(WEIGHT_SUFFIXES) and not LEFTOVERS.fullmatch(name) for name in source.names):
+    weights = [name for name in source.names if name.endswith(WEIGHT_SUFFIXES) and not LEFTOVERS.fullmatch(name)]
+    weights = [name for name in weights if name.endswith(".safetensors") and "/" not in name] or weights
+    saves_layers = any(name.endswith(".base_layer.weight") for name in adapter.tensors)
+    if weights and (saves_layers or all(map(source.is_here, weights))):
         # The config is enough, so broken weights only warn. All are then ignored: a partial set would mislead.
-        with_tensors = with_weights(replace(stored, source=source), weight_findings := Findings())
+        with_tensors, weight_findings = stored, Findings()
+        with weight_findings.collecting():
+            with_tensors = with_weights(replace(stored, source=source), weight_findings, stream=scratch)
         with weight_findings.collecting():
             with_tensors = in_transformers_layout(decoded(with_tensors))
         for problem in weight_findings.problems:

@@ -51,5 +51,6 @@ class Artifact:
     imatrix_sha256: str | None = None
     plan: FitPlan | None = None
     checks: dict[str, Check] = field(default_factory=dict)
+    verdict: str | None = None
     manifest: Manifest | None = None
     projector: "Artifact | None" = None  # in the same workspace

@@ -93,5 +93,6 @@ def new_context(target: Target, options: Options, reporter: Reporter = SILENT) -
     options, unread = target.with_defaults(options), Checkpoint(target.source, {})
     findings, commit = Findings(options.skip_checks, reporter), full_commit(options.upstream)
     flags = parse_flags(options, reporter, target.is_adapter)
+    options = replace(options, verify=False) if "dry_run" in flags and not options.strict else options  # no file
     context = ConversionContext(target, options, findings, commit, location(commit), unread, unread, flags)
     return context.with_flag("mistral_format") if has_only_mistrals_layout(target.source) else context

@@ -9,6 +9,7 @@ from portkit.system.machine import file_sha256
 
 SUFFIX, IMATRIX_SUFFIX = ".manifest.json", ".imatrix"
 
+PROVEN, PROVEN_ON_MINIATURE, UNPROVEN = "proven", "proven on a miniature", "unproven"
 QUALITIES = ("mean_kl", "top1_agreement", "cosine", "worst_difference")
 
 
@@ -68,6 +69,7 @@ class Manifest(Stored):
     upstream_args: list[str] = []
     libraries: dict[str, str]
     outputs: list[OutputFile]
+    verdict: str | None = None  # PROVEN, PROVEN_ON_MINIATURE or UNPROVEN; none before format 3
     checks: Checks = {}
     quality: dict[str, float] = {}  # those of QUALITIES that verification measured
     fingerprint: Sha256 | None = None  # set in a release, so that a later run can tell if the file is up to date

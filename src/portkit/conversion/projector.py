@@ -29,8 +29,8 @@ def is_wanted(context: ConversionContext) -> bool:
     return context.options.mmproj and is_whole and bool(kind.towers(context.checkpoint))
 
 
-def can_convert(context: ConversionContext) -> bool:
-    """Return whether llama.cpp converts the tower, and warn if not. Raise Refusal if the tower itself is damaged."""
+def require_convertible(context: ConversionContext) -> None:
+    """Raise Refusal unless llama.cpp converts the tower."""
     try:
         write.dry_run(write.with_separate_findings(as_projector(context)), "f16")
     except OutOfResources:
@@ -39,9 +39,8 @@ def can_convert(context: ConversionContext) -> bool:
         raise Refusal("\n".join(f"{line} --no-mmproj leaves the tower out." for line in error.problems)) from error
     except PortkitError as error:
         towers = " and ".join(kind.towers(context.checkpoint))
-        context.findings.warn(f"The {towers} tower is left out, so the model will take only text. {error}")
-        return False
-    return True
+        cure = "With --no-mmproj the model is written without it, and takes only text."
+        raise Refusal(f"The {towers} tower can't be converted. {' '.join(str(error).splitlines())} {cure}") from error
 
 
 def for_model(context: ConversionContext, model: Artifact) -> tuple[ConversionContext, Artifact]:

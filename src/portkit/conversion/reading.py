@@ -1,7 +1,9 @@
 """Runs a conversion's first stage: checks the options, reads the source, and collects its problems."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from portkit.checkpoint import Checkpoint
@@ -11,10 +13,12 @@ from portkit.checkpoint.model_files import model_files
 from portkit.checkpoint.read import read_adapter, read_settings, with_weights
 from portkit.checkpoint.source import open_source
 from portkit.checkpoint.validation.structure import check_settings, check_tensors
+from portkit.checks import WITHOUT_PROOF
 from portkit.conversion.adapters import read_with_base
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.outtypes import ADAPTER_TYPES, check_quantization_options, check_type, is_size, measures_imatrix
 from portkit.conversion.port import builtin_ports
+from portkit.conversion.provable import check_provable
 from portkit.conversion.source_files import SourceFiles, blame_changed_inputs, file_statuses
 from portkit.conversion.trainer_layouts import with_context_length, without_wrapper_class
 from portkit.conversion.two_step import takes_two_steps
@@ -22,6 +26,7 @@ from portkit.errors import InputError
 from portkit.patching.registry import all_patches, check_names
 from portkit.system import worker
 from portkit.system.workspace import workspace
+from portkit.upstream.flags import PARTS
 
 
 def read_source(context: ConversionContext, stack: ExitStack) -> ConversionContext:
@@ -37,10 +42,11 @@ def read_source(context: ConversionContext, stack: ExitStack) -> ConversionConte
     statuses = file_statuses(target.source, adapter_source)
     context = replace(context, adapter_to_merge=read_adapter(adapter_source, findings) if adapter_source else None)
     if target.is_adapter:
-        checkpoint = read_with_base(target.source, options, findings)
+        checkpoint = read_with_base(target.source, options, findings, scratch)
     else:
         headers_only = scratch if context.inspecting or "remote" in context.flags else None
-        checkpoint = read_checkpoint(context, headers_only=headers_only, stream=scratch if options.stream else None)
+        stream, check = scratch if options.stream else None, partial(check_provable, context)
+        checkpoint = read_checkpoint(context, headers_only=headers_only, stream=stream, before_weights=check)
     context = replace(context, source=checkpoint, checkpoint=checkpoint)
     if findings.problems or context.inspecting:
         return context
@@ -54,7 +60,11 @@ def read_source(context: ConversionContext, stack: ExitStack) -> ConversionConte
 
 
 def read_checkpoint(
-    context: ConversionContext, *, headers_only: Path | None = None, stream: Path | None = None
+    context: ConversionContext,
+    *,
+    headers_only: Path | None = None,
+    stream: Path | None = None,
+    before_weights: Callable[[Checkpoint], None] = lambda _: None,
 ) -> Checkpoint:
     """Read the target's checkpoint. With a folder for `headers_only` or `stream`, a hub id's weights aren't stored."""
     target, options, findings = context.target, context.options, context.findings
@@ -77,6 +87,7 @@ def read_checkpoint(
             f"The port {target.port.name} is for {target.port.settings.family} models, and {target.source.label} is "
             f"{checkpoint.model_type or 'of no stated model_type'}. Convert it without the port."
         )
+    before_weights(checkpoint)
     if "vocab_only" in context.flags:
         findings.not_run("With --vocab-only no weights are read.", "quantization", "tokenizer", "shapes")
         return checkpoint
@@ -104,11 +115,9 @@ def _check_options(context: ConversionContext) -> None:
         )
     if options.strict and "dry_run" in flags:
         raise InputError("With --dry-run there is no file for --strict to prove. Leave one out.")
-    if options.proves and (flag := flags.first("vocab_only", "mmproj", "remote")):
-        verify_flag = "--verify" if options.verify else "--strict"
-        raise InputError(
-            f"{verify_flag} needs a whole language model and its weights, and with {flag} there is none. Leave one out."
-        )
+    unrunnable = flags.first(*(each for each in PARTS if each != "vocab_only"), "remote", "bigendian")
+    if options.verify and unrunnable and not context.target.is_adapter:
+        raise InputError(f"With {unrunnable} there is no whole model that can be run here. {WITHOUT_PROOF}")
     check_quantization_options((str(options.outtype),), options, flags)
     if options.stream:
         _check_stream(context)

@@ -13,7 +13,6 @@ from portkit.runtime.binaries import Runtime, open_runtime
 from portkit.runtime.quantize_settings import QuantizeSettings
 from portkit.system.files import links_folder
 from portkit.system.machine import file_sha256
-from portkit.system.processes import executable
 from portkit.system.workspace import workspace
 from portkit.upstream.tree import pin
 from portkit.wrappers.job import PART
@@ -42,7 +41,7 @@ def run_llama_quantize(context: ConversionContext, artifact: Artifact, settings:
         shard.path.unlink()
     for name, result in zip(names("quantized.gguf"), results, strict=True):  # llama-quantize names shards itself
         (artifact.folder / name).replace(result)
-    binary = runtime.folder / executable("llama-quantize")
+    binary = runtime.program("llama-quantize")
     quantizer = (
         Quantizer(commit=runtime.commit) if runtime.commit else Quantizer(version=version, sha256=file_sha256(binary))
     )

@@ -17,7 +17,7 @@ from portkit.fitting.calibration_text import read_calibration
 from portkit.gguf_file.imatrix import TEXT_NAME
 from portkit.gguf_file.model import GgufModel
 from portkit.runtime.binaries import Runtime, open_runtime
-from portkit.runtime.build import IMATRIX_TOOL, build_imatrix
+from portkit.runtime.build import IMATRIX_TOOL
 from portkit.runtime.logs import load_failure
 from portkit.system import worker
 from portkit.system.workspace import workspace
@@ -82,8 +82,6 @@ def measure_imatrix(calibration: Calibration, context: ConversionContext) -> Pat
     llama-imatrix memory-maps the model, so it need not fit in RAM, and offloads to any available device.
     """
     runtime, folder, length = calibration.runtime, calibration.folder, calibration.context
-    if runtime.commit:
-        build_imatrix(runtime.folder, context.reporter)
     (folder / TEXT_NAME).write_text(calibration.text, encoding="utf-8", newline="")
     chunks, label = 0, "Running the calibration text"
     generates = calibration.model.header.setting("attention.causal") is not False

@@ -33,7 +33,7 @@ def imatrix(target: PathLike, *, reporter: Reporter = SILENT, **options: Any) ->
         target: A port's name, a port's folder, a checkpoint's folder or a hub id.
         reporter: Gets the progress and the warnings.
     """
-    chosen = Options(outtype="q4_k_m", **options)  # any type that takes an imatrix
+    chosen = Options(outtype="q4_k_m", verify=False, **options)  # any type that takes an imatrix
     context = new_context(resolve_target(target, chosen), chosen, reporter)
     name = f"{context.target.file_stem}.imatrix.gguf"
     result = stages.run(context, lambda context: output_at(context, IMATRIX, chosen.outfile, name))

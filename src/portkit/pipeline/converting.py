@@ -61,7 +61,15 @@ def convert(target: PathLike, *, reporter: Reporter = SILENT, **options: Any) ->
 
 
 @takes_options(
-    AdapterOptions, OutputOptions, "revision", "subfolder", "skip_checks", "trust_remote_code", ConverterOptions
+    AdapterOptions,
+    OutputOptions,
+    "revision",
+    "subfolder",
+    "verify",
+    "runtime",
+    "skip_checks",
+    "trust_remote_code",
+    ConverterOptions,
 )
 def convert_lora(adapter: PathLike, *, reporter: Reporter = SILENT, **options: Any) -> Conversion:
     """Write a GGUF adapter from a PEFT LoRA, in f32 unless `outtype` says otherwise, and return what was written.

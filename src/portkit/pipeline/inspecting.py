@@ -88,7 +88,7 @@ def inspect(
             written = [tensor.name for file in plan for tensor in file.tensors]
             model_kind = kind.describe_kind(kind.kind_of(checkpoint, written), kind.towers(checkpoint))
         if plan and kind.towers(checkpoint):
-            projector.can_convert(context)
+            projector.require_convertible(context)
         if backend and not findings.problems and not checkpoint.tensors:
             findings.not_run(why_no_tensors(checkpoint), "device")
         elif backend and not findings.problems:

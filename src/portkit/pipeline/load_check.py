@@ -19,7 +19,7 @@ from portkit.wrappers.job import reason_to_only_warn
 def check_loads(context: ConversionContext, artifact: Artifact) -> Artifact:
     """Check that the runtime opens the file and builds its graph. The weights are not read."""
     findings = context.findings.branch(artifact.checks)
-    if context.options.proves:  # verifying will run it
+    if context.options.verify:  # verifying will run it
         return artifact
     try:
         runtime = probing_runtime(context)
@@ -47,9 +47,7 @@ def check_loads(context: ConversionContext, artifact: Artifact) -> Artifact:
     else:
         findings.ran("loads")
     if unused:
-        fault = (
-            f"llama.cpp loads {list_some(unused)}, and doesn't use them. `portkit verify` shows whether that matters."
-        )
+        fault = f"llama.cpp loads {list_some(unused)}, and doesn't use them. Only the proof shows whether that matters."
         findings.record(Check("leftovers", LIMITED, detail=fault))
         findings.warn(fault)
     return replace(artifact, checks=findings.checks)

@@ -4,18 +4,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from portkit.checks import FAILED, NOT_RUN, Check, Stage, checks_of, unproven
+from portkit.checks import NOT_RUN, WITHOUT_PROOF, Check, Stage, checks_of, unproven
 from portkit.conversion.artifact import Artifact, link_shards
 from portkit.conversion.context import ConversionContext
-from portkit.errors import ConversionError, OutOfResources, PortkitError
+from portkit.conversion.manifest import PROVEN, PROVEN_ON_MINIATURE, UNPROVEN
+from portkit.conversion.write import dry_run, with_separate_findings
+from portkit.errors import ConversionError, InputError, OutOfResources, PortkitError
+from portkit.pipeline.adapter_proof import verify_adapter
 from portkit.runtime.binaries import open_runtime
 from portkit.system.files import links_folder
 from portkit.system.workspace import workspace
 from portkit.verification.lossless_pass import LosslessPass
 from portkit.verification.reference import Reference, from_source
-from portkit.verification.report import Report, VerificationFailed
-from portkit.verification.run_checks import lossless_pass, verify_file
+from portkit.verification.report import MINIATURE, Report, VerificationFailed
+from portkit.verification.run_checks import lossless_pass, verify_file, verify_vocabulary
 from portkit.verification.tasks.vision import check_projector
+
+NO_VERIFY = "Left out by --no-verify, so the file is unproven."
 
 
 @dataclass(frozen=True)
@@ -27,8 +32,8 @@ class EarlyProof:
 
 
 def start_proof(context: ConversionContext, artifact: Artifact, scratch: Path) -> EarlyProof | None:
-    """Prepare the proof, if one is asked for. `scratch` has to last until it is finished."""
-    if not context.options.proves or artifact.runs_with or "dry_run" in context.flags:
+    """Prepare the proof of a whole model. `scratch` has to last until it is finished."""
+    if not context.options.verify or artifact.runs_with or context.target.is_adapter or "vocab_only" in context.flags:
         return None
     try:
         reference = from_source(context)
@@ -36,35 +41,33 @@ def start_proof(context: ConversionContext, artifact: Artifact, scratch: Path) -
         raise
     except PortkitError:  # the converter's checks will name the cause better; if they don't, proving raises it again
         return None
+    if reference.original and (reason := reference.original.facts.no_reference):
+        dry_run(with_separate_findings(context), "auto")  # if it doesn't convert at all, that is the better error
+        raise InputError(f"{reason} {WITHOUT_PROOF}")
     engine = open_runtime(context.options.runtime, context.reporter).engine(scratch)
     return EarlyProof(reference, lossless_pass(engine, reference).as_consumer())
 
 
 def prove(context: ConversionContext, artifact: Artifact, early: EarlyProof | None) -> tuple[Artifact, Report | None]:
-    """Verify the files if that was asked for, and return the artifact with the result of every check."""
+    """Verify the files unless the user opted out, and return the artifact with the result of every check."""
     if artifact.runs_with:
         return _prove_projector(context, artifact, artifact.runs_with), None
-    findings, proof_checks = context.findings.branch(artifact.checks), checks_of(Stage.PROOF, only=True)
-    report = _verify(context, artifact, early) if context.options.proves else None
-    if report:
-        for check in report.checks:
-            findings.record(check)
-    elif context.target.is_adapter:
-        findings.not_run("`portkit verify --lora` runs an adapter on its base.", "logits")
-    elif flag := context.flags.first("vocab_only", "mmproj", "remote"):
-        findings.not_run(f"With {flag} there is no whole language model to run.", *proof_checks)
-    else:
-        findings.not_run("--verify runs the file in llama.cpp.", *proof_checks)
+    findings = context.findings.branch(artifact.checks)
+    report = _verify(context, artifact, early) if context.options.verify else None
+    for check in report.checks if report else ():
+        findings.record(check)
+    if not report:
+        findings.not_run(NO_VERIFY, *(["logits"] if context.target.is_adapter else checks_of(Stage.PROOF, only=True)))
+    verdict = UNPROVEN if not report else PROVEN_ON_MINIATURE if report.reference == MINIATURE else PROVEN
+    artifact = replace(artifact, verdict=verdict)
     if projector := artifact.projector:
         if not report:
-            findings.not_run("--verify runs the projector in libmtmd.", "projector")
-        artifact = replace(artifact, projector=_with_own_checks(projector, findings.checks.values()))
+            findings.not_run(NO_VERIFY, "projector")
+        artifact = replace(artifact, projector=_with_own_checks(projector, findings.checks.values(), verdict))
     if context.options.strict and (lines := unproven(findings.checks)):
         raise ConversionError(
             "\n".join(["NOT PROVEN: with --strict every check has to run, and these didn't.", *lines])
         )
-    if report and not report.complete:
-        findings.warn(f"The file is not fully verified. {report.summary(NOT_RUN)}")
     # The scans hashed the bytes as they were written; the report hashed them as read back from the disk.
     for shard in (*artifact.shards, *(projector.shards if projector else ())):
         if shard.path.stat().st_size != shard.scan.size or (
@@ -76,33 +79,41 @@ def prove(context: ConversionContext, artifact: Artifact, early: EarlyProof | No
     return replace(artifact, checks=findings.checks), report
 
 
-def _with_own_checks(projector: Artifact, checks: Iterable[Check]) -> Artifact:
+def _with_own_checks(projector: Artifact, checks: Iterable[Check], verdict: str) -> Artifact:
     """Return the projector with the checks that are about it, and without those of its language model."""
     written = {name: check for name, check in projector.checks.items() if name in ("shapes", "values")}
     return replace(
-        projector, checks=written | {each.name: each for each in checks if each.name in checks_of(Stage.PROJECTOR)}
+        projector,
+        checks=written | {each.name: each for each in checks if each.name in checks_of(Stage.PROJECTOR)},
+        verdict=verdict,
     )
 
 
 def _verify(context: ConversionContext, artifact: Artifact, early: EarlyProof | None) -> Report:
-    runtime = open_runtime(context.options.runtime, context.reporter)
-    reference = early.reference if early else from_source(context)
+    options, runtime = context.options, open_runtime(context.options.runtime, context.reporter)
     with workspace(links_folder(artifact.folder)) as links:
         projector = link_shards(artifact.projector.shards, links) if artifact.projector else None
         first = link_shards(artifact.shards, links)
-        report = verify_file(
-            first, runtime, reference, context.options, projector=projector, as_written=artifact.consumed
-        )
+        if context.target.is_adapter:
+            report = verify_adapter(context, artifact, runtime)
+        elif "vocab_only" in context.flags:
+            report = verify_vocabulary(first, runtime, from_source(context), options)
+        else:
+            reference = early.reference if early else from_source(context)
+            report = verify_file(first, runtime, reference, options, projector=projector, as_written=artifact.consumed)
     if not report.passed:
-        raise VerificationFailed(report)
+        raise VerificationFailed(report, bool(options.skip_checks or options.without or options.pre_tokenizer))
     return report
 
 
 def _prove_projector(context: ConversionContext, projector: Artifact, model: Path) -> Artifact:
+    if not context.options.verify:
+        return _with_own_checks(projector, [Check("projector", NOT_RUN, detail=NO_VERIFY)], UNPROVEN)
     runtime, reference = open_runtime(context.options.runtime, context.reporter), from_source(context)
     with workspace(links_folder(projector.folder)) as scratch:
-        checks = list(check_projector(model, link_shards(projector.shards, scratch), runtime, reference, scratch, {}))
-    unacceptable = (FAILED, NOT_RUN) if context.options.strict else (FAILED,)
-    if faults := [each for each in checks if each.status in unacceptable]:
-        raise ConversionError("\n".join(f"{each.name}: {each.reason}" for each in faults))
-    return _with_own_checks(projector, checks)
+        checks = tuple(check_projector(model, link_shards(projector.shards, scratch), runtime, reference, scratch, {}))
+    if not (
+        report := Report(projector.shards[0].name, {}, projector.outtype, reference.label, "", "CPU", checks)
+    ).passed:
+        raise VerificationFailed(report)
+    return _with_own_checks(projector, checks, PROVEN)

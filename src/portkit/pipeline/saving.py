@@ -83,7 +83,11 @@ def with_manifest(
     context: ConversionContext, artifact: Artifact, origins: list[Origin], report: Report | None = None
 ) -> Artifact:
     """Return the artifact, and its projector, with their manifests."""
-    options, figures = context.options, report["logits"].figures if report else {}
+    options, logits = (
+        context.options,
+        (each.figures for each in (report.checks if report else ()) if each.name == "logits"),
+    )
+    figures = {} if context.target.is_adapter else next(logits, {})  # an adapter's figures are of a quantized base
     files, sources = context.source.files, [each.source for each in context.inputs]
     hashes = {name: cached_sha256(files[name]) for name in files.keys() & artifact.opened - origins[0].files.keys()}
     checks = {
@@ -107,6 +111,7 @@ def with_manifest(
         upstream_args=public_arguments(options.upstream_args),
         libraries=library_versions(),
         outputs=[OutputFile(file=each.name, size=each.scan.size, sha256=each.scan.sha256) for each in artifact.shards],
+        verdict=artifact.verdict,
         checks=dict(sorted(checks.items())),
         quality={key: float(f"{figures[key]:.7g}") for key in QUALITIES if math.isfinite(figures.get(key, math.nan))},
         fingerprint=artifact.fingerprint,

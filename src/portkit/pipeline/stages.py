@@ -41,13 +41,13 @@ def prepare(
     if not should_continue(context):
         return context, []
     context = replace(context, tree=ensure_tree(context.commit, context.reporter))
-    if context.options.proves:
-        open_runtime(context.options.runtime, context.reporter)  # fail early if there is no runtime
     for each in context.inputs:
         stack.enter_context(each.hashing())
     outputs = [plan(context)] if plan else []
     for output in outputs:
         saving.check_names(context, output)
+    if context.options.verify:
+        open_runtime(context.options.runtime, context.reporter)  # fail early if there is no runtime
     check_architecture(context)
     if not should_continue(context):
         return context, []
@@ -87,7 +87,9 @@ def should_continue(context: ConversionContext) -> bool:
 
 def _plan_model(context: ConversionContext) -> Artifact:
     output = plan_output(context, partial(guess_auto_type, context))
-    return replace(output, has_projector=projector.is_wanted(context) and projector.can_convert(context))
+    if has_projector := projector.is_wanted(context):
+        projector.require_convertible(context)
+    return replace(output, has_projector=has_projector)
 
 
 def _calibrate(
@@ -126,7 +128,7 @@ def _produce_one(context: ConversionContext, artifact: Artifact, search: Search 
     if search and is_size(artifact.outtype):
         artifact = search.best(artifact)
     else:
-        artifact = write(context, artifact, last=not context.options.proves, consumer=early.consumer if early else None)
+        artifact = write(context, artifact, last=not context.options.verify, consumer=early.consumer if early else None)
     if not artifact.shards:  # a dry run
         return Conversion((), None, None, artifact.patches, tuple(context.findings.warnings), None, artifact.printed)
     artifact = check_loads(context, artifact)

@@ -4,9 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from portkit.checkpoint.read import read_adapter
 from portkit.checkpoint.source import open_source
 from portkit.conversion.context import ConversionContext, new_context
+from portkit.conversion.locked import LockedRecipe
 from portkit.conversion.port import Port, open_port
 from portkit.conversion.reading import read_checkpoint
 from portkit.conversion.target import resolve_target
@@ -16,6 +19,7 @@ from portkit.options import Options, PathLike, RunOptions, takes_options
 from portkit.runtime.binaries import open_runtime
 from portkit.system.machine import file_sha256
 from portkit.upstream.sync import ensure_tree
+from portkit.verification.locked_file import LockedFile
 from portkit.verification.oracle import Oracle
 from portkit.verification.reference import Reference, from_oracle, from_source, shipped_corpus
 from portkit.verification.report import Report
@@ -99,7 +103,26 @@ def _port_reference(port: Port, corpus: Path | None) -> Reference:
             f"{port.name} states no published perplexity, and its oracle has its own text. Leave out --corpus."
         )
     if port.oracle_path.exists():
-        return from_oracle(Oracle.read(port.oracle_path), port.name)
+        return from_oracle(Oracle.read(port.oracle_path), port.name, _locked_file(port))
     if corpus and published and file_sha256(corpus) == published.corpus_sha256:
         return Reference(f"the published perplexity of {port.name}", shipped_corpus())
     raise InputError(f"{port.name} has no oracle yet. Make one with `portkit lock`, or verify with --source.")
+
+
+class _Measured(BaseModel):
+    mean_kl: float | None = None
+
+
+class _LockedHashes(LockedRecipe):
+    """The part of port.lock that verifying reads."""
+
+    metadata: dict[str, str]
+    tensors: dict[str, str]
+    measured: list[_Measured]  # the last is of the locked type
+
+
+def _locked_file(port: Port) -> LockedFile:
+    if not port.lock_path.exists():
+        return LockedFile()
+    lock = _LockedHashes.read(port.lock_path)
+    return LockedFile(lock.metadata, lock.tensors, lock.measured[-1].mean_kl)

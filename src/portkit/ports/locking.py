@@ -15,7 +15,7 @@ from portkit.conversion.outtypes import needs_imatrix
 from portkit.conversion.port import Port
 from portkit.conversion.replacing import Folder, cannot_replace_error
 from portkit.conversion.target import Target, resolve_target
-from portkit.errors import ConversionError, InputError, list_some
+from portkit.errors import InputError, list_some
 from portkit.events import Reporter, WithoutWarnings
 from portkit.fitting.calibration_text import DEFAULT_TEXT
 from portkit.gguf_file.diff import ADDED, REMOVED, changes, metadata_hashes, tensor_hashes
@@ -72,7 +72,7 @@ def lock_port(port: Port, options: Options, reporter: Reporter) -> Lock:
                 chosen = replace(chosen, calibration=DEFAULT_TEXT)
             if outtype != "f32" and port.settings.calibration:
                 chosen = replace(chosen, calibration=port.folder / port.settings.calibration)
-            context = new_context(target, replace(chosen, verify=True), reporter)
+            context = new_context(target, chosen, reporter)
             result = stages.run(replace(context, measures_quality=True))
             measured.append(_measurements(outtype, result))
         assert result.manifest and result.report
@@ -145,6 +145,8 @@ def _make_oracle(reference: Reference, runtime: Runtime, gguf: Path, projector: 
     """Record the source model's outputs. The GGUF only gives the kind of model, and libmtmd's image preprocessing."""
     extra = dict[str, Any]()
     assert reference.original
+    if not reference.vocabulary or not reference.vocabulary.text:
+        raise InputError("An oracle needs tokenizer.json. Save the tokenizer in that form beside the weights.")
     if request := vectors.plan_vectors(GgufModel.read(gguf), reference):
         outputs = reference.vectors(request)
         assert isinstance(outputs, list)  # verification has just computed them
@@ -159,9 +161,6 @@ def _make_oracle(reference: Reference, runtime: Runtime, gguf: Path, projector: 
 
 def _measurements(outtype: str, result: Conversion) -> Measured:
     assert result.report
-    # These three checks can't run in every runtime, and the conversion has already warned about them.
-    if any(check.status == NOT_RUN and check.name not in ("range", "chat", "audio") for check in result.report.checks):
-        raise ConversionError(f"A port can't be locked unless every check runs.\n{result.report.summary(NOT_RUN)}")
     figures = result.report["logits"].figures
     if "mean_kl" not in figures:
         return Measured(outtype=outtype, max_kl=figures["max_kl"], figure=result.report["logits"].figure)
@@ -194,6 +193,9 @@ def convert_locked(port: Port, lock: Lock, options: Options, folder: Path, repor
         mmproj=lock.projector is not None,
         upstream=options.upstream or lock.upstream_commit,
         imatrix=lock.imatrix(port),
+        # The hash shows that it is the file that was proven, and an older portkit locked it without these checks.
+        verify=False,
+        skip_checks=("code", "modules", "settings", "ternary", "tokenizer"),
     )
     keeps_levels = bool(lock.quantizer and lock.quantizer.kept_levels)
     locked = LockedChoices(lock.plan, full_commit(options.upstream or quantizer), keeps_levels)

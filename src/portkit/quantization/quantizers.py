@@ -10,13 +10,12 @@ import numpy as np
 import torch
 
 from portkit.gguf_file.types import tensor_type
-from portkit.quantization.compiler import load_kernels
+from portkit.quantization.compiler import VECTOR_FLAGS, load_kernels
 from portkit.system import toolchain
 
 # Takes the rows' bytes and each column's imatrix value (or None), and returns the converted rows' bytes.
 Quantizer = Callable[[Any, Any], Any]
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-VECTOR_FLAGS = {"AVX512": ("-mavx512f", "-mavx512dq"), "AVX2": ("-mavx2",)}
 SIZE, NUMBER = ctypes.c_size_t, ctypes.c_int64
 
 
@@ -77,7 +76,7 @@ def kernel(source: str, target: str, flags: tuple[str, ...] | None = None) -> Qu
     if target == "Q8_0":
         function = getattr(load_kernels("q8_0"), f"q8_0_from_{source.lower()}", None)
     else:
-        library = load_kernels("blocks", "-O2", "-fno-math-errno", *(widest_vectors() if flags is None else flags))
+        library = load_kernels("blocks", *(widest_vectors() if flags is None else flags))
         function = getattr(library, f"to_{target.lower()}", None)
 
     def run(rows: Any, importance: Any) -> Any:

@@ -107,8 +107,10 @@ def _check_saved_layers(checkpoint: Checkpoint, adapter: Adapter, findings: Find
         if not name.endswith(".base_layer.weight"):
             continue
         if not stored:
-            findings.warn(
-                f"{name} is taken to equal the base's. To have that checked, give --base a folder with weights."
+            findings.refuse(
+                f"The adapter saved {name}, and a GGUF adapter can't express it if it differs from the base's. To "
+                "have that checked, give --base a hub id or a folder with weights.",
+                "adapter",
             )
         elif short(name) in stored and not tensors.equal(info, stored[short(name)]):
             findings.refuse(f"A GGUF adapter can't express {name}, which differs from the base's. {MERGE}")

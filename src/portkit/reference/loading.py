@@ -1,5 +1,6 @@
 """Loads the source model in transformers, with its adapter in peft. For workers only."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from portkit.checkpoint import Adapter, Checkpoint, kind, tensors
+from portkit.checkpoint import Adapter, Checkpoint, own_code, tensors
 from portkit.checkpoint.adapter import vocabulary_rows
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.patterns import Patterns
@@ -20,8 +21,6 @@ from portkit.errors import InputError, first_line, list_some
 from portkit.reference import layers, modeling
 from portkit.reference.shapes import used_parameters
 from portkit.system.private_apis import peft_pattern_lookup
-
-AUTO_CLASSES = {kind.EMBEDDING: "AutoModel"} | dict.fromkeys(kind.SCORING, "AutoModelForSequenceClassification")
 
 
 class Unavailable(InputError):
@@ -38,12 +37,11 @@ def float32_bytes(checkpoint: Checkpoint) -> int:
 
 def why_no_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> str | None:
     """Return why transformers can't be expected to load the checkpoint, or None if it should load."""
-    own_code = "auto_map" in checkpoint.config
-    if not modeling.model_class(checkpoint) and not (trust_remote_code and own_code):
-        return (
-            modeling.unknown_architecture_message(checkpoint)
-            + " Its own code runs with --trust-remote-code." * own_code
-        )
+    if own_code.needs_trust(checkpoint) and not trust_remote_code:
+        return own_code.untrusted_message(checkpoint)
+    if not modeling.model_class(checkpoint) and not (trust_remote_code and own_code.own_class(checkpoint)):
+        cure = " Its own code runs with --trust-remote-code." * bool(own_code.own_class(checkpoint))
+        return modeling.unknown_architecture_message(checkpoint) + cure
     if not can_decode(checkpoint):
         method = quantization_config(checkpoint).get("quant_method")
         return f"portkit has no reference decoder for {method or 'these quantized'} weights."
@@ -54,23 +52,36 @@ def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, d
     """Return the model with lazy matrices, which are read from the checkpoint whenever they are used."""
     if reason := why_no_reference(checkpoint, trust_remote_code):
         raise NoReference(reason)
-    checkpoint = decoded(checkpoint)
+    checkpoint, cls = decoded(checkpoint), modeling.model_class(checkpoint)
+    if trust_remote_code and own_code.own_class(checkpoint):
+        try:
+            return _load(checkpoint, partial(_load_own_code, checkpoint, scratch), dtype)
+        except Unavailable:  # a publisher's code often needs an older transformers, or a GPU's kernels
+            if not cls or not own_code.is_adopted(checkpoint):
+                raise
     with suppress(Exception):  # if the config is at fault, loading will say so below
         checkpoint = modeling.align_prefixes(checkpoint)
+
+    def load_stock(options: dict[str, Any]) -> Any:
+        config = modeling.load_config(modeling.raw_config(checkpoint))
+        # The other attention kernels skip logit soft-capping.
+        return cls.from_pretrained(None, config=config, attn_implementation="eager", **options)
+
+    return _load(checkpoint, load_stock, dtype)
+
+
+def is_own_code(model: Any) -> bool:
+    return not type(model).__module__.startswith("transformers.")
+
+
+def _load(checkpoint: Checkpoint, from_pretrained: Callable[[dict[str, Any]], Any], dtype: Any) -> Any:
     weights = {
         name: layers.lazy_weight(name, info) if info.shape[1:] and info.count else tensors.load(info)
         for name, info in checkpoint.tensors.items()
     }
     options = {"state_dict": weights, "dtype": dtype, "output_loading_info": True, **modeling.LOADING}
     try:
-        if cls := modeling.model_class(checkpoint):
-            config = modeling.load_config(modeling.raw_config(checkpoint))
-            # The other attention kernels skip logit soft-capping.
-            model, report = cls.from_pretrained(None, config=config, attn_implementation="eager", **options)
-        else:
-            model, report = _load_own_code(
-                checkpoint, stage(checkpoint, scratch / "source", trust_remote_code), options
-            )
+        model, report = from_pretrained(options)
     except Exception as error:
         raise Unavailable(f"transformers can't load the source: {first_line(error)}") from error
     if hasattr(model, "set_experts_implementation"):  # the others take all the experts at once
@@ -78,18 +89,20 @@ def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, d
     needed = used_parameters(model, checkpoint) | {name for name, _ in model.named_buffers()}
     if missing := sorted(name for name in needed.intersection(report["missing_keys"]) if not OTHER_TOWERS.search(name)):
         # A checkpoint with code of its own may share no more than a name with transformers' class.
-        fault = NoReference if cls and "auto_map" in checkpoint.config and report["unexpected_keys"] else Unavailable
+        is_stand_in = not is_own_code(model) and "auto_map" in checkpoint.config
+        fault = NoReference if is_stand_in and report["unexpected_keys"] else Unavailable
         raise fault(f"transformers finds no weights for {list_some(missing)} in the source.")
     return model.eval()
 
 
-def _load_own_code(checkpoint: Checkpoint, folder: Path, options: dict[str, Any]) -> Any:
+def _load_own_code(checkpoint: Checkpoint, scratch: Path, options: dict[str, Any]) -> Any:
     """Load the model class that the checkpoint's own Python defines."""
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    auto = AUTO_CLASSES.get(kind.kind_of(checkpoint), "AutoModelForCausalLM")
-    cls = get_class_from_dynamic_module(name, folder) if (name := checkpoint.config["auto_map"].get(auto)) else None
-    if cls and cls.from_pretrained.__func__ is transformers.PreTrainedModel.from_pretrained.__func__:
+    folder = stage(checkpoint, scratch / "source", trust_remote_code=True)
+    cls = get_class_from_dynamic_module(own_code.own_class(checkpoint), folder)
+    options = options | {"attn_implementation": "eager"}
+    if cls.from_pretrained.__func__ is transformers.PreTrainedModel.from_pretrained.__func__:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
         return cls.from_pretrained(None, config=config, **options)
     # A class with a loader of its own may read the files itself, so it gets them, and holds the whole model.
@@ -100,7 +113,9 @@ def _load_own_code(checkpoint: Checkpoint, folder: Path, options: dict[str, Any]
         tensors.save(checkpoint.tensors, folder / "model.safetensors")
     (folder / "generation_config.json").unlink(missing_ok=True)  # it is validated on loading, and logits ignore it
     options = {key: value for key, value in options.items() if key != "state_dict"}
-    return getattr(transformers, auto).from_pretrained(folder, trust_remote_code=True, **options)
+    return getattr(transformers, str(own_code.auto_class(checkpoint))).from_pretrained(
+        folder, trust_remote_code=True, **options
+    )
 
 
 def _resize(model: Any, rows: int) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from portkit.checkpoint import Checkpoint
+from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint.adapter import pairs
 from portkit.checkpoint.model import text_level
 from portkit.checkpoint.shrink import SMALL
 from portkit.errors import first_line
@@ -23,6 +24,11 @@ from portkit.system.private_apis import model_from_config
 MOST_PARAMETERS = 5 * 10**8
 SPREAD = 1.2  # the target std of a matrix's outputs and of the logits: flat predictions would hide a fault
 ROUTERS = 2
+ADAPTER_SHARE = 0.3  # the size of a random adapter's change to a matrix, relative to the matrix
+LORA_SETTINGS = (
+    "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "fan_in_fan_out", "target_modules",
+    "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern",
+)  # fmt: skip
 NUDGE, MOST_GAIN = 1e-4, 15  # relative noise added to the embeddings, and how much the logits may amplify it
 RESCALING = re.compile(r"\.(q_norm|post_\w+norm)\.weight$")  # they undo any scaling of the matrices before them
 BOOKKEEPING = {"architectures", "model_type", "transformers_version", "dtype", "torch_dtype", "use_cache", "auto_map"}
@@ -61,6 +67,34 @@ def save(model: Any, checkpoint: Checkpoint, folder: Path) -> None:
     except Exception as error:
         raise Unavailable(f"transformers can't save a miniature of it: {first_line(error)}") from error
     (folder / "config.json").write_text(json.dumps(checkpoint.config))
+
+
+def with_adapter(model: Any, adapter: Adapter, folder: Path) -> Any:
+    """Return the model with a random LoRA that has this adapter's config and targets, and save that in `folder`."""
+    import peft
+
+    modules = {modeling.short(name): name for name, _ in model.named_modules()}
+    targets = [modules.get(modeling.short(name)) for name in pairs(adapter)]
+    settings = {key: value for key, value in adapter.config.items() if key in LORA_SETTINGS}
+    if all(targets) and not settings.get("target_parameters"):  # the config's patterns may use another version's names
+        settings |= {
+            "target_modules": targets,
+            "exclude_modules": None,
+            "layers_to_transform": None,
+            "layers_pattern": None,
+        }
+    scale = ADAPTER_SHARE * SPREAD / model.get_input_embeddings().weight.shape[-1] ** 0.5
+    try:
+        adapted = peft.get_peft_model(model, peft.LoraConfig(**settings))
+        for layer in (each for each in adapted.modules() if isinstance(each, peft.tuners.lora.LoraLayer)):
+            spread = (scale / layer.scaling["default"] / layer.r["default"] ** 0.5) ** 0.5
+            for name, tensor in layer.named_parameters():
+                if name.startswith("lora_"):
+                    tensor.data.normal_(0, spread)
+        adapted.save_pretrained(folder, save_embedding_layers=False)
+    except Exception as error:
+        raise Unavailable(f"peft can't put such an adapter on a miniature: {first_line(error)}") from error
+    return adapted.eval()
 
 
 def _randomise(model: Any) -> None:

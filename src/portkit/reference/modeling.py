@@ -22,12 +22,17 @@ GENERIC_WRAPPER = re.compile(r"(Auto|Peft|Lora|FSDP|Policy)\w*Model")
 FIELD_ERROR = re.compile(r"Validation error for field '(\w+)'")
 
 
-def _class_name(checkpoint: Checkpoint) -> str | None:
-    """Return transformers' name for the architecture without importing it. Case may differ, as in PhiMoEForCausalLM."""
-    if str(checkpoint.config.get("model_type")) not in transformers.CONFIG_MAPPING:
-        return None
-    alike = [name for name in transformers.__all__ if name.lower() == checkpoint.architecture.lower()]
-    return checkpoint.architecture if checkpoint.architecture in alike else next(iter(alike), None)
+def _spelled_in_transformers(architecture: str) -> str | None:
+    """Return transformers' name for a class without importing it. Case may differ, as in PhiMoEForCausalLM."""
+    alike = [name for name in transformers.__all__ if name.lower() == architecture.lower()]
+    return architecture if architecture in alike else next(iter(alike), None)
+
+
+def _config_class(config: dict[str, Any]) -> Any:
+    """Return the class of the config's model_type. If transformers lacks that, the architecture decides."""
+    if str(config.get("model_type")) in transformers.CONFIG_MAPPING:
+        return transformers.CONFIG_MAPPING[config["model_type"]]
+    return getattr(transformers, str(_spelled_in_transformers(config["architectures"][0]))).config_class
 
 
 def wrapped_class(name: str, model_type: Any) -> str | None:
@@ -57,7 +62,7 @@ def wrapped_class(name: str, model_type: Any) -> str | None:
 
 def is_known(checkpoint: Checkpoint) -> bool:
     """Return whether the installed transformers has the architecture."""
-    return _class_name(checkpoint) is not None
+    return _spelled_in_transformers(checkpoint.architecture) is not None
 
 
 def unknown_architecture_message(checkpoint: Checkpoint) -> str:
@@ -65,7 +70,7 @@ def unknown_architecture_message(checkpoint: Checkpoint) -> str:
 
 
 def model_class(checkpoint: Checkpoint) -> Any:
-    cls = getattr(transformers, name, None) if (name := _class_name(checkpoint)) else None
+    cls = getattr(transformers, name, None) if (name := _spelled_in_transformers(checkpoint.architecture)) else None
     return cls if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel) else None
 
 
@@ -87,7 +92,8 @@ def load_config(raw: dict[str, Any], warn: Callable[[str], None] = lambda _: Non
             level["pad_token_id"] = None
     while True:
         try:
-            return transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(copy.deepcopy(raw))
+            cls = _config_class(raw)
+            return cls.from_dict(copy.deepcopy(raw) | {"model_type": cls.model_type})
         except Exception as error:
             key = match[1] if (match := FIELD_ERROR.search(str(error))) else None
             if not key or not (holders := [level for level in levels if key in level]):
@@ -192,6 +198,6 @@ def attention_window(checkpoint: Checkpoint) -> int | None:
 def default_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return transformers' default config for the language model, which applies where config.json has no value."""
     try:
-        return dict(transformers.CONFIG_MAPPING[checkpoint.model_type]().to_dict())
+        return dict(_config_class(checkpoint.settings)().to_dict())
     except Exception:
         return {}

@@ -46,7 +46,9 @@ class Released:
     commit: str | None = None  # of the upload
 
 
-@takes_options("calibration", "imatrix", SourceOptions, "model_name", "mmproj", "overwrite", "strict", ReadingOptions)
+@takes_options(
+    "calibration", "imatrix", SourceOptions, "model_name", "mmproj", "overwrite", "verify", "strict", ReadingOptions
+)
 def release(
     *targets: PathLike,
     outdir: PathLike,
@@ -82,7 +84,7 @@ def release(
         on_plan: Called with the plans before anything is written.
         reporter: Receives progress and warnings.
     """
-    chosen = Options(verify=True, **options)
+    chosen = Options(**options)
     if not targets or (
         targets[1:] and (chosen.source or chosen.model_name or base_model or (upload and "{name}" not in upload))
     ):
@@ -174,7 +176,9 @@ def _prepare_sources(
             (origin,) = context.origins()
             _require_same_source(plan, origin)
             context = replace(context, shared=stack.enter_context(workspace(plan.folder)), measures_quality=True)
-            states[plan.name] = ReleaseState(plan, context, origin, open_runtime(None, progress))
+            states[plan.name] = ReleaseState(
+                plan, context, origin, open_runtime(None, progress) if options.verify else None
+            )
         except PortkitError as error:
             if not planned[1:]:
                 raise

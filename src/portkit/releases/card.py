@@ -71,9 +71,10 @@ def readme(release: Release) -> str:
     at = f" at `{source.revision}`" if source.revision else ""
     licence = release.card.get("license_name") or release.card.get("license")
     terms = f"The source's licence applies: {plain(licence if isinstance(licence, str) else ', '.join(licence or ()))}."
+    proof, no_proof = "each compared with its source before it was published", "**not all proven**, as listed below"
     parts = [
         f"# {plain(release.name)} GGUF",
-        f"Quantizations of {origin}{at}, for llama.cpp, each compared with its source before it was published. "
+        f"Quantizations of {origin}{at}, for llama.cpp, {proof if release.is_proven else no_proof}. "
         + (terms if licence else "The source's card names no licence."),
         "## Files",
         *_files_section(release),

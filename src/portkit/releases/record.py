@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from portkit.checks import NOT_RUN
 from portkit.conversion.manifest import SUFFIX, Origin, OutputFile
 from portkit.stored import Checks, Commit, Record, Sha256, Stored
 
@@ -65,6 +66,14 @@ class Release(Stored):
     @property
     def entries(self) -> list[ReleaseEntry]:
         return [*self.files, *filter(None, [self.projector])]
+
+    @property
+    def is_proven(self) -> bool:
+        """Whether every file was compared with the source, as it is unless the user gave --no-verify."""
+        checks = (
+            check for each in self.entries for name, check in each.checks.items() if name in ("logits", "projector")
+        )
+        return all(check.result != NOT_RUN for check in checks)
 
     @property
     def outputs(self) -> dict[str, list[OutputFile]]:

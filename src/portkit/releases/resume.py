@@ -24,7 +24,7 @@ class ReleaseState:
     plan: ReleasePlan
     context: ConversionContext
     origin: Origin
-    runtime: Runtime
+    runtime: Runtime | None  # that proves the files
     failed: dict[str, str] = field(default_factory=dict)
     made: list[str] = field(default_factory=list)
 
@@ -52,7 +52,7 @@ class ReleaseState:
         neutral: dict[str, Any] = {each.name: each.default for each in fields(SourceOptions)}
         options = replace(self.options_for(outtype), mmproj=True, overwrite=False, strict=False, **neutral)
         port = (self.plan.target.name, wrapper_files(options.wrapper))
-        return fingerprint(self.origin, self.context.commit, options, port, self.runtime.binaries)
+        return fingerprint(self.origin, self.context.commit, options, port, self.runtime and self.runtime.binaries)
 
     def imatrix_manifest(self) -> ImatrixManifest | None:
         """Return the imatrix's manifest, if the imatrix is current."""

@@ -63,8 +63,8 @@ def _projector_job(state: ReleaseState, progress: Progress) -> Iterator[ReleaseJ
         progress.done += 1
         return
     try:
-        if projector.can_convert(context):
-            yield _job(state, PROJECTOR, model=plan.folder / model.outputs[0].file)
+        projector.require_convertible(context)
+        yield _job(state, PROJECTOR, model=plan.folder / model.outputs[0].file)
     except PortkitError as error:
         state.failed[PROJECTOR] = str(error)
 

@@ -136,4 +136,5 @@ def _reproduce_command(state: ReleaseState, types: list[str], has_imatrix: bool)
     ]
     words += [word for flag, value in flags if value for word in (flag, str(value))]
     words += ["--trust-remote-code"] * options.trust_remote_code + ["--no-mmproj"] * (not options.mmproj)
+    words += ["--no-verify"] * (not options.verify)
     return shlex.join([*words, "--outdir", f"{plan.name}-GGUF"])

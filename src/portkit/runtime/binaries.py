@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from portkit.errors import InputError
 from portkit.events import Reporter
-from portkit.runtime.build import PROBE, TOOLS, build, ggml_library
+from portkit.runtime.build import PROBE, TOOLS, add_program, backend_for, build, ggml_library
 from portkit.runtime.quantize_settings import QuantizeSettings, quantize_failure
 from portkit.system import toolchain
 from portkit.system.processes import executable, stream
@@ -29,6 +29,15 @@ class Runtime:
     folder: Path
     reporter: Reporter
     commit: str | None = None  # known if portkit built them
+    backend: Path | None = None  # a plug-in to load, for a device
+
+    def program(self, name: str) -> Path:
+        """Return a program's path. portkit's own runtime compiles one when it is first needed."""
+        if self.commit == pin():
+            return add_program(self.folder, name, self.reporter)
+        if not os.access(path := self.folder / executable(name), os.X_OK):
+            raise InputError(f"{self.folder} has no {path.name}. Build that target too, or leave out --runtime.")
+        return path
 
     def run(
         self,
@@ -48,9 +57,13 @@ class Runtime:
         llama.cpp's logger loses whatever it hasn't printed at exit, and no flag prevents it. A caller that reads the
         end of the log passes `whole`, a test that the log is complete, and the program is retried until it passes.
         """
-        if not os.access(self.folder / (tool := executable(tool)), os.X_OK):
-            raise InputError(f"{self.folder} has no {tool}. Build that target too, or leave out --runtime.")
-        command, show = [self.folder / tool, *arguments], show or self.reporter.log
+        if not cwd:  # ggml loads any backend that it finds in the working folder, which may be a stranger's checkpoint
+            cwd, arguments = (
+                self.folder,
+                tuple(each.absolute() if isinstance(each, Path) else each for each in arguments),
+            )
+        command, show = [self.program(tool), *arguments], show or self.reporter.log
+        env = {**(env or {}), **({"GGML_BACKEND_PATH": str(self.backend)} if self.backend else {})}
         attempt = partial(
             stream, command, show, cwd=cwd, env=env, stdout=stdout, hold_until=hold_until, records=records, reply=reply
         )
@@ -68,7 +81,7 @@ class Runtime:
     @property
     def binaries(self) -> list[Path]:
         """The libraries and programs that decide what this runtime computes, for a fingerprint."""
-        programs = {PROBE, *map(executable, TOOLS)}
+        programs = {PROBE} if self.commit == pin() else {PROBE, *map(executable, TOOLS)}
         files = sorted(filter(Path.is_file, self.folder.iterdir()))
         return [path for path in files if path.name in programs or toolchain.LIBRARY.fullmatch(path.name)]
 
@@ -102,16 +115,18 @@ class Runtime:
         return match[1].strip() if (match := re.search(r"(?:version:|build =) (.*)", log)) else None
 
     def version(self) -> str:
-        _, log = self.run("llama-perplexity", "--version")
+        command = [PROBE, "-", "-"] if (self.folder / PROBE).exists() else ["llama-perplexity"]
+        _, log = self.run(*command, "--version")
         return "; ".join(re.findall(r"(?:version: |built with ).*", log)) or "unknown"
 
 
 def open_runtime(
     folder: str | os.PathLike[str] | None, reporter: Reporter, commit: str | None = None, device: str | None = None
 ) -> Runtime:
-    """Return the runtime in `folder`, or else a cached build of `commit` or of the pinned commit."""
+    """Return the runtime in `folder`, or else portkit's own, of `commit` or of the pinned commit."""
     if folder is None:
-        return Runtime(build(commit or pin(), reporter, device), reporter, commit or pin())
+        commit = commit or pin()
+        return Runtime(build(commit, reporter), reporter, commit, backend_for(device, commit, reporter))
     root = Path(folder).expanduser().absolute()
     for candidate in (root, root / "bin", root / "build/bin", root / "build/bin/Release"):
         if any((candidate / executable(name)).is_file() for name in ("llama-perplexity", "llama-quantize")):

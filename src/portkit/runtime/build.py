@@ -1,61 +1,50 @@
-"""Compiles llama.cpp's runtime, out of tree and once per commit."""
+"""Provides the parts of llama.cpp's runtime: from the wheel, or else compiled into the cache when first needed."""
 
-import re
 import time
-from functools import partial
 from pathlib import Path
 
-from portkit.errors import ConversionError, InputError
 from portkit.events import SILENT, Reporter
+from portkit.runtime.compiling import PROBES, SETTINGS, compile_program, compile_tree
 from portkit.system import toolchain
-from portkit.system.cache import cache_dir, exclusive_lock, is_intact, is_writable, record_sizes, temporary_cache
-from portkit.system.files import remove_tree
+from portkit.system.cache import BUNDLE, cache_dir, exclusive_lock, is_intact, is_writable, temporary_cache
 from portkit.system.fingerprint import hash_inputs
-from portkit.system.machine import cores
-from portkit.system.processes import executable, stream
-from portkit.system.workspace import workspace
-from portkit.upstream.sync import ensure_tree
+from portkit.system.processes import executable
 from portkit.upstream.tree import pin
 
-TOOLS = ("llama-perplexity", "llama-quantize", "llama-tokenize")
-CUDA = "-cuda"  # the suffix of a CUDA build's folder
-CAUSE = re.compile(r"(?i)\berror\b( \w+)?:|CMake Error|undefined reference")
-PROBE_SOURCE = Path(__file__).with_name("probes")
 
-
-def _versioned_name(name: str, source: Path) -> str:
+def _versioned_name(name: str, *sources: str) -> str:
     """Return a probe's name with a hash of its source, so that no version of portkit runs another's."""
-    return f"{name}-{hash_inputs(sorted(source.glob('*.*')))[:8]}"
+    return executable(f"{name}-{hash_inputs([PROBES / each for each in sources])[:8]}")
 
 
-PROBE = executable(_versioned_name("portkit-probe", PROBE_SOURCE))
-VISION_SOURCE = PROBE_SOURCE / "vision"
-VISION_PROBE = _versioned_name("portkit-vision-probe", VISION_SOURCE)
-IMATRIX_TOOL = "llama-imatrix"
-PLANNER_SOURCE = PROBE_SOURCE / "planner"
-PLANNER = executable(_versioned_name("portkit-planner", PLANNER_SOURCE))
-FLAGS = (
-    "-DCMAKE_BUILD_TYPE=Release",
-    "-DLLAMA_OPENSSL=OFF",
-    *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("SERVER", "TESTS", "EXAMPLES", "APP")),
-    "-DBUILD_SHARED_LIBS=ON",
-    # Fused multiply-adds would make K-quants depend on the processor.
-    "-DCMAKE_C_FLAGS=-ffp-contract=off",
-    "-DCMAKE_CXX_FLAGS=-ffp-contract=off",
+PROBE = _versioned_name("portkit-probe", "probe.cpp", "paging.h")
+VISION_PROBE = _versioned_name("portkit-vision-probe", "vision.cpp")
+PLANNER = _versioned_name("portkit-planner", "planner.cpp")
+TOOLS = ("llama-perplexity", "llama-quantize", "llama-tokenize")
+IMATRIX_TOOL, RPC_SERVER = "llama-imatrix", "ggml-rpc-server"
+PROGRAMS = (PROBE, PLANNER, VISION_PROBE, *TOOLS, IMATRIX_TOOL, RPC_SERVER)
+LIBRARIES = ("-DLLAMA_BUILD_TOOLS=OFF", "-DGGML_RPC=ON")  # on a Mac, llama.cpp adds Metal by itself
+# With the CPU's code chosen at run time, and without OpenMP's library, which a machine may lack.
+PORTABLE = ("-DGGML_NATIVE=OFF", "-DGGML_BACKEND_DL=ON", "-DGGML_CPU_ALL_VARIANTS=ON", "-DGGML_OPENMP=OFF")
+NO_BACKEND = tuple(
+    f"-D{part}=OFF" for part in ("LLAMA_BUILD_COMMON", "LLAMA_BUILD_TOOLS", "GGML_CPU", "GGML_METAL", "GGML_BLAS")
 )
-RUNTIME_FLAGS = (
-    "-DGGML_RPC=ON",
-    f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('quick.cmake').as_posix()}",
-)
-LIBRARY_FLAGS = (
-    *(f"-D{part}=OFF" for part in ("LLAMA_BUILD_COMMON", "LLAMA_BUILD_TOOLS", "GGML_CPU", "GGML_METAL", "GGML_BLAS")),
-    "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DNDEBUG",  # planning runs no model, and ggml's quantizers are in C
-)
+
+
+def _cached(kind: str, commit: str) -> Path:
+    """Return the folder of one kind of build. Its name changes with the settings, which decide what it computes."""
+    settings = hash_inputs(SETTINGS / "settings.cmake", LIBRARIES, PORTABLE)
+    return cache_dir(kind) / f"{commit}-{settings[:8]}"
+
+
+def runtime_folder(commit: str) -> Path:
+    return BUNDLE / "runtime" if commit == pin() and BUNDLE.is_dir() else _cached("runtime", commit)
 
 
 def built_runtime(commit: str) -> Path | None:
-    folder = cache_dir("runtime") / commit
-    return folder if _is_build_intact(folder, *TOOLS) else None
+    """Return the folder of a commit's runtime, if it can run a proof without compiling anything."""
+    folder = runtime_folder(commit)
+    return folder if _is_build_intact(folder, *([PROBE] if commit == pin() else TOOLS)) else None
 
 
 def _is_build_intact(folder: Path, *programs: str) -> bool:
@@ -63,120 +52,70 @@ def _is_build_intact(folder: Path, *programs: str) -> bool:
     return folder.is_dir() and all(map(is_intact, [*libraries, *(folder / executable(name) for name in programs)]))
 
 
-def _require_writable(folder: Path) -> None:
-    if not is_writable(folder):
-        raise InputError(
-            f"A part of llama.cpp has to be compiled, and {folder} is read-only. Set PORTKIT_CACHE to another folder."
-        )
-
-
-def _require_tools() -> None:
-    if not toolchain.can_compile():
-        raise InputError(
-            f"Building llama.cpp's runtime needs a C++ compiler. {toolchain.HOW_TO_GET_ONE}, "
-            "or give --runtime DIR with llama.cpp's binaries."
-        )
-
-
-def _cmake(source: Path, work: Path, settings: list[str], targets: list[str], label: str, reporter: Reporter) -> None:
-    def show(line: str) -> None:
-        reporter.log(line)
-        if match := re.match(r"\[ *(\d+)(?:%|/(\d+))\]", line):
-            reporter.progress(label, int(match[1]), int(match[2] or 100), "steps")
-
-    reporter.step(label)
-    for arguments in (
-        ["-S", str(source), "-B", str(work), *toolchain.cmake_settings(work), *settings],
-        ["--build", str(work), "--config", "Release", "-j", str(cores()), "--target", *targets],
-    ):
-        code, log = stream([toolchain.program("cmake"), *arguments], show)
-        if code:
-            cause = next((line for line in log.splitlines() if CAUSE.search(line)), "see --verbose")
-            raise ConversionError(f"Compiling llama.cpp failed: {cause.strip()}", log)
-
-
-def _build_into(
-    folder: Path, commit: str, flags: tuple[str, ...], targets: list[str], label: str, reporter: Reporter
-) -> None:
-    _require_tools()
-    _require_writable(folder.parent)
-    tree, work = ensure_tree(commit, reporter), folder.with_suffix(".building")
-    compile_ = partial(_cmake, tree, work, [*FLAGS, *flags], targets, f"Compiling {label} (once)", reporter)
-    resumed = work.exists()
-    try:
-        compile_()
-    except ConversionError:
-        if not resumed:
-            raise
-        remove_tree(work)  # the earlier build was damaged, or used a source tree at another path
-        compile_()
-    record_sizes(*filter(Path.is_file, (work / "bin").iterdir()))
-    remove_tree(folder)
-    (work / "bin").rename(folder)
-    remove_tree(work)
-
-
-def _build_tools(commit: str, folder: Path, reporter: Reporter) -> None:
-    _require_tools()
-    cmake_lists = (ensure_tree(commit, reporter) / "tools/rpc/CMakeLists.txt").read_text(encoding="utf-8")
-    rpc = "ggml-rpc-server" if "ggml-rpc-server" in cmake_lists else "rpc-server"
-    cuda = folder.name.endswith(CUDA)  # on a Mac, llama.cpp builds Metal by itself
-    flags, label = (*RUNTIME_FLAGS, *["-DGGML_CUDA=ON"] * cuda), f"llama.cpp {commit[:9]}" + " with CUDA" * cuda
-    _build_into(folder, commit, flags, [*TOOLS, rpc], label, reporter)
-
-
-def _build_probe(commit: str, source: Path, program: Path, label: str, reporter: Reporter) -> None:
-    _require_tools()
-    _require_writable(program.parent)
-    with workspace(program.parents[1]) as work:
-        settings = [f"-DTREE={ensure_tree(commit, reporter).as_posix()}", f"-DRUNTIME={program.parent.as_posix()}"]
-        _cmake(source, work, settings, ["probe"], f"Compiling {label} (once)", reporter)
-        record_sizes(next(work.rglob(executable("probe"))).replace(program))
-
-
-def build(commit: str, reporter: Reporter = SILENT, device: str | None = None) -> Path:
-    """Build or resume the commit's binaries, and return their folder. They support `device` if its toolkit is here."""
-    cuda = bool(device and device.upper().startswith("CUDA")) and toolchain.has_cuda()
-    folder = cache_dir("runtime") / (commit + CUDA * cuda)
+def build(commit: str, reporter: Reporter = SILENT) -> Path:
+    """Return the folder of a commit's runtime. If it has to be compiled, only what a proof needs is."""
+    folder, label = runtime_folder(commit), f"llama.cpp {commit[:9]}"
     with exclusive_lock(f"build-{folder.name}"):
-        if not built_runtime(folder.name):
-            _build_tools(commit, folder, reporter)
-        if commit == pin() and not is_intact(folder / PROBE):  # it is written for the pin's headers
-            _build_probe(commit, PROBE_SOURCE, folder / PROBE, "portkit's probe", reporter)
+        if commit != pin() and not built_runtime(commit):  # the probes are written for the pin's headers
+            compile_tree(commit, folder, [], TOOLS, label, reporter)
+        elif not _is_build_intact(folder):
+            compile_tree(commit, folder, LIBRARIES, ["llama-common"], label, reporter)
+    if commit == pin():
+        add_program(folder, PROBE, reporter)
     return folder
+
+
+def add_program(folder: Path, name: str, reporter: Reporter = SILENT) -> Path:
+    """Return the path of one of PROGRAMS in a folder of the pinned libraries, and compile it if it is missing."""
+    path = folder / executable(name)
+    with exclusive_lock(f"build-{path.name}"):
+        if not is_intact(path):
+            compile_program(name.rpartition("-")[0] if name.startswith("portkit-") else name, path, reporter)
+    return path
 
 
 def build_planner(reporter: Reporter = SILENT) -> Path:
     """Return the folder with the planner and libggml-base. If no runtime is built, compile only the libraries."""
     with exclusive_lock(f"build-planner-{pin()}"):
-        planner_folder, started = cache_dir("planner") / pin(), time.monotonic()
-        folder = planner_folder if _is_build_intact(planner_folder) else built_runtime(pin()) or planner_folder
+        own, started = _cached("planner", pin()), time.monotonic()
+        folder = own if _is_build_intact(own, PLANNER) else built_runtime(pin()) or own
         if not _is_build_intact(folder, PLANNER) and not is_writable(folder if folder.exists() else folder.parent):
             folder = temporary_cache() / "planner"
         if not _is_build_intact(folder, PLANNER):
             if not _is_build_intact(folder):
                 label = "the part of llama.cpp that quantizing needs"
-                _build_into(folder, pin(), LIBRARY_FLAGS, ["llama"], label, reporter)
-            _build_probe(pin(), PLANNER_SOURCE, folder / PLANNER, "portkit's planner", reporter)
+                compile_tree(pin(), folder, NO_BACKEND, ["llama"], label, reporter)
+            add_program(folder, PLANNER, reporter)
             reporter.step(f"Compiled in {time.monotonic() - started:.0f} s")
     return folder
 
 
-def ggml_library(folder: Path) -> Path:
-    return min(path for path in folder.glob("*ggml-base.*") if toolchain.LIBRARY.fullmatch(path.name))
+def build_backend(name: str, commit: str, reporter: Reporter = SILENT) -> Path:
+    """Return a ggml backend, such as cuda, as a plug-in that the commit's runtime loads from GGML_BACKEND_PATH."""
+    folder = _cached(name, commit)
+    with exclusive_lock(f"build-{name}-{commit}"):
+        if not _is_build_intact(folder):
+            flags = [*NO_BACKEND, "-DGGML_BACKEND_DL=ON", f"-DGGML_{name.upper()}=ON"]
+            compile_tree(commit, folder, flags, [f"ggml-{name}"], f"llama.cpp's {name.upper()} backend", reporter)
+    return ggml_library(folder, name)
 
 
-def _add_to_runtime(folder: Path, source: Path, name: str, label: str, reporter: Reporter) -> None:
-    program = folder / executable(name)
-    with exclusive_lock(f"build-{source.name}-{pin()}"):
-        if not is_intact(program):
-            _build_probe(pin(), source, program, label, reporter)
+def backend_for(device: str | None, commit: str, reporter: Reporter = SILENT) -> Path | None:
+    """Return the plug-in that a device needs, if its toolkit is here."""
+    is_cuda = device and device.upper().startswith("CUDA") and toolchain.has_cuda()
+    return build_backend("cuda", commit, reporter) if is_cuda else None
 
 
-def build_vision(folder: Path, reporter: Reporter = SILENT) -> None:
-    """Add the vision probe and libmtmd to a runtime. Only verifying a projector needs them."""
-    _add_to_runtime(folder, VISION_SOURCE, VISION_PROBE, "llama.cpp's libmtmd", reporter)
+def build_portable(reporter: Reporter = SILENT) -> Path:
+    """Return a folder with the libraries and every program, which run on any processor of this machine's family."""
+    folder = _cached("portable", pin())
+    with exclusive_lock(f"build-portable-{pin()}"):
+        if not _is_build_intact(folder):
+            compile_tree(pin(), folder, [*LIBRARIES, *PORTABLE], ["llama-common"], "llama.cpp for every CPU", reporter)
+    for name in PROGRAMS:
+        add_program(folder, name, reporter)
+    return folder
 
 
-def build_imatrix(folder: Path, reporter: Reporter = SILENT) -> None:
-    _add_to_runtime(folder, PROBE_SOURCE / "imatrix", IMATRIX_TOOL, IMATRIX_TOOL, reporter)
+def ggml_library(folder: Path, part: str = "base") -> Path:
+    return min(path for path in folder.glob(f"*ggml-{part}.*") if toolchain.LIBRARY.fullmatch(path.name))

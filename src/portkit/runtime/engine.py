@@ -105,6 +105,11 @@ class Engine(ABC):
     f32: bool = False
     feed: Feed | None = None
 
+    @property
+    def cwd(self) -> Path | None:
+        """The folder to run in, if the user's flags may name files relative to it."""
+        return Path() if self.arguments else None
+
     def probe(self) -> "ProbeEngine":
         """Return the engine for questions that only portkit's probe answers. Raise Unsupported if there is none."""
         raise Unsupported("This --runtime has no probe. Leave the flag out to use portkit's own build.")

@@ -92,7 +92,7 @@ class PerplexityEngine(Engine):
     ) -> tuple[int, str, Path]:
         def start(flags: Flags, env: Mapping[str, str]) -> tuple[int, str]:
             return self.runtime.run(
-                "llama-perplexity", *flags, env=env, whole=lambda _, log: bool(LAST_LINE.search(log))
+                "llama-perplexity", *flags, cwd=self.cwd, env=env, whole=lambda _, log: bool(LAST_LINE.search(log))
             )
 
         folder = Path(tempfile.mkdtemp(dir=self.scratch))

@@ -1,4 +1,4 @@
-"""Asks llama.cpp's own quantizer, through probes/planner, which type each tensor gets."""
+"""Asks llama.cpp's own quantizer, through probes/planner.cpp, which type each tensor gets."""
 
 from pathlib import Path
 

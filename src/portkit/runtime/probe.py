@@ -39,7 +39,7 @@ UNPAGED = (
 
 def _escaped(path: str | Path) -> str:
     """Percent-encode a path, since JSON can't hold one that isn't UTF-8."""
-    return quote(os.fsencode(path))
+    return quote(os.fsencode(path and Path(path).absolute()))
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,10 @@ class ProbeEngine(Engine):
 
         def start(flags: Flags, env: Mapping[str, str]) -> tuple[int, str]:
             if "paging" not in request:
-                return self.runtime.run(PROBE, request_path, answer_path, *flags, env=env)
+                return self.runtime.run(PROBE, request_path, answer_path, *flags, cwd=self.cwd, env=env)
             # Threads that spin while they wait for the next piece would take the cores that are making it.
             env, reply = {**env, "OMP_WAIT_POLICY": "passive"}, self._serve if self.feed else None
-            return self.runtime.run(PROBE, request_path, answer_path, *flags, env=env, reply=reply)
+            return self.runtime.run(PROBE, request_path, answer_path, *flags, cwd=self.cwd, env=env, reply=reply)
 
         engine = self if "runs" in request else replace(self, device=None)
         code, log = engine.launch(start, gguf, flags)

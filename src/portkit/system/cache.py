@@ -17,6 +17,8 @@ from filelock import FileLock, Timeout
 from portkit.system.files import long_path
 
 SEALS = ".sizes"
+# What a platform wheel installs beside the package, so that nothing has to be fetched or compiled into the cache.
+BUNDLE = Path(__file__).parents[2] / "portkit_bundle"
 
 
 def cache_dir(*parts: str) -> Path:

@@ -48,12 +48,8 @@ def cmake_settings(work: Path) -> list[str]:
     # Visual Studio's compiler is on the PATH only in its own prompt. Elsewhere, cmake's default generator finds it.
     flags = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={program('ninja')}"] if compiler("CXX") else []
     if WINDOWS:
-        flags += [f"-DCMAKE_{kind}_OUTPUT_DIRECTORY_RELEASE={work / 'bin'}" for kind in ("RUNTIME", "ARCHIVE")]
-        flags += [f"-DCMAKE_PROJECT_INCLUDE={Path(__file__).with_name('utf8').as_posix()}/utf8.cmake"]
-        # The planner calls functions that llama.cpp doesn't mark for export.
-        is_gnu = (compiler("CXX") or ["cl"])[0] != "cl"
-        exports = "SHARED_LINKER_FLAGS=-Wl,--export-all-symbols" if is_gnu else "WINDOWS_EXPORT_ALL_SYMBOLS=ON"
-        return [*flags, "-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_{exports}"]
+        kinds = ("RUNTIME", "ARCHIVE", "LIBRARY")
+        return [*flags, *(f"-DCMAKE_{kind}_OUTPUT_DIRECTORY_RELEASE={work / 'bin'}" for kind in kinds)]
     if MACOS:
         return [*flags, "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON", "-DCMAKE_INSTALL_RPATH=@loader_path"]
     return [*flags, "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON"]

@@ -1,6 +1,7 @@
 """Defines the atlas: which architectures and settings the pinned llama.cpp runs correctly. `make atlas` measures it."""
 
 import json
+import re
 from collections.abc import Callable
 from functools import cache
 from itertools import groupby
@@ -13,6 +14,7 @@ ATLAS_FILE = Path(__file__).with_name("atlas.json")
 # Kinds of value. The last two are for a list that names each layer's kind.
 NUMBER, ORDER, BOUNDARY = "a number", "another order", "more than one boundary"
 HEAD_SIZE = "hidden_size / num_attention_heads"
+CLAMP = re.compile(r"clip|clamp|limit")  # in the name of a setting that bounds activations
 DEPTH, TIED = "num_hidden_layers", "tie_word_embeddings"
 Flat = dict[str, Any]  # a language model's effective settings, with dots in the names of nested ones
 

@@ -229,3 +229,18 @@ FILES_READ = (
 )  # fmt: skip
 WEIGHTS_READ = ("decision_head.safetensors", "joint_head.safetensors", "readout.safetensors")
 FOLDERS_READ = re.compile(r"additional_chat_templates|(audio_|speech_)?tokenizer|embeddings|encoder|vae|1_Dense")
+# The families that transformers adopted from their publisher's code: the start of the class names in lower case, and
+# the files that the publisher's checkpoints name in auto_map.
+ADOPTED_CODE = {
+    "afmoe": ("modeling_afmoe",), "bitnet": ("modeling_bitnet",), "cohere": ("modeling_cohere",),
+    "dbrx": ("modeling_dbrx",), "deepseekv2": ("modeling_deepseek",), "deepseekv3": ("modeling_deepseek",),
+    "dots1": ("modeling_dots1",), "ernie4_5": ("modeling_ernie4_5",), "ernie4_5_": ("modeling_ernie4_5",),
+    "ernie4_5_moe": ("modeling_ernie4_5_moe",), "eurobert": ("modeling_eurobert",), "falcon": ("modeling_falcon",),
+    "hunyuandensev1": ("hunyuan", "modeling_hunyuan"), "hunyuanmoev1": ("hunyuan", "modeling_hunyuan"),
+    "jamba": ("modeling_jamba",), "kimilinear": ("modeling_kimi",), "laguna": ("modeling_laguna",),
+    "lfm2": ("modeling_lfm2",), "mimov2flash": ("modeling_mimo_v2_flash",), "minicpm3": ("modeling_minicpm",),
+    "minimaxm2": ("modeling_minimax_m2",), "mpt": ("modeling_mpt",), "nemotronh": ("modeling_nemotron_h",),
+    "nomicbert": ("modeling_hf_nomic_bert",), "phi": ("modeling_phi",), "phi3": ("modeling_phi3",),
+    "phimoe": ("modeling_phimoe",), "solaropen": ("modeling_solar_open",), "stablelm": ("modeling_stablelm",),
+    "youtu": ("modeling_youtu",),
+}  # fmt: skip

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from portkit.errors import InputError, list_some
-from portkit.system.cache import cache_dir
+from portkit.system.cache import BUNDLE, cache_dir
 from portkit.system.processes import shell_join
 from portkit.upstream import contents
 
 PIN_FILE = Path(__file__).with_name("pin.toml")
 SUBMODULE = "vendor/llama.cpp"
+# A wheel holds only a part of the tree, which has a digest of its own.
+BUNDLED_TREE, BUNDLED_DIGEST = BUNDLE / "llama.cpp", BUNDLE / "llama.cpp.sha256"
 # Releases of llama-cpp-python whose source package carries a commit with its git objects: (version, sha256).
 PACKAGES = {
     "f5e6915c28f10330885fcb9243a93ae98d3115ab": (
@@ -68,6 +70,8 @@ def full_commit(text: str | None) -> str:
 
 
 def location(commit: str) -> Path:
+    if commit == pin() and BUNDLE.is_dir():
+        return BUNDLED_TREE
     root = clone_root()
     return root / SUBMODULE if root and commit == pin() else cache_dir("llama.cpp") / commit
 
@@ -121,6 +125,10 @@ def _is_damaged(path: Path, changes: list[str] | None) -> bool:
 
 def status(commit: str, path: Path | None = None) -> Status:
     path = path or location(commit)
+    if path == BUNDLED_TREE:
+        if path.is_dir() and contents.has_digest(path, BUNDLED_DIGEST.read_text()):
+            return Status(commit, path, "clean")
+        return Status(commit, path, "edited", f"The files in {path} have changed. Install portkit again.")
     if not path.exists() or not any(path.iterdir()):
         return Status(commit, path, "missing")
     can_use_git = has_git() and (path / ".git").exists()

@@ -87,12 +87,10 @@ def _check_conversation(
     # If the file stores the best template that a GGUF can, any difference is a limit of llama.cpp's template engine.
     on_mismatch = LIMITED if stored == templates.spelled_out(saved, missing) else FAILED
     if "error" in answer:
-        on_mismatch = LIMITED if templates.as_saved(stored) == saved else FAILED
-        return Check(
-            "chat",
-            on_mismatch,
-            detail=f"llama.cpp's engine can't render the template: {_shorten_error(answer['error'])}",
-        )
+        fault = f"With {chat.label}, llama.cpp's engine can't render the template: {_shorten_error(answer['error'])}"
+        if chat.tools and templates.as_saved(stored) == saved:  # chatting still works
+            return Check("chat", LIMITED, detail=fault)
+        return Check("chat", FAILED, detail=f"{fault} Rewrite that part of the source's template.")
     bos = passed.get("bos_token") or vocabulary.named.get("bos_token", "")
     text, ids = ("" if specials.bos is None else pieces[specials.bos]) + answer["text"], answer["ids"]
     verdict = Check("chat", PASSED)

@@ -8,8 +8,8 @@ from typing import Any
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.tokenizer import splitting, wordpiece
 from portkit.checkpoint.tokenizer.probes import EDGES, PROBES
-from portkit.checkpoint.tokenizer.sentencepiece import adds_space, merges_spaces
-from portkit.checkpoint.tokenizer.vocabulary import Vocabulary, build_tokenizer, steps
+from portkit.checkpoint.tokenizer.sentencepiece import adds_space, marks_spaces, merges_spaces
+from portkit.checkpoint.tokenizer.vocabulary import Vocabulary, build_tokenizer, steps, with_steps
 from portkit.verification.oracle import Concession, TokenProbe, Tokens, digest
 
 IN_FULL_CONTEXT = 64
@@ -83,12 +83,17 @@ def with_odd_tokens(expected: Tokens, vocabulary: Vocabulary, metadata: dict[str
 def _runtime_views(vocabulary: Vocabulary) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield variants of tokenizer.json that mimic llama.cpp's limitations, which no GGUF can avoid, with reasons."""
     view, reasons = vocabulary.document(), []
-    if vocabulary.kind == "sentencepiece" and adds_space(view):
-        replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-        view["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace]}
-        view["pre_tokenizer"] = None
-        view["added_tokens"] = [token | {"normalized": False} for token in view["added_tokens"]]
-        reasons.append("its SentencePiece always adds a space, after an added token and before a leading space too")
+    if vocabulary.kind == "sentencepiece":
+        normalizers, splitters = steps(view.get("normalizer")), steps(view.get("pre_tokenizer"))
+        own: list[Any] = [{"type": "Prepend", "prepend": "▁"}] * adds_space(view)
+        own += [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+        if adds_space(view):
+            view["added_tokens"] = [token | {"normalized": False} for token in view["added_tokens"]]
+            reasons.append("its SentencePiece always adds a space, after an added token and before a leading space too")
+        if any(step["type"] == "Metaspace" and step.get("split", True) for step in splitters):
+            reasons.append("its SentencePiece doesn't split a run of spaces before merging")
+        others = [[step for step in each if not marks_spaces(step)] for each in (normalizers, splitters)]
+        view = with_steps(view, others[0] + own, others[1])
     rules = splitting.identify(view["pre_tokenizer"]) if vocabulary.kind == "byte-level" else None
     if rules and (rules.published or rules.in_the_runtime() != rules.patterns):
         view["pre_tokenizer"] = splitting.pre_tokenizer(rules.in_the_runtime())
@@ -97,8 +102,10 @@ def _runtime_views(vocabulary: Vocabulary) -> Iterator[tuple[str, dict[str, Any]
         view["normalizer"] = None
         reasons.append("it doesn't compose accents (NFC), so decomposed text splits otherwise")
     if vocabulary.algorithm == "WordPiece":
-        view = wordpiece.as_the_runtime(view, *vocabulary.folding())
+        view = wordpiece.as_the_runtime(view, steps(view.get("normalizer")), *vocabulary.folding())
         reasons.append("its WordPiece folds some letters otherwise, as in Korean and Hindi")
+        splits = any(step.get("handle_chinese_chars") for step in steps(vocabulary.rules.get("normalizer")))
+        reasons += ["it always takes Chinese characters one by one, and drops control characters"] * (not splits)
         reasons += ["it finds an added word only where it stands alone"] * any(map(wordpiece.is_word, vocabulary.added))
     if vocabulary.algorithm == "Unigram" and merges_spaces(vocabulary):
         strip = {"type": "Strip", "strip_left": False, "strip_right": True}

@@ -12,7 +12,7 @@ from filelock import FileLock
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.adapter import is_activated, vocabulary_rows
 from portkit.checkpoint.quantization import lossless_type, quantized_modules
-from portkit.checkpoint.read import with_adapters_tokenizer
+from portkit.checkpoint.read import vocabulary_from, with_adapters_tokenizer
 from portkit.checkpoint.tokenizer.vocabulary import Vocabulary
 from portkit.checks import NOT_RUN, Check
 from portkit.conversion.context import ConversionContext
@@ -23,7 +23,8 @@ from portkit.system.worker import Worker
 from portkit.system.workspace import workspace, write_atomically
 from portkit.verification.chat import Chat
 from portkit.verification.expected_tokens import expect_tokens
-from portkit.verification.oracle import Oracle, Settings, Tokens, Vectors, digest
+from portkit.verification.locked_file import LockedFile
+from portkit.verification.oracle import Oracle, Settings, TokenProbe, Tokens, Vectors, digest
 from portkit.verification.sharing import shared_result
 from portkit.verification.thresholds import MAX_KL
 
@@ -50,6 +51,11 @@ class SourceFacts:
     chats: list[Chat]
     no_reference: str | None  # why transformers can't be expected to run it
     takes_positions: bool
+    code: str = ""  # which class is the reference, if the checkpoint names one of its own
+    # For a checkpoint without tokenizer.json, transformers gives such a file, or else some texts' ids and the BOS.
+    tokenizer_json: str | None = None
+    probes: Sequence[TokenProbe] = ()
+    bos: int | None = None
 
 
 @dataclass(frozen=True)
@@ -69,10 +75,15 @@ class SourceModel:
     context: ConversionContext
     adapter: Adapter | None
     facts: SourceFacts
+    vocabulary: Vocabulary | None
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return self.context.source
+        return (
+            replace(self.context.source, vocabulary=self.vocabulary)
+            if self.facts.tokenizer_json
+            else self.context.source
+        )
 
     @property
     def merged_in_16_bits(self) -> bool:
@@ -112,6 +123,7 @@ class Reference:
     quantized: bool = False
     oracle: Oracle | None = None
     original: SourceModel | None = None
+    locked: LockedFile | None = None  # beside an oracle
     whole_text: bool = True  # whether the file as it is runs on all of it, since its KL is judged or published
 
     def for_worker(self) -> "Reference":
@@ -158,7 +170,7 @@ class Reference:
             return cast(list[list[float]], json.loads(path.read_text()))
 
 
-def from_oracle(oracle: Oracle, port: str) -> Reference:
+def from_oracle(oracle: Oracle, port: str, locked: LockedFile | None = None) -> Reference:
     return Reference(
         f"the oracle of {port} ({oracle.made_with})",
         oracle.logits.corpus if oracle.logits else shipped_corpus(),
@@ -167,6 +179,7 @@ def from_oracle(oracle: Oracle, port: str) -> Reference:
         oracle.settings,
         quantized=oracle.quantized_source,
         oracle=oracle,
+        locked=locked,
     )
 
 
@@ -181,12 +194,19 @@ def from_source(context: ConversionContext, applied: Adapter | None = None) -> R
         config = json.dumps(adapter.config | {"alora_invocation_tokens": None})
         adapter = replace(adapter, texts=adapter.texts | {"adapter_config.json": config})
 
-    def read_facts() -> tuple[SourceFacts, Tokens | None]:
+    def read_facts() -> tuple[SourceFacts, Vocabulary | None, Tokens | None]:
         with workspace() as scratch:
             facts = context.worker().run(reference_jobs.source_facts, tokenized, scratch, options.trust_remote_code)
-        return facts, expect_tokens(tokenized, rows) if tokenized.vocabulary else None
+        if not (vocabulary := tokenized.vocabulary):
+            return facts, None, None
+        if facts.tokenizer_json:
+            vocabulary = vocabulary_from(tokenized, tokenized.texts | {"tokenizer.json": facts.tokenizer_json})
+        tokens = expect_tokens(replace(tokenized, vocabulary=vocabulary), rows)
+        if facts.probes:
+            tokens = tokens.model_copy(update={"probes": list(facts.probes), "bos": facts.bos})
+        return facts, vocabulary, tokens
 
-    facts, tokens = shared_result(context.shared, "facts", read_facts)
+    facts, vocabulary, tokens = shared_result(context.shared, "facts", read_facts)
     source, is_judged = checkpoint.source, bool(options.device or options.runtime_args) or options.max_kl is not None
     return Reference(
         f"{source.label}{f'@{source.revision}' if source.revision else ''}"
@@ -195,8 +215,8 @@ def from_source(context: ConversionContext, applied: Adapter | None = None) -> R
         min(CONTEXT, facts.settings.context_length or CONTEXT),
         tokens,
         facts.settings,
-        tokenized.vocabulary,
+        vocabulary,
         bool(quantized_modules(checkpoint)),
-        original=SourceModel(context, adapter, facts),
+        original=SourceModel(context, adapter, facts, vocabulary),
         whole_text=is_judged or context.measures_quality or bool(options.corpus),
     )

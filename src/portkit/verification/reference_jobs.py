@@ -12,21 +12,31 @@ import numpy as np
 import torch
 import transformers
 
-from portkit.checkpoint import Checkpoint, kind
+from portkit.checkpoint import Checkpoint, kind, own_code
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.quantization import quantized_modules
+from portkit.checkpoint.tokenizer.probes import PROBES
 from portkit.checkpoint.tokenizer.templates import VARIABLES
 from portkit.checks import FAILED, NOT_RUN, Check
 from portkit.errors import first_line, raise_if_disk_full
 from portkit.reference import images, loading, modeling, sentences
-from portkit.reference.chat_rendering import chat_tokenizer
+from portkit.reference.chat_rendering import chat_tokenizer, own_tokenizer
 from portkit.reference.layers import run_together
 from portkit.reference.predicting import predictions
 from portkit.runtime.engine import CHUNKS, CONTEXT, Passages
 from portkit.runtime.metrics import log_probabilities
 from portkit.verification.chat import Chat, conversations
 from portkit.verification.expected_tokens import expect_tokens
-from portkit.verification.oracle import CLIP, MAX_BYTES, Oracle, Settings, StoredLogits, TextSample, Vectors
+from portkit.verification.oracle import (
+    CLIP,
+    MAX_BYTES,
+    Oracle,
+    Settings,
+    StoredLogits,
+    TextSample,
+    TokenProbe,
+    Vectors,
+)
 from portkit.verification.reference import Loader, SourceFacts
 from portkit.verification.settings import expect_settings
 from portkit.verification.thresholds import MAX_KL
@@ -44,8 +54,37 @@ def source_facts(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool)
     parameters = inspect.signature(cls.forward).parameters if cls else {}
     if cls and "input_ids" not in parameters:
         reason = f"{checkpoint.architecture} takes no text."
-    chats = list(_render_chats(checkpoint, scratch, trust_remote_code))
-    return SourceFacts(_settings(checkpoint), chats, reason, "position_ids" in parameters)
+    chats, code, takes_positions = (
+        list(_render_chats(checkpoint, scratch, trust_remote_code)),
+        "",
+        "position_ids" in parameters,
+    )
+    if not reason and own_code.own_class(checkpoint):
+        code = own_code.adopted_message(checkpoint)
+        if trust_remote_code and (own_code.needs_trust(checkpoint) or _loads_own_code(checkpoint, scratch)):
+            # Such code often sizes its RoPE table by the text's length, and can't look up a position past that.
+            code, takes_positions = f"The reference is the checkpoint's own {own_code.own_class(checkpoint)}.", False
+    facts = SourceFacts(_settings(checkpoint), chats, reason, takes_positions, code)
+    if checkpoint.vocabulary and not checkpoint.vocabulary.text:
+        return _with_tokenizer(facts, own_tokenizer(checkpoint, scratch, trust_remote_code))
+    return facts
+
+
+def _loads_own_code(checkpoint: Checkpoint, scratch: Path) -> bool:
+    with suppress(loading.Unavailable):
+        return loading.is_own_code(loading.load_model(checkpoint, scratch, trust_remote_code=True))
+    return False
+
+
+def _with_tokenizer(facts: SourceFacts, tokenizer: Any) -> SourceFacts:
+    """Add what transformers makes of a vocabulary that has no tokenizer.json: such a file, or else some texts' ids."""
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        return replace(facts, tokenizer_json=backend.to_str())
+    if tokenizer is None:
+        return facts
+    probes = [TokenProbe(text=text, ids=tokenizer.encode(text, add_special_tokens=False)) for text in PROBES]
+    wrapped, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    return replace(facts, probes=probes, bos=None if wrapped[: len(bare)] == bare else wrapped[0])
 
 
 def _render_chats(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> Iterator[Chat]:

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from portkit.checks import FAILED, NOT_RUN, Check
+from portkit.checks import CHECKS, FAILED, NOT_RUN, WITHOUT_PROOF, Check, Stage, checks_of
 from portkit.errors import ConversionError
+
+MINIATURE = "peft, on a miniature of the base"  # the reference of an adapter whose base has no weights here
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,11 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """Whether no check failed and, in strict mode, every check ran."""
-        return all(check.status != FAILED for check in self.checks) and (self.complete or not self.strict)
+        """Whether the file is proven: no check failed, and each that a proof needs ran. In strict mode all have to."""
+        is_missing = (
+            each.status == NOT_RUN and (self.strict or not CHECKS[each.name].optional) for each in self.checks
+        )
+        return all(check.status != FAILED for check in self.checks) and not any(is_missing)
 
     @property
     def complete(self) -> bool:
@@ -36,6 +41,14 @@ class Report:
 
 
 class VerificationFailed(ConversionError):
-    def __init__(self, report: Report) -> None:
-        super().__init__(f"The converted file is not the same model as its source.\n{report.summary(FAILED)}")
+    def __init__(self, report: Report, overridden: bool = False) -> None:
+        """`overridden` says that the user has already accepted a difference, with a flag that the proof ignores."""
+        if faults := report.summary(FAILED):
+            lines = ["The converted file is not the same model as its source.", faults]
+            lines += [f"Overriding a check doesn't turn the proof off. {WITHOUT_PROOF}"] * overridden
+        else:
+            lines = ["NOT PROVEN: these checks could not run.", report.summary(NOT_RUN)]
+            of_tower = any(each.status == NOT_RUN and each.name in checks_of(Stage.PROJECTOR) for each in report.checks)
+            lines += [WITHOUT_PROOF + " To write the language model alone, give --no-mmproj." * of_tower]
+        super().__init__("\n".join(lines))
         self.report = report

@@ -28,7 +28,7 @@ from portkit.verification.settings import check_settings
 from portkit.verification.tasks import load_only, task_of
 from portkit.verification.tasks.task import ExactRuns, Lossless, Subject, Task
 from portkit.verification.tasks.vision import check_projector
-from portkit.verification.tokens import check_tokens
+from portkit.verification.tokens import NO_TOKENIZER, check_tokens
 
 MOST_HASHED_IF_DAMAGED = 2**28  # bytes
 MOST_LOADED = 2**28  # bytes of weights; llama.cpp reads a larger file's as it needs them
@@ -67,6 +67,16 @@ def verify_file(
     return Report(gguf.name, verifier.hashes, verifier.file_type, reference.label, runtime.version(), device, results)
 
 
+def verify_vocabulary(gguf: Path, runtime: Runtime, reference: Reference, options: Options) -> Report:
+    """Run the checks of the tokenizer, on a file that holds nothing else."""
+    with workspace() as scratch:
+        verifier = _Verifier(gguf, runtime.engine(scratch), reference, options, None)
+        checks = tuple(verifier.check_text(GgufModel.read(gguf), chats=True))
+    return Report(
+        gguf.name, {gguf.name: file_sha256(gguf)}, "vocabulary", reference.label, runtime.version(), "CPU", checks
+    )
+
+
 def lossless_pass(engine: Engine, reference: Reference) -> LosslessPass:
     """Return the pass that compares a file with the reference's source, and runs the lossless model."""
     assert reference.original
@@ -103,6 +113,8 @@ class _Verifier:
         except PortkitError as error:
             yield Check("loads", FAILED, "damaged", "loads, all finite", str(error))
             return
+        if reference.original and reference.original.facts.code:
+            yield Check("code", PASSED, detail=reference.original.facts.code)
         task, size = task_of(model, reference), sum(tensor.nbytes for _, tensor in model.tensors.values())
         engine = replace(engine, paged=size > min(MOST_LOADED, usable_memory()))
         step("Running it in llama.cpp")
@@ -122,7 +134,7 @@ class _Verifier:
         yield _check_loads(evaluation, not_finite, task)
         step("Comparing tokens")
         try:
-            yield from self._check_text(model, task)
+            yield from self.check_text(model, task.chats)
         except OutOfResources:
             raise
         except ConversionError as error:
@@ -130,6 +142,7 @@ class _Verifier:
             return
         if self.checks["loads"].status != FAILED:
             yield from self._check_against_lossless(model, task)
+            yield from self._check_against_lock(model)
             yield from task.compare(
                 Subject(model, self.file_type, evaluation, self.options, engine, reference, self.checks, self.lossless)
             )
@@ -151,18 +164,27 @@ class _Verifier:
         self.file_type = thresholds.file_type(stored, self.reference.quantized and not engine.device)
         return model, [tensor.name for scanned in scans for tensor in scanned.not_finite]
 
-    def _check_text(self, model: GgufModel, task: Task) -> Iterator[Check]:
+    def check_text(self, model: GgufModel, chats: bool) -> Iterator[Check]:
         expected, vocabulary, original = self.reference.tokens, self.reference.vocabulary, self.reference.original
         if not expected:
+            yield from [Check("tokens", NOT_RUN, detail=NO_TOKENIZER)] * bool(original)
             return
         expected = with_odd_tokens(expected, vocabulary, model.header.metadata) if vocabulary else expected
         specials, runtime_ids = self.engine.tokenize(model.first, [probe.text for probe in expected.probes])
         yield check_tokens(model.header, specials, runtime_ids, expected, vocabulary)
-        if original and vocabulary and task.chats:
+        if original and vocabulary and chats:
             try:
                 yield check_chat(self.engine, model, specials, vocabulary, original.facts.chats)
             except Unsupported as error:
                 yield Check("chat", NOT_RUN, detail=str(error))
+
+    def _check_against_lock(self, model: GgufModel) -> Iterator[Check]:
+        if not (locked := self.reference.locked) or not thresholds.shows_only_gross_faults(self.file_type):
+            return
+        yield from locked.compare(model)
+        options = self.options
+        if options.max_kl is None and not options.device and not options.runtime_args:
+            self.options = replace(options, max_kl=locked.max_kl(self.checks["tensors"]))
 
     def _check_against_lossless(self, model: GgufModel, task: Task) -> Iterator[Check]:
         """Yield the metadata and tensors checks. Set `lossless` if the file is too lossy to verify by its outputs."""

@@ -22,6 +22,10 @@ KL_AT_FAR_POSITIONS = 1e-4 / 4096**2  # multiplied by the position squared
 # No model was trained on tokens so far apart, and at a few of them it may magnify llama.cpp's rounding many times over.
 # A wrong RoPE shows at most positions, so a median within this share of the limit allows a mean of this many limits.
 FAR_MEDIAN, FAR_MEAN = 0.25, 30
+# A file that is further than this from its source is useless, however right its conversion. In a trained model, KL 3
+# is a perplexity about twenty times the source's. Random weights predict no text either way, and have nothing to lose.
+USELESS_KL, USELESS_PERPLEXITY, USELESS_VECTORS = 3.0, 2.0, 0.5
+USELESS = "Quantizing has made this file useless. Choose a larger type, or to keep it anyway give --max-kl."
 SCORE_PER_KL = 20  # a head's scores may differ by this times MAX_KL; the limit of 1 - cosine is MAX_KL itself
 SCORE_SHARE = 5e-3  # a difference within this share of the largest score is llama.cpp's own rounding
 EXPANDED = ("expanded", "expanded 16-bit")  # such files are run after expanding them to F32
@@ -48,7 +52,7 @@ def file_type(tensors: Iterable[GgufTensor], quantized_source: bool) -> str:
 
 
 def shows_only_gross_faults(grade: str) -> bool:
-    return MAX_KL[grade] > MAX_KL["bf16"]
+    return MAX_KL[grade] > MAX_KL["expanded 16-bit"]
 
 
 def image_error(grade: str) -> float:

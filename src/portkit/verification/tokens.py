@@ -11,6 +11,10 @@ from portkit.verification.oracle import TokenProbe, Tokens, digest
 
 STOP_SLOTS = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
 TEMPLATE = "tokenizer.chat_template"
+NO_TOKENIZER = (
+    "The source has no tokenizer.json, and transformers loads no tokenizer from it to compare with. If the tokenizer "
+    "is the checkpoint's own code, give --trust-remote-code."
+)
 
 
 def check_tokens(
@@ -43,11 +47,13 @@ def check_tokens(
         text = header.metadata.get(TEMPLATE if name == "default" else f"{TEMPLATE}.{name}")
         if not isinstance(text, str) or expected_digest not in (digest([text]), digest([as_saved(text)])):
             faults.append(f"The {name} chat template {'differs from the source' if text else 'is missing'}.")
+    if source and source.text and (before := source.wrapping()[0])[1:]:
+        limits.append(f"The source starts every text with the ids {before}, and GGUF can add only the first.")
     if expected.without_rows:
         limits.append(f"The model has no embedding row for {list_some(expected.without_rows)}, so no GGUF can hold it.")
     count = sum(len(probe.ids) for probe in expected.probes)
     if not faults and not expected.probes:
-        return Check("tokens", NOT_RUN, detail="The source has no tokenizer.json to compare with.")
+        return Check("tokens", NOT_RUN, detail=NO_TOKENIZER)
     status = FAILED if faults else LIMITED if limits else PASSED
     figure = "differ" if faults or limits else f"{count:,} ids, BOS, stop tokens and templates equal"
     return Check("tokens", status, figure, "equal", " ".join(faults + limits), {"probe_tokens": count})

@@ -20,7 +20,9 @@ def gemma(tmp_path):
 
 
 def test_a_plain_conversion_writes_the_projector_too(gemma, run, convert, tmp_path):
-    done = run("convert", gemma, "--outtype", "q8_0", "-o", f"{tmp_path}/both/", "--skip-check", "miniature")
+    done = run(
+        "convert", gemma, "--outtype", "q8_0", "-o", f"{tmp_path}/both/", "--skip-check", "miniature", "--no-verify"
+    )
     names = sorted(path.name for path in tmp_path.glob("both/*.gguf"))
     assert names == ["mmproj-model-F16.gguf", "model-Q8_0.gguf"] and f"--mmproj {tmp_path}/both/{names[0]}" in done.out
     assert convert(gemma, mmproj=False).projector is None
@@ -33,10 +35,11 @@ def test_a_plain_conversion_writes_the_projector_too(gemma, run, convert, tmp_pa
     assert json.loads(run("inspect", gemma, "--json").out)["kind"] == "text generation, with vision"
 
 
-def test_without_its_processor_the_tower_is_left_out_aloud(gemma, convert):
+def test_without_its_processor_the_tower_is_left_out_only_on_request(gemma, convert):
     (gemma / "processor_config.json").unlink()
-    result = convert(gemma)
-    assert result.projector is None and "tower is left out" in result.warnings[0] and "processor" in result.warnings[0]
+    with pytest.raises(portkit.InputError, match=r"vision tower.*processor.*--no-mmproj"):
+        convert(gemma)
+    assert convert(gemma, mmproj=False).projector is None
     with pytest.raises(portkit.InputError, match="processor wasn't saved"):
         convert(gemma, upstream_args=["--mmproj"])
 

@@ -4,7 +4,8 @@ import base64
 import re
 from typing import Any
 
-from portkit.checkpoint.tokenizer.vocabulary import Vocabulary, bare_tokenizer, steps
+from portkit.checkpoint.tokenizer import splitting
+from portkit.checkpoint.tokenizer.vocabulary import Vocabulary, bare_tokenizer, build_tokenizer, steps, with_steps
 from portkit.system.workspace import workspace
 
 BYTE = re.compile(r"<0x[0-9A-F]{2}>")
@@ -18,6 +19,23 @@ def adds_space(document: dict[str, Any]) -> bool:
         if step["type"] == "Metaspace":
             return bool(step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True))
     return False
+
+
+def marks_spaces(step: dict[str, Any]) -> bool:
+    """Return whether a step only prepends a space or spells spaces as ▁, which llama.cpp's SentencePiece does too."""
+    replaces = step["type"] == "Replace" and (step.get("pattern"), step.get("content")) == ({"String": " "}, "▁")
+    return replaces or step["type"] == "Metaspace" or (step["type"] == "Prepend" and step.get("prepend") in ("▁", " "))
+
+
+def lacking_steps(vocabulary: Vocabulary) -> list[str]:
+    """Return the other steps of a SentencePiece BPE vocabulary, if they change the tokens of any test text."""
+    parts = {part: steps(vocabulary.rules.get(part)) for part in ("normalizer", "pre_tokenizer")}
+    if not (others := [step for each in parts.values() for step in each if not marks_spaces(step)]):
+        return []
+    without = with_steps(vocabulary.document(), *(list(filter(marks_spaces, each)) for each in parts.values()))
+    source, runtime, texts = vocabulary.tokenizer, build_tokenizer(without), splitting.trial_texts(others)
+    is_same = all(source.encode(text).ids == runtime.encode(text).ids for text in texts)
+    return [] if is_same else [step["type"] for step in others]
 
 
 def rebuild(vocabulary: Vocabulary) -> bytes:

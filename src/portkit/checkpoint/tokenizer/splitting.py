@@ -114,7 +114,7 @@ def _splitter(component: dict[str, Any]) -> Any:
     return bare_tokenizer(pre_tokenizer=component).pre_tokenizer
 
 
-def _test_texts(component: object) -> list[str]:
+def trial_texts(component: object) -> list[str]:
     """Return test texts. Some include the rule's own words and characters, so that its literals are exercised too."""
     serialized = json.dumps(component, ensure_ascii=False)
     literals = sorted({*re.findall(r"[^\W\d]{2,}|[^\x00-\x7f]", serialized), *re.findall(r"<[^<>\\]+>", serialized)})
@@ -124,7 +124,7 @@ def _test_texts(component: object) -> list[str]:
 
 def identify(component: dict[str, Any]) -> Rules | None:
     """Return the TABLE entry that splits every test text exactly as the pre-tokenizer `component` does, or None."""
-    splitter, texts = _splitter(component), _test_texts(component)
+    splitter, texts = _splitter(component), trial_texts(component)
     expected = [[piece for piece, _ in splitter.pre_tokenize_str(text)] for text in texts]
     candidates = [(rules, pre_tokenizer(rules.patterns)) for rules in TABLE]
     for rules, candidate in candidates + [(rules, rules.published) for rules in TABLE if rules.published]:
@@ -143,7 +143,7 @@ def normalizer_is_supported(vocabulary: Vocabulary) -> bool:
     component = json.loads(normalizer.__getstate__())
     nfc = any(step["type"] == "NFC" for step in steps(component))
     expected = (lambda text: unicodedata.normalize("NFC", text)) if nfc else str
-    return all(normalizer.normalize_str(text) == expected(text) for text in _test_texts(component))
+    return all(normalizer.normalize_str(text) == expected(text) for text in trial_texts(component))
 
 
 def merges_reach_every_token(vocabulary: Vocabulary) -> bool:

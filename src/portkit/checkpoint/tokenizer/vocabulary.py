@@ -102,6 +102,14 @@ def steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
     ]
 
 
+def with_steps(document: dict[str, Any], normalizers: list[Any], pre_tokenizers: list[Any]) -> dict[str, Any]:
+    """Return the tokenizer.json `document` with these steps in place of its own."""
+    return document | {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizers},
+    }
+
+
 def read_vocabulary(documents: dict[str, Any], texts: dict[str, str], settings: dict[str, Any]) -> Vocabulary:
     config, tokenizer = documents.get("tokenizer_config.json", {}), documents.get("tokenizer.json")
     text = texts.get("tokenizer.json")

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 CLASSES = re.compile(r"(Distil|Mobile|Squeeze)?BertTokenizer(Fast)?")
+FOLDING = ("BertNormalizer", "Lowercase", "NFD", "StripAccents")
 NAMED = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
 
 
@@ -45,15 +46,19 @@ def is_word(token: dict[str, Any]) -> bool:
     return not token["special"] and token["content"].isalnum() and token["content"].isascii() and token["normalized"]
 
 
-def as_the_runtime(document: dict[str, Any], lowers: bool, strips: bool) -> dict[str, Any]:
-    """Return the tokenizer.json `document` changed to act like llama.cpp. `lowers` and `strips` come from `folding`.
+def as_the_runtime(document: dict[str, Any], own: list[dict[str, Any]], lowers: bool, strips: bool) -> dict[str, Any]:
+    """Return the tokenizer.json `document` changed to act like llama.cpp. `own` are its normalizer's steps.
 
+    `lowers` and `strips` come from `folding`.
     llama.cpp keeps only a decomposed letter's first part, treats every mark as an accent, and has no word length limit.
     """
     marks = {"type": "Replace", "pattern": {"Regex": "[\\p{M}\u1160-\u11ff]"}, "content": ""}
     rest = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, "strip_accents": False}
     dotted = {"type": "Replace", "pattern": {"String": "İ"}, "content": "i"}  # it lowercases to a single letter
-    steps = [{"type": "NFD"}, marks] * strips + [dotted] * lowers + [rest | {"lowercase": lowers}]
+    steps: list[Any] = [
+        step for step in own if step["type"] not in FOLDING
+    ]  # llama.cpp lacks these, and that is no excuse
+    steps += [{"type": "NFD"}, marks] * strips + [dotted] * lowers + [rest | {"lowercase": lowers}]
     words = {token["content"]: token["id"] for token in document["added_tokens"] if is_word(token)}
     return document | {
         "normalizer": {"type": "Sequence", "normalizers": steps},

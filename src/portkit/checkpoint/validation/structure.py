@@ -69,9 +69,11 @@ def _check_modules(checkpoint: Checkpoint, findings: Findings) -> None:
         findings.refuse(f"modules.json has {fault}, so the embeddings would be wrong.", "modules")
     if SETTINGS in checkpoint.files and SETTINGS not in checkpoint.texts:
         findings.warn(f"{SETTINGS} is damaged, so any prompts that this model needs are unknown. Download it again.")
-    if not sentence.pools_prompt:
-        findings.warn(
-            "This model leaves its prompt out of the pooling. llama.cpp doesn't, so prompted texts will differ."
+    if not sentence.pools_prompt and sentence.pooling != ("lasttoken",):
+        findings.refuse(
+            "The pooling has include_prompt = false, and llama.cpp pools a prompt's tokens too, so prompted texts "
+            "would get wrong vectors. Override this only if you use no prompts.",
+            "modules",
         )
 
 

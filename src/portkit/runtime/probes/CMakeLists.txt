@@ -1,13 +1,52 @@
-# Builds the probe against a llama.cpp that has been built: -DTREE=its source, -DRUNTIME=the folder of its libraries.
-# It then belongs in that folder.
-cmake_minimum_required(VERSION 3.14)
-project(portkit-probe CXX)
+# Builds one program against llama.cpp's libraries: -DPROGRAM=its name, -DTREE=llama.cpp's source, -DRUNTIME=the folder
+# of the libraries. The program then belongs in that folder.
+cmake_minimum_required(VERSION 3.19)
+project(portkit-program C CXX)
 
-add_executable(probe probe.cpp)
-target_compile_features(probe PRIVATE cxx_std_17)
-target_include_directories(probe SYSTEM PRIVATE ${TREE}/include ${TREE}/src ${TREE}/ggml/include ${TREE}/common ${TREE}/vendor)
-set_target_properties(probe PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
+find_package(Threads REQUIRED)
 foreach(name llama-common llama ggml ggml-base)
     find_library(found_${name} ${name} PATHS ${RUNTIME} NO_DEFAULT_PATH)
-    target_link_libraries(probe PRIVATE ${found_${name}})
 endforeach()
+include_directories(SYSTEM ${TREE}/include ${TREE}/ggml/include)
+set(libraries ${found_llama} ${found_ggml} ${found_ggml-base} Threads::Threads)
+
+if(PROGRAM STREQUAL portkit-probe)
+    add_executable(program probe.cpp)
+    list(PREPEND libraries ${found_llama-common})
+elseif(PROGRAM STREQUAL portkit-planner)  # it needs no llama-common
+    add_executable(program planner.cpp ${TREE}/tools/quantize/quantize.cpp ${TREE}/common/imatrix-loader.cpp)
+    set_source_files_properties(${TREE}/tools/quantize/quantize.cpp PROPERTIES COMPILE_DEFINITIONS llama_model_quantize=portkit_plan)
+elseif(PROGRAM STREQUAL portkit-vision-probe)
+    # What llama.cpp's top-level file gives libmtmd.
+    add_library(ggml INTERFACE)
+    add_library(llama INTERFACE)
+    target_link_libraries(ggml INTERFACE ${found_ggml} ${found_ggml-base})
+    target_link_libraries(llama INTERFACE ${found_llama})
+    function(llama_add_compile_flags)
+    endfunction()
+    set(LLAMA_VERSION_BASE 0)
+    set(LLAMA_VERSION_MAJOR 0)
+    add_subdirectory(${TREE}/vendor vendor EXCLUDE_FROM_ALL)
+    add_subdirectory(${TREE}/tools/mtmd mtmd EXCLUDE_FROM_ALL)
+    add_executable(program vision.cpp)
+    list(PREPEND libraries mtmd)
+else()  # one of llama.cpp's own tools
+    string(REGEX REPLACE "^(llama|ggml)-|-server$" "" tool ${PROGRAM})
+    file(GLOB sources ${TREE}/tools/${tool}/*.cpp)
+    add_executable(program ${sources})
+    list(PREPEND libraries ${found_llama-common})
+    if(WIN32)
+        list(APPEND libraries ws2_32)
+    endif()
+endif()
+
+target_compile_features(program PRIVATE cxx_std_17)
+target_include_directories(program SYSTEM PRIVATE ${TREE}/src ${TREE}/common ${TREE}/vendor)
+target_link_libraries(program PRIVATE ${libraries})
+set_target_properties(program PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
+if(PROGRAM MATCHES ^portkit)
+    portkit_optimise(program 0)
+else()  # these compute on activations and logits themselves
+    portkit_optimise(program 2)
+endif()
+portkit_use_utf8(program)

@@ -320,18 +320,18 @@ int main(int argc, char ** argv) {
         fputs("usage: probe REQUEST.json ANSWER.json [llama-perplexity's flags]\n", stderr);
         return 2;
     }
-    const json request = json::parse((std::stringstream() << std::ifstream(argv[1]).rdbuf()).str());
-    json       answer  = json::object();
-    const auto save    = [&answer, path = std::string(argv[2])] {
-        std::ofstream file(path);
-        require_written(file << answer.dump_safe());
-    };
-
-    common_params params;
+    const std::string request_path = argv[1], answer_path = argv[2];
+    common_params     params;
     argv[2] = argv[0];
     if (!common_params_parse(argc - 2, argv + 2, params, LLAMA_EXAMPLE_PERPLEXITY)) {
         return 2;
     }
+    const json request = json::parse((std::stringstream() << std::ifstream(request_path).rdbuf()).str());
+    json       answer  = json::object();
+    const auto save    = [&] {
+        std::ofstream file(answer_path);
+        require_written(file << answer.dump_safe());
+    };
     llama_log_set(log_now, nullptr);
     llama_backend_init();
     try {

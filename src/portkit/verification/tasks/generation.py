@@ -1,5 +1,6 @@
 """Verifies causal and encoder-decoder language models by comparing their next-token distributions."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -152,11 +153,14 @@ def _check_logits(subject: Subject, runs: dict[str, _Run], diagnosis: str, layer
     report_only = proven and not options.device and not options.runtime_args and options.max_kl is None
     if subject.file_type in thresholds.EXPANDED:
         notes.append("Measured after expanding the file to F32.")
-    elif subject.reference.oracle and thresholds.shows_only_gross_faults(subject.file_type):
-        notes.append("Against an oracle, a quantized file shows only gross faults. --source compares every tensor.")
+    limit = thresholds.USELESS_KL if report_only else run.limit
+    predicts_as_well = (
+        run.evaluation.perplexity or math.inf
+    ) <= thresholds.USELESS_PERPLEXITY * distance.reference_perplexity
+    status = PASSED if distance.mean_kl <= limit or (report_only and predicts_as_well) else FAILED
+    notes += [thresholds.USELESS] * (report_only and status == FAILED)
     figures = asdict(distance) | {"perplexity": run.evaluation.perplexity, "max_kl": run.limit} | layers
-    threshold = "none: its quality" if report_only else f"mean KL {run.limit:g}"
-    status = PASSED if report_only or run.passed else FAILED
+    threshold = f"mean KL {limit:g}" + ", for quality" * report_only
     return Check("logits", status, f"mean KL {distance.mean_kl:.1e}", threshold, " ".join(filter(None, notes)), figures)
 
 

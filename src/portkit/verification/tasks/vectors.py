@@ -123,7 +123,9 @@ def compare(subject: Subject) -> Iterator[Check]:
         yield _explain_failure(check, subject, request)
         proven = check.status != FAILED and subject.checks["tensors"].status == PASSED
         if proven and not options.device and not options.runtime_args and options.max_kl is None:
-            logits = replace(logits, status=PASSED, threshold="none: its quality", detail="")
+            gate = _check_outputs("logits", request, evaluation.vectors, expected, thresholds.USELESS_VECTORS)
+            status, detail = (FAILED, thresholds.USELESS) if gate.status == FAILED else (PASSED, "")
+            logits = replace(logits, status=status, threshold=f"{gate.threshold}, for quality", detail=detail)
     elif lossless:
         yield Check("lossless", NOT_RUN, detail=lossless)
     yield logits if lossless else _explain_failure(logits, subject, request)

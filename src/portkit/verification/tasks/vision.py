@@ -14,7 +14,7 @@ from portkit.errors import OutOfResources, PortkitError, list_some
 from portkit.gguf_file.model import GgufModel
 from portkit.gguf_file.scan import scan
 from portkit.runtime.binaries import Runtime
-from portkit.runtime.build import VISION_PROBE, build_vision
+from portkit.runtime.build import VISION_PROBE
 from portkit.runtime.engine import Engine
 from portkit.runtime.logs import load_failure
 from portkit.system import worker
@@ -60,7 +60,6 @@ def _test_image() -> bytes:
 
 
 def encode_image(runtime: Runtime, gguf: Path, projector: Path, scratch: Path, layers: bool = False) -> EncodedImage:
-    build_vision(runtime.folder, runtime.reporter)
     folder = Path(tempfile.mkdtemp(dir=scratch))
     (folder / "image").write_bytes(_test_image())
     code, log = runtime.run(VISION_PROBE, gguf, projector, str(cores()), folder, *[str(SIDE)] * 2, *["layers"] * layers)
