@@ -23,7 +23,7 @@ from portkit.fitting.calibration_text import DEFAULT_TEXT
 from portkit.options import Options
 from portkit.pipeline import stages
 source, outfile, *types = sys.argv[1:]
-options = Options(outtype=types[0], outfile=outfile, calibration=DEFAULT_TEXT)
+options = Options(outtype=types[0], outfile=outfile, calibration=DEFAULT_TEXT, verify=False)
 with ExitStack() as stack:
     context, _ = stages.prepare(new_context(resolve_target(source, options), options), stack)
     stages.produce(context, [plan_output(context.with_options(outtype=each), str) for each in types])

@@ -72,6 +72,7 @@ def mlx_model(folder):
     return run
 
 
+@pytest.mark.sweep
 def test_every_decoder_gives_the_librarys_values_for_any_range(written):
     for name in formats.DECODED:
         ours, theirs = floats(written(name) / "model"), load_file(written(name) / "reference/model.safetensors")

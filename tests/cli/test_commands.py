@@ -67,6 +67,7 @@ def test_bad_usage_exits_2_with_a_cure(arguments, words, run):
     assert (done.code, done.out) == (2, "") and words in done.err
 
 
+@pytest.mark.sweep
 def test_verbose_shows_the_log_and_the_traceback(case):
     done = cli(
         "convert",

@@ -120,6 +120,7 @@ def test_a_folder_named_in_latin_1(good, tmp_path):
         portkit.convert(folder, outfile=f"{folder}.gguf", reporter=NoWork())
 
 
+@pytest.mark.sweep
 def test_a_full_disk_during_the_proof_is_no_verdict(good, tmp_path):
     tool("llama-perplexity")
     flags = ["--outtype", "q8_0", "--verify", "--skip-check", "miniature", "-o", tmp_path / "m.gguf"]

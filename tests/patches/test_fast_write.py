@@ -21,6 +21,7 @@ def test_the_tensors_are_raw_upstreams(case, convert, tmp_path):
 
 @pytest.mark.parametrize("outtype", ["q8_0", "bf16", "f16"])
 @pytest.mark.parametrize("kind", ["permuted", "odd rows", "stacked", "split", "joined"])
+@pytest.mark.sweep
 def test_transformed_tensors_are_never_copied_as_they_lie(
     kind, outtype, good, case, make_nemotron, make_qwen, convert, tmp_path
 ):

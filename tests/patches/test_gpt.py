@@ -60,6 +60,7 @@ def test_neox_with_another_share_and_base(case, convert):
     assert mean_kl(convert(folder, without=["rope_base"]).path, model) > 4e-3
 
 
+@pytest.mark.sweep
 def test_under_transformers_4_an_old_neox_is_healthy_and_a_new_one_is_mended(case, convert, transformers_4):
     folder = case("neox_resaved") / "model"
     under_5 = convert(folder)

@@ -69,6 +69,7 @@ def test_matches_the_float_twin_at_the_old_commit(options, make_qwen, distance):
     assert distance(*make_qwen(**options), **OLD) <= 3e-4
 
 
+@pytest.mark.sweep
 def test_old_commit_without_the_prefix_patch_fails(make_qwen, convert):
     with pytest.raises(portkit.InputError, match=r"Can not map tensor 'model\.language_model\.layers\.0"):
         convert(make_qwen()[0], without=["nvfp4_prefixes"], **OLD)
@@ -80,6 +81,7 @@ def test_old_commit_without_the_scales_patch_fails(make_qwen, convert):
 
 
 @pytest.mark.parametrize("module", ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"])
+@pytest.mark.sweep
 def test_old_commit_without_the_reorder_is_silently_wrong(module, make_qwen, distance):
     assert distance(*make_qwen(nvfp4=rf"\.{module}$"), without=["nvfp4_value_heads"], **OLD) > 4e-3
 

@@ -139,6 +139,7 @@ def experts_adapter(folder, good):
         (experts_adapter, "lora_experts"),
     ],
 )
+@pytest.mark.sweep
 def test_no_order_that_after_allows_reaches_the_bytes(build, bound, good, tmp_path):
     folder, wrapper = tmp_path / "input", tmp_path / "convert_wrapper.py"
     torch.manual_seed(0)

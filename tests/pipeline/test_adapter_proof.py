@@ -57,6 +57,18 @@ def test_saved_embeddings_are_compared_with_a_base_on_the_hub(case, plain, hub, 
         plain(folder / "adapter", base="org/base", verify=False)
 
 
+def test_a_token_that_only_the_adapter_has_is_refused(case, plain):
+    reported.write_small_tokenizer(adapter := (folder := case("lora_ok")) / "adapter")
+    (adapter / "added_tokens.json").write_text('{"<think>": 1024}')
+    with pytest.raises(portkit.InputError, match=r"token \(<think>\).*--merge-lora"):
+        plain(adapter, base=folder / "base", verify=False)
+
+
+def test_a_converter_that_counts_the_tokens_needs_no_tokenizer_for_its_miniature(plain, tmp_path):
+    reported.save_adapter(tmp_path, reported.tiny_gemma(tf.Gemma3TextConfig))
+    assert plain(tmp_path / "adapter", base=config_of(tmp_path / "base")).manifest.verdict == "proven on a miniature"
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", ["lora_fused_qkv", "lora_embedding"])
 def test_other_targets_are_proven_on_their_base(name, case, plain):

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers as tf
+from sentencepiece import SentencePieceNormalizer, sentencepiece_model_pb2
 from tokenizers import Tokenizer, normalizers, pre_tokenizers, processors
 
 import portkit
@@ -78,6 +79,9 @@ def test_own_code_under_a_known_name_is_refused_or_is_the_reference(llama, good_
     refused(plain, llama, "not the same model", trust_remote_code=True)
     twin = plain(with_code(llama, 1.0, "modeling_twin"), trust_remote_code=True)
     assert "own modeling_twin" in twin.manifest.checks["code"].reason
+    edit_json(llama / "config.json", auto_map={"AutoModel": "modeling_own.Body"})
+    with pytest.raises(portkit.InputError, match=r"modeling_own\.Body"):
+        plain(llama, overwrite=True)
 
 
 def test_an_adopted_family_goes_by_transformers_class_and_says_so(make_nemotron, plain):
@@ -203,18 +207,18 @@ def test_five_stop_tokens_or_two_start_tokens_are_refused(llama, plain, unbuilt)
     assert check.status == "limited" and "[1, 0]" in check.detail
 
 
-def test_a_vocabulary_without_tokenizer_json_is_compared_with_transformers(plain, spoil, tmp_path):
+def test_a_vocabulary_without_tokenizer_json_is_compared_with_transformers(plain, tmp_path):
     tokenizer, proto = reported.sentencepiece_tokenizer()
     folder = reported.save(tmp_path / "model", reported.tiny(vocab_size=2000), tokenizer)
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer.model").write_bytes(proto)
-    edit_json(folder / "tokenizer_config.json", add_bos_token=True)
+    edit_json(folder / "tokenizer_config.json", drop=["add_bos_token"])
     assert (result := plain(folder)).report["tokens"].figures["probe_tokens"] > 500
-
-    def without_bos(reader):
-        reader.fields["tokenizer.ggml.add_bos_token"].parts[-1].fill(False)
-
-    assert "adds no BOS" in portkit.verify(spoil(result.path, without_bos), source=folder)["tokens"].detail
+    model = sentencepiece_model_pb2.ModelProto.FromString(proto)
+    folding = SentencePieceNormalizer(rule_name="nmt_nfkc_cf").serialized_model_proto()
+    model.normalizer_spec.precompiled_charsmap = type(model).FromString(folding).normalizer_spec.precompiled_charsmap
+    (folder / "tokenizer.model").write_bytes(model.SerializeToString())
+    assert "tokens" in failed(portkit.verify(result.path, source=folder))
 
 
 def test_a_template_that_llama_cpp_cannot_render_is_refused(llama, plain):

@@ -40,6 +40,7 @@ def sha256(path):
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
+@pytest.mark.sweep
 def test_the_wrapper_and_the_command_write_the_same_bytes_anywhere(good, convert, tmp_path):
     elsewhere = shutil.copytree(good, tmp_path / "Other-7B-Instruct v2")
     wrapper, output = ROOT / "ported_models/smollm2_135m_instruct/convert_wrapper.py", tmp_path / "w.gguf"
@@ -144,6 +145,7 @@ def test_a_disk_that_fills_leaves_the_older_file(good, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.sweep
 def test_a_kill_leaves_the_older_file_and_nothing_that_looks_finished(number, good, convert, tmp_path):
     (output := tmp_path / "m.gguf").write_bytes(b"older")
     command = [
@@ -183,6 +185,7 @@ def test_a_refusal_that_comes_after_the_writing_leaves_the_older_file(llama, tmp
     assert list(output.parent.iterdir()) == [output] and output.read_bytes() == b"older"
 
 
+@pytest.mark.sweep
 def test_two_runs_to_one_path_leave_one_whole_result(good, convert, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda kind: convert(good, outtype=kind, outfile=tmp_path / "m.gguf"), ["f32", "f16"]))

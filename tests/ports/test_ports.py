@@ -106,6 +106,7 @@ def test_new_lock_and_reproduce(port, hub, run):
     assert run("new", port.folder, "--source", "org/tiny").code == 2
 
 
+@pytest.mark.sweep
 def test_the_quantizer_is_recorded_and_reproduce_asks_for_the_locks(port, good, run, convert, monkeypatch):
     assert convert(good).manifest.quantizer is None
     theirs = convert(good, outtype="q4_0", runtime=tool("llama-quantize").parent).manifest.quantizer

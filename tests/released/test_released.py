@@ -37,6 +37,7 @@ def python(*arguments):
 
 
 @RELEASES
+@pytest.mark.sweep
 def test_a_program_sees_the_same_values_and_json_keys(folder, tmp_path):
     then, now = json.loads((folder / "program.json").read_text()), json.loads(python(folder / "program.py", tmp_path))
     assert now["values"] == then["values"]

@@ -228,6 +228,7 @@ def test_the_pin_moves_with_the_gitlink_and_not_while_a_patch_is_broken(clone, m
     assert pinned() == (BEFORE_NVFP4_FIX,) * 2 == (git(clone / tree.SUBMODULE, "rev-parse", "HEAD"),) * 2
 
 
+@pytest.mark.sweep
 def test_installed_from_a_wheel_or_a_git_url_it_converts(clone, good, convert, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", clone],

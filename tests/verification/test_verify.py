@@ -140,6 +140,7 @@ def test_quantized_sources_verify_tightly(options, outtype, make_qwen, convert):
     assert report.complete and report["logits"].figures["mean_kl"] <= 3e-4
 
 
+@pytest.mark.sweep
 def test_one_unreordered_in_proj_a_is_caught(make_qwen, convert):
     model, _ = make_qwen(nvfp4=r"layers\.1\.linear_attn\.in_proj_a$")
     result = convert(model, upstream=BEFORE_NVFP4_FIX, without=["nvfp4_value_heads"])
@@ -171,6 +172,7 @@ def test_anything_less_than_a_full_offload_fails(device, flags, words, good_gguf
     assert failed(report) == {"device"} and words in report["device"].detail
 
 
+@pytest.mark.sweep
 def test_the_oracle_needs_no_torch_and_catches_damage(convert, rpc):
     gguf = convert("gpt2").path
     done, imported = imports_of("verify", gguf, "--port", "gpt2", "--device", "RPC0", "--", *rpc)

@@ -114,6 +114,7 @@ def test_another_models_matrix_is_refused(wide, good, convert):
 
 
 @pytest.mark.parametrize("first", [False, slow(True)])
+@pytest.mark.sweep
 def test_no_file_is_larger_than_the_output(first, wide, convert, tmp_path):
     """With an empty cache, the runtime isn't built either."""
     usual = convert(wide[0], outtype="q4_k_m")

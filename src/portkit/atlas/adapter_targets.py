@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from portkit.atlas.agreement import RIGHT
 from portkit.atlas.miniature_check import MINIATURES, cache_key, probing_runtime
-from portkit.atlas.workbench import NoVerdict, Workbench
-from portkit.checkpoint import shrink
+from portkit.atlas.workbench import NoVerdict, Workbench, with_stand_in_tokenizer
+from portkit.checkpoint import own_code, shrink
 from portkit.checks import NOT_RUN, Check
 from portkit.conversion.context import ConversionContext
 from portkit.runtime.binaries import Runtime
@@ -45,12 +45,16 @@ def check_on_miniature(context: ConversionContext, runtime: Runtime) -> Check:
     """Convert a random adapter with the same config and targets, and compare llama.cpp with peft on a miniature."""
     adapter, base = context.checkpoint.adapter, replace(context.checkpoint, adapter=None)
     context.reporter.step("Trying such an adapter on a miniature of the base, in llama.cpp and peft")
-    bench = Workbench(replace(context, checkpoint=base), runtime, adapter=adapter)
     config = shrink.miniatures(quirks.without_small_difference(base.config)[0], base)[0]
     try:
-        if reason := bench.run(reference_jobs.source_facts, config, Path(), False).no_reference:
-            raise NoVerdict(reason)
-        outcome = bench.confirmed(bench.attempt(config), config)
+        if own_code.needs_trust(base):
+            raise NoVerdict("The base is its own code, which runs only on its weights, with --trust-remote-code.")
+        with workspace() as scratch:
+            base = with_stand_in_tokenizer(base, base.settings.get("vocab_size") or 0, scratch)
+            bench = Workbench(replace(context, checkpoint=base), runtime, adapter=adapter)
+            if reason := bench.run(reference_jobs.source_facts, config, Path(), False).no_reference:
+                raise NoVerdict(reason)
+            outcome = bench.confirmed(bench.attempt(config), config)
     except (NoVerdict, Unsupported) as error:
         return Check("logits", NOT_RUN, detail=f"{error} Give --base a folder with the weights and the tokenizer.")
     detail = "A random adapter with the same config and targets was converted, and run on a miniature of the base."

@@ -1,6 +1,5 @@
 """Generates atlas.json and docs/architectures.md by surveying every architecture that llama.cpp converts."""
 
-import json
 import os
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from portkit.atlas import verdicts
 from portkit.atlas.survey import Survey
-from portkit.atlas.workbench import Workbench
+from portkit.atlas.workbench import Workbench, with_stand_in_tokenizer
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.source import Source
 from portkit.conversion.context import new_context
@@ -38,12 +37,8 @@ TOKENS = 1024
 @contextmanager
 def workbench(reporter: Reporter = SILENT) -> Iterator[Workbench]:
     os.environ["GGML_NO_BACKTRACE"] = "1"  # many trials abort, and each would start a debugger
-    vocabulary = {str(number): number for number in range(TOKENS)}
-    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
-    text = json.dumps({"model": model, "added_tokens": [], "decoder": {"type": "Sequence", "decoders": []}})
     with workspace() as scratch:
-        (path := scratch / "tokenizer.json").write_text(text)  # some converters count its tokens
-        tokenizer_only = Checkpoint(Source((), scratch), {}, files={path.name: path}, texts={path.name: text})
+        tokenizer_only = with_stand_in_tokenizer(Checkpoint(Source((), scratch), {}), TOKENS, scratch)
         context = new_context(Target(tokenizer_only.source), Options(verify=False), reporter)
         context = replace(context, source=tokenizer_only, checkpoint=tokenizer_only, tree=ensure_tree(pin(), reporter))
         yield Workbench(context, open_runtime(None, reporter), checked=True)

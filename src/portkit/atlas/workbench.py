@@ -1,7 +1,9 @@
 """Tries configs in a worker: each is given random weights, converted, and run in llama.cpp and transformers."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from portkit.atlas.agreement import Agreement
@@ -35,6 +37,14 @@ class NotConverted(NoVerdict):
 
 class NotLoaded(NoVerdict):
     """llama.cpp can't load or run the converted miniature."""
+
+
+def with_stand_in_tokenizer(checkpoint: Checkpoint, tokens: int, folder: Path) -> Checkpoint:
+    """Return the checkpoint with a tokenizer.json of this size in `folder`. Some converters count its tokens."""
+    model = {"type": "BPE", "vocab": {str(i): i for i in range(tokens)}, "merges": [], "byte_fallback": True}
+    text = json.dumps({"model": model, "added_tokens": [], "decoder": {"type": "Sequence", "decoders": []}})
+    (path := folder / "tokenizer.json").write_text(text)
+    return replace(checkpoint, files={path.name: path}, texts={path.name: text})
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from portkit.checkpoint.model import Checkpoint
 from portkit.upstream import quirks
 
 AUTO_CLASSES = {kind.EMBEDDING: "AutoModel"} | dict.fromkeys(kind.SCORING, "AutoModelForSequenceClassification")
+WHOLE_MODELS = ("AutoModelForImageTextToText", "AutoModelForVision2Seq", "AutoModelForSeq2SeqLM", "AutoModel")
 
 
 def auto_class(checkpoint: Checkpoint) -> str | None:
@@ -14,7 +15,7 @@ def auto_class(checkpoint: Checkpoint) -> str | None:
     models = {key: name for key, name in classes.items() if key.startswith("AutoModel") and isinstance(name, str)}
     usual = AUTO_CLASSES.get(kind.kind_of(checkpoint), "AutoModelForCausalLM")
     named = (key for key, name in models.items() if name.rpartition(".")[2] == checkpoint.architecture)
-    return usual if usual in models else next(named, None)
+    return next((key for key in (usual, *named, *WHOLE_MODELS) if key in models), None)
 
 
 def own_class(checkpoint: Checkpoint) -> str | None:

@@ -34,7 +34,7 @@ def read_with_base(source: Source, options: Options, findings: Findings, scratch
 
 
 def _check_chat_format(base: Checkpoint, adapter: Adapter, findings: Findings) -> None:
-    """Refuse an adapter that has a new chat template or stop token. A GGUF adapter can't override the base's."""
+    """Refuse an adapter that has a new chat template or new tokens. A GGUF adapter can't override the base's."""
     if not any(is_tokenizer_file(name) or name == GENERATION for name in adapter.files):
         return
     names = tuple(name for name in base.source.names if is_tokenizer_file(name) or name in ("config.json", GENERATION))
@@ -49,9 +49,16 @@ def _check_chat_format(base: Checkpoint, adapter: Adapter, findings: Findings) -
     stops = [token_texts.get(stop, f"id {stop}") for stop in adapted.stops if stop not in original.stops]
     new = ["chat template"] * any(text != original.templates.get(name) for name, text in adapted.templates.items())
     new += [f"stop token ({list_some(stops)})"] * bool(stops)
+    if original.text and adapted.text:
+        known = [*stops, adapted.named.get("pad_token")]  # trainers add a pad token, and never train on it
+        added = [
+            text for i, text in token_texts.items() if original.tokenizer.token_to_id(text) != i and text not in known
+        ]
+        new += [f"token ({list_some(added)})"] * bool(added)
+        new += ["start token"] * (adapted.wrapping()[0] not in ([], original.wrapping()[0]))
     what = f"The adapter's folder has a {' and a '.join(new)}"
     loss = f"A GGUF adapter can't carry that, so llama.cpp would use the base's. {MERGE}"
-    if new and (original.text or original.templates):
+    if new and any(map(is_tokenizer_file, names)):
         findings.refuse(f"{what} that the base doesn't have. {loss}", "adapter")
     elif new:  # most trainers save the base's own tokenizer with the adapter
         findings.warn(f"{what} that the base's folder doesn't show. Is it new? {loss}")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from portkit.atlas.adapter_targets import check_on_miniature
-from portkit.checks import FAILED, SKIPPABLE
+from portkit.checks import FAILED, NOT_RUN, SKIPPABLE
 from portkit.conversion.artifact import Artifact, link_shards
 from portkit.conversion.context import ConversionContext, new_context
 from portkit.conversion.reading import read_checkpoint
@@ -53,6 +53,10 @@ def _verify_on_base(context: ConversionContext, lora: Path, runtime: Runtime, fo
         model = link_shards(written.shards, links)
         report = verify_file(model, runtime, reference, options, lora=lora, as_written=written.consumed)
     checks = [each for each in report.checks if each.name in ABOUT_THE_ADAPTER]
+    checks = [each for each in checks if (each.name, each.status) != ("adapter", NOT_RUN)]  # it is for logits only
+    if any(each.status == FAILED for each in checks):  # the base may be at fault
+        faults = (each for each in written.checks.values() if each.status == FAILED)
+        checks += [replace(each, detail=f"In the base: {each.detail}") for each in faults]
     if _is_untrained(GgufModel.read(lora)):  # then it is right that it changes nothing
         checks = [each for each in checks if (each.name, each.status) != ("adapter", FAILED)]
     return replace(report, file=lora.name, sha256={lora.name: report.sha256.get(lora.name, "")}, checks=tuple(checks))

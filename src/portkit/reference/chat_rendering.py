@@ -1,6 +1,5 @@
 """Renders conversations through a checkpoint's chat template, in transformers. It runs in a worker."""
 
-import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,16 +25,6 @@ def chat_tokenizer(checkpoint: Checkpoint, scratch: Path, trust_remote_code: boo
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code), {}
     except Exception:  # a class that this transformers lacks; any other renders alike
         return transformers.PreTrainedTokenizerFast(tokenizer_object=bare_tokenizer()), checkpoint.vocabulary.named
-
-
-def own_tokenizer(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> Any:
-    """Return transformers' tokenizer for the checkpoint, or None if it has none that may be used."""
-    if "auto_map" in json.loads(checkpoint.texts.get("tokenizer_config.json", "{}")) and not trust_remote_code:
-        return None
-    folder = stage(replace(checkpoint, weights={}, derived=False), scratch / "own tokenizer", trust_remote_code)
-    with suppress(Exception):
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    return None
 
 
 def render(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, entries: list[Any]) -> list[str]:

@@ -47,7 +47,16 @@ class Released:
 
 
 @takes_options(
-    "calibration", "imatrix", SourceOptions, "model_name", "mmproj", "overwrite", "verify", "strict", ReadingOptions
+    "calibration",
+    "imatrix",
+    SourceOptions,
+    "model_name",
+    "mmproj",
+    "overwrite",
+    "verify",
+    "strict",
+    "max_kl",
+    ReadingOptions,
 )
 def release(
     *targets: PathLike,

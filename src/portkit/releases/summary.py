@@ -131,6 +131,7 @@ def _reproduce_command(state: ReleaseState, types: list[str], has_imatrix: bool)
         ("--calibration", "CALIBRATION_FILE" if options.calibration and any(map(is_size, types)) else None),
         ("--model-name", options.model_name),
         ("--pre-tokenizer", options.pre_tokenizer),
+        ("--max-kl", options.max_kl),
         ("--split-max-size", largest),
         *(("--skip-check", each) for each in options.skip_checks),
     ]

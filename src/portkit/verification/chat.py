@@ -102,6 +102,7 @@ def _check_conversation(
     elif bos and bos + text == chat.text:
         return Check("chat", LIMITED, detail="transformers' chat prompt starts with a BOS that the runtime's lacks.")
     elif text != chat.text:
+        on_mismatch = FAILED if QUESTION["content"] in chat.text and QUESTION["content"] not in text else on_mismatch
         cause = (
             f" It passes the template no {', '.join(missing)}; converting again fixes that."
             if missing and on_mismatch == FAILED

@@ -52,7 +52,7 @@ class SourceFacts:
     no_reference: str | None  # why transformers can't be expected to run it
     takes_positions: bool
     code: str = ""  # which class is the reference, if the checkpoint names one of its own
-    # For a checkpoint without tokenizer.json, transformers gives such a file, or else some texts' ids and the BOS.
+    # For a checkpoint without tokenizer.json, `reference.other_tokenizers` gives these.
     tokenizer_json: str | None = None
     probes: Sequence[TokenProbe] = ()
     bos: int | None = None
@@ -203,7 +203,7 @@ def from_source(context: ConversionContext, applied: Adapter | None = None) -> R
             vocabulary = vocabulary_from(tokenized, tokenized.texts | {"tokenizer.json": facts.tokenizer_json})
         tokens = expect_tokens(replace(tokenized, vocabulary=vocabulary), rows)
         if facts.probes:
-            tokens = tokens.model_copy(update={"probes": list(facts.probes), "bos": facts.bos})
+            tokens = tokens.model_copy(update={"probes": [*facts.probes, *tokens.probes], "bos": facts.bos})
         return facts, vocabulary, tokens
 
     facts, vocabulary, tokens = shared_result(context.shared, "facts", read_facts)

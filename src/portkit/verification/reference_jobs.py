@@ -15,12 +15,11 @@ import transformers
 from portkit.checkpoint import Checkpoint, kind, own_code
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.quantization import quantized_modules
-from portkit.checkpoint.tokenizer.probes import PROBES
 from portkit.checkpoint.tokenizer.templates import VARIABLES
 from portkit.checks import FAILED, NOT_RUN, Check
 from portkit.errors import first_line, raise_if_disk_full
-from portkit.reference import images, loading, modeling, sentences
-from portkit.reference.chat_rendering import chat_tokenizer, own_tokenizer
+from portkit.reference import images, loading, modeling, other_tokenizers, sentences
+from portkit.reference.chat_rendering import chat_tokenizer
 from portkit.reference.layers import run_together
 from portkit.reference.predicting import predictions
 from portkit.runtime.engine import CHUNKS, CONTEXT, Passages
@@ -66,7 +65,9 @@ def source_facts(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool)
             code, takes_positions = f"The reference is the checkpoint's own {own_code.own_class(checkpoint)}.", False
     facts = SourceFacts(_settings(checkpoint), chats, reason, takes_positions, code)
     if checkpoint.vocabulary and not checkpoint.vocabulary.text:
-        return _with_tokenizer(facts, own_tokenizer(checkpoint, scratch, trust_remote_code))
+        found = other_tokenizers.tokenize(checkpoint, scratch, trust_remote_code)
+        probes = [TokenProbe(text=text, ids=ids) for text, ids in found.ids.items()]
+        return replace(facts, tokenizer_json=found.tokenizer_json, probes=probes, bos=found.bos)
     return facts
 
 
@@ -74,17 +75,6 @@ def _loads_own_code(checkpoint: Checkpoint, scratch: Path) -> bool:
     with suppress(loading.Unavailable):
         return loading.is_own_code(loading.load_model(checkpoint, scratch, trust_remote_code=True))
     return False
-
-
-def _with_tokenizer(facts: SourceFacts, tokenizer: Any) -> SourceFacts:
-    """Add what transformers makes of a vocabulary that has no tokenizer.json: such a file, or else some texts' ids."""
-    if backend := getattr(tokenizer, "backend_tokenizer", None):
-        return replace(facts, tokenizer_json=backend.to_str())
-    if tokenizer is None:
-        return facts
-    probes = [TokenProbe(text=text, ids=tokenizer.encode(text, add_special_tokens=False)) for text in PROBES]
-    wrapped, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-    return replace(facts, probes=probes, bos=None if wrapped[: len(bare)] == bare else wrapped[0])
 
 
 def _render_chats(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> Iterator[Chat]:
@@ -122,7 +112,9 @@ def predict(loader: Loader, passages_by_path: dict[Path, Passages]) -> Check | N
             np.save(part := path.with_name("unfinished.npy"), np.stack(logits))
             part.replace(path)
     except loading.Unavailable as error:
-        return _unavailable(error)
+        check, cure = _unavailable(error), "Without --trust-remote-code, transformers' own class is the reference."
+        has_stand_in = loader.trust_remote_code and own_code.is_adopted(loader.checkpoint)
+        return replace(check, detail=f"{check.detail} {cure}") if has_stand_in else check
     return None
 
 

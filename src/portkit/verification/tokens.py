@@ -63,7 +63,7 @@ def _first_difference(probe: TokenProbe, ids: list[int], pieces: list[str], sour
     at = next((i for i, pair in enumerate(zip(ids, probe.ids, strict=False)) if pair[0] != pair[1]), None)
     at = min(len(ids), len(probe.ids)) if at is None else at
     expected, actual = probe.ids[at : at + 4], ids[at : at + 4]
-    if source:
+    if source and source.text:
         offsets = source.tokenizer.encode(probe.text, add_special_tokens=False).offsets
         start = offsets[min(at, len(offsets) - 1)][0]
         text = probe.text[max(0, start - 20) : start + 20]

@@ -113,6 +113,7 @@ def test_a_pasted_address(address, branch, subfolder, hub):
     assert source.path("config.json").read_text() == ("[]" if subfolder else "{}")
 
 
+@pytest.mark.sweep
 def test_a_subfolder_on_every_command(hub, case, run, tmp_path):
     folder = case("lora_ok")
     hub.commit("org/run", {f"checkpoint-5/{p.relative_to(folder)}": p.read_bytes() for p in folder.glob("*/*.*")})

@@ -78,6 +78,7 @@ def test_streaming_gives_the_same_bytes_over_connections_that_drop(options, deep
 
 
 @pytest.mark.parametrize("outtype", ["q4_k_m", "bf16"])
+@pytest.mark.sweep
 def test_a_streamed_model_is_proven_with_one_more_fetch_for_the_reference(outtype, deep, hub, convert, tmp_path):
     served = both_ways(hub, deep, convert, tmp_path, outtype=outtype, strict=True)
     assert served[NAME] < 2.2 * (deep / NAME).stat().st_size

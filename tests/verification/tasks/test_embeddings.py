@@ -82,6 +82,7 @@ def test_a_wrong_pooling_or_layer_is_named(bert, convert, tmp_path):
     assert "blk.1.ffn_up" in verified(lambda file: tensor(file, "blk.1.ffn_up.weight")[3].fill(1))["tensors"].detail
 
 
+@pytest.mark.sweep
 def test_a_quantized_port_is_locked_and_its_oracle_catches_a_fault(bert, hub, run, convert, tmp_path):
     kinds.write_json(bert / "config_sentence_transformers.json", {"prompts": {"query": "Find: "}})
     hub.add_folder(source := "org/bert", kinds.with_modules(bert, "mean_tokens"))
