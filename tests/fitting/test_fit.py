@@ -105,4 +105,4 @@ def test_a_port_holds_its_matrix_and_plan(wide, text, hub, run, convert, tmp_pat
     assert (done := run("reproduce", port.folder)).code == 0, done.out + done.err
     assert convert(port.folder, outtype=None).sha256 == lock.output.sha256
     port.imatrix_path.write_bytes(port.imatrix_path.read_bytes()[:-4] + bytes(4 * [1]))
-    assert (done := run("reproduce", port.folder)).code == 2 and "not the importance matrix that was" in done.err
+    assert (done := run("reproduce", port.folder)).code == 2 and "not the imatrix that was" in done.err

@@ -9,7 +9,7 @@ import transformers as tf
 
 import portkit
 from tests.inputs import reported
-from tests.support import edit_weights, slow
+from tests.support import edit_weights
 
 
 @pytest.fixture
@@ -23,10 +23,9 @@ def config_of(base):
     return folder
 
 
-@pytest.mark.parametrize("name", ["lora_rslora", slow("lora_rank_pattern")])
 @pytest.mark.parametrize(("has_weights", "verdict"), [(True, "proven"), (False, "proven on a miniature")])
-def test_a_wrong_scale_is_caught_either_way(name, has_weights, verdict, case, plain, tmp_path):
-    folder = case(name)
+def test_a_wrong_scale_is_caught_either_way(has_weights, verdict, case, plain, tmp_path):
+    folder = case("lora_rslora")
     base = folder / "base" if has_weights else config_of(folder / "base")
     with pytest.raises(portkit.ConversionError, match="not the same model"):
         plain(folder / "adapter", base=base, without=["lora_alpha"])

@@ -136,7 +136,7 @@ def test_a_clamp_that_only_large_activations_reach_is_refused(family, settings, 
     ("family", "usual", "changed"),
     [
         ("granite_swa", {}, dict(layer_rope_theta=[1e4, 50.0])),
-        slow("afmoe", dict(num_hidden_layers=4), dict(global_attn_every_n_layers=2)),
+        slow("afmoe", dict(num_hidden_layers=4, mup_enabled=True), dict(global_attn_every_n_layers=2)),
         slow("minimax_m2", None, dict(head_dim=32)),
     ],
 )

@@ -42,7 +42,7 @@ def test_the_bytes_are_the_same_though_a_worker_is_killed(two_nodes, good, tmp_p
                 with suppress(psutil.Error):
                     if (
                         not killed
-                        and "ray::run" in " ".join(process.cmdline())
+                        and "ray::_run_on_node" in " ".join(process.cmdline())
                         and any(tmp_path.glob("ray/*/.*/*.part"))
                     ):
                         killed.append(process.kill())

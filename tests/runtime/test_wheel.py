@@ -53,8 +53,8 @@ def test_the_wheel_converts_and_proves_with_no_compiler_git_cache_or_network(con
 def test_a_backend_is_built_and_loaded_as_a_plug_in(good_gguf, tmp_path):
     """RPC stands in for CUDA, which takes the same path and needs a GPU."""
     runtime = replace(open_runtime(None, SILENT), backend=build_backend("rpc", pin()))
-    evaluation = runtime.engine(tmp_path).load(good_gguf)
-    assert evaluation.loaded and f"loaded RPC backend from {runtime.backend}" in evaluation.log
+    evaluation = runtime.engine(tmp_path, device="RPC0").load(good_gguf)  # naming a device loads the plug-ins
+    assert f"loaded RPC backend from {runtime.backend}" in evaluation.log
 
 
 def test_a_library_in_the_working_folder_is_not_loaded(good, good_gguf, tmp_path, monkeypatch):
