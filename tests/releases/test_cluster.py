@@ -10,6 +10,7 @@ import pytest
 
 import portkit
 from portkit.releases import cluster
+from portkit.system.workspace import ALIVE
 from tests.support import cli
 
 pytestmark = pytest.mark.sweep
@@ -30,7 +31,9 @@ def two_nodes():
 
 
 def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """A killed job's workspace that is still empty stays until a later run, which can tell it from a starting one's."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ALIVE)
+    return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
 def test_the_bytes_are_the_same_though_a_worker_is_killed(two_nodes, good, tmp_path):
