@@ -103,6 +103,11 @@ def test_a_class_that_transformers_lacks_needs_its_code_or_the_flag(llama, plain
     assert plain(llama, trust_remote_code=True).manifest.verdict == "proven"
 
 
+def test_a_decoder_that_was_saved_without_its_tied_head_is_proven(plain, tmp_path):
+    folder = reported.save(tmp_path / "model", reported.tiny(tie_word_embeddings=True).model)
+    assert plain(folder).report["logits"].figures["mean_kl"] < 1e-6
+
+
 def test_another_model_type_switches_no_check_off(llama, plain, unbuilt):
     edit_json(llama / "config.json", model_type="my_llama", hidden_act="gelu")
     for convert in (plain, unbuilt):

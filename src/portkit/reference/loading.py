@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from portkit.checkpoint import Adapter, Checkpoint, own_code, tensors
+from portkit.checkpoint import Adapter, Checkpoint, kind, own_code, tensors
 from portkit.checkpoint.adapter import vocabulary_rows
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.patterns import Patterns
@@ -18,7 +18,7 @@ from portkit.checkpoint.read import with_adapters_tokenizer
 from portkit.checkpoint.staging import placeholder_targets, stage, stage_adapter
 from portkit.checkpoint.tokenizer.vocabulary import MOST_TOKENS
 from portkit.errors import InputError, first_line, list_some
-from portkit.reference import layers, modeling
+from portkit.reference import effective_config, layers, modeling
 from portkit.reference.shapes import used_parameters
 from portkit.system.private_apis import peft_pattern_lookup
 
@@ -59,6 +59,8 @@ def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, d
         except Unavailable:  # a publisher's code often needs an older transformers, or a GPU's kernels
             if not cls or not own_code.is_adopted(checkpoint):
                 raise
+    if _generates_with_tied_head(checkpoint):
+        cls = getattr(transformers, f"{checkpoint.architecture.removesuffix('Model')}ForCausalLM")
     with suppress(Exception):  # if the config is at fault, loading will say so below
         checkpoint = modeling.align_prefixes(checkpoint)
 
@@ -68,6 +70,12 @@ def load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool, d
         return cls.from_pretrained(None, config=config, attn_implementation="eager", **options)
 
     return _load(checkpoint, load_stock, dtype)
+
+
+def _generates_with_tied_head(checkpoint: Checkpoint) -> bool:
+    """Return whether it was saved through AutoModel, and AutoModelForCausalLM would use its embeddings as the head."""
+    is_decoder = effective_config.is_backbone(checkpoint) and kind.kind_of(checkpoint) == kind.GENERATION
+    return is_decoder and bool(effective_config.setting(checkpoint, "tie_word_embeddings"))
 
 
 def is_own_code(model: Any) -> bool:
