@@ -107,7 +107,7 @@ class ProofOptions:
 
     verify: bool = option(
         True,
-        "Write the file only if it is proven against its source. Without it, it is unproven.",
+        "Write the file only if it is proven against its source. --no-verify writes it unproven.",
         None,
         "--verify/--no-verify",
     )

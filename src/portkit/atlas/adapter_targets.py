@@ -48,7 +48,7 @@ def check_on_miniature(context: ConversionContext, runtime: Runtime) -> Check:
     config = shrink.miniatures(quirks.without_small_difference(base.config)[0], base)[0]
     try:
         if own_code.needs_trust(base):
-            raise NoVerdict("The base is its own code, which runs only on its weights, with --trust-remote-code.")
+            raise NoVerdict("The base is defined by its own code, which needs its weights and --trust-remote-code.")
         with workspace() as scratch:
             base = with_stand_in_tokenizer(base, base.settings.get("vocab_size") or 0, scratch)
             bench = Workbench(replace(context, checkpoint=base), runtime, adapter=adapter)

@@ -22,7 +22,7 @@ from portkit.upstream.atlas import CLAMP, DEPTH, AtlasEntry, Flat, Rule, is_per_
 from portkit.upstream.tree import pin
 from portkit.verification.long_context import LEAST_POSITION
 
-NEVER_REACHED = 1e4  # the size of an activation
+NEVER_REACHED = 1e4  # activations are taken to stay below this, so a larger clamp has no effect
 FEW_TOKENS = 4096  # a small vocabulary is safe: transformers infers nothing from its size
 
 
@@ -129,11 +129,9 @@ def _untried_settings(config: Config, entry: AtlasEntry) -> list[str]:
     if not entry.unexplained:
         return []
     defaults = config.changed(dict.fromkeys(entry.unexplained, ...)).settings
-    surveyed, usual = (
-        [key for key in entry.unexplained if config.settings.get(key) != known.get(key)]
-        for known in (entry.settings, defaults)
-    )
-    return surveyed if usual else []
+    if all(config.settings.get(key) == defaults.get(key) for key in entry.unexplained):
+        return []
+    return [key for key in entry.unexplained if config.settings.get(key) != entry.settings.get(key)]
 
 
 def _describe_fault(config: Config, rule: Rule) -> str:

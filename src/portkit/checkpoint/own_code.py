@@ -39,8 +39,8 @@ def needs_trust(checkpoint: Checkpoint) -> bool:
 
 def untrusted_message(checkpoint: Checkpoint) -> str:
     return (
-        f"config.json's auto_map says that this model is its own code, {own_class(checkpoint)}, which may compute "
-        "anything. Read that code, and if you trust it, give --trust-remote-code: the file is then compared with it."
+        f"config.json's auto_map says that this model is defined by its own code, {own_class(checkpoint)}. "
+        "Read that code, and if you trust it, give --trust-remote-code: the file is then compared with it."
     )
 
 

@@ -1,4 +1,4 @@
-"""Refuses, before any weights are downloaded, a source that nothing here can say the right outputs of."""
+"""Refuses, before any weights are downloaded, a source that has no reference to compare with."""
 
 from typing import TYPE_CHECKING
 
@@ -17,9 +17,8 @@ else:
 
 def check_provable(context: ConversionContext, checkpoint: Checkpoint) -> None:
     options, findings, atlas = context.options, context.findings, shipped_atlas()
-    is_named = (
-        checkpoint.architecture or "mistral_format" in context.flags
-    )  # if not, the converter says what is missing
+    # Without an architecture's name, the converter gives the better error.
+    is_named = checkpoint.architecture or "mistral_format" in context.flags
     if not is_named or findings.problems or "vocab_only" in context.flags:
         return
     if own_code.own_class(checkpoint) and options.trust_remote_code:

@@ -58,10 +58,8 @@ class Runtime:
         end of the log passes `whole`, a test that the log is complete, and the program is retried until it passes.
         """
         if not cwd:  # ggml loads any backend that it finds in the working folder, which may be a stranger's checkpoint
-            cwd, arguments = (
-                self.folder,
-                tuple(each.absolute() if isinstance(each, Path) else each for each in arguments),
-            )
+            cwd = self.folder
+            arguments = tuple(each.absolute() if isinstance(each, Path) else each for each in arguments)
         command, show = [self.program(tool), *arguments], show or self.reporter.log
         env = {**(env or {}), **({"GGML_BACKEND_PATH": str(self.backend)} if self.backend else {})}
         attempt = partial(

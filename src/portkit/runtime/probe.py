@@ -32,9 +32,8 @@ BATCH = 512
 PIECE = 2**23  # bytes of a weight that a paged run multiplies at once
 PATHS = {"logits", "embeddings", "layers", "encoder_layers"}  # the keys of a run that name files
 WANTS = "portkit wants "
-UNPAGED = (
-    "prism.hadamard.version"  # llama.cpp makes tensors of its own for such a file, and only as it reads the weights
-)
+# A file with this key can't be paged: llama.cpp makes tensors of its own for it, and only as it reads the weights.
+UNPAGED = "prism.hadamard.version"
 
 
 def _escaped(path: str | Path) -> str:

@@ -18,7 +18,7 @@ from portkit.gguf_file.model import GgufModel
 from portkit.runtime.engine import Engine
 from portkit.system.worker import server
 from portkit.verification.sharing import shared_result
-from portkit.verification.tensors import Comparison
+from portkit.verification.tensors import DESCRIPTIVE, Comparison
 
 if TYPE_CHECKING:
     from portkit.verification.comparing import Comparer
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 # Runs a model with the engine that it is given. It has to pickle, and so does its result.
 Job = Callable[[Engine, GgufModel], Any]
-DESCRIPTIVE = ("general.", "quantize.", "split.")
 
 
 @dataclass(frozen=True)

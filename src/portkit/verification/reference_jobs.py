@@ -53,11 +53,8 @@ def source_facts(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool)
     parameters = inspect.signature(cls.forward).parameters if cls else {}
     if cls and "input_ids" not in parameters:
         reason = f"{checkpoint.architecture} takes no text."
-    chats, code, takes_positions = (
-        list(_render_chats(checkpoint, scratch, trust_remote_code)),
-        "",
-        "position_ids" in parameters,
-    )
+    chats = list(_render_chats(checkpoint, scratch, trust_remote_code))
+    code, takes_positions = "", "position_ids" in parameters
     if not reason and own_code.own_class(checkpoint):
         code = own_code.adopted_message(checkpoint)
         if trust_remote_code and (own_code.needs_trust(checkpoint) or _loads_own_code(checkpoint, scratch)):

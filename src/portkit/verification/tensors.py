@@ -12,11 +12,10 @@ from portkit.gguf_file.header import GgufTensor
 from portkit.gguf_file.model import GgufModel
 from portkit.verification.tokens import STOP_SLOTS
 
+DESCRIPTIVE = ("general.", "quantize.", "split.")
 # Descriptive keys, and keys with several valid values, whose effect the tokens and chat checks test instead.
 IGNORED_KEYS = (
-    "general.",
-    "quantize.",
-    "split.",
+    *DESCRIPTIVE,
     "tokenizer.ggml.pre",
     "tokenizer.chat_template",
     "tokenizer.ggml.padding_token_id",

@@ -55,9 +55,8 @@ def as_the_runtime(document: dict[str, Any], own: list[dict[str, Any]], lowers: 
     marks = {"type": "Replace", "pattern": {"Regex": "[\\p{M}\u1160-\u11ff]"}, "content": ""}
     rest = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, "strip_accents": False}
     dotted = {"type": "Replace", "pattern": {"String": "İ"}, "content": "i"}  # it lowercases to a single letter
-    steps: list[Any] = [
-        step for step in own if step["type"] not in FOLDING
-    ]  # llama.cpp lacks these, and that is no excuse
+    # Any other step stays, so that a difference that it causes isn't excused as this known limit.
+    steps: list[Any] = [step for step in own if step["type"] not in FOLDING]
     steps += [{"type": "NFD"}, marks] * strips + [dotted] * lowers + [rest | {"lowercase": lowers}]
     words = {token["content"]: token["id"] for token in document["added_tokens"] if is_word(token)}
     return document | {

@@ -154,9 +154,8 @@ def _check_logits(subject: Subject, runs: dict[str, _Run], diagnosis: str, layer
     if subject.file_type in thresholds.EXPANDED:
         notes.append("Measured after expanding the file to F32.")
     limit = thresholds.USELESS_KL if report_only else run.limit
-    predicts_as_well = (
-        run.evaluation.perplexity or math.inf
-    ) <= thresholds.USELESS_PERPLEXITY * distance.reference_perplexity
+    most_perplexity = thresholds.USELESS_PERPLEXITY * distance.reference_perplexity
+    predicts_as_well = (run.evaluation.perplexity or math.inf) <= most_perplexity
     status = PASSED if distance.mean_kl <= limit or (report_only and predicts_as_well) else FAILED
     notes += [thresholds.USELESS] * (report_only and status == FAILED)
     figures = asdict(distance) | {"perplexity": run.evaluation.perplexity, "max_kl": run.limit} | layers
