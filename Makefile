@@ -25,7 +25,7 @@ install: .venv/installed
 
 # A dependency group stays out of the environment, where it would change what transformers does or how fast it starts.
 # The tests that need one put its folder first on their path.
-$(GROUPS): .venv/%: .venv/installed
+$(GROUPS) .venv/quantizers: .venv/%: .venv/installed
 	rm -rf $@ $@.part
 	$(BIN)/pip install --quiet --no-compile --no-deps --target $@.part --group $*
 	mv $@.part $@
@@ -48,7 +48,7 @@ test: install $(GROUPS)
 	$(BIN)/portkit upstream build
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-sweep:
+sweep: .venv/quantizers
 	$(MAKE) test ARGS="-m sweep $(ARGS)"
 
 platforms: install

@@ -16,6 +16,8 @@ def write_templates(metadata: Metadata) -> None:
     vocabulary = current().checkpoint.vocabulary
     assert vocabulary
     named = {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in vocabulary.templates.items()}
+    if f"{KEY}.rerank" in metadata:  # upstream's own, for a reranker
+        named.setdefault("rerank", metadata[f"{KEY}.rerank"])
     default = named.pop("default", metadata.get(KEY))
     for key in [key for key in metadata if key.startswith(KEY)]:
         del metadata[key]

@@ -6,6 +6,13 @@ from portkit.patching import Checkpoint, Patch, Pending, Upstream, current, rena
 
 # For each prefix of an architecture's name: pairs of a saved pattern and its published form.
 RENAMES = {
+    "BitNet": ((r"\.attn_sub_norm\.", ".inner_attn_ln."), (r"\.ffn_sub_norm\.", ".ffn_layernorm.")),
+    "DeepseekV4For": (
+        (r"^model\.", ""),
+        (r"^embed_tokens\.", "embed."),
+        (r"^hc_head\.hc_", "hc_head_"),
+        (r"\.attn\.norm\.", ".attn.kv_norm."),
+    ),
     "HYV4": (
         (r"\.hc_pre\.hc_head\.", ".hc_head."),
         (r"\.hc_pre\.(hc_(?:attn|mlp)_layer)\.", r".\1.hc_pre."),

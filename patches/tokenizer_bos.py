@@ -22,11 +22,13 @@ def write_bos_settings(metadata: Metadata) -> None:
         metadata[BOS] = before[0]
     if not after and metadata.get(ADDS_EOS):
         metadata[ADDS_EOS] = False
-    if not before and json.loads(session.checkpoint.texts.get("tokenizer_config.json", "{}")).get("add_bos_token"):
-        session.findings.warn(
-            "tokenizer_config.json has add_bos_token, but tokenizer.json adds no BOS, and the GGUF follows that. "
-            "If the model needs BOS, put it into tokenizer.json's post_processor."
-        )
+    config = json.loads(session.checkpoint.texts.get("tokenizer_config.json", "{}"))
+    for end, added in (("BOS", before), ("EOS", after or not session.checkpoint.sentence.pooling)):
+        if not added and config.get(key := f"add_{end.lower()}_token"):
+            session.findings.warn(
+                f"tokenizer_config.json has {key}, but tokenizer.json adds no {end}, and the GGUF follows that. "
+                f"If the model needs {end}, put it into tokenizer.json's post_processor."
+            )
     if len(before) > 1:
         session.findings.refuse(
             f"The tokenizer starts every text with the ids {before}, and GGUF can add only the first. "

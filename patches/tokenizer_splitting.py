@@ -17,8 +17,10 @@ from portkit.patching import (
     Vocabulary,
     current,
     samples,
+    sentencepiece,
     splitting,
     stand_aside,
+    vocabulary_from,
 )
 
 TARGET = "TextModel.get_vocab_base_pre"
@@ -81,6 +83,13 @@ def no_match(what: str, rule: Any) -> InputError:
     )
 
 
+def as_its_class_builds_it(tokenizer: Any) -> Vocabulary | None:
+    """Return the vocabulary of a bare vocab.json and merges.txt, whose rules only the tokenizer's class has."""
+    checkpoint, backend = current().checkpoint, getattr(tokenizer, "backend_tokenizer", None)
+    built = backend and vocabulary_from(checkpoint, checkpoint.texts | {"tokenizer.json": backend.to_str()})
+    return built if built and built.kind == "byte-level" else None
+
+
 def identify(original: Original, model: Any, tokenizer: Any) -> str:
     session = current()
     vocabulary, hashed = session.checkpoint.vocabulary, name_by_hash(original, tokenizer)
@@ -97,6 +106,10 @@ def identify(original: Original, model: Any, tokenizer: Any) -> str:
         name = hashed
     elif vocabulary.algorithm == "WordPiece":
         name = "default"  # the runtime's WordPiece has one rule, whatever the name
+    elif vocabulary.algorithm == "Unigram":
+        raise InputError(sentencepiece.UNIGRAM)
+    elif not vocabulary.text and (built := as_its_class_builds_it(tokenizer)):
+        name = name_by_rules(built, None, lambda: None)
     else:
         raise no_match("splitting rule", vocabulary.rules.get("pre_tokenizer", "it is missing"))
     if name == hashed:

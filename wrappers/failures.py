@@ -1,6 +1,5 @@
 """Turns exceptions from llama.cpp's converter into errors that say what to do next."""
 
-import difflib
 import json
 import linecache
 import re
@@ -15,9 +14,11 @@ from portkit.errors import ConversionError, InputError, PortkitError, first_line
 from portkit.patching.session import Session
 from portkit.reference import modeling
 from portkit.reference.shapes import purpose
+from portkit.wrappers import classes
 from portkit.wrappers.job import ConverterJob
 
 QUOTED = re.compile(r"""["']([\w.]+)["']""")
+TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 AT_FAULT = "transformers loads this model's config and weights, so they are not at fault."
 NO_PROCESSOR = (
     "The processor wasn't saved with this model, and the tower needs its settings. Copy preprocessor_config.json or "
@@ -35,11 +36,13 @@ def explain(error: BaseException, job: ConverterJob, session: Session, log: list
     if isinstance(error, MemoryError):
         return ConversionError("The conversion ran out of memory. Free some, and run it again.")
     if re.fullmatch(r"Model \S+ is not supported|Failed to detect model architecture", text):
-        return InputError(_unknown_architecture(job, session))
+        return InputError(_unknown_architecture(job))
     if "mmproj" in job.flags and isinstance(error, KeyError) and not kind.image_settings(checkpoint):
         return InputError(NO_PROCESSOR)
     if kind.has_task_head(checkpoint) and re.search(r"Can not map tensor '(score|classifier|v_head)", text):
         return InputError(kind.LOST_HEAD.format(checkpoint.architecture))
+    if "tokenizer.model" in checkpoint.files and any(frame.name == "LoadFromFile" for frame in frames):
+        return InputError(_explain_tokenizer_model(checkpoint))
     if not has_vocabulary(checkpoint) and any("vocab" in frame.name for frame in frames):
         return InputError(f"{checkpoint.source.label} {NO_VOCABULARY}")
     if text.startswith("Can not map tensor"):
@@ -110,18 +113,22 @@ def _explain_key(checkpoint: Checkpoint, text: str) -> str:
     return "config.json has no such key. Compare it with the config of the published model; --verbose shows the log."
 
 
-def _unknown_architecture(job: ConverterJob, session: Session) -> str:
-    name = job.checkpoint.architecture
-    registry = {model_type.name: names for model_type, names in session.upstream["ModelBase"]._model_classes.items()}
+def _unknown_architecture(job: ConverterJob) -> str:
+    checkpoint = job.checkpoint
     if "mmproj" in job.flags:
-        return f"llama.cpp has no multimodal projector for {name}."
-    if kind.has_task_head(job.checkpoint):
-        return f"llama.cpp doesn't support the architecture {name}. {kind.LOST_HEAD.format('It')}"
-    if not name:
-        near = difflib.get_close_matches(f"{job.checkpoint.model_type.title()}ForCausalLM", registry["TEXT"], 1, 0.3)
-        return f'config.json has no architectures. Add the key, for example "architectures": ["{"".join(near)}"].'
-    near = difflib.get_close_matches(name, registry["TEXT"], 3, 0.3)
-    return (
-        f"llama.cpp doesn't support the architecture {name}. The nearest supported names: {', '.join(near)}. "
-        "Check architectures in config.json, or try a newer commit with --upstream."
-    )
+        return f"llama.cpp has no multimodal projector for {checkpoint.architecture}."
+    if checkpoint.architecture:
+        return classes.refusal(checkpoint)
+    example = modeling.class_of_type(checkpoint.model_type) or "LlamaForCausalLM"
+    return f'config.json has no architectures. Add the key, for example "architectures": ["{example}"].'
+
+
+def _explain_tokenizer_model(checkpoint: Checkpoint) -> str:
+    """Return the error for a tokenizer.model that sentencepiece can't parse."""
+    with checkpoint.files["tokenizer.model"].open("rb") as file:
+        if TIKTOKEN_LINE.match(file.read(100)):
+            return (
+                "tokenizer.model holds tiktoken's ranks, which don't say how a text is split or which tokens are "
+                "special. Put the model's tokenizer.json beside the weights."
+            )
+    return "tokenizer.model is damaged: sentencepiece can't read it. Download it again."

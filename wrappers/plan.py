@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from portkit.checkpoint import Checkpoint, tensors
+from portkit.checkpoint import Checkpoint, reranking, tensors
 from portkit.checkpoint.adapter import MERGE
 from portkit.checkpoint.validation.structure import why_no_tensors
 from portkit.checks import Findings, Stage, checks_of
@@ -18,6 +18,7 @@ from portkit.patching import Metadata
 from portkit.reference import effective_config, modeling
 from portkit.upstream import quirks
 from portkit.wrappers.heads import check_task
+from portkit.wrappers.pieces import check_pieces
 
 ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function", "mlp_hidden_act", "mamba_hidden_act")
 SAME_ACTIVATION = dict.fromkeys(
@@ -32,6 +33,7 @@ PLAIN_ROPE = ("default", "dynamic", "mrope")
 def check_plan(model: Any, writer: Any, checkpoint: Checkpoint, part: str | None, findings: Findings) -> None:
     """Check the planned file against the checkpoint. `part` is the flag, if any, that selects part of the model."""
     shapes = {name: info.shape for shard in writer.tensors for name, info in shard.items()}
+    check_pieces(Metadata(writer), checkpoint, findings)
     if checkpoint.tensors and not part:
         check_task(checkpoint, shapes, findings)
     if part or not checkpoint.tensors or not modeling.is_known(checkpoint):
@@ -43,7 +45,7 @@ def check_plan(model: Any, writer: Any, checkpoint: Checkpoint, part: str | None
     _check_metadata_matches_tensors(metadata, shapes, findings)
     _check_head(checkpoint, shapes, findings)
     defaults = modeling.default_settings(checkpoint)
-    _check_backbone(checkpoint, metadata, defaults, findings)
+    _check_backbone(checkpoint.original or checkpoint, metadata, defaults, findings)
     for key, value, assumed in _ignored_settings(model, metadata, shapes, checkpoint, defaults):
         findings.refuse(
             f"config.json sets {key} to {value}, but llama.cpp's {writer.arch} would silently use {assumed}. "
@@ -125,6 +127,8 @@ def _check_metadata_matches_tensors(metadata: Metadata, shapes: dict[str, Any], 
 def _check_head(checkpoint: Checkpoint, shapes: dict[str, Any], findings: Findings) -> None:
     if not checkpoint.head or not checkpoint.embeddings or "output.weight" in shapes:
         return
+    if reranking.is_reranker(checkpoint):  # its two rows of the head are written
+        return
     if checkpoint.headers_only:
         findings.not_run("Only the weights' headers were read.", "head")
         return
@@ -156,6 +160,7 @@ def _ignored_settings(
     settings, ignored = checkpoint.settings, list[tuple[str, Any, Any]]()
     for key in (*ACTIVATION_KEYS, *UNRECORDED):
         value, assumed = settings.get(key), defaults.get(key)
+        assumed = quirks.ACTIVATIONS.get(metadata.architecture, assumed) if key == "hidden_act" else assumed
         if not isinstance(value, (str, bool)) or assumed is None or _converter_reads(model, key):
             continue
         if SAME_ACTIVATION.get(str(value), value) != SAME_ACTIVATION.get(assumed, assumed):

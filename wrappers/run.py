@@ -284,7 +284,7 @@ def _check_source(job: ConverterJob, session: Session) -> None:
     elif checkpoint.adapter:
         check_fit(checkpoint, findings)
     else:
-        check_shapes(checkpoint, findings, towers="mmproj" in job.flags)
+        check_shapes(checkpoint.original or checkpoint, findings, towers="mmproj" in job.flags)
         if not checkpoint.headers_only and not checkpoint.streamed:  # the hash will show an unfinished download
             check_zeros(checkpoint, findings)
 

@@ -44,7 +44,7 @@ CHECKS = {
     for kind in (
         CheckKind("code", _SOURCE | _SOME, "The model is not defined by code that portkit may not run.", True),
         CheckKind("modules", _SOURCE, "llama.cpp runs each module of modules.json.", True),
-        CheckKind("quantization", _SOURCE, "No quantized weight is incomplete.", True),
+        CheckKind("quantization", _SOURCE, "Each quantized weight is whole, and its options are known.", True),
         CheckKind("tokenizer", _SOURCE, "The vocabulary fits the embeddings.", True),
         CheckKind("shapes", _SOURCE, "The tensors have the shapes that the config calls for.", True),
         CheckKind("miniature", _SOURCE, "llama.cpp and transformers agree on a miniature.", True),

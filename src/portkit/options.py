@@ -39,6 +39,7 @@ class ReadingOptions:
     skip_checks: tuple[str, ...] = option(
         (), f"Turn a refusal into a warning: {', '.join(SKIPPABLE)}.", "CHECK", "--skip-check"
     )
+    architecture: str | None = option(None, "Convert it as this class, such as LlamaForCausalLM.", "NAME")
     pre_tokenizer: str | None = option(None, "Force one of llama.cpp's pre-tokenizers.", "NAME")
     trust_remote_code: bool = option(False, "Let the checkpoint's own Python run.")
 

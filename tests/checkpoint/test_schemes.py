@@ -18,7 +18,7 @@ from portkit.checkpoint.quantization import decoded
 from portkit.checkpoint.read import read_settings, with_weights
 from portkit.checkpoint.source import open_source
 from portkit.checks import Findings
-from tests.inputs import formats, reported
+from tests.inputs import formats, quantizers, reported
 from tests.support import (
     ROOT,
     edit_json,
@@ -34,18 +34,26 @@ from tests.support import (
 )
 
 USUAL = ["nf4-double-bf16", "bnb-int8", "awq-gemm", "ct-w4-channel-asymmetric", "ct-w8-channel-static", "mlx-4"]
+USUAL += ["gpt-oss", "bitnet-online"]
+OTHERS = [name for name in quantizers.CASES if name not in quantizers.BY_TRANSFORMERS]
 ALWAYS = [*formats.DECODED, "mlx-adapter", "mlx-mxfp4", "mlx-qwen3_5_moe"]
 
 
 @pytest.fixture(scope="session")
 def written(tmp_path_factory):
     """Read them only."""
-    folder, path = tmp_path_factory.mktemp("formats"), os.pathsep.join([str(ROOT / ".venv/formats"), str(ROOT)])
+    folder, groups = tmp_path_factory.mktemp("formats"), ("formats", "quantizers", "sentence-transformers")
 
     def get(name):
-        if not (folder / name).exists():
-            command = [sys.executable, formats.__file__, folder, *(ALWAYS if name in ALWAYS else [name])]
-            done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+        if name in quantizers.BY_TRANSFORMERS and not (folder / name).exists():
+            torch.manual_seed(0)
+            quantizers.CASES[name](folder / name)
+        elif not (folder / name).exists():
+            script, together = (quantizers, OTHERS) if name in OTHERS else (formats, ALWAYS)
+            paths = [str(ROOT / ".venv" / group) for group in groups[: 3 if name in OTHERS else 1]]
+            command = [sys.executable, "-m", script.__name__, folder, *(together if name in together else [name])]
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join([*paths, str(ROOT)])}
+            done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=folder)
             assert not done.returncode, done.stderr[-2000:]
         return folder / name
 
@@ -74,20 +82,53 @@ def mlx_model(folder):
 
 @pytest.mark.sweep
 def test_every_decoder_gives_the_librarys_values_for_any_range(written):
-    for name in formats.DECODED:
+    for name in (*formats.DECODED, *quantizers.CASES):
         ours, theirs = floats(written(name) / "model"), load_file(written(name) / "reference/model.safetensors")
         assert ours.keys() == theirs.keys() and any(info.recipe for info in ours.values()), name
+        # AutoRound's reference is its weights from before it rounded their scales to float16.
+        tolerance = dict(rtol=1e-3 if name.startswith("auto-round") else 1e-6, atol=1e-7)
         for key, info in ours.items():
-            torch.testing.assert_close(tensors.load(info).float(), theirs[key], rtol=1e-6, atol=1e-7, msg=name)
-        info = ours["model.layers.1.mlp.down_proj.weight"]
+            torch.testing.assert_close(tensors.load(info).float(), theirs[key], msg=name, **tolerance)
+        info = next(info for key, info in ours.items() if "down_proj" in key and info.recipe)
         for start, stop in np.sort(np.random.default_rng(0).choice(info.count, (8, 2), replace=False)).tolist():
             assert torch.equal(tensors.load(info, start, stop), tensors.load(info).flatten()[start:stop]), name
 
 
-@pytest.mark.parametrize("name", [name if name in USUAL else slow(name) for name in formats.DECODED])
+@pytest.mark.parametrize("name", [name if name in USUAL else slow(name) for name in formats.DECODED | quantizers.CASES])
 def test_converts_and_is_proven(name, written, convert):
-    result = convert(written(name) / "model", verify=True)
-    assert result.report.complete and mean_kl(result.path, reference(written(name) / "reference")) <= 1e-4
+    result, right = convert(written(name) / "model", verify=True), reference(written(name) / "reference")
+    assert result.report.complete and mean_kl(result.path, right, expand=name in ("gpt-oss", "modelopt-NVFP4")) <= 1e-4
+
+
+@pytest.mark.parametrize("on_experts", [True, slow(False)])
+def test_a_lora_is_merged_into_gpt_oss_as_it_is_read(on_experts, written, convert, tmp_path, monkeypatch):
+    folder, stacks = written("gpt-oss"), ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"] * on_experts
+    adapted = reported.trained_lora(
+        reference(folder / "reference"), target_modules=["q_proj"], target_parameters=stacks
+    )
+    adapted.save_pretrained(tmp_path / "adapter")
+    monkeypatch.setattr("portkit.conversion.merge.merging", None)  # peft's merge would hold the whole model
+    path = convert(folder / "model", merge_lora=tmp_path / "adapter", verify=True).path
+    assert mean_kl(path, adapted.eval(), expand=not on_experts) <= 1e-4
+    assert tensor_bytes(path)["blk.0.ffn_up_exps.weight"][0] == ("F32" if on_experts else "MXFP4")
+
+
+@pytest.mark.parametrize("method", ["bitsandbytes", slow("awq"), slow("compressed-tensors"), slow("mxfp4")])
+def test_a_quantization_config_that_outlived_its_weights_is_left_out(method, llama, good_gguf, convert):
+    edit_json(llama / "config.json", quantization_config=dict(quant_method=method, ignore=["lm_head"]))
+    assert convert(llama).path.read_bytes() == good_gguf.read_bytes()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "name", ["nf4", "awq-gemm", "ct-w4-group", "gptq-4", "auto-round", "gptqmodel-fp8-row", "modelopt-MXFP8", "gpt-oss"]
+)
+def test_every_method_refuses_a_key_that_it_does_not_know_unless_it_is_off(name, copy_of):
+    config = json.loads(((folder := copy_of(name)) / "config.json").read_text())["quantization_config"]
+    for value, count in (("hadamard", 1), (None, 0)):
+        edit_json(folder / "config.json", quantization_config=config | dict(rotation=value))
+        problems = portkit.inspect(folder).problems
+        assert len(problems) == count and all("rotation" in each for each in problems)
 
 
 def test_the_proof_of_a_quantized_source_can_fail(written, convert):
@@ -156,6 +197,15 @@ UP = "model.layers.0.mlp.up_proj"
     ("name", "options", "stored", "words"),
     [
         ("mlx-mxfp4", {}, {}, "mode mxfp4"),
+        ("awq-gemm", {"rotation": "hadamard"}, {}, 'rotation = "hadamard"'),
+        ("awq-gemm", {"dynamic": {"+:.*up_proj": {"adapter": {"rank": 8}}}}, {}, "adapter = "),
+        ("bitnet-online", {"use_rms_norm": True}, {}, "use_rms_norm"),
+        ("bitnet-online", {"quant_method": "fp_quant"}, {}, "fp_quant"),
+        ("bitnet-packed", {}, {f"{UP}.weight_scale": None}, "weight_scale"),
+        ("bitnet-packed", {}, {f"{UP}.weight._scale": torch.ones(1)}, "quanto"),
+        slow("gptq-reordered", {}, {f"{UP}.g_idx": None}, "desc_act"),
+        slow("gptqmodel-fp8-row", {"weight_scale_semantics": "squared"}, {}, "weight_scale_semantics = squared"),
+        slow("auto-round", {"packing_format": "auto_round:mlx"}, {}, "packing_format = auto_round:mlx"),
         ("awq-gemm", {"version": "gemv_fast"}, {}, "version = gemv_fast"),
         ("awq-gemm", {"quant_method": "hqq"}, {}, "hqq"),
         ("awq-gemm", {"quant_method": "tomorrow"}, {}, "tomorrow"),

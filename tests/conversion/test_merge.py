@@ -67,3 +67,11 @@ def test_a_pair_that_the_config_does_not_target_is_not_merged_in_silence(convert
     peft.LoraConfig(r=16, target_modules=["q_proj"]).save_pretrained(tmp_path / "adapter")
     with pytest.raises(portkit.InputError, match="no place for"):
         convert(tmp_path / "base", merge_lora=tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"use_dora": True}, marks=pytest.mark.sweep)])
+def test_replicated_layers_are_written_out(options, convert, tmp_path):
+    reported.save_adapter(tmp_path, reported.tiny(), layer_replication=[[0, 2], [1, 2]], **options)
+    path = convert(tmp_path / "base", merge_lora=tmp_path / "adapter", verify=True).path
+    assert metadata(path)["llama.block_count"] == 3
+    assert mean_kl(path, reference(tmp_path / "base", tmp_path / "adapter")) <= 1e-4

@@ -1,7 +1,13 @@
+import io
+import itertools
 import json
 import random
+import subprocess
+import unicodedata
+from contextlib import suppress
 
 import pytest
+import sentencepiece
 import transformers as tf
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
 
@@ -182,3 +188,80 @@ def test_every_chat_template_survives(llama, convert):
 
 def test_a_vocabulary_that_is_no_multiple_of_eight_on_nemotron(make_nemotron, convert):
     assert len(metadata(convert(make_nemotron("dense", vocab_size=1027)).path)["tokenizer.ggml.tokens"]) == 1027
+
+
+def with_own_pieces(folder, **options):
+    """A Llama that has only a tokenizer.model, from sentencepiece's own trainer. Returns that model."""
+    settings = dict(model_type="bpe", byte_fallback=True, normalization_rule_name="identity") | options
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(reported.prose()), model_writer=(proto := io.BytesIO()), vocab_size=1024,
+        remove_extra_whitespaces=False, num_threads=1, minloglevel=2, **settings,
+    )  # fmt: skip
+    reported.tiny().save_pretrained(folder)
+    (folder / "tokenizer.model").write_bytes(proto.getvalue())
+    (folder / "tokenizer_config.json").write_text(json.dumps(dict(tokenizer_class="LlamaTokenizer")))
+    return sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
+
+
+@pytest.mark.parametrize(
+    ("options", "words"), [(dict(model_type="unigram"), "Unigram"), (dict(byte_fallback=False), "byte fallback")]
+)
+def test_pieces_that_llama_cpp_cannot_run_are_refused_and_truly(options, words, convert, tmp_path):
+    pieces = with_own_pieces(folder := tmp_path / "model", **options)
+    with pytest.raises(portkit.InputError, match=words):
+        convert(folder)
+    forced = convert(folder, skip_checks=["tokenizer"]).path
+    with suppress(subprocess.CalledProcessError):  # it aborts
+        assert runtime_tokens(forced, TEXT, "--no-bos") != pieces.encode(TEXT)
+
+
+def test_a_wrong_score_of_a_rare_piece_fails_against_sentencepiece(convert, spoil, tmp_path):
+    pieces = with_own_pieces(folder := tmp_path / "model")
+    right = convert(folder, verify=True).path
+    rare = next(i for i in range(900, 300, -1) if pieces.id_to_piece(i).strip("▁") not in TEXT)
+
+    def misspell(reader):
+        field = reader.fields["tokenizer.ggml.tokens"]
+        field.parts[field.data[rare]][-1] = ord("#")
+
+    wrong = spoil(right, misspell)
+    assert runtime_tokens(wrong, TEXT, "--no-bos") == pieces.encode(TEXT)
+    assert portkit.verify(wrong, source=folder)["tokens"].status == "failed"
+
+
+def test_pieces_that_no_merge_leads_to_are_refused_and_truly(convert, tmp_path):
+    tokenizer, text = reported.sentencepiece_tokenizer()[0], "harbour pilots"
+    pieces = tokenizer.tokenize(text)
+    joined = sorted({a + b for a, b in itertools.pairwise(pieces) if b[0] != "▁"} - set(tokenizer.get_vocab()))
+    folder = reported.save(tmp_path / "model", reported.tiny(vocab_size=2000 + len(joined)), tokenizer)
+    model = json.loads((folder / "tokenizer.json").read_text())["model"]
+    model["vocab"] |= {piece: number for number, piece in enumerate(joined, 2000)}
+    edit_json(folder / "tokenizer.json", model=model)
+    with pytest.raises(portkit.InputError, match="No merges"):
+        convert(folder)
+    forced = convert(folder, skip_checks=["tokenizer"]).path
+    assert runtime_tokens(forced, text, "--no-bos") != source_tokens(folder, text)
+    assert portkit.verify(forced, source=folder)["tokens"].status == "failed"
+
+
+def test_a_bare_vocabulary_and_merges_get_the_rules_of_their_class(convert, tmp_path):
+    reported.tiny(tf.Qwen2Config).save_pretrained(folder := tmp_path / "model")
+    Tokenizer.from_str(reported.trained_bpe()).model.save(str(folder))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>"}')
+    text = unicodedata.normalize("NFC", TEXT)
+    assert runtime_tokens(convert(folder, verify=True).path, text) == tf.AutoTokenizer.from_pretrained(folder).encode(
+        text
+    )
+
+
+@pytest.mark.parametrize(("content", "words"), [(b"IQ== 0\nIg== 1\n", "tiktoken"), (b"\xff" * 64, "damaged")])
+def test_a_tokenizer_model_of_another_format_is_refused_for_that(content, words, convert, tmp_path):
+    reported.tiny().save_pretrained(tmp_path / "model")
+    (tmp_path / "model/tokenizer.model").write_bytes(content)
+    with pytest.raises(portkit.InputError, match=words):
+        convert(tmp_path / "model")
+
+
+def test_tiktokens_ranks_beside_a_tokenizer_json_change_nothing(llama, good_gguf, convert):
+    (llama / "tokenizer.model").write_bytes(b"IQ== 0\nIg== 1\n")
+    assert convert(llama).path.read_bytes() == good_gguf.read_bytes()

@@ -3,6 +3,8 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 from huggingface_hub import ModelCard
@@ -86,12 +88,21 @@ def test_the_locked_hash_under_transformers_5(name, convert):
 @pytest.mark.sweep
 def test_the_root_recipe_works_unedited(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for _, *arguments in commands(ROOT / "RECIPE.md"):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    printed = {}
+    for program, *arguments in commands(ROOT / "RECIPE.md"):
+        if program != "portkit":
+            subprocess.run([sys.executable if program == "python" else program, *arguments], check=True)
+            continue
         done = run(*arguments)
-        assert done.code == (2 if "--without" in arguments else 0), done.out + done.err
-    assert json.loads(done.out)["source"] == Port.read(tmp_path / "distilgpt2").settings.source.model_dump(
-        exclude_none=True
-    )
+        printed[" ".join(arguments[:2])] = (done.code, " ".join((done.out + done.err).split()), done.out)
+    failing = {command: code for command, (code, *_) in printed.items() if code}
+    assert failing.keys() == {"convert distilbert/distilgpt2", "inspect pip-model", "convert pip-model"}
+    assert "best first: LlamaForCausalLM (would ignore embedding_gain)" in printed["inspect pip-model"][1]
+    assert "first diverge at layer 0" in printed["convert pip-model"][1]
+    source = Port.read(tmp_path / "distilgpt2").settings.source.model_dump(exclude_none=True)
+    assert json.loads(printed["claim distilgpt2"][2])["source"] == source
+    assert run("reproduce", "pip-port", "--source", "pip-model", "--trust-remote-code").code == 0
 
 
 def test_new_lock_and_reproduce(port, hub, run):

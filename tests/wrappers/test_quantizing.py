@@ -1,10 +1,12 @@
 """The streaming writer against the pinned llama-quantize, whole file for whole file."""
 
 import os
+import re
 import resource
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers as tf
@@ -15,8 +17,20 @@ from portkit.runtime.binaries import Runtime
 from portkit.system.machine import file_sha256
 from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import pin
-from tests.inputs import reported
-from tests.support import BEFORE_LORA_RENAME, edit_weights, quantize, read_gguf, slow, tool, write_imatrix
+from tests.inputs import families, reported
+from tests.support import (
+    BEFORE_LORA_RENAME,
+    edit_json,
+    edit_weights,
+    gguf_py,
+    quantize,
+    read_gguf,
+    slow,
+    tensor,
+    tensor_bytes,
+    tool,
+    write_imatrix,
+)
 
 SIZES = dict(hidden_size=256, intermediate_size=288, head_dim=64, initializer_range=0.03)  # ffn_down falls back
 TUNED = ["q2_k", "q3_k_m", "q4_k_s", "q4_k_m", "q5_k_m", "q6_k", "Q4_0", "iq4_xs"]
@@ -135,3 +149,37 @@ def test_no_file_is_larger_than_the_output(first, wide, convert, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=environment, preexec_fn=limit, capture_output=True, text=True)
     assert not done.returncode and file_sha256(next(tmp_path.glob("*.gguf"))) == usual.sha256, done.stderr
     assert not first or ("Compiled in" in done.stderr and not any((tmp_path / "cache/runtime").iterdir()))
+
+
+@pytest.mark.parametrize("outtype", ["q4_k_m", *map(slow, ("q2_k", "q3_k_m", "q4_0", "q4_1", "iq4_xs", "iq2_xs"))])
+def test_importances_of_zero_erase_no_weights(outtype, convert, tmp_path):
+    sizes = dict(hidden_size=256, moe_intermediate_size=256, head_dim=64, norm_topk_prob=True, num_experts=4)
+    families.build(folder := tmp_path / "model", "qwen3_moe", **sizes, initializer_range=0.05)
+    reader = read_gguf(imatrix := write_imatrix(tmp_path / "zeros.imatrix", lossless := convert(folder).path), "r+")
+    tensor(reader, "blk.1.attn_v.weight.in_sum2")[:] = 0
+    tensor(reader, "blk.1.ffn_down_exps.weight.in_sum2")[2] = 0
+    tensor(reader, "blk.0.attn_q.weight.in_sum2")[..., 1:64] = 0
+    reader.data.flush()
+    written = read_gguf(convert(folder, outtype=outtype, imatrix=imatrix, verify=True).path)
+    for each in (each for each in written.tensors if re.search("attn_[qv].w|_exps", each.name)):
+        values, right = gguf_py().dequantize(each.data, each.tensor_type), tensor(read_gguf(lossless), each.name)
+        errors, sizes = (
+            np.square(x).reshape(-1, 32, x.shape[-1] // 16, 16).sum((1, 3)) for x in (values - right, right)
+        )
+        assert np.max(errors / sizes) < 0.6, each.name
+
+
+@pytest.mark.sweep
+def test_a_draft_layer_that_the_imatrix_lacks_gets_a_type_that_needs_none(convert, tmp_path):
+    sizes = dict(hidden_size=256, intermediate_size=256, moe_intermediate_size=256, head_dim=64, n_routed_experts=4)
+    families.build(folder := tmp_path / "model", "glm4_moe", **sizes, num_hidden_layers=3, initializer_range=0.05)
+    draft = {"eh_proj": 0.05 * torch.randn(256, 512)} | {
+        n: torch.ones(256) for n in ("enorm", "hnorm", "shared_head.norm")
+    }
+    edit_weights(
+        folder / "model.safetensors", lambda ts: ts | {f"model.layers.2.{n}.weight": t for n, t in draft.items()}
+    )
+    edit_json(folder / "config.json", num_hidden_layers=2, num_nextn_predict_layers=1)
+    imatrix = write_imatrix(tmp_path / "main.imatrix", convert(folder, upstream_args=["--no-mtp"]).path)
+    types = tensor_bytes(convert(folder, outtype="iq2_xs", imatrix=imatrix, verify=True).path)
+    assert (types["blk.1.attn_q.weight"][0], types["blk.2.attn_q.weight"][0]) == ("IQ2_XS", "Q4_K")

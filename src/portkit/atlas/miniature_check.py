@@ -159,6 +159,8 @@ def _judge(bench: Workbench) -> Check:
 
 
 def _find_cause(bench: Workbench, config: dict[str, Any]) -> str:
+    if cause := quirks.CANNOT_EXPRESS.get(config.get("model_type", "")):
+        return cause
     deadline = time.monotonic() + SECONDS_TO_EXPLAIN
     for setting, changed in bench.run(miniature.alternatives, config):
         if time.monotonic() > deadline:

@@ -132,6 +132,7 @@ class Survey:
     def _entry(self, base: SurveyResult, variations: list[Variation]) -> tuple[AtlasEntry, SurveyResult]:
         if type(base.outcome) is NoVerdict:
             return AtlasEntry(architecture=self.architecture, untried=_reason(base.outcome)), base
+        default = base.settings
         if not base.is_right:
             ordered = sorted(variations, key=lambda each: type(base.settings.get(each.setting)) not in (bool, str))
             trials = (
@@ -148,6 +149,7 @@ class Survey:
         entry = AtlasEntry(
             architecture=self.architecture,
             settings=base.settings,
+            needs={key: value for key, value in base.settings.items() if default.get(key, value) != value},
             followed=self.followed,
             idle=sorted(self.idle),
             rules=rules,

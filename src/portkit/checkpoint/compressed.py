@@ -31,7 +31,7 @@ def only_group(config: dict[str, Any]) -> dict[str, Any] | None:
     return groups[0] if groups and len(config["config_groups"]) == 1 else None
 
 
-def unknown_options(config: dict[str, Any]) -> Iterator[str]:
+def unsupported_features(config: dict[str, Any]) -> Iterator[str]:
     """Yield the unsupported options that change what the stored values mean."""
     for group in weight_groups(config):
         yield from (f"{key} = {value}" for key, value in group.items() if key not in OPTIONS and value)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from portkit.checkpoint import reranking
 from portkit.checkpoint.model import OTHER_TOWERS, Checkpoint
 
 GENERATION, ENCODER_DECODER = "text generation", "encoder-decoder"
@@ -30,8 +31,11 @@ def kind_of(checkpoint: Checkpoint, written: Collection[str] = ()) -> str:
         return EMBEDDING
     if has_task_head(checkpoint):
         return RERANKER if len(labels(checkpoint)) == 1 else CLASSIFIER
-    if "cls.output.weight" in written or ("cls.weight" in written and "classifier.weight" in checkpoint.tensors):
-        return RERANKER  # the converter built a head from two tokens, or found one that the architecture doesn't name
+    if reranking.is_reranker(checkpoint):
+        return RERANKER
+    has_head = "cls.output.weight" in written or ("cls.weight" in written and "classifier.weight" in checkpoint.tensors)
+    if has_head and not reranking.can_score(checkpoint):
+        return RERANKER  # the converter found a head that the architecture doesn't name
     if checkpoint.sentence.of("Dense") or _is_encoder(checkpoint):
         return EMBEDDING
     return ENCODER_DECODER if any(name.startswith("dec.") for name in written) else GENERATION
@@ -43,7 +47,7 @@ def has_task_head(checkpoint: Checkpoint) -> bool:
 
 def _is_encoder(checkpoint: Checkpoint) -> bool:
     name, settings, vocabulary = checkpoint.architecture, checkpoint.settings, checkpoint.vocabulary
-    if name.endswith(("ForMaskedLM", "EncoderModel")):
+    if name.endswith(("ForMaskedLM", "ForPreTraining", "EncoderModel")):
         return True
     if not name.endswith("Model") or name.endswith("LMHeadModel") or settings.get("is_encoder_decoder"):
         return False

@@ -73,6 +73,16 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class StandIn:
+    """A class of the converter's that converts a checkpoint in place of its own."""
+
+    architecture: str
+    model_type: str
+    old_prefix: str = ""  # tensors without it belong to a head that the stand-in doesn't have
+    new_prefix: str = ""
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     source: Source
     config: dict[str, Any]
@@ -87,6 +97,8 @@ class Checkpoint:
     vocabulary: Vocabulary | None = None
     derived: bool = False  # `tensors` is a view of the stored ones: decoded, merged, rearranged or streamed
     streamed: dict[str, RemoteFile] = field(default_factory=dict)  # the weight files that stay on the hub
+    stand_in: StandIn | None = None
+    original: "Checkpoint | None" = None  # set in the view that presents it as its stand-in
 
     def with_config(self, config: dict[str, Any]) -> "Checkpoint":
         return replace(self, config=config, texts=self.texts | {"config.json": json.dumps(config)})

@@ -1,6 +1,6 @@
 """Finds out whether a checkpoint's model is defined by Python code of its own, which its auto_map names."""
 
-from portkit.checkpoint import kind
+from portkit.checkpoint import kind, reranking
 from portkit.checkpoint.model import Checkpoint
 from portkit.upstream import quirks
 
@@ -13,7 +13,8 @@ def auto_class(checkpoint: Checkpoint) -> str | None:
     if not isinstance(classes := checkpoint.config.get("auto_map"), dict):
         return None
     models = {key: name for key, name in classes.items() if key.startswith("AutoModel") and isinstance(name, str)}
-    usual = AUTO_CLASSES.get(kind.kind_of(checkpoint), "AutoModelForCausalLM")
+    model_kind = kind.GENERATION if reranking.is_reranker(checkpoint) else kind.kind_of(checkpoint)
+    usual = AUTO_CLASSES.get(model_kind, "AutoModelForCausalLM")
     named = (key for key, name in models.items() if name.rpartition(".")[2] == checkpoint.architecture)
     return next((key for key in (usual, *named, *WHOLE_MODELS) if key in models), None)
 

@@ -83,7 +83,9 @@ def read_sentence(texts: Mapping[str, str], names: Collection[str]) -> Sentence:
             raise InputError("modules.json: each entry needs a type and a path. Download it again.")
         kind, path = entry["type"].rpartition(".")[2], entry["path"].removeprefix("./").rstrip("/")
         if path not in ("", ".") and not (kind == "Transformer" and not modules):
-            modules.append(Module(kind, path, document(f"{path}/config.json", dict, kind in ("Pooling", "Dense"))))
+            modules.append(
+                Module(kind, path, document(f"{path}/config.json", dict, kind in ("Pooling", "Dense", "LogitScore")))
+            )
     if "modules.json" not in names:
         return Sentence()
     max_length = document("sentence_bert_config.json", dict).get("max_seq_length")

@@ -13,9 +13,9 @@ from portkit.upstream.atlas import shipped_atlas
 from portkit.upstream.tree import clone_root
 
 LEGEND = """
-{}.
-Each was tried as tiny configs with random weights, one setting at a time. "Except" names the settings of which some
-values are refused. `portkit inspect MODEL --prove` tries a model's own config."""
+Of these, {}.
+Each was tried as tiny configs with random weights: transformers' default one, and then one setting changed at a time.
+`portkit inspect MODEL --prove` tries a model's own config."""
 
 
 def architectures(
@@ -23,7 +23,7 @@ def architectures(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """List the architectures that llama.cpp converts: proven, proven except for some settings, refused, or untried."""
+    """List the architectures that llama.cpp converts, and whether the usual config of each is right."""
     matches = [
         each for each in verdicts.architectures() if word.lower() in f"{each.name} {each.model_type or ''}".lower()
     ]
@@ -32,7 +32,8 @@ def architectures(
     if as_json:
         print_json(matches)
     else:
-        print_rows([("architecture", "verdict", ""), *((each.name, each.verdict, each.detail) for each in matches)])
+        heading = ("architecture", "usual config", "settings with refused values, or the reason")
+        print_rows([heading, *((each.name, each.usual_config, each.detail) for each in matches)])
         echo(LEGEND.format(verdicts.tally(matches)), file=sys.stderr)
 
 

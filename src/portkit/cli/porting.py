@@ -41,19 +41,20 @@ def list_ports(as_json: Json = False, verbose: Verbose = False) -> None:
         print_rows([["port", "source", "type", "evidence"], *rows])
 
 
-@with_flags("revision", "subfolder")
+@with_flags("revision", "subfolder", "architecture")
 def new(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where the port goes. Its name is the port's name.")],
-    source: Annotated[str, typer.Option("--source", metavar="HUB_ID", help="The model to port.")],
+    source: Annotated[str, typer.Option("--source", metavar="SOURCE", help="The model's hub id or folder.")],
     outtype: Annotated[str, typer.Option(metavar="TYPE", help="The port's output type.")] = "q8_0",
     verbose: Verbose = False,
     **options: Any,
 ) -> None:
     """Start a port of your own, anywhere on disk."""
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
-        port = new_port(folder, source, options["revision"], outtype, reporter, options["subfolder"])
+        port = new_port(folder, Options(source=source, outtype=outtype, **options), reporter)
     echo(f"Started {port.name} in {port.folder}: port.toml, convert_wrapper.py and RECIPE.md.")
-    echo(f"Next: portkit lock {shell_join(port.folder)}")
+    given = ["--source", source, *["--subfolder", options["subfolder"]] * bool(options["subfolder"])]
+    echo(f"Next: {shell_join('portkit', 'lock', port.folder, *given * (not port.settings.source))}")
 
 
 @with_flags("source", "subfolder", "max_kl", "overwrite", "runtime", "trust_remote_code")

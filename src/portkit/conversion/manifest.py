@@ -65,6 +65,7 @@ class Manifest(Stored):
     type_flags: list[str] = []
     plan: FitPlan | None = None
     model_name: str | None = None
+    architecture: str | None = None
     pre_tokenizer: str | None = None
     upstream_args: list[str] = []
     libraries: dict[str, str]

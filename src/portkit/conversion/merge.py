@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.adapter import is_activated, is_plain
-from portkit.checkpoint.merging import with_pairs
-from portkit.checkpoint.quantization import can_decode, decoded
+from portkit.checkpoint.merging import with_pairs, with_replicated_layers
+from portkit.checkpoint.quantization import can_decode, decoded, quantized_modules, upstream_reads
 from portkit.checkpoint.read import read_settings, with_adapters_tokenizer, with_weights
 from portkit.checkpoint.source import open_source
 from portkit.checkpoint.staging import stage
@@ -40,11 +40,15 @@ def merge_adapter(context: ConversionContext, parent: Path) -> Iterator[Checkpoi
             "Convert it with `portkit convert-lora`; llama-server then switches it on at the right token."
         )
     base, exact, trust = with_adapters_tokenizer(base, adapter), options.outtype == "f32", options.trust_remote_code
+    base, adapter = with_replicated_layers(base, adapter)
     floats = decoded(base)
     if is_plain(adapter) and (not floats.derived or can_decode(base)):
         findings.reporter.step("Merging the adapter's pairs into the weights as they are read")
         if pairs := context.worker().run(lora_pairs.plan, floats, adapter):
-            check_tensors(checkpoint := with_pairs(floats, pairs), findings)
+            modules = quantized_modules(base).values()
+            stays_packed = all(each.scheme == "MXFP4" and each.name not in pairs for each in modules)
+            checkpoint = with_pairs(base if stays_packed and upstream_reads(base) else floats, pairs)
+            check_tensors(checkpoint, findings)
             findings.raise_problems()
             yield checkpoint
             return

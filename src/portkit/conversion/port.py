@@ -58,6 +58,7 @@ class PortSettings(Stored):
     token_embedding_type: str | None = None
     output_tensor_type: str | None = None
     model_name: str | None = None
+    architecture: str | None = None  # the class of the converter's that stands in for the model's own
     pre_tokenizer: str | None = None
     source: PortSource | None = None
     published: Published | None = None

@@ -15,6 +15,7 @@ from portkit.checkpoint.source import open_source
 from portkit.checkpoint.validation.structure import check_settings, check_tensors
 from portkit.checks import WITHOUT_PROOF
 from portkit.conversion.adapters import read_with_base
+from portkit.conversion.architecture import choose_class
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.outtypes import ADAPTER_TYPES, check_quantization_options, check_type, is_size, measures_imatrix
 from portkit.conversion.port import builtin_ports
@@ -78,14 +79,17 @@ def read_checkpoint(
         target.source, findings, code=options.trust_remote_code, config=config, unforeseen=runs_other_code
     )
     check_settings(checkpoint, findings, context.adapter_to_merge)
+    family = checkpoint.model_type
     if mistral and "vocab_only" not in context.flags:
         checkpoint = with_context_length(checkpoint, findings)
-    elif not (mistral or options.wrapper or options.upstream or findings.problems):  # they may know other classes
-        checkpoint = without_wrapper_class(checkpoint, findings)
-    if target.port and checkpoint.config and not checkpoint.model_type.startswith(target.port.settings.family):
+    elif not (mistral or findings.problems or checkpoint.unrecognised):
+        if not (options.wrapper or options.upstream or options.architecture):  # they may know other classes
+            checkpoint = without_wrapper_class(checkpoint, findings)
+        checkpoint = choose_class(context, checkpoint) if "mmproj" not in context.flags else checkpoint
+    if target.port and checkpoint.config and not family.startswith(target.port.settings.family):
         findings.refuse(
             f"The port {target.port.name} is for {target.port.settings.family} models, and {target.source.label} is "
-            f"{checkpoint.model_type or 'of no stated model_type'}. Convert it without the port."
+            f"{family or 'of no stated model_type'}. Convert it without the port."
         )
     before_weights(checkpoint)
     if "vocab_only" in context.flags:

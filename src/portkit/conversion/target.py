@@ -47,6 +47,7 @@ class Target:
             options,
             outtype=options.outtype or settings.outtype.lower(),
             model_name=options.model_name or settings.model_name,
+            architecture=options.architecture or settings.architecture,
             pre_tokenizer=options.pre_tokenizer or settings.pre_tokenizer,
             wrapper=self.port.wrapper,
         )

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.quantization import for_upstream, lossless_type, quantized_weights
 from portkit.checkpoint.staging import stage, stage_adapter
+from portkit.checkpoint.stand_in import as_stand_in
 from portkit.checks import Findings
 from portkit.conversion.artifact import Artifact, Shard
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.destination import as_template
 from portkit.conversion.manifest import Quantizer
-from portkit.conversion.outtypes import CONVERTER_TYPES, is_converter_type
+from portkit.conversion.outtypes import CONVERTER_TYPES, NEED_IMATRIX, is_converter_type
 from portkit.conversion.two_step import quantizer_runtime, run_llama_quantize, takes_two_steps
 from portkit.errors import InputError, format_size
-from portkit.gguf_file.imatrix import ImatrixFile
+from portkit.gguf_file.imatrix import ImatrixFile, fill_zeros
 from portkit.gguf_file.types import tensor_type
-from portkit.options import Options
 from portkit.patching.claims import check_wrapper_patches
 from portkit.patching.registry import all_patches, select
 from portkit.runtime.build import build_planner
@@ -39,6 +39,9 @@ if TYPE_CHECKING:
 else:
     weight_values = worker.module("portkit.checkpoint.validation.weight_values")
     run = worker.module("portkit.wrappers.run")
+
+MOST_DRAFT_LAYERS = 16
+DRAFT_TYPE = "q4_k"  # for a draft (MTP) layer that the imatrix lacks, in a mix whose own types need one
 
 
 def write(
@@ -62,7 +65,7 @@ def write(
         if consumer and not two_steps and _allows_any_order(job):
             job = replace(job, consumer=consumer)
         if not is_converter_type(outtype, options):
-            artifact, settings = _with_quantize_settings(artifact, options, scratch)
+            artifact, settings = _with_quantize_settings(artifact, context, scratch)
             if not two_steps:
                 artifact = replace(artifact, quantizer=Quantizer(commit=pin(), kept_levels=keeps_levels))
                 job = replace(job, quantizing=Quantizing(settings, build_planner(context.reporter), keeps_levels))
@@ -123,14 +126,21 @@ def planned_names(context: ConversionContext, artifact: Artifact) -> list[str]:
     return [file.path.name.removesuffix(PART) for file in plan]
 
 
-def _with_quantize_settings(artifact: Artifact, options: Options, folder: Path) -> tuple[Artifact, QuantizeSettings]:
+def _with_quantize_settings(
+    artifact: Artifact, context: ConversionContext, folder: Path
+) -> tuple[Artifact, QuantizeSettings]:
     """Return llama-quantize's settings. The imatrix is copied, so that its hash matches what was read."""
+    options = context.options
     mix, types = (artifact.plan.mix, artifact.plan.types) if artifact.plan else (artifact.outtype, {})
     if not options.imatrix:
         return artifact, QuantizeSettings(mix, None, options.type_flags, types)
     given = Path(shutil.copyfile(options.imatrix, folder / "imatrix.given"))
-    copy = ImatrixFile.read(given).copy_without_paths(folder / "imatrix.copy")
-    return replace(artifact, imatrix_sha256=file_sha256(given)), QuantizeSettings(mix, copy, options.type_flags, types)
+    imatrix, flags = ImatrixFile.read(given), options.type_flags
+    fill_zeros(copy := imatrix.copy_without_paths(folder / "imatrix.copy"))
+    if mix.lower() in NEED_IMATRIX and type(depth := context.checkpoint.settings.get("num_hidden_layers")) is int:
+        drafts = (n for n in range(depth, depth + MOST_DRAFT_LAYERS) if not imatrix.has_layer(n))
+        flags += ("--tensor-type", rf"^blk\.({'|'.join(map(str, drafts))})\.={DRAFT_TYPE}")
+    return replace(artifact, imatrix_sha256=file_sha256(given)), QuantizeSettings(mix, copy, flags, types)
 
 
 def make_job(
@@ -142,7 +152,8 @@ def make_job(
     name = re.sub(r"[^\w.-]|^\.", "-", name or _fallback_name(checkpoint), flags=re.ASCII)[:200]
     if "remote" not in flags:
         checkpoint = for_upstream(checkpoint, outtype == "auto" and "fp8_as_q8" not in flags)
-    elif checkpoint.derived:
+    checkpoint = as_stand_in(replace(checkpoint, stand_in=context.source.stand_in))
+    if "remote" in flags and checkpoint.derived:
         raise InputError("Upstream's --remote would read the weights as they are stored, and not merged. Leave it out.")
     folder = stage(checkpoint, scratch / "model" / name, options.trust_remote_code)
     if checkpoint.adapter:

@@ -1,4 +1,4 @@
-"""Reads an imatrix in llama.cpp's GGUF or legacy format, and copies it without the path of its calibration text."""
+"""Reads an imatrix in llama.cpp's GGUF or legacy format, and makes the copy of it that the quantizer gets."""
 
 import io
 import re
@@ -13,6 +13,8 @@ from portkit.gguf_file.writing import write_header
 
 DATASETS = "imatrix.datasets"
 TEXT_NAME = "calibration.txt"  # replaces the calibration text's path in every imatrix that portkit passes on
+BLOCK = 16  # the fewest weights that share a scale
+LEAST = 1e-20  # an importance below this underflows in ggml's sums, and counts as zero
 NEUTRAL_NAME = re.compile(r"(calibration|text)(\.txt)?")
 
 
@@ -20,6 +22,7 @@ NEUTRAL_NAME = re.compile(r"(calibration|text)(\.txt)?")
 class ImatrixFile:
     path: Path
     tensors: frozenset[str]  # the names of the model's tensors that it has values for
+    spans: list[tuple[int, int]]  # the offset and the count of each tensor's float32 values
     draft_layers: int
     datasets: list[str]  # llama-imatrix records the path of each text
     header: Header | None = None  # None in the legacy format
@@ -34,7 +37,12 @@ class ImatrixFile:
         tensors = frozenset(each.name.removesuffix(".counts") for each in header.tensors if ".counts" in each.name)
         if not tensors or not isinstance(datasets := header.metadata.get(DATASETS), list):
             raise _not_an_imatrix(path)
-        return cls(path, tensors, header.metadata.get("imatrix.n_layer_nextn", 0), datasets, header)
+        sums = (each for each in header.tensors if each.name.endswith(".in_sum2") and each.type == "F32")
+        spans = [(each.offset, each.nbytes // 4) for each in sums]
+        return cls(path, tensors, spans, header.metadata.get("imatrix.n_layer_nextn", 0), datasets, header)
+
+    def has_layer(self, layer: int) -> bool:
+        return any(name.startswith(f"blk.{layer}.") for name in self.tensors)
 
     def copy_without_paths(self, copy: Path) -> Path:
         """Write a copy with TEXT_NAME as its text's path, since llama-quantize puts that path into the model."""
@@ -53,13 +61,30 @@ class ImatrixFile:
         return copy
 
 
+def fill_zeros(path: Path) -> None:
+    """Give a tensor's mean importance to the zeros of each block that is mostly zeros, in place.
+
+    ggml fits a block's scale to the weights that matter, and writes the block as zeros if none does.
+    """
+    import numpy as np
+
+    with path.open("r+b") as file:
+        for offset, count in ImatrixFile.read(path).spans:
+            file.seek(offset)
+            blocks = np.frombuffer(file.read(4 * (count - count % BLOCK)), "<f4").reshape(-1, BLOCK)
+            if (unknown := (zeros := blocks < LEAST) & (zeros.sum(1, keepdims=True) >= BLOCK // 2)).any():
+                file.seek(offset)
+                mean = 1 if zeros.all() else blocks[~zeros].mean(dtype=np.float64)
+                file.write(np.where(unknown, mean, blocks).astype("<f4").tobytes())
+
+
 def _not_an_imatrix(path: Path) -> InputError:
     return InputError(f"{path.name} is not an imatrix, or is damaged. Make one with `portkit imatrix`.")
 
 
 def _read_legacy(path: Path) -> ImatrixFile:
     """Read the format from before GGUF: a count, each entry's name and values, and perhaps the text's path."""
-    size, tensors = path.stat().st_size, set[str]()
+    size, tensors, spans = path.stat().st_size, set[str](), []
     with path.open("rb") as file:
 
         def number() -> int:
@@ -73,9 +98,10 @@ def _read_legacy(path: Path) -> ImatrixFile:
         for _ in range(number()):
             tensors.add(name := text())
             _, count = number(), number()
+            spans.append((file.tell(), count))
             if not name or file.seek(4 * count, io.SEEK_CUR) > size:
                 raise _not_an_imatrix(path)
         if not tensors:
             raise _not_an_imatrix(path)
         start = file.seek(4, io.SEEK_CUR)  # past the number of chunks
-        return ImatrixFile(path, frozenset(tensors), 0, [text()] if start + 4 < size else [], None, start)
+        return ImatrixFile(path, frozenset(tensors), spans, 0, [text()] if start + 4 < size else [], None, start)

@@ -1,11 +1,11 @@
 """Everything that a patch file may import. Helpers that need torch are in `reference` and `streaming`."""
 
-from portkit.checkpoint import Checkpoint, kind
+from portkit.checkpoint import Checkpoint, kind, reranking
 from portkit.checkpoint.adapter import pairs
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.patterns import Patterns, pattern_value
 from portkit.checkpoint.quantization import has_nvfp4, quantized_modules
-from portkit.checkpoint.read import WRAPPERS
+from portkit.checkpoint.read import WRAPPERS, vocabulary_from
 from portkit.checkpoint.tokenizer import sentencepiece, splitting, templates, wordpiece
 from portkit.checkpoint.tokenizer.vocabulary import Vocabulary
 from portkit.errors import InputError
@@ -60,11 +60,13 @@ __all__ = [
     "quantized_modules",
     "quirks",
     "renaming",
+    "reranking",
     "samples",
     "sentencepiece",
     "splitting",
     "stand_aside",
     "templates",
+    "vocabulary_from",
     "weight",
     "wordpiece",
 ]

@@ -107,6 +107,7 @@ def with_manifest(
         type_flags=list(options.type_flags) if artifact.quantizer else [],
         plan=artifact.plan,
         model_name=options.model_name,
+        architecture=options.architecture,
         pre_tokenizer=options.pre_tokenizer,
         upstream_args=public_arguments(options.upstream_args),
         libraries=library_versions(),

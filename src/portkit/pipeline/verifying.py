@@ -26,7 +26,7 @@ from portkit.verification.report import Report
 from portkit.verification.run_checks import verify_file
 
 
-@takes_options("revision", "subfolder", "strict", "max_kl", RunOptions, "runtime", "trust_remote_code")
+@takes_options("revision", "subfolder", "strict", "max_kl", RunOptions, "runtime", "architecture", "trust_remote_code")
 def verify(
     gguf: PathLike,
     *,
@@ -65,7 +65,9 @@ def verify(
     if source is not None:
         context = new_context(resolve_target(source, chosen), chosen, reporter)
         opened = opened or context.target.port
-        reference = source_reference(context.with_options(wrapper=opened and opened.wrapper), adapter, bool(lora))
+        architecture = chosen.architecture or (opened and opened.settings.architecture)
+        context = context.with_options(wrapper=opened and opened.wrapper, architecture=architecture)
+        reference = source_reference(context, adapter, bool(lora))
     else:
         assert opened
         reference = _port_reference(opened, chosen.corpus)

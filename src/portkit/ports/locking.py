@@ -195,7 +195,7 @@ def convert_locked(port: Port, lock: Lock, options: Options, folder: Path, repor
         imatrix=lock.imatrix(port),
         # The hash shows that it is the file that was proven, and an older portkit locked it without these checks.
         verify=False,
-        skip_checks=("code", "modules", "settings", "ternary", "tokenizer"),
+        skip_checks=("code", "modules", "quantization", "settings", "ternary", "tokenizer"),
     )
     keeps_levels = bool(lock.quantizer and lock.quantizer.kept_levels)
     locked = LockedChoices(lock.plan, full_commit(options.upstream or quantizer), keeps_levels)

@@ -1,10 +1,12 @@
-"""Implements `portkit new`, which creates a port's folder from a hub id."""
+"""Implements `portkit new`, which creates a port's folder for a model on the hub or in a folder."""
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 import tomlkit
 
+from portkit.checkpoint import own_code
 from portkit.checkpoint.card import front_matter
 from portkit.checkpoint.read import read_settings
 from portkit.checkpoint.source import open_source
@@ -13,6 +15,7 @@ from portkit.conversion.outtypes import check_type
 from portkit.conversion.port import Port, PortSource
 from portkit.errors import InputError
 from portkit.events import Reporter
+from portkit.options import Options
 from portkit.patching.registry import all_patches
 from portkit.pipeline.inspecting import inspect
 from portkit.system.workspace import move_into_place, workspace
@@ -30,7 +33,7 @@ if __name__ == "__main__":
 RECIPE = """\
 # {name}
 
-`{repo}` at revision `{revision}`.
+{origin}
 
 ## The defect
 
@@ -45,8 +48,8 @@ To fill in: the error or the figure that `portkit convert --without PATCH` and `
 ## Commands
 
 ```sh
-portkit convert {folder}
-portkit reproduce {folder}
+portkit convert {arguments}
+portkit reproduce {arguments}
 ```
 
 ## Expected result
@@ -55,19 +58,20 @@ portkit reproduce {folder}
 Not locked yet. `portkit lock` fills this in.
 <!-- /lock -->
 """
+UNPUBLISHED = "A model that is not on the hub. CHECKPOINT stands for its folder."
 
 
-def new_port(
-    folder: Path, repo: str, revision: str | None, outtype: str, reporter: Reporter, subfolder: str | None = None
-) -> Port:
+def new_port(folder: Path, options: Options, reporter: Reporter) -> Port:
+    """Write a port for `options.source`. One in a folder is not pinned, and later commands name it with --source."""
+    outtype = str(options.outtype).lower()
     if existing := [
         name for name in ("port.toml", "convert_wrapper.py", "RECIPE.md", "config.json") if (folder / name).exists()
     ]:
         raise InputError(f"{folder} already has {existing[0]}. Choose another folder.")
-    check_type(outtype.lower(), reporter)
-    source = open_source(repo, revision, subfolder)
-    if not source.repo:
-        raise InputError(f"{repo} is a folder, and a port pins a revision on the hub. Give --source a hub id.")
+    check_type(outtype, reporter)
+    source = open_source(str(options.source), options.revision, options.subfolder)
+    if source.folder and folder.resolve().is_relative_to(source.folder.resolve()):
+        raise InputError(f"{folder} is inside the checkpoint's folder. Choose a folder beside it.")
     findings = Findings((), reporter)
     checkpoint = read_settings(source, findings)
     if checkpoint.unrecognised:
@@ -75,29 +79,41 @@ def new_port(
     findings.raise_problems()
     card, _ = front_matter(checkpoint.texts.get("README.md", ""))
     licence = card.get("license_name") or card.get("license", "")
-    if not licence:
+    if not licence and source.repo:
         reporter.warn("The model card names no licence. Fill in source.license in port.toml before you claim.")
     # The full URL can't be mistaken for a port's name or a folder.
+    where: dict[str, Any] = {"revision": source.revision, "subfolder": source.subfolder} if source.repo else {}
     inspection = inspect(
-        f"https://huggingface.co/{source.repo}", revision=source.revision, subfolder=source.subfolder, reporter=reporter
+        f"https://huggingface.co/{source.repo}" if source.repo else Path(str(source.folder)).absolute(),
+        architecture=options.architecture,
+        reporter=reporter,
+        **where,
     )
     for problem in inspection.problems:
         reporter.warn(f"It doesn't convert yet: {problem}")
     names = [name for name in inspection.patches if all_patches()[name].standing != "ours"]
-    settings = {"format": 1, "family": checkpoint.model_type, "outtype": outtype.lower()}
-    pinned = PortSource(repo=source.repo, revision=str(source.revision), subfolder=source.subfolder, license=licence)
+    settings: dict[str, Any] = {"format": 1, "family": checkpoint.model_type, "outtype": outtype}
+    settings |= {"architecture": options.architecture} if options.architecture else {}
+    arguments, origin = [f"./{folder.resolve().name}"], f"`{source.repo}` at revision `{source.revision}`."
+    if source.repo:
+        pinned = PortSource(
+            repo=source.repo, revision=str(source.revision), subfolder=source.subfolder, license=licence
+        )
+        settings["source"] = pinned.model_dump(exclude_none=True)
+    else:
+        arguments, origin = [*arguments, "--source", "CHECKPOINT"], UNPUBLISHED
+    arguments += ["--trust-remote-code"] * own_code.needs_trust(checkpoint)
     texts = {
-        "port.toml": tomlkit.dumps(settings | {"source": pinned.model_dump(exclude_none=True)}),
+        "port.toml": tomlkit.dumps(settings),
         "convert_wrapper.py": WRAPPER.format(
             imports=f"from portkit.patches import {', '.join(names)}\n" if names else "",
             patches=", ".join(f"{name}.PATCH" for name in names) + "," * (len(names) == 1),
         ),
         "RECIPE.md": RECIPE.format(
             name=folder.resolve().name,
-            repo=source.repo,
-            revision=source.revision,
+            origin=origin,
             patches="\n".join(f"- `{name}`: {inspection.patches[name]}" for name in names) or "- none",
-            folder=shlex.quote(f"./{folder.resolve().name}"),
+            arguments=shlex.join(arguments),
         ),
     }
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,8 @@
 """Renders conversations through a checkpoint's chat template, in transformers. It runs in a worker."""
 
+import json
 import re
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +13,7 @@ from typing import Any
 import transformers
 
 from portkit.checkpoint import Checkpoint
+from portkit.checkpoint.sentence_modules import SETTINGS
 from portkit.checkpoint.staging import stage
 from portkit.checkpoint.tokenizer.templates import VARIABLES
 from portkit.checkpoint.tokenizer.vocabulary import bare_tokenizer
@@ -61,3 +64,37 @@ def _render_conversation(turns: list[dict[str, Any]], render_turns: Callable[[An
         if word in text and "'type': 'text'" not in text:
             return text
     raise failure
+
+
+def pair_prompt(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> str:
+    """Return the text that sentence-transformers' CrossEncoder makes of a pair, with {query} and {document} in it."""
+    assert checkpoint.vocabulary
+    module, whole = (json.loads(checkpoint.texts.get(name, "{}")) for name in ("sentence_bert_config.json", SETTINGS))
+    instruction = (whole.get("prompts") or {}).get(whole.get("default_prompt_name")) or ""
+    template, modalities = checkpoint.vocabulary.templates.get("default"), module.get("modality_config")
+    if not template or (modalities and "message" not in modalities):
+        layout, decode = (
+            checkpoint.vocabulary.pairing(),
+            partial(checkpoint.vocabulary.tokenizer.decode, skip_special_tokens=False),
+        )
+        return (
+            f"{decode(layout.before)}{instruction}{{query}}{decode(layout.between)}{{document}}{decode(layout.after)}"
+        )
+    tokenizer, named = chat_tokenizer(checkpoint, Path(tempfile.mkdtemp(dir=scratch)), trust_remote_code)
+    options = {
+        "chat_template": template,
+        **named,
+        **((module.get("processing_kwargs") or {}).get("chat_template") or {}),
+    }
+    turns = [{"role": "system", "content": instruction}] * bool(instruction)
+    turns += [{"role": role, "content": f"{{{role}}}"} for role in ("query", "document")]
+    text = ""
+    with suppress(Exception):
+        render_turns = partial(tokenizer.apply_chat_template, tokenize=False, **options)
+        text = _render_conversation(turns, render_turns)
+    if "{query}" not in text or "{document}" not in text:
+        raise InputError(
+            "This reranker's chat template doesn't render the roles query and document, so its prompt is unknown. "
+            "Save it with the template that it was trained with."
+        )
+    return text

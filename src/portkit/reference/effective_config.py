@@ -24,10 +24,18 @@ BOOKKEEPING = re.compile(
 )
 
 
+def text_config(checkpoint: Checkpoint) -> Any:
+    """Return transformers' config of `checkpoint`'s language model, or None if it lacks or rejects it."""
+    try:
+        return modeling.load_config(modeling.raw_config(checkpoint)).get_text_config()
+    except Exception:
+        return None
+
+
 def setting(checkpoint: Checkpoint, key: str) -> Any:
     """Return `key` from `checkpoint`'s language model config, or None if transformers lacks the config or key."""
     try:
-        return getattr(modeling.load_config(modeling.raw_config(checkpoint)).get_text_config(), key)
+        return getattr(text_config(checkpoint), key)
     except Exception:
         return None
 

@@ -60,6 +60,13 @@ def wrapped_class(name: str, model_type: Any) -> str | None:
     return next(filter(None, classes[:3]), None) if anonymous else None
 
 
+def class_of_type(model_type: str) -> str | None:
+    """Return the class that AutoModelForCausalLM loads for this model_type, if any."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return name if isinstance(name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type), str) else None
+
+
 def is_known(checkpoint: Checkpoint) -> bool:
     """Return whether the installed transformers has the architecture."""
     return _spelled_in_transformers(checkpoint.architecture) is not None

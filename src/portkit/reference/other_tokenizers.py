@@ -11,7 +11,7 @@ from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.staging import stage
-from portkit.checkpoint.tokenizer.probes import PROBES
+from portkit.checkpoint.tokenizer.probes import EDGES, PROBES, spelled_pieces
 
 # transformers 4 added BOS for these unless the config said otherwise, and the models were trained so.
 ADD_BOS = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer")
@@ -50,5 +50,6 @@ def _by_sentencepiece(path: Path, config: dict[str, Any]) -> dict[str, list[int]
         if isinstance(config.get("add_prefix_space"), bool):
             model.normalizer_spec.add_dummy_prefix = config["add_prefix_space"]
         processor = SentencePieceProcessor(model_proto=model.SerializeToString())
-        return {text: processor.encode(text) for text in PROBES}
+        texts = (*PROBES, EDGES, spelled_pieces([each.piece for each in model.pieces]))
+        return {text: processor.encode(text) for text in texts}
     return {}

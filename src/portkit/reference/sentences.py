@@ -48,7 +48,8 @@ def scores(model: Any, ids: list[int], types: list[int], words: list[int]) -> An
     """Return the head's logits or, for a language model, the softmax over the next-token logits of `words`."""
     inputs = {"input_ids": torch.tensor([ids])}
     if words:
-        return model(**inputs).logits[0, -1, words].softmax(-1)
+        logits = model(**inputs).logits[0, -1, words]
+        return torch.nn.functional.pad(logits, (0, 2 - len(words))).softmax(-1)  # one word's logit is set against 0
     if any(types) and "token_type_ids" in inspect.signature(model.base_model.forward).parameters:
         inputs["token_type_ids"] = torch.tensor([types])
     return model(**inputs).logits[0]

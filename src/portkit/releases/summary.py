@@ -130,6 +130,7 @@ def _reproduce_command(state: ReleaseState, types: list[str], has_imatrix: bool)
         ("--imatrix", given and plan.path(IMATRIX).name),
         ("--calibration", "CALIBRATION_FILE" if options.calibration and any(map(is_size, types)) else None),
         ("--model-name", options.model_name),
+        ("--architecture", options.architecture),
         ("--pre-tokenizer", options.pre_tokenizer),
         ("--max-kl", options.max_kl),
         ("--split-max-size", largest),

@@ -47,6 +47,11 @@ def peft_pattern_lookup(wrap: Callable[[Any], Any]) -> Iterator[None]:
         yield
 
 
+def peft_stack_has_inputs_first(wrapper: Any) -> bool:
+    """Return whether peft's ParamWrapper takes its experts for (experts, inputs, outputs). 0.18 always does."""
+    return not getattr(wrapper, "_did_swap_in_out_features", False)
+
+
 def model_from_config(model_class: Any, config: Any, **options: Any) -> Any:
     """Build a transformers model with fresh weights. Only the Auto classes have a public `from_config`."""
     return model_class._from_config(config, **options)

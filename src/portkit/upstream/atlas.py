@@ -85,6 +85,7 @@ class AtlasEntry(Record):
     fault: str = ""  # why no config of it gave correct results
     silent: bool = False  # whether that fault shows only when the file is run
     settings: Flat = {}  # a config that gives correct results
+    needs: Flat = {}  # where that differs from transformers' default config, which gave wrong results
     followed: dict[str, list[Any]] = {}  # for each setting, the other kinds of value that do too
     idle: list[str] = []  # the followed settings that had no effect, but may have one if another changes kind
     rules: list[Rule] = []

@@ -80,6 +80,13 @@ NEEDS_GATING = (
     "mistral4",
     "xing4_0",
 )
+# The graphs whose activation is not the default of the family's config in transformers.
+ACTIVATIONS = {"bitnet": "silu"}
+# Why no GGUF of these model types computes what transformers does.
+CANNOT_EXPRESS = {
+    "bitnet": "llama.cpp's BitNet uses SiLU, and the published model squared ReLU (hidden_act = relu2).",
+    "phimoe": "llama.cpp runs PhiMoE with RMSNorm and softmax routing, and the model has LayerNorm and SparseMixer.",
+}
 # Whether these normalise the weights of the chosen experts, whatever the file says.
 NORMALISES_EXPERTS = {"qwen2moe": False, "olmoe": False, "qwen3moe": True, "lfm2moe": True}
 # The sizes (minimum, maximum) by which the runtime detects a specific model. It then assumes the settings in GUESSED.
@@ -93,6 +100,11 @@ RECOGNISED_BY = {
     "llama4": [{"num_local_experts": [128, 128]}],
 }
 GUESSED = {"q_lora_rank", "sliding_window", "layer_types", "use_qk_norm"}
+
+# The graphs that can score a text by the softmax of two tokens' logits at its end.
+SCORES_BY_TOKENS = ("Qwen3ForCausalLM", "Qwen3VLForConditionalGeneration")
+# The converters that copy MXFP4 experts into the GGUF, by the start of the class's name, each with its quant_method.
+KEEPS_MXFP4 = {"GptOss": "mxfp4", "KimiK3": "compressed-tensors", "DeepseekV4": "fp8", "MiMoV2": "fp8"}
 
 # The families whose tensors mlx-lm rearranges, and that were compared with it, each with its names for expert tensors.
 MLX_LAYOUTS: dict[str, dict[str, str]] = {

@@ -7,8 +7,8 @@ from typing import Any
 
 from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.tokenizer import splitting, wordpiece
-from portkit.checkpoint.tokenizer.probes import EDGES, PROBES
-from portkit.checkpoint.tokenizer.sentencepiece import adds_space, marks_spaces, merges_spaces
+from portkit.checkpoint.tokenizer.probes import EDGES, PROBES, spelled_pieces
+from portkit.checkpoint.tokenizer.sentencepiece import adds_space, marks_spaces, merges_spaces, pieces_merged_wrongly
 from portkit.checkpoint.tokenizer.vocabulary import Vocabulary, build_tokenizer, steps, with_steps
 from portkit.verification.oracle import Concession, TokenProbe, Tokens, digest
 
@@ -62,6 +62,15 @@ def expect_tokens(checkpoint: Checkpoint, rows: int | None = None, most_added: i
         ordinary_sha256=digest(ordinary.values()) if ordinary else None,
         without_rows=[token["content"] for token in vocabulary.added if token["id"] >= rows][:20],
     )
+
+
+def probe_own_pieces(vocabulary: Vocabulary) -> list[TokenProbe]:
+    """Return a probe of a SentencePiece vocabulary's own pieces. Its scores, unlike merges, can't be compared whole."""
+    if vocabulary.kind != "sentencepiece":
+        return []
+    ids = vocabulary.document()["model"]["vocab"]
+    pieces = [*sorted(ids, key=ids.get), *pieces_merged_wrongly(vocabulary)]
+    return expect_ids(vocabulary, [spelled_pieces(pieces)])
 
 
 def with_odd_tokens(expected: Tokens, vocabulary: Vocabulary, metadata: dict[str, Any]) -> Tokens:

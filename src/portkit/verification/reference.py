@@ -22,7 +22,7 @@ from portkit.system.text import read_text
 from portkit.system.worker import Worker
 from portkit.system.workspace import workspace, write_atomically
 from portkit.verification.chat import Chat
-from portkit.verification.expected_tokens import expect_tokens
+from portkit.verification.expected_tokens import expect_tokens, probe_own_pieces
 from portkit.verification.locked_file import LockedFile
 from portkit.verification.oracle import Oracle, Settings, TokenProbe, Tokens, Vectors, digest
 from portkit.verification.sharing import shared_result
@@ -202,9 +202,10 @@ def from_source(context: ConversionContext, applied: Adapter | None = None) -> R
         if facts.tokenizer_json:
             vocabulary = vocabulary_from(tokenized, tokenized.texts | {"tokenizer.json": facts.tokenizer_json})
         tokens = expect_tokens(replace(tokenized, vocabulary=vocabulary), rows)
-        if facts.probes:
-            tokens = tokens.model_copy(update={"probes": [*facts.probes, *tokens.probes], "bos": facts.bos})
-        return facts, vocabulary, tokens
+        if facts.probes:  # from the format's own library. transformers' tokenizer is kept only for the added tokens.
+            update = {"probes": [*facts.probes, *tokens.probes[2:]], "bos": facts.bos}
+            return facts, vocabulary, tokens.model_copy(update=update)
+        return facts, vocabulary, tokens.model_copy(update={"probes": tokens.probes + probe_own_pieces(vocabulary)})
 
     facts, vocabulary, tokens = shared_result(context.shared, "facts", read_facts)
     source, is_judged = checkpoint.source, bool(options.device or options.runtime_args) or options.max_kl is not None

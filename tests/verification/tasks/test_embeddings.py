@@ -1,12 +1,16 @@
+import json
 import shutil
+import subprocess
+import sys
 
 import pytest
+import torch
 import transformers as tf
 
 import portkit
 from tests.inputs import kinds, reported
-from tests.support import edit_json, failed, published, read_gguf, runtime_tokens, setting, source_tokens, tensor
-from tests.verification.tasks.running import cosine_with_the_library
+from tests.support import edit_json, failed, published, read_gguf, runtime_tokens, setting, slow, source_tokens, tensor
+from tests.verification.tasks.running import cosine_with_the_library, in_llama_cpp
 
 sweep = pytest.mark.sweep
 
@@ -142,3 +146,47 @@ def test_the_encoder_of_a_t5_looks_both_ways(convert, tmp_path):
     assert (
         cosine_with_the_library(convert(kinds.with_modules(folder, "mean_tokens"), strict=True).path, folder) > 0.9999
     )
+
+
+def decoder_embedder(folder, config_class, pooling="mean"):
+    windowless = dict(sliding_window=None) if config_class is tf.MistralConfig else {}
+    model = reported.tiny(config_class, vocab_size=2000, **windowless).model
+    reported.save(folder, model, reported.sentencepiece_tokenizer()[0])
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps(dict(word_embedding_dimension=64, pooling_mode=pooling)))
+    modules = {"Transformer": "", "Pooling": "1_Pooling"}
+    entries = [
+        dict(name=name, path=path, type=f"sentence_transformers.models.{name}") for name, path in modules.items()
+    ]
+    (folder / "modules.json").write_text(json.dumps(entries))
+    return model
+
+
+@pytest.mark.parametrize(
+    "family", [tf.MistralConfig, slow(tf.GemmaConfig), slow(tf.MixtralConfig), slow(tf.Olmo2Config)]
+)
+def test_a_backbone_converts_as_its_language_model(family, convert, tmp_path):
+    model = decoder_embedder(folder := tmp_path / "model", family)
+    if family is tf.Olmo2Config:
+        reported.write_small_tokenizer(folder)
+    result, ids = convert(folder, verify=True), source_tokens(folder, "The ferry leaves at nine.", special=True)
+    right = model(torch.tensor([ids])).last_hidden_state[0].mean(0).tolist()
+    assert result.usage.kind == "embedding" and in_llama_cpp(result.path, [ids])[0] == pytest.approx(right, abs=5e-3)
+
+
+@pytest.mark.sweep
+def test_a_masked_language_model_converts_as_its_encoder(convert, tmp_path):
+    folder = kinds.xlm_roberta(tmp_path / "model", num_labels=1)
+    (model := tf.XLMRobertaForMaskedLM(tf.AutoConfig.from_pretrained(folder)).eval()).save_pretrained(folder)
+    result, ids = convert(folder, verify=True), source_tokens(folder, "The ferry leaves at nine.", special=True)
+    right = model.roberta(torch.tensor([ids])).last_hidden_state[0].mean(0).tolist()
+    assert in_llama_cpp(result.path, [ids], pooling=1)[0] == pytest.approx(right, abs=5e-3)
+
+
+def test_an_eos_that_only_the_tokenizers_config_asks_for_is_added(convert, tmp_path, transformers_4_path):
+    decoder_embedder(folder := tmp_path / "model", tf.LlamaConfig, "lasttoken")
+    edit_json(folder / "tokenizer_config.json", ["extra_special_tokens"], add_bos_token=True, add_eos_token=True)
+    script = "import sys, transformers; print(transformers.AutoTokenizer.from_pretrained(sys.argv[1]).encode('a ship'))"
+    trained = subprocess.check_output([sys.executable, "-c", script, folder], env={"PYTHONPATH": transformers_4_path})
+    assert runtime_tokens(convert(folder, verify=True).path, "a ship") == json.loads(trained)
+    assert json.loads(trained)[-1] == 2

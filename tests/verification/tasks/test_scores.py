@@ -1,3 +1,8 @@
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers as tf
@@ -5,7 +10,7 @@ import transformers as tf
 import portkit
 from portkit.checkpoint.sentence_modules import RANK
 from tests.inputs import families, kinds, reported
-from tests.support import failed, published
+from tests.support import ROOT, edit_json, failed, mean_kl, metadata, published, source_tokens
 from tests.verification.tasks.running import in_llama_cpp
 
 PAIR = ("How many people live in Berlin?", "Berlin has 3,520,031 inhabitants.")
@@ -70,3 +75,61 @@ def test_a_reward_model_is_refused(family, convert, tmp_path):
     model = tf.AutoModelForSequenceClassification.from_config(reported.tiny(family, num_labels=1).config)
     with pytest.raises(portkit.InputError, match="head that gives scores, as a reward model"):
         convert(reported.save(tmp_path / "model", model))
+
+
+CROSS_ENCODER = """
+import json, sys, torch, sentence_transformers as st
+from sentence_transformers.cross_encoder.modules import LogitScore
+folder, true, false, *pair = sys.argv[1:]
+model = st.base.modules.Transformer(folder, transformer_task="text-generation")
+model.processing_kwargs = {"chat_template": {"add_generation_prompt": True}}
+modules = [model, LogitScore(int(true), json.loads(false))]
+st.CrossEncoder(modules=modules, prompts={"a": "Rank."}, default_prompt_name="a").save(folder + "/saved")
+print(float(st.CrossEncoder(folder + "/saved").predict([pair], activation_fn=torch.nn.Sigmoid())[0]))
+"""
+ROLES = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+
+
+def reranks(gguf):
+    prompt = metadata(gguf)["tokenizer.chat_template.rerank"]
+    text = prompt.replace("{query}", PAIR[0]).replace("{document}", PAIR[1])
+    return in_llama_cpp(gguf, [text])[0], text
+
+
+@sweep
+@pytest.mark.parametrize("false", [700, None])
+def test_a_cross_encoder_that_scores_by_logits(false, convert, tmp_path):
+    families.build(folder := tmp_path / "model", "qwen3")
+    edit_json(
+        folder / "tokenizer_config.json",
+        pad_token="<|endoftext|>",
+        chat_template=ROLES + "{{ 'so' * add_generation_prompt }}",
+    )
+    environment = os.environ | {"PYTHONPATH": str(ROOT / ".venv/sentence-transformers")}
+    command = [sys.executable, "-c", CROSS_ENCODER, folder, "600", json.dumps(false), *PAIR]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    result = convert(folder / "saved", verify=True)
+    assert result.usage.kind == "reranker" and reranks(result.path)[0][0] == pytest.approx(float(done.stdout), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("card", "kind"),
+    [
+        ("---\npipeline_tag: text-ranking\n---\n# Ours\nA tuned Qwen3-Reranker.", "reranker"),
+        ("---\npipeline_tag: text-generation\n---\n# Qwen3-Reranker's companion", "text generation"),
+        pytest.param("# A chat model\n\n# Qwen3-Reranker\nIt ranks what this finds.", "text generation", marks=sweep),
+    ],
+)
+def test_the_cards_task_decides_what_is_a_reranker(card, kind, convert, tmp_path):
+    model = families.build(folder := tmp_path / "model", "qwen3", tie_word_embeddings=False)
+    families.write_tokenizer_with(folder, [*families.NAMED, "yes", "no"])
+    (folder / "README.md").write_text(card)
+    result = convert(folder, verify=True)
+    assert result.usage.kind == kind
+    if kind == "reranker":
+        scores, text = reranks(result.path)
+        logits = model(torch.tensor([source_tokens(folder, text)])).logits[0, -1, source_tokens(folder, "yesno")]
+        assert scores == pytest.approx(logits.softmax(-1).tolist(), abs=1e-3)
+    else:
+        assert mean_kl(result.path, model) <= 1e-4

@@ -15,6 +15,12 @@ RUN_TIME = frozenset(
     [f"{what}_{part}" for what in ("input", "output", "k", "v", "q") for part in ("scale", "zero_point")]
     + ["input_global_scale", "input_scale_ub", "activation_scale", "weight_activation_scale", "qscale_act"]
 )
+AUTO_ROUND_PACKINGS = {
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq"), "gptq"),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "awq"),
+}
+WEIGHT_PARTS = ("weight_packed", "weight_blocks", "qweight", "weight")  # the names of the part that holds the levels
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Quantized:
     name: str  # the weight's name in an unquantized checkpoint
     parts: dict[str, TensorInfo]  # every tensor of the module, by its name after the module's
     config: dict[str, Any]  # the checkpoint's quantization config
+    architecture: str
 
     NEEDS: ClassVar[tuple[str, ...]] = ()  # the parts required besides the weight
     MAY_HAVE: ClassVar[tuple[str, ...]] = ()
@@ -33,8 +40,15 @@ class Quantized:
         return self.config.get("quant_method")
 
     @property
+    def packing(self) -> str | None:
+        """The method whose layout the integers have. AutoRound borrows another method's."""
+        if self.method != "auto-round":
+            return self.method
+        return AUTO_ROUND_PACKINGS.get(str(self.config.get("packing_format")))
+
+    @property
     def weight(self) -> TensorInfo:
-        return next(self.parts[part] for part in ("weight_packed", "qweight", "weight") if part in self.parts)
+        return next(self.parts[part] for part in WEIGHT_PARTS if part in self.parts)
 
     def is_claimed(self) -> bool:
         """Return whether the parts belong to this scheme. At most one scheme claims a weight."""
@@ -56,6 +70,10 @@ class Quantized:
 
     def measure(self) -> tuple[int, ...] | str:
         """Return the decoded shape, or a description of the problem that reads on from the module's name."""
+        if self.method == "auto-round":
+            return (
+                f"is AutoRound's with packing_format = {self.config.get('packing_format')}, which portkit doesn't know"
+            )
         return f"is quantized with {self.method}" if self.method else "holds integers, and no config says of what sort"
 
     def rows(self, read: Read, start: int, stop: int) -> Any:

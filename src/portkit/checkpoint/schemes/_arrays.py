@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from portkit.checkpoint.model import BITS, TensorInfo
+from portkit.checkpoint.quantization_options import module_settings
 
 MISFIT = "has parts whose shapes don't fit together"
 
@@ -52,3 +53,22 @@ def spread(values: Any, shape: Sequence[int], blocks: Sequence[int], start: int,
     places = np.unravel_index(np.arange(start, stop), shape[:-1])
     rows = grid[tuple(place // size for place, size in zip(places, blocks, strict=False))]
     return rows if rows.shape[1] == 1 else rows.repeat(blocks[-1], axis=1)[:, : shape[-1]]
+
+
+def e2m1(packed: Any) -> Any:
+    """Decode rows of 4-bit floats, which are packed two to a byte with the first in the low bits."""
+    sign, exponent, mantissa = np.indices((2, 4, 2), np.float32).reshape(3, 16)
+    table = (1 - 2 * sign) * np.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2 ** (exponent - 1))
+    return table[fields(packed, 4)]
+
+
+def e8m0(exponents: Any) -> Any:
+    """Decode scales that are stored as a biased exponent of two."""
+    return np.ldexp(np.float32(1), exponents.astype(np.int32) - 127)
+
+
+def group_size(config: dict[str, Any], columns: int, groups: int) -> int | None:
+    """Return the one group size in the config, for any module, that cuts the columns into this many groups."""
+    stated = (each.get("group_size") for each in module_settings(config))
+    fitting = {size for size in stated if type(size) is int and size > 0 and -(-columns // size) == groups}
+    return columns if groups == 1 else fitting.pop() if len(fitting) == 1 else None

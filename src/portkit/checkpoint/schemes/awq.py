@@ -15,7 +15,7 @@ class Awq(Quantized):
     NEEDS = ("qzeros", "scales")
 
     def is_claimed(self) -> bool:
-        return "qweight" in self.parts and self.method == "awq"
+        return "qweight" in self.parts and self.packing == "awq"
 
     @property
     def scheme(self) -> str:

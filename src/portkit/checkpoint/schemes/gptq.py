@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from portkit.checkpoint.model import BITS, Read
+from portkit.checkpoint.quantization_options import module_settings
 from portkit.checkpoint.schemes import Quantized
-from portkit.checkpoint.schemes._arrays import MISFIT, fields
+from portkit.checkpoint.schemes._arrays import MISFIT, fields, group_size
 
 
 class Gptq(Quantized):
@@ -14,7 +15,7 @@ class Gptq(Quantized):
     MAY_HAVE = ("g_idx",)
 
     def is_claimed(self) -> bool:
-        return "qweight" in self.parts and self.method == "gptq"
+        return "qweight" in self.parts and self.packing in ("gptq", "gptq_v2")
 
     @property
     def scheme(self) -> str:
@@ -22,7 +23,7 @@ class Gptq(Quantized):
 
     @property
     def layout(self) -> str:
-        return str(self.config.get("checkpoint_format") or self.config.get("format") or "gptq")
+        return str(self.config.get("checkpoint_format") or self.config.get("format") or self.packing)
 
     @property
     def bits(self) -> int:
@@ -42,12 +43,14 @@ class Gptq(Quantized):
         match self.weight.shape, self.parts["scales"].shape:
             case (words, rows), (groups, outputs) if rows == outputs:
                 columns, order = words * BITS[self.weight.dtype] // self.bits, self.parts.get("g_idx")
-                fits = order.count == columns if order else -(-columns // self._group(columns)) == groups
+                if not order and groups > 1 and self._is_reordered():
+                    return "has its columns grouped out of order (desc_act), and lacks that order, {}.g_idx"
+                fits = order.count == columns if order else group_size(self.config, columns, groups)
                 return (rows, columns) if fits else MISFIT
         return MISFIT
 
-    def _group(self, columns: int) -> int:
-        return size if type(size := self.config.get("group_size")) is int and size > 0 else columns
+    def _is_reordered(self) -> bool:
+        return any(each.get("desc_act") and not each.get("static_groups") for each in module_settings(self.config))
 
     def upstream_reads(self, keeps_fp8: bool) -> bool:
         as_stated = self.shape is not None and self.bits == self.config.get("bits")
@@ -57,10 +60,8 @@ class Gptq(Quantized):
         levels, words = fields(read(self.weight, columns=slice(start, stop)).T, self.bits), read(self.parts["qzeros"])
         if self.layout == "gptq":  # v1 subtracts 1 from every field of a word. Add it back, with the same wraparound.
             words = words + words.dtype.type((2 ** (8 * words.itemsize) - 1) // (2**self.bits - 1))
-        columns = levels.shape[1]
-        groups = (
-            read(self.parts["g_idx"])[:, 0] if "g_idx" in self.parts else np.arange(columns) // self._group(columns)
-        )
+        columns, size = np.arange(levels.shape[1]), group_size(self.config, levels.shape[1], len(words))
+        groups = read(self.parts["g_idx"])[:, 0] if "g_idx" in self.parts else columns // (size or 1)
         zeros, scales = fields(words, self.bits)[:, start:stop], read(self.parts["scales"], columns=slice(start, stop))
         return (levels.astype(np.int16) - zeros.T[:, groups]) * scales.T[:, groups]
 

@@ -3,11 +3,9 @@
 import json
 from typing import Any
 
-import numpy as np
-
 from portkit.checkpoint.model import Read
 from portkit.checkpoint.schemes import Quantized
-from portkit.checkpoint.schemes._arrays import fields
+from portkit.checkpoint.schemes._arrays import e2m1
 
 OVERALL = ("weight_scale_2", "weight_global_scale")  # the first is a multiplier, the second a divisor
 
@@ -18,8 +16,9 @@ class Nvfp4(Quantized):
     def is_claimed(self) -> bool:
         if self.weight.dtype != "U8" or len(self.weight.shape) != 2 or "weight.absmax" in self.parts:
             return False
-        scaled = "weight_scale" in self.parts and self.parts["weight_scale"].dtype == "F8_E4M3"
-        return scaled or bool(self.parts.keys() & OVERALL) or "nvfp4" in json.dumps(self.config).lower()
+        scale_type = self.parts["weight_scale"].dtype if "weight_scale" in self.parts else None
+        is_named = "nvfp4" in json.dumps(self.config).lower() and scale_type != "U8"  # that is MXFP4's
+        return scale_type == "F8_E4M3" or bool(self.parts.keys() & OVERALL) or is_named
 
     @property
     def scheme(self) -> str:
@@ -42,11 +41,9 @@ class Nvfp4(Quantized):
         return self.shape is not None or self.method not in ("modelopt", "modelopt_mixed", "compressed-tensors")
 
     def rows(self, read: Read, start: int, stop: int) -> Any:
-        sign, exponent, mantissa = np.indices((2, 4, 2), np.float32).reshape(3, 16)
-        table = (1 - 2 * sign) * np.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2 ** (exponent - 1))
         overall, rows = read(self.parts[self.overall]), slice(start, stop)
         steps = read(self.parts["weight_scale"], rows) * (overall if self.overall == OVERALL[0] else 1 / overall)
-        return table[fields(read(self.weight, rows), 4)] * steps.repeat(16, axis=1)
+        return e2m1(read(self.weight, rows)) * steps.repeat(16, axis=1)
 
 
 SCHEME = Nvfp4

@@ -1,7 +1,8 @@
 """Test strings that reveal differences between tokenizers."""
 
 import random
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 
 PROBES = (
     "The quick brown fox jumps over the lazy dog.",
@@ -26,6 +27,8 @@ PROBES = (
     "Combining: e\u0301 a\u0308 n\u0303, no-break\u00a0space, thin\u2009space, wide\u3000space, zero\u200bwidth",
     "Case across scripts: éÉ straßeÜber приветМир ΑΒγΔ",
 )
+WORD = re.compile(r"▁?[^\W_]+")
+MOST_PIECES = 8192
 EDGES = " starts with a space, ends with spaces  "
 
 FRAGMENTS = (
@@ -38,3 +41,13 @@ FRAGMENTS = (
 def random_texts(seed: int, count: int, extra: Iterable[str] = ()) -> list[str]:
     generator, fragments = random.Random(seed), [*FRAGMENTS, *extra]
     return ["".join(generator.choices(fragments, k=generator.randint(1, 16))) for _ in range(count)]
+
+
+def spelled_pieces(pieces: Sequence[str]) -> str:
+    """Return a text with a line for each of a vocabulary's pieces, or for an even sample and the last ones.
+
+    The last are where a vocabulary that was extended has its new pieces.
+    """
+    words = [piece.replace("▁", " ") for piece in pieces if WORD.fullmatch(piece)]
+    earlier, last = words[:-MOST_PIECES], words[-MOST_PIECES:]
+    return "\n".join(["Pieces:", *earlier[:: 1 + len(earlier) // MOST_PIECES], *last])

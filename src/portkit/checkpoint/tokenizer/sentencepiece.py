@@ -2,6 +2,7 @@
 
 import base64
 import re
+from contextlib import suppress
 from typing import Any
 
 from portkit.checkpoint.tokenizer import splitting
@@ -9,6 +10,10 @@ from portkit.checkpoint.tokenizer.vocabulary import Vocabulary, bare_tokenizer, 
 from portkit.system.workspace import workspace
 
 BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+UNIGRAM = (
+    "This is a Unigram vocabulary, and for this architecture llama.cpp would split texts by BPE, into other tokens. "
+    "llama.cpp can't run this tokenizer."
+)
 
 
 def adds_space(document: dict[str, Any]) -> bool:
@@ -36,6 +41,23 @@ def lacking_steps(vocabulary: Vocabulary) -> list[str]:
     source, runtime, texts = vocabulary.tokenizer, build_tokenizer(without), splitting.trial_texts(others)
     is_same = all(source.encode(text).ids == runtime.encode(text).ids for text in texts)
     return [] if is_same else [step["type"] for step in others]
+
+
+def pieces_merged_wrongly(vocabulary: Vocabulary) -> list[str]:
+    """Return the pieces that llama.cpp would form and the merges don't: it joins any two that spell a third."""
+    model, added = vocabulary.document()["model"], {token["content"] for token in vocabulary.added}
+    tokenize = vocabulary.tokenizer.model.tokenize
+    splits = {piece: [token.value for token in tokenize(piece)] for piece in model["vocab"] if piece not in added}
+    return [piece for piece, parts in splits.items() if len(parts) == 2 and "".join(parts) == piece]
+
+
+def is_unigram(model: bytes) -> bool:
+    """Return whether these are the bytes of a tokenizer.model that sentencepiece runs as Unigram."""
+    from sentencepiece import sentencepiece_model_pb2 as schema
+
+    with suppress(Exception):  # it has another format
+        return bool(schema.ModelProto.FromString(model).trainer_spec.model_type == schema.TrainerSpec.UNIGRAM)
+    return False
 
 
 def rebuild(vocabulary: Vocabulary) -> bytes:

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,6 +12,7 @@ from portkit.errors import InputError, first_line
 
 MOST_TOKENS = 10_000_000
 OTHER_FILES = "tokenizer_config.json or added_tokens.json"
+FOLLOW_THEIR_CONFIG = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer", "GPTNeoXTokenizer")
 FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
 
 
@@ -144,7 +145,27 @@ def read_vocabulary(documents: dict[str, Any], texts: dict[str, str], settings: 
     flat = [i for entry in eos_entries for i in (entry if isinstance(entry, list) else [entry])]
     stops = tuple(dict.fromkeys(i for i in flat if type(i) is int and i >= 0))
     tokens = tuple(added[i] for i in sorted(added))
-    return Vocabulary(kind, text, _rules(tokenizer), tokens, base_size, stops, templates, named)
+    vocabulary = Vocabulary(kind, text, _rules(tokenizer), tokens, base_size, stops, templates, named)
+    return _wrapped_as_trained(vocabulary, config) if "modules.json" in documents and text else vocabulary
+
+
+def _wrapped_as_trained(vocabulary: Vocabulary, config: dict[str, Any]) -> Vocabulary:
+    """Return an embedder's vocabulary with the EOS, and the BOS, that only tokenizer_config.json asks for.
+
+    transformers 4 added them for some classes, whatever tokenizer.json said. Version 5 neither adds nor saves them.
+    """
+    if not config.get("add_eos_token") or not str(config.get("tokenizer_class")).startswith(FOLLOW_THEIR_CONFIG):
+        return vocabulary
+    ids, (before, after) = {token["content"]: token["id"] for token in vocabulary.added}, vocabulary.wrapping()
+    bos, eos = (vocabulary.named.get(f"{end}_token") for end in ("bos", "eos"))
+    if after or eos not in ids:
+        return vocabulary
+    from tokenizers.processors import TemplateProcessing
+
+    ends = [bos] * bool(config.get("add_bos_token", before) and bos in ids) + ["$A", eos]
+    processor = TemplateProcessing(ends, special_tokens=[(each, ids[each]) for each in ends if each != "$A"])
+    step = {"post_processor": json.loads(processor.__getstate__())}
+    return replace(vocabulary, text=json.dumps(json.loads(str(vocabulary.text)) | step), rules=vocabulary.rules | step)
 
 
 def _lowers_case_first(documents: dict[str, Any]) -> bool:

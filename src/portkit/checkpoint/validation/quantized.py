@@ -1,10 +1,11 @@
 """Refuses quantized checkpoints that can't be decoded correctly, judging by the config and the headers alone."""
 
 from collections import defaultdict
+from typing import Any
 
 from portkit.checkpoint import Checkpoint
-from portkit.checkpoint.compressed import unknown_options
-from portkit.checkpoint.quantization import SCALES, UNKNOWN_METHODS, quantization_config, quantized_modules
+from portkit.checkpoint.quantization import SCALES, quantization_config, quantized_modules, upstream_reads
+from portkit.checkpoint.quantization_options import METHODS, unknown_options
 from portkit.checkpoint.schemes import FLOATS
 from portkit.checks import Findings
 
@@ -14,13 +15,21 @@ ORIGINAL = "Convert the original checkpoint, or dequantize this one with the lib
 def check_quantization(checkpoint: Checkpoint, findings: Findings) -> None:
     findings.ran("quantization")
     modules, config = quantized_modules(checkpoint), quantization_config(checkpoint)
-    if (method := config.get("quant_method")) in UNKNOWN_METHODS:
+    is_quanto = any(name.endswith(".weight._scale") for name in checkpoint.tensors)  # it leaves config.json as it was
+    method = "quanto" if is_quanto else config.get("quant_method")
+    if method not in METHODS:
         example = f" ({next(iter(modules))})" if modules else ""
-        findings.refuse(f"The weights{example} are quantized with {method}, which portkit doesn't know. {ORIGINAL}")
+        message = f"The weights{example} are quantized with {method}, which portkit doesn't know. {ORIGINAL}"
+        findings.refuse(message, "quantization")
         return
-    if method == "compressed-tensors" and (option := next(unknown_options(config), None)):
-        findings.refuse(f"quantization_config has {option}, which portkit can't decode. {ORIGINAL}", "quantization")
+    if option := next(unknown_options(config), None):
+        findings.refuse(
+            f"quantization_config has {option}, which portkit's decoder for {method or 'MLX'} lacks. {ORIGINAL}",
+            "quantization",
+        )
         return
+    if method == "bitnet" and _rounds_tied_head(checkpoint, config):
+        findings.refuse(f"bitnet would round the tied head, but not the embeddings. {ORIGINAL}", "quantization")
     scales = [name for name in checkpoint.tensors if name.rpartition(".")[2] in SCALES]
     if scales and not config and "params.json" not in checkpoint.files:
         findings.refuse(
@@ -30,7 +39,7 @@ def check_quantization(checkpoint: Checkpoint, findings: Findings) -> None:
         )
         return
     faults = defaultdict(list)
-    decodes_all = not all(module.upstream_reads(False) for module in modules.values())
+    decodes_all = not upstream_reads(checkpoint)
     for name, module in modules.items():
         if module.fault and (decodes_all or "pre_quant_scale" in module.parts):
             faults[module.fault].append(name)
@@ -53,3 +62,10 @@ def check_quantization(checkpoint: Checkpoint, findings: Findings) -> None:
             "or convert the original one.",
             "quantization",
         )
+
+
+def _rounds_tied_head(checkpoint: Checkpoint, config: dict[str, Any]) -> bool:
+    """transformers leaves the head out by default, but not if the config has a list of its own."""
+    left_out = config.get("modules_to_not_convert")
+    is_online = config.get("quantization_mode") == "online"
+    return is_online and not checkpoint.head and isinstance(left_out, list) and "lm_head" not in left_out

@@ -1,9 +1,10 @@
 """Checks a checkpoint's configs, tokenizer files and tensor headers for faults, without loading torch."""
 
+import math
 import re
 from collections import defaultdict
 
-from portkit.checkpoint import Adapter, Checkpoint
+from portkit.checkpoint import Adapter, Checkpoint, reranking
 from portkit.checkpoint.quantization import decoded
 from portkit.checkpoint.sentence_modules import SETTINGS
 from portkit.checkpoint.validation.limits import check_depth, check_limits
@@ -51,6 +52,9 @@ def _check_modules(checkpoint: Checkpoint, findings: Findings) -> None:
         return
     findings.ran("modules")
     sentence, faults = checkpoint.sentence, []
+    if reranking.logit_score(checkpoint):
+        _check_logit_score(checkpoint, findings)
+        return
     if sentence.pooling and sentence.pooling_type is None:
         findings.refuse(
             f"modules.json has the pooling {' + '.join(sentence.pooling)}, and llama.cpp has only mean, cls and "
@@ -75,6 +79,18 @@ def _check_modules(checkpoint: Checkpoint, findings: Findings) -> None:
             "would get wrong vectors. Override this only if you use no prompts.",
             "modules",
         )
+
+
+def _check_logit_score(checkpoint: Checkpoint, findings: Findings) -> None:
+    tokens, rows = reranking.named_tokens(checkpoint), checkpoint.settings.get("vocab_size", math.inf)
+    if not reranking.can_score(checkpoint):
+        findings.refuse(
+            f"modules.json has a LogitScore module, and llama.cpp scores by logits only in Qwen3, not in "
+            f"{checkpoint.architecture}. Override this for a language model whose logits you read yourself.",
+            "modules",
+        )
+    elif not tokens or not all(type(token) is int and 0 <= token < rows for token in tokens):
+        findings.refuse("The LogitScore module needs a true_token_id, and ids within the vocabulary. Fix its config.")
 
 
 def has_vocabulary(checkpoint: Checkpoint) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from portkit.checkpoint import kind
+from portkit.checkpoint import kind, reranking
 from portkit.checkpoint.sentence_modules import POOLING_TYPES, RANK
 from portkit.checks import FAILED, LIMITED, NOT_RUN, PASSED, Check
 from portkit.gguf_file.model import GgufModel
@@ -33,6 +33,9 @@ def plan_vectors(model: GgufModel, reference: Reference) -> Vectors | None:
         return None
     template = None if kind.has_task_head(checkpoint) else model.header.metadata.get("tokenizer.chat_template.rerank")
     is_pair = model_kind in kind.SCORING and not template and kind.scores_pairs(checkpoint)
+    words = reranking.named_tokens(checkpoint) or [
+        vocabulary.tokenizer.token_to_id(word) or 0 for word in ("yes", "no")
+    ]
     layout, window = vocabulary.pairing(), reference.settings and reference.settings.window
     longest = max(affordable_tokens(model, LONGEST * 10**9), CONTEXT, (window or 0) + CONTEXT)
     return Vectors(
@@ -40,7 +43,7 @@ def plan_vectors(model: GgufModel, reference: Reference) -> Vectors | None:
         pooling=checkpoint.sentence.pooling_type,
         normalised=checkpoint.sentence.normalises,
         around=[layout.before, layout.between, layout.after] if is_pair else [*vocabulary.wrapping()] * (not template),
-        words=[vocabulary.tokenizer.token_to_id(word) or 0 for word in ("yes", "no")] if template else [],
+        words=words if reranking.is_reranker(checkpoint) else [],
         samples=samples(replace(checkpoint, vocabulary=vocabulary), reference.corpus, template, longest),
     )
 
