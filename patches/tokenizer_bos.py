@@ -1,6 +1,7 @@
 """Upstream guesses whether to add BOS from the vocabulary's size or the pre-tokenizer's name."""
 
 import json
+import re
 
 from portkit.patching import Checkpoint, Metadata, Patch, Pending, Sample, Upstream, current, editing_metadata, samples
 
@@ -23,7 +24,9 @@ def write_bos_settings(metadata: Metadata) -> None:
     if not after and metadata.get(ADDS_EOS):
         metadata[ADDS_EOS] = False
     config = json.loads(session.checkpoint.texts.get("tokenizer_config.json", "{}"))
-    for end, added in (("BOS", before), ("EOS", after or not session.checkpoint.sentence.pooling)):
+    source = session.checkpoint.original or session.checkpoint
+    may_embed = session.checkpoint.sentence.pooling or re.search("(?<!Head)Model$", source.architecture)
+    for end, added in (("BOS", before), ("EOS", after or not may_embed)):
         if not added and config.get(key := f"add_{end.lower()}_token"):
             session.findings.warn(
                 f"tokenizer_config.json has {key}, but tokenizer.json adds no {end}, and the GGUF follows that. "

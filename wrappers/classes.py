@@ -101,7 +101,7 @@ def _compare_keys(checkpoint: Checkpoint, cls: Any) -> tuple[tuple[str, ...], in
         {"rope_parameters", "rope_scaling", *BESIDE_ROPE[:1]} if {"rope_parameters", "rope_theta"} & known else set()
     )
     stated = text_level(checkpoint.config)
-    ignored = (key for key, value in stated.items() if key not in known and not BOOKKEEPING.search(key) and value)
+    ignored = (key for key in stated.keys() - known if stated[key] is not None and not BOOKKEEPING.search(key))
     generic = transformers.PretrainedConfig().to_dict()
     return (
         tuple(sorted(key for key in ignored if key not in generic)),

@@ -106,9 +106,9 @@ def test_an_absurd_count_is_refused_before_upstream_builds_a_list_of_it(key, lla
 
 
 @pytest.mark.quick
-def test_an_unknown_architecture_gets_the_nearest_names(llama, convert):
+def test_an_unknown_architecture_gets_the_classes_that_fit(llama, convert):
     damaged.edit_json(llama / "config.json", architectures=["LamaForCausalLM"])
-    with pytest.raises(portkit.InputError, match="nearest supported names: LlamaForCausalLM"):
+    with pytest.raises(portkit.InputError, match="best first: LlamaForCausalLM"):
         convert(llama)
 
 

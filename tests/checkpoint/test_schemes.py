@@ -10,11 +10,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import transformers as tf
 from safetensors.torch import load_file
 
 import portkit
 from portkit.checkpoint import tensors
 from portkit.checkpoint.quantization import decoded
+from portkit.checkpoint.quantization_options import unknown_options
 from portkit.checkpoint.read import read_settings, with_weights
 from portkit.checkpoint.source import open_source
 from portkit.checks import Findings
@@ -129,6 +131,31 @@ def test_every_method_refuses_a_key_that_it_does_not_know_unless_it_is_off(name,
         edit_json(folder / "config.json", quantization_config=config | dict(rotation=value))
         problems = portkit.inspect(folder).problems
         assert len(problems) == count and all("rotation" in each for each in problems)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("config", "unknown"),
+    [
+        (dict(quant_method="gptq", pack_impl="cpu", dynamic={"+:.*up": {"hessian": {"chunk_size": 1}}}), 0),
+        (dict(quant_method="awq", pack_method="reorder", export={"weight_format": "real_quantized"}), 0),
+        (dict(quant_method="awq", pack_method="order"), 1),
+        (dict(quant_method="auto-round", data_type="mx_fp", extra_config={"lm_head": {"data_type": "float"}}), 0),
+        (dict(quant_method="auto-round", data_type="mx_int"), 1),  # stored like MXFP4, with other levels
+        (dict(quant_method="auto-round", data_type="int", extra_config={"up": {"data_type": "mx_int"}}), 1),
+    ],
+)
+def test_some_keys_are_followed_only_for_some_values(config, unknown):
+    assert len(list(unknown_options(config))) == unknown
+
+
+@pytest.mark.sweep
+def test_gpt_oss_is_proven_closely_with_its_published_rope(copy_of, tmp_path):
+    rope = tf.GptOssConfig().rope_parameters
+    edit_json((folder := copy_of("gpt-oss")) / "config.json", rope_parameters=rope, max_position_embeddings=131072)
+    result = portkit.convert(folder, outtype="f32", outfile=tmp_path / "a.gguf")
+    assert rope["truncate"] is False and result.report["logits"].figures["max_kl"] < 1e-3
+    assert any("truncate" in warning for warning in result.warnings)
 
 
 def test_the_proof_of_a_quantized_source_can_fail(written, convert):

@@ -33,8 +33,10 @@ def test_the_refusal_names_the_class_that_fits_and_that_one_converts_it(family, 
 
 
 def test_an_ignored_setting_is_named_and_refused_if_nothing_can_judge_it(llama, good_gguf, convert):
-    edit_json(llama / "config.json", **PIP, logit_gain=2.0)
-    with pytest.raises(portkit.InputError, match=r"LlamaForCausalLM would ignore logit_gain .*--skip-check settings"):
+    edit_json(llama / "config.json", **PIP, logit_gain=2.0, use_rope=False)
+    with pytest.raises(
+        portkit.InputError, match=r"LlamaForCausalLM would ignore logit_gain.*use_rope .*--skip-check settings"
+    ):
         convert(llama, architecture="LlamaForCausalLM", verify=True)
     forced = convert(llama, architecture="llamaforcausallm", skip_checks=["settings"])
     assert tensor_bytes(forced.path) == tensor_bytes(good_gguf)
@@ -58,3 +60,10 @@ def test_the_nearest_classes_are_named_if_none_fits(llama, hub):
     hub.add_folder("someone/pip", llama)
     (problem,) = portkit.inspect("someone/pip").problems
     assert "The nearest: LlamaForCausalLM (differs in self_attn.mix.weight" in problem
+
+
+@pytest.mark.sweep
+def test_a_backbone_whose_tensors_have_the_prefix_already(convert, tmp_path):
+    model = families.build(folder := tmp_path / "model", "mistral", tie_word_embeddings=True, sliding_window=None)
+    edit_json(folder / "config.json", architectures=["MistralModel"])
+    assert mean_kl(convert(folder).path, model) <= 1e-4

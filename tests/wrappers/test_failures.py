@@ -35,4 +35,4 @@ def test_a_key_that_is_there_is_not_asked_for(convert, tmp_path):
     layers = dict(swa_num_attention_heads=4, hybrid_layer_pattern=[0, 1], moe_layer_freq=[0, 1], topk_method="noaux_tc")
     families.build(folder := tmp_path / "model", "mimo_v2_flash", **sizes, **layers, partial_rotary_factor=0.334)
     with pytest.raises(portkit.ConversionError, match="has partial_rotary_factor, but the converter looks for it else"):
-        convert(folder, skip_checks=WRONG)
+        convert(folder, skip_checks=WRONG, without=["published_settings"])

@@ -68,7 +68,7 @@ def changes(before: Atlas, after: Atlas) -> dict[str, str]:
 
 def _change(old: Architecture | None, new: Architecture | None) -> str:
     if not old or not new:
-        return f"new: {new.verdict} {new.detail}".strip() if new else "no longer converts"
+        return f"new: {new.verdict} {new.detail}".removesuffix(" none") if new else "no longer converts"
     if {old.verdict, new.verdict} <= {PROVEN, EXCEPT}:
         differences = {
             "now refuses": {*new.settings} - {*old.settings},

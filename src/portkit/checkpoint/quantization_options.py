@@ -25,14 +25,15 @@ ALWAYS_HARMLESS = """
     quant_method method producer provider meta transformers_version backend dequantize
     ignore ignored_layers exclude exclude_modules modules_to_not_convert modules_to_convert lm_head
     activation activation_scheme activation_scale_ub act_per_tensor kv_cache_scheme kv_cache_quant_algo
-    kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported
+    kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported attention_input_activations
+    export
 """
 # AutoRound's tuning and activations. It keeps these keys when it exports to another method's format.
 AUTO_ROUND = """
     autoround_version amp batch_size train_bs dataset iters lr minmax_lr nsamples n_samples nblocks n_blocks seqlen
     enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input gradient_accumulate_steps
     low_gpu_mem_usage model_free scale_dtype block_name_to_quantize to_quant_block_names quant_block_list regex_config
-    supported_types sym data_type act_bits act_data_type act_dynamic act_group_size act_sym static_kv_dtype
+    supported_types sym act_bits act_data_type act_dynamic act_group_size act_sym static_kv_dtype
     static_kv_granularity static_attention_dtype static_attention_granularity
 """
 # The calibration and the kernels of AutoGPTQ, GPTQModel and optimum.
@@ -40,6 +41,7 @@ GPTQ = """
     damp_percent damp_auto_increment true_sequential act_group_aware mse tokenizer pad_token_id model_seqlen
     max_input_length cache_block_outputs module_name_preceding_first_block modules_in_block_to_quantize
     model_name_or_path model_file_base_name pack_dtype use_cuda_fp16 use_exllama disable_exllama exllama_config
+    pack_impl fallback failsafe hessian gptaq foem
 """
 FP8 = Keys(
     "weight_block_size weight_scale_semantics scale_fmt expert_dtype store_dtype mxfp4_block_size moe_quant_format",
@@ -79,9 +81,11 @@ METHODS: dict[str | None, Keys] = {
     "quark": Keys(
         "algo_config",
         """global_quant_config layer_quant_config layer_type_quant_config kv_cache_quant_config kv_cache_group
-        kv_cache_post_rope min_kv_scale softmax_quant_spec quant_mode export version log_severity_level""",
+        kv_cache_post_rope min_kv_scale softmax_quant_spec quant_mode version log_severity_level""",
     ),
 }
+# Keys of any method that are followed only if the whole value matches: AutoRound's number format, and Quark's packing.
+FOLLOWED_VALUES = {"data_type": r"int(\d*|_a?sym)|(mx_|nv_)?fp\d*\w*|b?float\d*|bf16", "pack_method": "reorder"}
 PER_MODULE = ("dynamic", "extra_config")  # GPTQModel's and AutoRound's settings for the modules that differ
 
 
@@ -98,7 +102,8 @@ def unknown_options(config: dict[str, Any]) -> Iterator[str]:
     for settings in module_settings(config):
         for key, value in settings.items():
             is_mlx_module = method is None and isinstance(value, (dict, bool))
-            if value and key not in known and not is_mlx_module:
+            is_followed = key in FOLLOWED_VALUES and re.fullmatch(FOLLOWED_VALUES[key], str(value))
+            if value and key not in known and not is_mlx_module and not is_followed:
                 yield f"{key} = {json.dumps(value):.80}"
     if method == "compressed-tensors":
         yield from unsupported_features(config)

@@ -17,7 +17,7 @@ def as_stand_in(checkpoint: Checkpoint) -> Checkpoint:
     view = replace(checkpoint, stand_in=None, original=checkpoint)
     if stand_in.old_prefix != stand_in.new_prefix:
         tensors = {
-            stand_in.new_prefix + name.removeprefix(stand_in.old_prefix): info
+            stand_in.new_prefix + name.removeprefix(stand_in.old_prefix or stand_in.new_prefix): info
             for name, info in checkpoint.tensors.items()
             if name.startswith(stand_in.old_prefix)
         }

@@ -24,8 +24,8 @@ else:
 FAR_REACHING = re.compile(r"window|rope|rotary|chunk|position|context|seq")  # a short text may not show these
 
 
-def choose_class(context: ConversionContext, checkpoint: Checkpoint) -> Checkpoint:
-    """Return the checkpoint with a stand-in class if it needs one. If it has none, refuse it with those that fit."""
+def choose_class(context: ConversionContext, checkpoint: Checkpoint, must_convert: bool) -> Checkpoint:
+    """Return the checkpoint with a stand-in class if it needs one. A refusal names the classes that fit."""
     options, findings = context.options, context.findings
     if options.architecture and options.architecture != checkpoint.architecture:
         return _with_chosen_class(context, checkpoint, options.architecture)
@@ -36,7 +36,7 @@ def choose_class(context: ConversionContext, checkpoint: Checkpoint) -> Checkpoi
         return checkpoint
     if stand_in := converter.run(classes.sibling, checkpoint):
         return replace(checkpoint, stand_in=stand_in)
-    if not options.wrapper:  # whose patch may register the class
+    if must_convert and not options.wrapper:  # whose patch may register the class
         context.reporter.step("Looking for a class of the converter's that fits")
         with workspace() as scratch:
             message = converter.run(classes.refusal, with_weights(checkpoint, Findings(), headers_only=scratch))

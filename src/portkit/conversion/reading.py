@@ -66,6 +66,7 @@ def read_checkpoint(
     headers_only: Path | None = None,
     stream: Path | None = None,
     before_weights: Callable[[Checkpoint], None] = lambda _: None,
+    must_convert: bool = True,
 ) -> Checkpoint:
     """Read the target's checkpoint. With a folder for `headers_only` or `stream`, a hub id's weights aren't stored."""
     target, options, findings = context.target, context.options, context.findings
@@ -85,7 +86,7 @@ def read_checkpoint(
     elif not (mistral or findings.problems or checkpoint.unrecognised):
         if not (options.wrapper or options.upstream or options.architecture):  # they may know other classes
             checkpoint = without_wrapper_class(checkpoint, findings)
-        checkpoint = choose_class(context, checkpoint) if "mmproj" not in context.flags else checkpoint
+        checkpoint = choose_class(context, checkpoint, must_convert) if "mmproj" not in context.flags else checkpoint
     if target.port and checkpoint.config and not family.startswith(target.port.settings.family):
         findings.refuse(
             f"The port {target.port.name} is for {target.port.settings.family} models, and {target.source.label} is "

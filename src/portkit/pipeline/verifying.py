@@ -88,7 +88,7 @@ def source_reference(context: ConversionContext, adapter: PathLike | None = None
     findings = context.findings
     context.reporter.step(f"Reading {context.target.source.label}")
     peft = read_adapter(open_source(adapter), findings) if adapter else None
-    checkpoint = read_checkpoint(replace(context, adapter_to_merge=peft))
+    checkpoint = read_checkpoint(replace(context, adapter_to_merge=peft), must_convert=False)
     if checkpoint.unrecognised:
         findings.refuse(checkpoint.unrecognised)
     findings.raise_problems()

@@ -224,7 +224,7 @@ def without_small_difference(config: dict[str, Any]) -> tuple[dict[str, Any], st
     """Return the config without a low-impact setting that the runtime ignores, and that setting (or None).
 
     gpt-oss's YaRN ramp ends between two frequencies, and the runtime rounds it outwards. That is a mean KL of about
-    1e-5, but it flips some choices of experts, which would count against a miniature with random routers.
+    1e-5, but it flips some choices of experts, which would hide any other fault. So references are run without it.
     """
     key = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
     rope = config.get(key) or {}

@@ -21,6 +21,7 @@ from portkit.system import worker
 from portkit.system.text import read_text
 from portkit.system.worker import Worker
 from portkit.system.workspace import workspace, write_atomically
+from portkit.upstream import quirks
 from portkit.verification.chat import Chat
 from portkit.verification.expected_tokens import expect_tokens, probe_own_pieces
 from portkit.verification.locked_file import LockedFile
@@ -79,11 +80,10 @@ class SourceModel:
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return (
-            replace(self.context.source, vocabulary=self.vocabulary)
-            if self.facts.tokenizer_json
-            else self.context.source
-        )
+        source = self.context.source
+        config, tolerated = quirks.without_small_difference(source.config)  # which the miniature check has named
+        source = source.with_config(config) if tolerated else source
+        return replace(source, vocabulary=self.vocabulary) if self.facts.tokenizer_json else source
 
     @property
     def merged_in_16_bits(self) -> bool:

@@ -43,8 +43,11 @@ def _grade(kind: str) -> str:
 def file_type(tensors: Iterable[GgufTensor], quantized_source: bool) -> str:
     """Return the key of MAX_KL for the lossiest type in the file."""
     kinds = {tensor.type for tensor in tensors if not tensor_type(tensor.type).is_integer and tensor.type != "F64"}
-    expands = quantized_source and any(tensor_type(kind).source_format for kind in kinds)
-    grades = [_grade(kind) for kind in kinds if not (expands and tensor_type(kind).source_format)]
+    copied = {kind for kind in kinds if tensor_type(kind).source_format}
+    if kinds - copied - EXACT.keys() == {"MXFP4"}:  # beside other quantized types, llama-quantize may have made it
+        copied.add("MXFP4")
+    expands = quantized_source and bool(copied)
+    grades = [_grade(kind) for kind in kinds if not (expands and kind in copied)]
     worst = max(grades, key=MAX_KL.__getitem__, default="f32")
     if expands and worst in EXACT.values():
         return "expanded" if worst == "f32" else "expanded 16-bit"
