@@ -24,6 +24,7 @@ class Cost:
     peak_bytes: int
     disk_bytes: int = 0  # the most by which the watched disk's use grew
     machine_bytes: int = 0  # the most by which the whole machine's memory in use grew
+    cpu_seconds: float = 0  # of the whole machine
 
 
 def memory_in_use() -> int:
@@ -32,9 +33,14 @@ def memory_in_use() -> int:
     return 1024 * sum(int(sizes[name]) for name in ("AnonPages:", "Mapped:", "Shmem:"))
 
 
+def cpu_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system
+
+
 def measure(command: list[object], watched: Path = Path()) -> Cost:
     peak, disk, used, began = 0, 0, shutil.disk_usage(watched).used, time.perf_counter()
-    machine, before = 0, memory_in_use()
+    machine, before, busy = 0, memory_in_use(), cpu_seconds()
     with tempfile.TemporaryFile() as log, psutil.Popen(list(map(str, command)), stdout=log, stderr=log) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
@@ -47,7 +53,7 @@ def measure(command: list[object], watched: Path = Path()) -> Cost:
         if process.returncode:
             log.seek(0)
             raise subprocess.SubprocessError(log.read().decode(errors="replace")[-2000:])
-    return Cost(seconds, peak, disk, machine)
+    return Cost(seconds, peak, disk, machine, cpu_seconds() - busy)
 
 
 def published(repo: str) -> Path:

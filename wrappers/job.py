@@ -66,6 +66,7 @@ class Quantizing:
     recipe: QuantizeSettings
     folder: Path  # of the planner and libggml-base
     keeps_levels: bool = False
+    stored: Path | None = None  # a folder of blocks that GPTQ has rounded, by tensor
 
 
 @dataclass(frozen=True)

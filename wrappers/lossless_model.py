@@ -83,13 +83,13 @@ class Unrounded:
             sources[tensor.name] = known[1] if known else lazy_tensors.copy(value) if _keeps_values(value) else value
         self.sources.clear()
         self.planned = True
-        return LosslessModel(parsed[0], headers[0], tensors, sources, folder, self.depends_on_type)
+        return LosslessModel(parsed[0], headers, tensors, sources, folder, self.depends_on_type)
 
 
 @dataclass(frozen=True)
 class LosslessModel:
     header: Header  # the first shard's, as the converter planned it
-    header_bytes: bytes
+    headers: list[bytes]  # of every shard
     tensors: dict[str, GgufTensor]  # F32, except those that the converter packs by itself
     sources: dict[str, Any]
     folder: Path

@@ -15,8 +15,10 @@ from portkit.errors import InputError
 from portkit.gguf_file.header import GgufTensor, Header, parse_header
 from portkit.gguf_file.scan import is_finite
 from portkit.gguf_file.types import tensor_type
+from portkit.gguf_file.writing import tensor_bytes
 from portkit.quantization import levels, quantizers
 from portkit.quantization.parallel import OrderedWriter
+from portkit.quantization.stored_blocks import StoredBlocks
 from portkit.runtime.build import ggml_library
 from portkit.runtime.planner import plan
 from portkit.wrappers.job import ConverterJob
@@ -24,6 +26,7 @@ from portkit.wrappers.sink import Receiver, Sink
 
 ALIGNMENT = 32
 PIECE = 2**20  # values
+Encode = Callable[[Any, int, int], Any]  # gets some rows, the index of their expert, and that of the first row
 
 
 @dataclass(frozen=True)
@@ -69,19 +72,27 @@ class QuantizedOutput:
         source.tensor.tofile(_Rows(tensor, kind, self._encoder(tensor, kind), queue, self.folder))
         source.tensor = None
 
-    def _encoder(self, tensor: GgufTensor, source: str) -> Callable[[Any, int], Any]:
-        """Return a function that encodes rows of the tensor, given the rows and the index of their expert."""
+    def _encoder(self, tensor: GgufTensor, source: str) -> Encode:
+        """Return the function that encodes the tensor's rows."""
         if source == tensor.type:
-            return lambda rows, _: rows
+            return lambda rows, *_: rows
         settings, path = self.job.quantizing, self.folder / f"{tensor.name}.importance"
         assert settings
         quantize = quantizers.quantizer(library := ggml_library(settings.folder), source, tensor.type)
         importance = np.fromfile(path, np.float32).reshape(-1, tensor.shape[-1]) if path.exists() else None
 
-        def encode(rows: Any, expert: int) -> Any:
+        stored = settings.stored and StoredBlocks(settings.stored / tensor.name)
+
+        def encode(rows: Any, expert: int, start: int) -> Any:
             if tensor_type(source).floats and not is_finite(rows.data, source):  # quantizing could hide a NaN or Inf
                 raise InputError(explain_value(self.job.checkpoint.tensors, tensor.name, source))
-            blocks = quantize(rows, None if importance is None else importance[expert])
+            guide = None if importance is None else importance[expert]
+            if stored and stored.folder.exists():
+                blocks = np.empty((len(rows), tensor_bytes(tensor.shape[-1:], tensor.type)), np.uint8)
+                if (lacking := stored.fill(expert, start, blocks)).any():
+                    blocks[lacking] = quantize(rows[lacking], guide)
+                return blocks
+            blocks = quantize(rows, guide)
             if settings.keeps_levels and tensor_type(tensor.type).holds_source_levels:
                 levels.preserve_source_levels(quantizers.to_float32(library, source, rows), blocks, tensor.type)
             return blocks
@@ -92,9 +103,7 @@ class QuantizedOutput:
 class _Rows(Receiver):
     """A file object that splits a tensor's bytes into batches of one expert's rows, and queues their encoding."""
 
-    def __init__(
-        self, tensor: GgufTensor, source: str, encode: Callable[[Any, int], Any], queue: OrderedWriter, spill: Path
-    ):
+    def __init__(self, tensor: GgufTensor, source: str, encode: Encode, queue: OrderedWriter, spill: Path):
         super().__init__(spill)
         columns, self.height = (1, 1, *tensor.shape)[:-3:-1]
         self.width, self.most = (
@@ -121,5 +130,5 @@ class _Rows(Receiver):
         while len(rows):
             expert, row = divmod(self.done, self.height)
             count = min(len(rows), self.most, self.height - row)
-            self.queue.put(partial(self.encode, rows[:count], expert))
+            self.queue.put(partial(self.encode, rows[:count], expert, row))
             rows, self.done = rows[count:], self.done + count

@@ -16,6 +16,7 @@ from portkit.errors import InputError
 PathLike = str | os.PathLike[str]
 P = ParamSpec("P")
 T = TypeVar("T")
+TOKEN_COUNTS = range(1024, 2**24 + 1)
 
 
 def option(default: Any, doc: str, metavar: str | None = None, *flags: str) -> Any:
@@ -83,13 +84,23 @@ class QuantizationOptions:
     """Options for the quantizer."""
 
     imatrix: Path | None = option(None, "An imatrix (importance matrix) to quantize with.", "FILE")
-    calibration: Path | None = option(None, "Text or JSONL to measure an imatrix on.", "FILE")
+    calibration: Path | None = option(None, "Text or JSONL to calibrate on.", "FILE")
+    calibration_tokens: int | None = option(
+        None, "How many tokens to calibrate on. The default depends on the hardware.", "N"
+    )
+    rounding: str | None = option(
+        None, "gptq gives a better file of the same size, slowly. The default, plain, is llama-quantize's.", "METHOD"
+    )
     fit: str | int | None = option(None, "Write the best file within this size: bytes, 4.5GB or 4.25bpw.", "SIZE")
     tensor_types: tuple[str, ...] = option(
         (), "The type of the tensors that match a pattern. Repeatable.", "PATTERN=TYPE", "--tensor-type"
     )
     token_embedding_type: str | None = option(None, "The type of the token embeddings.", "TYPE")
     output_tensor_type: str | None = option(None, "The type of the output head.", "TYPE")
+
+    @property
+    def uses_gptq(self) -> bool:
+        return self.rounding == "gptq"
 
     @property
     def type_flags(self) -> tuple[str, ...]:
@@ -161,8 +172,15 @@ class Options(
             elif each.type == str | None and isinstance(value, os.PathLike):
                 value = os.fspath(value)
             object.__setattr__(self, each.name, value)
+        if self.rounding not in (None, "plain", "gptq"):
+            raise InputError(f"--rounding takes gptq or plain, and not {self.rounding}.")
+        if (tokens := self.calibration_tokens) is not None and not (type(tokens) is int and tokens in TOKEN_COUNTS):
+            raise InputError(f"--calibration-tokens takes a number from {TOKEN_COUNTS[0]:,} to {TOKEN_COUNTS[-1]:,}.")
         if self.strict and not self.verify:
             raise InputError("--strict asks for every check, and --no-verify leaves some out. Give only one of them.")
+
+    def without_calibration(self) -> "Options":
+        return replace(self, calibration=None, calibration_tokens=None, rounding=None)
 
     def without_type_flags(self) -> "Options":
         return replace(self, tensor_types=(), token_embedding_type=None, output_tensor_type=None)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import portkit
 from tests.inputs import reported
 
 
@@ -19,5 +20,20 @@ def wide(tmp_path_factory):
 @pytest.fixture(scope="package")
 def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "prose.txt"
-    path.write_text("\n".join(reported.prose()[:60]))
+    path.write_text("\n".join(reported.prose()[:70]))
     return path
+
+
+class StopsAt(portkit.Reporter):
+    """Notes each step and its total, and presses Ctrl-C when one has got this far."""
+
+    def __init__(self, label=None, done=0):
+        self.label, self.done, self.steps, self.totals = label, done, [], {}
+
+    def step(self, text):
+        self.steps.append(text)
+
+    def progress(self, text, done, total, unit="bytes"):
+        self.totals[text] = total
+        if text == self.label and done >= self.done:
+            raise KeyboardInterrupt

@@ -9,7 +9,7 @@ import portkit
 from portkit.fitting.calibration_text import DEFAULT_TEXT, read_calibration
 from portkit.system.machine import file_sha256
 from tests.inputs import reported
-from tests.support import ROOT, gguf_py, quantize, source_tokens, tensor
+from tests.support import ROOT, gguf_py, quantize, read_gguf, source_tokens, tensor
 
 TURNS = [{"role": "user", "content": "héllo"}, {"role": "assistant", "content": "a\u2028b"}]
 
@@ -72,7 +72,7 @@ def test_conversations_go_through_the_chat_template(llama, text, tmp_path):
     assert ours.sha256 == theirs.sha256
 
 
-def test_experts_that_are_never_reached_are_named(run, tmp_path):
+def test_experts_that_are_never_reached_are_named_and_get_statistics(run, tmp_path):
     torch.manual_seed(0)
     model = reported.tiny(tf.MixtralConfig, num_local_experts=8, max_position_embeddings=64)
     folder = reported.save(tmp_path / "model", model)
@@ -82,7 +82,8 @@ def test_experts_that_are_never_reached_are_named(run, tmp_path):
     flags = ["--calibration", tmp_path / "a.txt", "-o", tmp_path / "m", "--skip-check", "miniature", "--json"]
     done = run("imatrix", folder, *flags)
     assert json.loads(done.out)["unreached"]["blk.0"] == sorted({*range(8)} - {*chosen})
-    assert "never reached" in done.err
+    sums = tensor(read_gguf(tmp_path / "m"), "blk.0.ffn_down_exps.weight.in_sum2")
+    assert "never reached" in done.err and sums.all()
 
 
 @pytest.mark.sweep

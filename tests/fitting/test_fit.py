@@ -1,15 +1,24 @@
 import json
 import re
+from contextlib import ExitStack
 
+import numpy as np
 import pytest
+import torch
 
 import portkit
+from portkit.conversion.context import new_context
 from portkit.conversion.port import Port
+from portkit.conversion.target import resolve_target
+from portkit.fitting.calibration import prepare_calibration
+from portkit.fitting.search import Search
+from portkit.options import Options
+from portkit.pipeline import stages
 from portkit.ports.lock import Lock
 from portkit.runtime.binaries import open_runtime
 from portkit.system.machine import file_sha256
-from tests.inputs import reported
-from tests.support import gguf_py, quantize
+from tests.inputs import families, reported
+from tests.support import gguf_py, quantize, slow
 
 
 def types(path):
@@ -75,7 +84,7 @@ def test_fit_beats_the_mix_of_its_size_on_other_text(wide, text, convert, run, t
     assert done.code == 0 and ours.stat().st_size <= mix.size, done.err
     plan = json.loads(ours.with_suffix(".gguf.manifest.json").read_text())["plan"]
     assert plan["types"] == types(ours) and plan["types"]["blk.1.attn_k.weight"] == "Q5_0"
-    assert {"by gradients", "by runs"} < {each["name"] for each in plan["tried"]}
+    assert plan["tried"][0]["name"] == "by gradients" and plan["tried"][1:]
     assert re.search(r"^layer +attn_k", done.out, re.MULTILINE)
 
     def score(gguf, *flags):
@@ -106,3 +115,29 @@ def test_a_port_holds_its_matrix_and_plan(wide, text, hub, run, convert, tmp_pat
     assert convert(port.folder, outtype=None).sha256 == lock.output.sha256
     port.imatrix_path.write_bytes(port.imatrix_path.read_bytes()[:-4] + bytes(4 * [1]))
     assert (done := run("reproduce", port.folder)).code == 2 and "not the imatrix that was" in done.err
+
+
+@pytest.mark.parametrize("family", ["llama", slow("mixtral")])
+def test_the_fisher_sums_are_those_of_autograd(family, text, tmp_path):
+    model = families.build(folder := tmp_path / "model", family, max_position_embeddings=64, initializer_range=0.1)
+    options = Options(outtype="q4_0", verify=False, skip_checks=["miniature"], calibration=text)
+    with ExitStack() as stack:
+        context, _ = stages.prepare(new_context(resolve_target(folder, options), options), stack)
+        calibration = stack.enter_context(prepare_calibration(context, ("4bpw",), tmp_path))
+        ours, passages = dict(np.load(Search(context, calibration).fisher_sums)), calibration.for_gradients
+    layer = model.model.layers[0]
+    weights = {
+        "token_embd": model.model.embed_tokens.weight,
+        "blk.0.attn_v": layer.self_attn.v_proj.weight,
+        "output": model.lm_head.weight,
+        **({"blk.0.ffn_down": layer.mlp.down_proj.weight} if family == "llama" else {}),
+    }
+    squares = dict.fromkeys(weights, 0)
+    for ids in passages * 2:
+        predicted = model(torch.tensor([ids])).logits[0, 8:].log_softmax(-1)
+        loss = predicted.gather(1, torch.multinomial(predicted.exp(), 1)).sum()
+        for name, gradient in zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True):
+            squares[name] += gradient.square().numpy() / (4 * len(passages) * len(predicted))
+    for name, expected in squares.items():
+        assert ours[f"{name}.weight.rows"].sum() == pytest.approx(expected.sum(), rel=0.2), name
+        assert np.corrcoef(ours[f"{name}.weight.columns"][0], expected.sum(0))[0, 1] > 0.6, name

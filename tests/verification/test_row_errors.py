@@ -6,7 +6,7 @@ import pytest
 from portkit.gguf_file.scan import is_finite
 from portkit.gguf_file.types import known_types, tensor_type
 from portkit.quantization.compiler import load_kernels
-from portkit.verification.row_errors import RowErrors
+from portkit.quantization.row_errors import RowErrors
 from tests import ggml
 from tests.support import gguf_py
 

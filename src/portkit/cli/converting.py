@@ -71,6 +71,9 @@ def _print_conversion(result: Conversion, as_json: bool) -> None:
                 ("sha256", output.sha256),
             ]
         rows += [("manifest", str(part.manifest_path))] * bool(part.manifest)
+    if rounding := result.manifest and result.manifest.rounding:
+        gain = f"mean KL {rounding.kl:.3g} on held-out text, where plain rounding gives {rounding.plain_kl:.3g}"
+        rows += [("rounding", f"GPTQ on {rounding.tokens:,} tokens: {gain}. {rounding.note}")]
     rows += [("imatrix", str(result.imatrix))] * bool(result.imatrix)
     if result.manifest:
         rows += [("overridden", name) for name, each in result.manifest.checks.items() if each.result == FAILED]

@@ -24,6 +24,7 @@ KINDS: dict[Any, Any] = {
     tuple[str, ...]: list[str] | None,
     Path | None: Path | None,
     float | None: float | None,
+    int | None: int | None,
 }
 
 

@@ -80,7 +80,11 @@ def reproduce(port: PortName, as_json: Json = False, verbose: Verbose = False, *
         print_json(result, passed=result.passed)
     elif result.passed:
         print_report(result.report)
-        echo(f"{result.port} is reproduced: sha256 {result.sha256}")
+        by_quality = (
+            f"{result.port} is reproduced in quality, and not in its hash. GPTQ's bytes depend on the machine: these "
+            f"have the sha256 {result.sha256}, are proven against the source, and have the locked size and KL."
+        )
+        echo(f"{result.port} is reproduced: sha256 {result.sha256}" if result.checked == "hash" else by_quality)
     else:
         echo("\n- ".join([f"{result.port} is NOT reproduced:", *result.differences]))
     if not result.passed:

@@ -8,7 +8,7 @@ from typing import Any
 from portkit.checks import Check
 from portkit.conversion.manifest import Manifest, Quantizer
 from portkit.gguf_file.scan import Scan
-from portkit.quantization.plan import FitPlan
+from portkit.quantization.plan import FitPlan, Rounding
 from portkit.system.files import link
 from portkit.wrappers.job import PART
 
@@ -50,6 +50,8 @@ class Artifact:
     quantizer: Quantizer | None = None
     imatrix_sha256: str | None = None
     plan: FitPlan | None = None
+    rounding: Rounding | None = None
+    stored_blocks: Path | None = None  # a folder with the blocks that GPTQ has rounded
     checks: dict[str, Check] = field(default_factory=dict)
     verdict: str | None = None
     manifest: Manifest | None = None

@@ -1,4 +1,4 @@
-"""Reuses the imatrix and --fit plan from a port's lock, since another machine would measure different ones."""
+"""Reuses the imatrix and the other choices in a port's lock, since another machine would measure different ones."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +10,8 @@ from portkit.conversion.context import ConversionContext, LockedChoices
 from portkit.conversion.manifest import Origin
 from portkit.conversion.port import Port
 from portkit.errors import InputError
-from portkit.options import Options
-from portkit.quantization.plan import FitPlan
+from portkit.options import TOKEN_COUNTS, Options
+from portkit.quantization.plan import FitPlan, Rounding
 from portkit.stored import Sha256, Stored
 from portkit.system.machine import file_sha256
 
@@ -20,7 +20,7 @@ class LockedRecipe(Stored):
     """The part of port.lock that a conversion reads."""
 
     model_config = ConfigDict(extra="ignore")
-    FORMAT: ClassVar[int] = 2
+    FORMAT: ClassVar[int] = 3
 
     format: int = FORMAT
     source: Origin
@@ -28,6 +28,15 @@ class LockedRecipe(Stored):
     type_flags: list[str] = []
     imatrix_sha256: Sha256 | None = None
     plan: FitPlan | None = None
+    rounding: Rounding | None = None
+
+    def apply(self, context: ConversionContext, port: Port) -> ConversionContext:
+        """Return the context with the lock's imatrix and rounding. Only GPTQ has to run the calibration text again."""
+        options = replace(context.options.without_calibration(), imatrix=self.imatrix(port))
+        if rounding := self.rounding:
+            text, tokens = context.options.calibration, max(rounding.tokens, TOKEN_COUNTS[0])
+            options = replace(options, rounding=rounding.method, calibration=text, calibration_tokens=tokens)
+        return replace(context, options=options)
 
     def imatrix(self, port: Port) -> Path | None:
         """Return the port's imatrix, if the lock has one and the file is still that one."""
@@ -44,7 +53,8 @@ class LockedRecipe(Stored):
 def with_lock(context: ConversionContext, given: Options) -> ConversionContext:
     """Use the lock's imatrix and plan if the source and options match it. `given` lacks the port's defaults."""
     port, source, options = context.target.port, context.target.source, context.options
-    is_customized = given.imatrix or given.calibration or given.model_name or given.upstream_args or given.merge_lora
+    is_customized = any((given.imatrix, given.model_name, given.upstream_args, given.merge_lora))
+    is_customized |= given != given.without_calibration()
     if is_customized or not port or not port.imatrix_path.exists() or not port.lock_path.exists():
         return context
     lock = LockedRecipe.read(port.lock_path)
@@ -52,4 +62,4 @@ def with_lock(context: ConversionContext, given: Options) -> ConversionContext:
     requested = (source.repo, source.revision, source.subfolder, str(options.outtype).lower(), options.type_flags)
     if not lock.source.repo or not lock.imatrix_sha256 or locked != requested:
         return context
-    return replace(context.with_options(calibration=None, imatrix=lock.imatrix(port)), locked=LockedChoices(lock.plan))
+    return replace(lock.apply(context, port), locked=LockedChoices(lock.plan))

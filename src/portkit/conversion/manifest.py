@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import ClassVar
 
-from portkit.quantization.plan import FitPlan
+from portkit.quantization.plan import FitPlan, Rounding
 from portkit.stored import Checks, Commit, Record, Sha256, Stored
 from portkit.system.machine import file_sha256
 
@@ -64,6 +64,7 @@ class Manifest(Stored):
     outtype: str
     type_flags: list[str] = []
     plan: FitPlan | None = None
+    rounding: Rounding | None = None
     model_name: str | None = None
     architecture: str | None = None
     pre_tokenizer: str | None = None

@@ -35,9 +35,13 @@ def needs_imatrix(outtype: str) -> bool:
     return outtype in (*NEED_IMATRIX, IMATRIX) or is_size(outtype)
 
 
+def asks_for_calibration(options: Options) -> bool:
+    return bool(options.calibration or options.calibration_tokens or options.uses_gptq)
+
+
 def measures_imatrix(outtypes: tuple[str, ...], options: Options) -> bool:
     """Return whether an imatrix must be measured: one is requested or needed, and none is given."""
-    return not options.imatrix and bool(options.calibration or any(map(needs_imatrix, outtypes)))
+    return not options.imatrix and (asks_for_calibration(options) or any(map(needs_imatrix, outtypes)))
 
 
 def is_converter_type(outtype: str, options: Options) -> bool:
@@ -64,15 +68,22 @@ def check_type(outtype: str, reporter: Reporter, flag: str = "--outtype") -> Non
 
 def check_quantization_options(outtypes: tuple[str, ...], options: Options, flags: UpstreamFlags) -> None:
     """Check that the imatrix, calibration and tensor type options are valid and suit the output types."""
-    for flag, path in (("--imatrix", options.imatrix), ("--calibration", options.calibration)):
-        if path and all(is_converter_type(each, options) for each in outtypes):
-            raise InputError(f"{flag} has no effect on {outtypes[0]}. Leave it out, or choose a type such as q4_k_m.")
+    paths = {"--imatrix": options.imatrix, "--calibration": options.calibration}
+    given = paths | {"--calibration-tokens": options.calibration_tokens, "--rounding gptq": options.uses_gptq}
+    if (flag := next(filter(given.get, given), None)) and all(is_converter_type(each, options) for each in outtypes):
+        raise InputError(f"{flag} has no effect on {outtypes[0]}. Leave it out, or choose a type such as q4_k_m.")
+    for flag, path in paths.items():
         if path and not path.is_file():
             raise InputError(f"There is no file {path}. Check the path given to {flag}.")
     if options.imatrix:
         ImatrixFile.read(options.imatrix)  # refuses any other file
-    if options.imatrix and options.calibration and not any(map(is_size, outtypes)):
-        raise InputError("--calibration makes an importance matrix, and --imatrix gives one. Leave one out.")
+    if options.imatrix and asks_for_calibration(options) and not (options.uses_gptq or any(map(is_size, outtypes))):
+        flag = "--calibration" if options.calibration else "--calibration-tokens"
+        raise InputError(f"{flag} makes an importance matrix, and --imatrix gives one. Leave one out.")
+    if options.uses_gptq and (part := flags.first(*PARTS, "remote", "bigendian", "use_temp_file")):
+        raise InputError(
+            f"--rounding gptq has to run the model and write it itself, which {part} rules out. Leave one out."
+        )
     if measures_imatrix(outtypes, options) and (part := flags.first(*PARTS, "remote", "bigendian")):
         raise InputError(f"With {part} there is no model to run for an importance matrix. Give --imatrix FILE.")
     if any(map(is_size, outtypes)) and (part := flags.first(*PARTS, "remote", "dry_run")):

@@ -54,6 +54,8 @@ class PortSettings(Stored):
     family: str  # the checkpoint's model_type, or a prefix of it
     outtype: str = "q8_0"  # or a size, as for --fit
     calibration: str | None = None  # a file in the port's folder
+    calibration_tokens: int | None = None
+    rounding: Literal["plain", "gptq"] | None = None
     tensor_types: list[str] = Field(default_factory=list)
     token_embedding_type: str | None = None
     output_tensor_type: str | None = None
@@ -95,11 +97,15 @@ class Port:
         return self.folder / "port.imatrix"
 
     def guided(self, options: Options) -> Options:
-        """Return the options with port.toml's calibration text and tensor types as defaults."""
+        """Return the options with port.toml's calibration, rounding and tensor types as defaults."""
         settings, text = self.settings, self.settings.calibration
+        rounding = options.rounding or settings.rounding
+        runs_text = not options.imatrix or rounding == "gptq"
         return replace(
             options,
-            calibration=options.calibration or (self.folder / text if text and not options.imatrix else None),
+            calibration=options.calibration or (self.folder / text if text and runs_text else None),
+            calibration_tokens=options.calibration_tokens or (settings.calibration_tokens if runs_text else None),
+            rounding=rounding,
             tensor_types=(*options.tensor_types, *settings.tensor_types),
             token_embedding_type=options.token_embedding_type or settings.token_embedding_type,
             output_tensor_type=options.output_tensor_type or settings.output_tensor_type,

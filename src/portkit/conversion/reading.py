@@ -133,6 +133,7 @@ def _check_stream(context: ConversionContext) -> None:
     if not source.repo:
         raise InputError(f"--stream is for hub ids, and {source.label} is a folder. Leave it out.")
     needs_weights = {
+        "--rounding gptq": options.uses_gptq,
         "Measuring an imatrix": measures_imatrix((outtype,), options),
         "--fit": is_size(outtype) and not context.locked.plan,
         str(flag := context.flags.first("use_temp_file", "remote")): flag,

@@ -21,6 +21,7 @@ from portkit.wrappers.job import PART
 def takes_two_steps(context: ConversionContext, outtype: str) -> bool:
     """Return whether llama-quantize has to run. The writer quantizes as the pinned one does, a tensor at a time."""
     other_build = context.options.runtime or context.locked.quantizer not in (None, pin())
+    other_build = other_build and not context.options.uses_gptq  # only the writer takes GPTQ's blocks
     flag = context.flags.first("dry_run", "vocab_only", "use_temp_file", "bigendian")
     return not is_converter_type(outtype, context.options) and bool(other_build or flag)
 

@@ -18,7 +18,7 @@ from portkit.conversion.manifest import Quantizer
 from portkit.conversion.outtypes import CONVERTER_TYPES, NEED_IMATRIX, is_converter_type
 from portkit.conversion.two_step import quantizer_runtime, run_llama_quantize, takes_two_steps
 from portkit.errors import InputError, format_size
-from portkit.gguf_file.imatrix import ImatrixFile, fill_zeros
+from portkit.gguf_file.imatrix import ImatrixFile
 from portkit.gguf_file.types import tensor_type
 from portkit.patching.claims import check_wrapper_patches
 from portkit.patching.registry import all_patches, select
@@ -53,9 +53,8 @@ def write(
     """
     options, checkpoint, outtype = context.options, context.checkpoint, artifact.outtype
     findings, two_steps = context.findings.branch(), takes_two_steps(context, outtype)
-    keeps_levels = context.locked.keeps_levels and tensor_type(outtype.upper()).holds_source_levels and not two_steps
-    keeps_levels = keeps_levels and any(module.has_few_levels for module in quantized_weights(checkpoint))
-    _warn_if_quantized_again(checkpoint, outtype, keeps_levels, findings)
+    has_own_levels = keeps_levels(context, outtype)
+    _warn_if_quantized_again(checkpoint, outtype, has_own_levels, findings)
     if two_steps and "dry_run" not in context.flags:
         quantizer_runtime(context)  # fail before the slow conversion if the runtime is unavailable
     name = "lossless.gguf" if two_steps else artifact.template or as_template(artifact.destination.name)
@@ -65,10 +64,13 @@ def write(
         if consumer and not two_steps and _allows_any_order(job):
             job = replace(job, consumer=consumer)
         if not is_converter_type(outtype, options):
-            artifact, settings = _with_quantize_settings(artifact, context, scratch)
+            artifact, settings = with_quantize_settings(artifact, context, scratch)
             if not two_steps:
-                artifact = replace(artifact, quantizer=Quantizer(commit=pin(), kept_levels=keeps_levels))
-                job = replace(job, quantizing=Quantizing(settings, build_planner(context.reporter), keeps_levels))
+                artifact = replace(artifact, quantizer=Quantizer(commit=pin(), kept_levels=has_own_levels))
+                quantizing = Quantizing(
+                    settings, build_planner(context.reporter), has_own_levels, artifact.stored_blocks
+                )
+                job = replace(job, quantizing=quantizing)
         findings.reporter.step("Checking the checkpoint and starting llama.cpp's converter")
         label = "Writing and comparing" if job.consumer else "Writing"
         result = run_converter(replace(context, findings=findings), job, last, label)
@@ -87,6 +89,13 @@ def write(
         shards = tuple(Shard(file.path, scan) for file, scan in zip(result.plan, result.scans, strict=True))
         artifact = _check_values(context, replace(artifact, shards=shards, consumed=result.consumed))
         return _check_values(context, run_llama_quantize(context, artifact, settings)) if two_steps else artifact
+
+
+def keeps_levels(context: ConversionContext, outtype: str) -> bool:
+    """Return whether the output holds a 4-bit source's own values, where they fit its blocks."""
+    can_hold = tensor_type(outtype.upper()).holds_source_levels and not takes_two_steps(context, outtype)
+    has_levels = can_hold and any(module.has_few_levels for module in quantized_weights(context.checkpoint))
+    return context.locked.keeps_levels and has_levels
 
 
 def _allows_any_order(job: ConverterJob) -> bool:
@@ -126,7 +135,7 @@ def planned_names(context: ConversionContext, artifact: Artifact) -> list[str]:
     return [file.path.name.removesuffix(PART) for file in plan]
 
 
-def _with_quantize_settings(
+def with_quantize_settings(
     artifact: Artifact, context: ConversionContext, folder: Path
 ) -> tuple[Artifact, QuantizeSettings]:
     """Return llama-quantize's settings. The imatrix is copied, so that its hash matches what was read."""
@@ -136,7 +145,7 @@ def _with_quantize_settings(
         return artifact, QuantizeSettings(mix, None, options.type_flags, types)
     given = Path(shutil.copyfile(options.imatrix, folder / "imatrix.given"))
     imatrix, flags = ImatrixFile.read(given), options.type_flags
-    fill_zeros(copy := imatrix.copy_without_paths(folder / "imatrix.copy"))
+    copy = imatrix.for_quantizer(folder / "imatrix.copy")
     if mix.lower() in NEED_IMATRIX and type(depth := context.checkpoint.settings.get("num_hidden_layers")) is int:
         drafts = (n for n in range(depth, depth + MOST_DRAFT_LAYERS) if not imatrix.has_layer(n))
         flags += ("--tensor-type", rf"^blk\.({'|'.join(map(str, drafts))})\.={DRAFT_TYPE}")

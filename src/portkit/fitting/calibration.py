@@ -1,137 +1,213 @@
-"""Measures an imatrix (importance matrix) by running the lossless model over the calibration text."""
+"""Prepares what every calibration step needs: the model's layout, the text's tokens, and how many of them to use."""
 
-import re
+import math
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from portkit.checkpoint.quantization import lossless_type
-from portkit.conversion import write
-from portkit.conversion.artifact import Artifact, link_shards
+from portkit.conversion import lossless, write
 from portkit.conversion.context import ConversionContext
-from portkit.errors import ConversionError, InputError, list_some
-from portkit.fitting.calibration_text import read_calibration
-from portkit.gguf_file.imatrix import TEXT_NAME
-from portkit.gguf_file.model import GgufModel
-from portkit.runtime.binaries import Runtime, open_runtime
-from portkit.runtime.build import IMATRIX_TOOL
-from portkit.runtime.logs import load_failure
+from portkit.conversion.port import wrapper_files
+from portkit.errors import InputError, format_size, list_some
+from portkit.fitting.calibration_text import DEFAULT_TEXT, PASSAGE, calibration_text, too_short
+from portkit.fitting.inputs import Encoding, JobInputs, Tokens
+from portkit.fitting.layout import Layout, layer_of, parse_headers
+from portkit.gguf_file.header import Header
+from portkit.gguf_file.types import tensor_type
+from portkit.gguf_file.writing import write_header
+from portkit.runtime import planner
+from portkit.runtime.binaries import open_runtime
+from portkit.runtime.build import build_planner, ggml_library
+from portkit.runtime.engine import Passages, Unsupported
+from portkit.runtime.quantize_settings import QuantizeSettings
 from portkit.system import worker
+from portkit.system.fingerprint import fingerprint
+from portkit.system.machine import usable_memory
+from portkit.system.resuming import resume_folder
+from portkit.system.worker import Worker
 from portkit.system.workspace import workspace
+from portkit.wrappers.job import TooLarge
 
 if TYPE_CHECKING:
-    from portkit.reference import chat_rendering
+    from portkit.fitting import matching, running, sampling
 else:
-    chat_rendering = worker.module("portkit.reference.chat_rendering")
+    matching = worker.module("portkit.fitting.matching")
+    running = worker.module("portkit.fitting.running")
+    sampling = worker.module("portkit.fitting.sampling")
 
-CONTEXT = 512
+T = TypeVar("T")
+# For each step: about how many seconds one forward pass over its tokens may take, and the fewest and the most tokens.
+IMATRIX_BUDGET, FISHER_BUDGET = (90, 4096, 16384), (30, 2048, 6144)
+TRIAL_BUDGET, GPTQ_BUDGET = (10, 1024, 1024), (600, 8192, 2**18)
+SHORT_PASSAGE = 256  # tokens, for the gradients and the trials, which hold logits
+PROMPT = 8  # tokens of the text that a sampled passage begins with
+MOST_UNMATCHED = 0.05  # of the layers' quantized weights
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The inputs for measuring an imatrix: the calibration text, and the lossless model on disk."""
-
+    inputs: JobInputs
+    scratch: Path
+    programs: Path  # the planner's folder
     text: str
-    model: GgufModel
-    runtime: Runtime
-    folder: Path
+    is_users_text: bool
+    wanted_tokens: int | None  # --calibration-tokens
+    passages: Tokens  # the whole text, unless there is no reference
+    unmatched: tuple[str, ...] = ()  # the layers' quantized tensors that the reference has no product for
+    no_reference: str | None = None  # why the model can't be calibrated in transformers
+    tokens_per_second: float = 0
 
     @property
-    def context(self) -> int:
-        return min(CONTEXT, self.model.header.setting("context_length") or CONTEXT)
+    def layout(self) -> Layout:
+        return self.inputs.layout
+
+    @property
+    def length(self) -> int:
+        return min(PASSAGE, self.layout.header.setting("context_length") or PASSAGE)
+
+    def plan(self, settings: QuantizeSettings) -> tuple[list[Header], Encoding]:
+        """Return the headers that llama-quantize would write with these settings, and how it would round."""
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        headers = parse_headers(planner.plan(self.programs, self.layout.headers, settings, folder))
+        types = {each.name: each.type for header in headers for each in header.tensors}
+        return headers, self.encoding(types, folder)
+
+    def encoding(self, types: dict[str, str], importances: Path) -> Encoding:
+        lossless = self.layout.tensors
+        rounded = {name: kind for name, kind in types.items() if tensor_type(kind).block > 1}
+        rounded = {name: kind for name, kind in rounded.items() if kind != lossless[name].type}
+        return Encoding(rounded, importances, ggml_library(self.programs))
+
+    def _affordable(self, seconds: float, fewest: int, most: int) -> int:
+        return max(fewest, min(most, int(seconds * self.tokens_per_second)))
+
+    @property
+    def imatrix_tokens(self) -> int | None:
+        """The number of tokens for the imatrix, or None for all of the text."""
+        return self.wanted_tokens or (None if self.is_users_text else self._affordable(*IMATRIX_BUDGET))
+
+    @property
+    def for_imatrix(self) -> Tokens:
+        return _spread(self.passages, max(2, self.imatrix_tokens // self.length) if self.imatrix_tokens else math.inf)
+
+    @property
+    def for_trials(self) -> Tokens:
+        """Passages that neither the gradients nor GPTQ see."""
+        return [each[:SHORT_PASSAGE] for each in self._split[0]]
+
+    @property
+    def for_gradients(self) -> Tokens:
+        tokens = min(self.wanted_tokens or math.inf, self._affordable(*FISHER_BUDGET))
+        return [each[:SHORT_PASSAGE] for each in _spread(self._split[1], tokens // min(self.length, SHORT_PASSAGE))]
+
+    @property
+    def for_gptq(self) -> Tokens:
+        """As many passages as time and memory allow. GPTQ holds a layer's activations for all of them, twice."""
+        layers = (each for layer, tensors in self.layout.by_layer.items() if layer is not None for each in tensors)
+        widest = max((max(each.shape[-2:]) for each in layers), default=1)
+        per_token = 8 * (2 * widest + 6 * (self.layout.header.setting("embedding_length") or widest))
+        most = max(2 * self.length, (usable_memory() - 12 * widest**2) // per_token)
+        passages = _spread(
+            self._split[1], (self.wanted_tokens or min(most, self._affordable(*GPTQ_BUDGET))) // self.length
+        )
+        if (tokens := len(passages) * self.length) > most:
+            raise InputError(
+                f"GPTQ on {tokens:,} tokens needs {format_size(tokens * per_token + 12 * widest**2)} of memory, and "
+                f"{format_size(usable_memory())} is free for it. Give --calibration-tokens {most} or fewer."
+            )
+        return passages
+
+    @property
+    def held_out(self) -> int:
+        return self._affordable(*TRIAL_BUDGET) // min(self.length, SHORT_PASSAGE)
+
+    @property
+    def _split(self) -> tuple[Tokens, Tokens]:
+        numbers = _spread(list(range(len(self.passages))), min(self.held_out, len(self.passages) // 4))
+        return [self.passages[i] for i in numbers], [each for i, each in enumerate(self.passages) if i not in numbers]
 
 
-def too_short(tokens: int, context: int) -> InputError:
-    return InputError(
-        f"The calibration text is too short: it has {tokens:,} tokens, and needs at least {2 * context:,}, "
-        f"or about {9 * context:,} characters of English. Give a longer one, or leave out --calibration."
-    )
+def _spread(items: list[T], count: float) -> list[T]:
+    """Return `count` evenly spaced items, but at least one and at most all."""
+    count = int(max(1, min(count, len(items))))
+    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
 
 
-def _calibration_text(context: ConversionContext) -> str:
-    entries, checkpoint = read_calibration(context.options.calibration), context.checkpoint
-    trust = context.options.trust_remote_code
-    if not all(isinstance(entry, str) for entry in entries):
-        with workspace() as scratch:
-            entries = [*context.worker().run(chat_rendering.render, checkpoint, scratch, trust, entries)]
-    text, max_length = "\n\n".join(map(str, entries)), checkpoint.settings.get("max_position_embeddings")
-    text = text.rstrip().encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
-    if checkpoint.vocabulary and checkpoint.vocabulary.text and type(max_length) is int:  # fail before converting
-        count = len(checkpoint.vocabulary.tokenizer.encode(text[: 1000 * CONTEXT], add_special_tokens=False).ids)
-        if count < 2 * min(CONTEXT, max_length) - 1:
-            raise too_short(count, min(CONTEXT, max_length))
-    return text
+def calibration_worker(context: ConversionContext, step: str) -> Worker:
+    """Announce a step, and return a worker whose jobs report their progress."""
+    (reporter := context.reporter).step(step)
+    return context.worker(lambda kind, value: reporter.log(value) if kind == "log" else reporter.progress(*value))
 
 
 @contextmanager
-def prepare_calibration(context: ConversionContext, parent: Path) -> Iterator[Calibration]:
-    """Yield the text and a lossless GGUF, written under `parent` because the system's temp folder is often small."""
-    text, runtime = _calibration_text(context), open_runtime(context.options.runtime, context.reporter)
-    plain = replace(context, options=context.options.without_type_flags())
-    with workspace(parent) as folder:
-        lossless = write.write(plain, Artifact(lossless_type(context.checkpoint), folder / "lossless.gguf", folder))
-        yield Calibration(text, GgufModel.read(link_shards(lossless.shards, folder)), runtime, folder)
-
-
-def measure_imatrix(calibration: Calibration, context: ConversionContext) -> Path:
-    """Run llama-imatrix over the calibration text, and return the path of the imatrix.
-
-    llama-imatrix memory-maps the model, so it need not fit in RAM, and offloads to any available device.
-    """
-    runtime, folder, length = calibration.runtime, calibration.folder, calibration.context
-    (folder / TEXT_NAME).write_text(calibration.text, encoding="utf-8", newline="")
-    chunks, label = 0, "Running the calibration text"
-    generates = calibration.model.header.setting("attention.causal") is not False
-
-    def show(line: str) -> None:
-        nonlocal chunks
-        runtime.reporter.log(line)
-        if match := re.search(r"computing over (\d+) chunks", line):
-            chunks = int(match[1])
-        elif chunks and (match := re.search(r"\[(\d+)\][^ ]*,$", line)):
-            runtime.reporter.progress(label, int(match[1]), chunks, "passages")
-
-    runtime.reporter.step(label)
-    flags = [
-        "-m",
-        calibration.model.first.name,
-        "-f",
-        TEXT_NAME,
-        "-o",
-        "imatrix.gguf",
-        "--parse-special",
-        "--output-frequency",
-        str(10**9),
-    ]
-    flags += [word for flag in ("-c", "-b", "-ub") for word in (flag, str(length))]
-    flags += [
-        "--override-kv",
-        "tokenizer.ggml.add_eos_token=bool:false",
-        "--process-output" if generates else "--no-ppl",
-    ]
-    code, log = runtime.run(IMATRIX_TOOL, *flags, show=show, cwd=folder, records=r"\[\d+\][^ ,]*,$")
-    if short := re.search(r"tokenizes to only (\d+) tokens", log):
-        raise too_short(int(short[1]), length)
-    if code or not (folder / "imatrix.gguf").exists():
-        advice = "If it can't run this kind of model, choose a type that needs no importance matrix"
-        raise ConversionError(f"llama-imatrix failed: {load_failure(log)}. {advice}.", log)
-    if unreached := unreached_experts(folder / "imatrix.gguf"):
-        layers = (f"{', '.join(map(str, experts))} in {layer}" for layer, experts in unreached.items())
-        context.findings.warn(
-            f"The calibration text never reached the experts {list_some(layers, 12, '; ')}, so they are quantized "
-            "without its guidance. A longer or more varied text may reach them."
+def prepare_calibration(context: ConversionContext, outtypes: tuple[str, ...], parent: Path) -> Iterator[Calibration]:
+    """Yield the calibration. Its files go under `parent`, because the system's temporary folder is often small."""
+    options, text = context.options, calibration_text(context)
+    plain = replace(write.with_separate_findings(context), options=options.without_type_flags(), largest_file=None)
+    write.dry_run(plain, outtype := lossless_type(context.checkpoint))  # refuse a bad checkpoint before the long work
+    choices = (
+        options.calibration_tokens,
+        options.architecture,
+        options.pre_tokenizer,
+        options.without,
+        options.imatrix,
+    )
+    key = fingerprint(context.origins(), context.commit, text, outtypes, choices, wrapper_files(options.wrapper))
+    with resume_folder(parent, key, lambda error: isinstance(error, TooLarge)) as folder, workspace(parent) as scratch:
+        if any(not each.name.startswith(".") for each in folder.iterdir()):
+            context.reporter.step(f"Resuming from {folder.name}")
+        record = worker.bound(matching.record_hashes, scratch, context.checkpoint.tensors)
+        plain = replace(context, options=plain.options)
+        layout = Layout(
+            lossless.consume(
+                plain, outtype, options.pre_tokenizer, record, "Indexing the weights", context.target.name
+            ),
+            scratch,
         )
-    return folder / "imatrix.gguf"
+        inputs = JobInputs(context.checkpoint, options.trust_remote_code, layout, folder)
+        is_users = options.calibration not in (None, DEFAULT_TEXT)
+        calibration = Calibration(
+            inputs, scratch, build_planner(context.reporter), text, is_users, options.calibration_tokens, []
+        )
+        yield _with_passages(context, calibration)
 
 
-def unreached_experts(imatrix: Path) -> dict[str, list[int]]:
-    """Return, for each layer, the experts that no calibration token was routed to."""
-    model, idle = GgufModel.read(imatrix), set[tuple[int, int]]()
-    for name in model.tensors:
-        if match := re.fullmatch(r"blk\.(\d+)\..*\.counts", name):
-            counts = memoryview(b"".join(model.pieces(name))).cast("f")
-            idle.update((int(match[1]), expert) for expert, count in enumerate(counts) if not count)
-    return {f"blk.{layer}": [each for _, each in pairs] for layer, pairs in groupby(sorted(idle), lambda each: each[0])}
+def _with_passages(context: ConversionContext, calibration: Calibration) -> Calibration:
+    """Tokenize the text as llama-imatrix would, and find out whether transformers can run the model."""
+    layout, length, vocabulary = calibration.layout, calibration.length, calibration.scratch / "vocabulary.gguf"
+    try:
+        probe = open_runtime(context.options.runtime, context.reporter).engine(calibration.scratch).probe()
+    except Unsupported as error:
+        return replace(calibration, no_reference=str(error))
+    write_header(vocabulary, layout.header, [])
+    specials, (ids,) = probe.tokenize(vocabulary, [calibration.text])
+    if len(ids := ids if specials.bos is None else [specials.bos, *ids]) < 2 * length:
+        raise too_short(len(ids), length)
+    passages = Passages.cut(ids, specials.bos, length, len(ids)).inputs
+    surveyor = calibration_worker(context, "Loading the source in transformers")
+    if isinstance(survey := surveyor.run(running.survey, calibration.inputs, passages[0][:PROMPT]), str):
+        return replace(calibration, no_reference=survey)
+    quantized = calibration.plan(QuantizeSettings("q8_0"))[1].types
+    in_layers = [name for name in quantized if (layer := layer_of(name)) is not None and layer < layout.depth]
+    unmatched = tuple(name for name in in_layers if name not in survey.found)
+    if sum(map(layout.count, unmatched)) > MOST_UNMATCHED * sum(map(layout.count, in_layers)):
+        return replace(
+            calibration, no_reference=f"transformers has no matrix with the values of {list_some(unmatched)}."
+        )
+    speed = survey.flops / (2 * layout.active_weights)
+    calibration = replace(calibration, passages=passages, unmatched=unmatched, tokens_per_second=speed)
+    wanted = calibration.wanted_tokens or 0
+    if wanted > len(ids) and (calibration.is_users_text or not survey.generates):
+        context.findings.warn(f"The calibration text has only {len(ids):,} tokens, and all of them are used.")
+    elif (lacking := wanted // length + calibration.held_out - len(passages)) > 0 and wanted > len(ids):
+        starts = (number * (len(ids) - PROMPT) // lacking for number in range(lacking))
+        prompts = Passages([ids[start : start + PROMPT] for start in starts], specials.bos, 0).inputs
+        sampler = calibration_worker(context, "Sampling calibration text")
+        return replace(
+            calibration, passages=passages + sampler.run(sampling.sample, calibration.inputs, prompts, length)
+        )
+    return calibration

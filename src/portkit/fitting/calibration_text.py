@@ -1,14 +1,23 @@
-"""Reads a calibration file: plain text, or JSONL of texts or conversations."""
+"""Reads the calibration text: portkit's own, or a file of plain text or of JSONL with texts or conversations."""
 
 import json
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from portkit.conversion.context import ConversionContext
 from portkit.errors import InputError
+from portkit.system import worker
 from portkit.system.text import read_text
+from portkit.system.workspace import workspace
 
+if TYPE_CHECKING:
+    from portkit.reference import chat_rendering
+else:
+    chat_rendering = worker.module("portkit.reference.chat_rendering")
+
+PASSAGE = 512  # tokens
 DEFAULT_TEXT = Path(__file__).with_name("calibration.txt")  # written for portkit, by a language model
 Conversation = list[dict[str, Any]]
 SPEAKERS = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
@@ -17,11 +26,53 @@ DOCUMENT_START = re.compile(r'\s*\[\s*(\[\s*)?\{\s*"')  # a JSON list of records
 FORMS = 'a string, {"text": ...}, {"messages": [{"role": ..., "content": ...}]}, or such a list of messages'
 
 
-def read_calibration(path: Path | None) -> list[str | Conversation]:
+def too_short(tokens: int, length: int) -> InputError:
+    return InputError(
+        f"The calibration text is too short: it has {tokens:,} tokens, and needs at least {2 * length:,}, "
+        f"or about {9 * length:,} characters of English. Give a longer one, or leave out --calibration."
+    )
+
+
+def calibration_text(context: ConversionContext) -> str:
+    """Return the whole text, with its conversations rendered by the model's chat template."""
+    path, checkpoint = context.options.calibration, context.checkpoint
+    texts = _render(context, read_calibration(path)) if path and path != DEFAULT_TEXT else _own_texts(context)
+    text = "\n\n".join(texts).rstrip().encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+    max_length = checkpoint.settings.get("max_position_embeddings")
+    if checkpoint.vocabulary and checkpoint.vocabulary.text and type(max_length) is int:  # fail before converting
+        count = len(checkpoint.vocabulary.tokenizer.encode(text[: 1000 * PASSAGE], add_special_tokens=False).ids)
+        if count < 2 * min(PASSAGE, max_length) - 1:
+            raise too_short(count, min(PASSAGE, max_length))
+    return text
+
+
+def _render(context: ConversionContext, entries: list[str | Conversation]) -> list[str]:
+    if all(isinstance(entry, str) for entry in entries):
+        return list(map(str, entries))
+    with workspace() as scratch:
+        trust = context.options.trust_remote_code
+        return context.worker().run(chat_rendering.render, context.checkpoint, scratch, trust, entries)
+
+
+def _own_texts(context: ConversionContext) -> list[str]:
+    """Return portkit's own texts. Its conversations stay as they are written unless the chat template takes them."""
+    texts, vocabulary = read_text(DEFAULT_TEXT).split("\n\n* * *\n\n"), context.checkpoint.vocabulary
+
+    def parse(text: str) -> str | Conversation:
+        before, *parts = re.split(r"^(User|Assistant): ", text, flags=re.MULTILINE)
+        turns = zip(parts[::2], parts[1::2], strict=True)
+        return text if before else [{"role": role.lower(), "content": content.strip()} for role, content in turns]
+
+    with suppress(InputError):
+        return _render(context, list(map(parse, texts))) if vocabulary and vocabulary.templates else texts
+    return texts
+
+
+def read_calibration(path: Path) -> list[str | Conversation]:
     """Return the file's texts and conversations. It is read as JSON if its suffix or most of its lines say so."""
-    if path and not path.is_file():
+    if not path.is_file():
         raise InputError(f"There is no file {path}. Check the path given to --calibration.")
-    text, name = read_text(path or DEFAULT_TEXT), (path or DEFAULT_TEXT).name
+    text, name = read_text(path), path.name
     if "\0" in text:
         raise InputError(f"{name} is not text. Give --calibration plain text or JSONL, and --imatrix an imatrix.")
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}

@@ -1,25 +1,23 @@
 """Lists what `--fit` can choose from: each tensor's types with their sizes, and llama.cpp's own mixes."""
 
-import io
 import math
 import re
-import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.outtypes import quantizer_types
 from portkit.errors import ConversionError, InputError
 from portkit.fitting.calibration import Calibration
-from portkit.gguf_file.header import GgufTensor, Header, parse_header, read_header, shards
+from portkit.fitting.inputs import Encoding
+from portkit.gguf_file.header import GgufTensor, Header
 from portkit.gguf_file.imatrix import ImatrixFile
 from portkit.gguf_file.types import known_types, tensor_type
 from portkit.gguf_file.writing import tensor_bytes
 from portkit.quantization.budget import Size
-from portkit.runtime import planner
-from portkit.runtime.build import build_planner
 from portkit.runtime.quantize_settings import QuantizeSettings
+from portkit.system.files import remove_tree
 from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import pin
 
@@ -42,28 +40,24 @@ class Candidates:
     tensors: dict[str, GgufTensor]  # the lossless file's tensors
     fixed: int  # bytes in the headers and the other tensors
     mixes: dict[str, Types]
-    programs: Path  # the planner's folder
-    importances: Path
+    calibration: Calibration
+    importances: Path  # the planner's folder, with each tensor's imatrix values
 
     @classmethod
     def of(cls, context: ConversionContext, calibration: Calibration) -> "Candidates":
         """List the candidates. Without an imatrix yet, assume that it will cover every layer, and plan no mixes."""
-        options, programs, lossless = context.options, build_planner(context.reporter), []
-        if options.imatrix:  # its dataset's name goes in the header, and so counts towards the size
-            copy = ImatrixFile.read(options.imatrix).copy_without_paths(calibration.folder / "imatrix.copy")
-            options = replace(options, imatrix=copy)
-        for path in shards(calibration.model.first):
-            with path.open("rb") as file:
-                lossless.append(file.read(read_header(path).length))
+        options, tensors = context.options, calibration.layout.tensors
+        # The name of the imatrix's dataset goes in the header, and so counts towards the size.
+        imatrix = options.imatrix and ImatrixFile.read(options.imatrix).for_quantizer(
+            calibration.scratch / "imatrix.copy"
+        )
 
-        def planned(mix: str) -> tuple[list[Header], Path]:
-            folder = Path(tempfile.mkdtemp(dir=calibration.folder))
-            raw = planner.plan(programs, lossless, QuantizeSettings(mix, options.imatrix, options.type_flags), folder)
-            return [parse_header(io.BytesIO(each).read, "The plan") for each in raw], folder
+        def planned(mix: str) -> tuple[list[Header], Encoding]:
+            return calibration.plan(QuantizeSettings(mix, imatrix, options.type_flags))
 
-        tensors = {name: tensor for name, (_, tensor) in calibration.model.tensors.items()}
-        headers, importances = planned("q8_0")
+        headers, encoding = planned("q8_0")
         q8_types = {each.name: each.type for header in headers for each in header.tensors}
+        importances = encoding.importances
         pinned, choices = _pinned(context, q8_types), {}
         for name, tensor in tensors.items():
             has_imatrix = (importances / f"{name}.importance").exists() if options.imatrix else "token_embd" not in name
@@ -76,12 +70,9 @@ class Candidates:
         mixes: dict[str, Types] = {}
         for mix in ("q8_0", *quantizer_types(ensure_tree(pin()))) if options.imatrix else ():
             with suppress(ConversionError):  # the imatrix lacks a tensor, or some rows fit no type of this mix
-                types = {
-                    each.name: each.type
-                    for header in planned(mix)[0]
-                    for each in header.tensors
-                    if each.name in choices
-                }
+                mixed, encoding = planned(mix)
+                remove_tree(encoding.importances)
+                types = {each.name: each.type for header in mixed for each in header.tensors if each.name in choices}
                 mixes |= {mix: types} if types not in mixes.values() else {}
         lossy = {
             name: sorted({*sizes, *(types[name] for types in mixes.values())} - {tensors[name].type})
@@ -93,13 +84,19 @@ class Candidates:
             tensors,
             fixed,
             mixes,
-            programs,
+            calibration,
             importances,
         )
 
     @property
     def weights(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+
+    def size_of(self, name: str, kind: str) -> int:
+        return _size(self.tensors[name], kind)
+
+    def encoding(self, types: Types) -> Encoding:
+        return self.calibration.encoding(types, self.importances)
 
     def size(self, types: Types) -> int:
         return self.fixed + sum(_size(self.tensors[name], kind) for name, kind in types.items())

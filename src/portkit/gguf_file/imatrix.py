@@ -1,17 +1,23 @@
-"""Reads an imatrix in llama.cpp's GGUF or legacy format, and makes the copy of it that the quantizer gets."""
+"""Reads an imatrix in llama.cpp's GGUF or legacy format, writes one, and makes the copy that the quantizer gets."""
 
 import io
 import re
 import shutil
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from portkit.errors import InputError
 from portkit.gguf_file.header import Header, read_header
+from portkit.gguf_file.model import GgufModel
 from portkit.gguf_file.writing import write_header
+from portkit.upstream import gguf_py
 
-DATASETS = "imatrix.datasets"
+DATASETS, DRAFT_LAYERS = "imatrix.datasets", "imatrix.n_layer_nextn"
+UNREACHED = "imatrix.unreached_experts"  # portkit's own key: a layer and an expert in turn
 TEXT_NAME = "calibration.txt"  # replaces the calibration text's path in every imatrix that portkit passes on
 BLOCK = 16  # the fewest weights that share a scale
 LEAST = 1e-20  # an importance below this underflows in ggml's sums, and counts as zero
@@ -39,10 +45,15 @@ class ImatrixFile:
             raise _not_an_imatrix(path)
         sums = (each for each in header.tensors if each.name.endswith(".in_sum2") and each.type == "F32")
         spans = [(each.offset, each.nbytes // 4) for each in sums]
-        return cls(path, tensors, spans, header.metadata.get("imatrix.n_layer_nextn", 0), datasets, header)
+        return cls(path, tensors, spans, header.metadata.get(DRAFT_LAYERS, 0), datasets, header)
 
     def has_layer(self, layer: int) -> bool:
         return any(name.startswith(f"blk.{layer}.") for name in self.tensors)
+
+    def for_quantizer(self, copy: Path) -> Path:
+        """Write the copy that the quantizer gets: without paths, and without blocks of zeros."""
+        _fill_zeros(self.copy_without_paths(copy))
+        return copy
 
     def copy_without_paths(self, copy: Path) -> Path:
         """Write a copy with TEXT_NAME as its text's path, since llama-quantize puts that path into the model."""
@@ -61,7 +72,41 @@ class ImatrixFile:
         return copy
 
 
-def fill_zeros(path: Path) -> None:
+def write_imatrix(
+    path: Path, sums: Mapping[str, Any], chunks: int, length: int, draft_layers: int, unreached: list[tuple[int, int]]
+) -> None:
+    """Write an imatrix as llama-imatrix does. Each tensor has a row for each matrix: its sums, and then its count."""
+    writer = gguf_py.module("gguf_writer").GGUFWriter(path, "")
+    writer.kv_data[0].clear()
+    writer.add_string("general.type", "imatrix")
+    writer.add_array(DATASETS, [TEXT_NAME])
+    writer.add_uint32("imatrix.chunk_count", chunks)
+    writer.add_uint32("imatrix.chunk_size", length)
+    if draft_layers:
+        writer.add_uint32(DRAFT_LAYERS, draft_layers)
+    writer.add_array(UNREACHED, [number for pair in unreached for number in pair])
+    for name in sorted(sums):
+        writer.add_tensor(f"{name}.in_sum2", sums[name][:, :-1].copy())
+        writer.add_tensor(f"{name}.counts", sums[name][:, -1:].copy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def unreached_experts(path: Path) -> dict[str, list[int]]:
+    """Return, for each layer, the experts that no calibration token was routed to."""
+    model = GgufModel.read(path)
+    numbers = model.header.metadata.get(UNREACHED, [])
+    idle = set(zip(numbers[::2], numbers[1::2], strict=True))
+    for name in model.tensors:
+        if match := re.fullmatch(r"blk\.(\d+)\..*exps.*\.counts", name):
+            counts = memoryview(b"".join(model.pieces(name))).cast("f")
+            idle.update((int(match[1]), expert) for expert, count in enumerate(counts) if not count)
+    return {f"blk.{layer}": [each for _, each in pairs] for layer, pairs in groupby(sorted(idle), lambda each: each[0])}
+
+
+def _fill_zeros(path: Path) -> None:
     """Give a tensor's mean importance to the zeros of each block that is mostly zeros, in place.
 
     ggml fits a block's scale to the weights that matter, and writes the block as zeros if none does.

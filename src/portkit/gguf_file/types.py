@@ -16,13 +16,14 @@ class FloatFields(NamedTuple):
 @dataclass(frozen=True)
 class TensorType:
     name: str
-    # The largest error allowed in a row, as verification/row_errors.py measures it: without an imatrix, and with one.
+    # The largest error allowed in a row, as quantization/row_errors.py measures it: without an imatrix, and with one.
     # Each lies a third or more above the worst that ggml's quantizers gave on real weights. docs/verify.md has more.
     errors: tuple[float, float] | None = None
     floats: FloatFields | None = None
     numpy: str | None = None  # its dtype, if numpy reads it as it is
     largest: float = float("inf")  # the largest value that it can store
     fit: bool = False  # --fit chooses among these
+    takes_gptq: bool = False  # quantization/grids.py describes it
     needs_imatrix: bool = False
     slow: bool = False  # ggml searches a codebook for it
     shrinks: bool = False  # it can lose most of a row's magnitude
@@ -59,6 +60,7 @@ class TensorType:
         return self.errors[with_imatrix] if self.errors else 0
 
 
+ACTIVATION_BLOCKS = (32, 256)
 HALF, LARGEST_HALF = 0x7C00, 65504.0
 FIRST, FIRST_TWO = FloatFields("u2", slice(0, 1), HALF), FloatFields("u2", slice(0, 2), HALF)
 LAST, LAST_TWO = FloatFields("u2", slice(-1, None), HALF), FloatFields("u2", slice(-2, None), HALF)
@@ -72,21 +74,21 @@ TYPES = (
                number=43, block_bytes=1),
     TensorType("Q8_0", (0.005, 0.005), FIRST, fit=True, largest=127 * LARGEST_HALF),
     TensorType("Q8_1", number=9, block=32, block_bytes=36),
-    TensorType("Q6_K", (0.016, 0.07), LAST, fit=True),
-    TensorType("Q5_K", (0.035, 0.13), FIRST_TWO, fit=True),
-    TensorType("Q5_1", (0.033, 0.08), FIRST_TWO, fit=True),
-    TensorType("Q5_0", (0.035, 0.09), FIRST, fit=True),
-    TensorType("Q4_K", (0.065, 0.19), FIRST_TWO, fit=True),
-    TensorType("Q4_1", (0.065, 0.15), FIRST_TWO, fit=True, holds_source_levels=True),
-    TensorType("Q4_0", (0.07, 0.16), FIRST, fit=True, holds_source_levels=True),
-    TensorType("IQ4_NL", (0.075, 0.15), FIRST, fit=True),
-    TensorType("IQ4_XS", (0.075, 0.15), FIRST, fit=True),
+    TensorType("Q6_K", (0.016, 0.07), LAST, fit=True, takes_gptq=True),
+    TensorType("Q5_K", (0.035, 0.13), FIRST_TWO, fit=True, takes_gptq=True),
+    TensorType("Q5_1", (0.033, 0.08), FIRST_TWO, fit=True, takes_gptq=True),
+    TensorType("Q5_0", (0.035, 0.09), FIRST, fit=True, takes_gptq=True),
+    TensorType("Q4_K", (0.065, 0.19), FIRST_TWO, fit=True, takes_gptq=True),
+    TensorType("Q4_1", (0.065, 0.15), FIRST_TWO, fit=True, takes_gptq=True, holds_source_levels=True),
+    TensorType("Q4_0", (0.07, 0.16), FIRST, fit=True, takes_gptq=True, holds_source_levels=True),
+    TensorType("IQ4_NL", (0.075, 0.15), FIRST, fit=True, takes_gptq=True),
+    TensorType("IQ4_XS", (0.075, 0.15), FIRST, fit=True, takes_gptq=True),
     TensorType("MXFP4", (0.16, 0.16)),
     TensorType("NVFP4", (0.12, 0.12), FloatFields("u1", slice(0, 4), 0x7F), source_format=True,
                number=40, block=64, block_bytes=36),
-    TensorType("Q3_K", (0.12, 0.21), LAST, fit=True),
+    TensorType("Q3_K", (0.12, 0.21), LAST, fit=True, takes_gptq=True),
     TensorType("IQ3_S", (0.17, 0.27), FIRST, fit=True, slow=True),
-    TensorType("Q2_K", (0.2, 0.33), LAST_TWO, fit=True),
+    TensorType("Q2_K", (0.2, 0.33), LAST_TWO, fit=True, takes_gptq=True),
     TensorType("IQ3_XXS", (0.23, 0.45), FIRST, fit=True, needs_imatrix=True, slow=True),
     TensorType("IQ2_S", (0.24, 0.45), FIRST, fit=True, needs_imatrix=True, slow=True),
     TensorType("IQ2_XS", (0.33, 0.5), FIRST, fit=True, needs_imatrix=True, slow=True),
@@ -118,3 +120,8 @@ def tensor_type(key: int | str) -> TensorType:
     """Return a type by ggml's number or name. One newer than the pin gets a size of 0, so its data is never read."""
     unknown = TensorType(key if isinstance(key, str) else f"type {key}")
     return next((each for each in known_types() if key in (each.number, each.name)), unknown)
+
+
+def activation_block(kind: str) -> int:
+    """Return how many inputs share a scale when ggml's CPU code rounds them to 8 bits, to multiply by this type."""
+    return ACTIVATION_BLOCKS[tensor_type(kind).block == ACTIVATION_BLOCKS[1]]

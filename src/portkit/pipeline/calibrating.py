@@ -9,8 +9,8 @@ from portkit.conversion.destination import output_at
 from portkit.conversion.outtypes import IMATRIX
 from portkit.conversion.target import resolve_target
 from portkit.events import SILENT, Reporter
-from portkit.fitting.calibration import unreached_experts
 from portkit.gguf_file.header import read_header
+from portkit.gguf_file.imatrix import unreached_experts
 from portkit.options import Options, PathLike, ReadingOptions, SourceOptions, takes_options
 from portkit.pipeline import stages
 from portkit.system.machine import file_sha256
@@ -25,7 +25,9 @@ class Imatrix:
     warnings: tuple[str, ...]
 
 
-@takes_options("calibration", "outfile", "overwrite", SourceOptions, "merge_lora", "runtime", ReadingOptions)
+@takes_options(
+    "calibration", "calibration_tokens", "outfile", "overwrite", SourceOptions, "merge_lora", "runtime", ReadingOptions
+)
 def imatrix(target: PathLike, *, reporter: Reporter = SILENT, **options: Any) -> Imatrix:
     """Measure an imatrix (importance matrix) for llama-quantize, on `calibration` or on portkit's own text.
 

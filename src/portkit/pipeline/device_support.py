@@ -30,7 +30,7 @@ class Offload:
 def _keep_header(path: Path, model: "LosslessModel", _: object) -> None:
     """Write a sparse file with the header, and zeros for weights."""
     with path.open("wb") as file:
-        file.write(model.header_bytes)
+        file.write(model.headers[0])
         file.truncate(model.header.padded_end)
 
 

@@ -106,6 +106,7 @@ def with_manifest(
         outtype=artifact.outtype,
         type_flags=list(options.type_flags) if artifact.quantizer else [],
         plan=artifact.plan,
+        rounding=artifact.rounding,
         model_name=options.model_name,
         architecture=options.architecture,
         pre_tokenizer=options.pre_tokenizer,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from portkit.atlas.adapter_targets import adapted_matrices
 from portkit.atlas.miniature_check import check_architecture
+from portkit.checkpoint import kind as kinds
 from portkit.conversion import projector
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.context import ConversionContext
@@ -16,9 +17,12 @@ from portkit.conversion.merge import merge_adapter
 from portkit.conversion.outtypes import IMATRIX, PROJECTOR, is_size, measures_imatrix
 from portkit.conversion.reading import read_source
 from portkit.conversion.write import guess_auto_type, write
-from portkit.fitting.calibration import measure_imatrix, prepare_calibration
+from portkit.errors import InputError
+from portkit.fitting.calibration import Calibration, prepare_calibration
 from portkit.fitting.candidates import Candidates
-from portkit.fitting.search import Search, require_fittable
+from portkit.fitting.importance import measure_imatrix
+from portkit.fitting.rounding import require_roundable, round_with_gptq
+from portkit.fitting.search import Search
 from portkit.pipeline import saving
 from portkit.pipeline.load_check import check_loads
 from portkit.pipeline.proof import prove, start_proof
@@ -64,10 +68,16 @@ def produce(
     """Calibrate once, then write, prove and save each output. `guard` wraps each one, and may catch its errors."""
     results = []
     with ExitStack() as stack:
-        context, search = _calibrate(context, outputs, stack)
+        context, calibration = _calibrate(context, outputs, stack)
+        search = calibration and Search(context, calibration)
         for output in outputs:
             with guard(output), workspace(output.folder) as folder, workspace() as scratch:
-                results.append(_produce_one(context, replace(output, folder=folder), search, scratch))
+                artifact = replace(output, folder=folder)
+                if search and is_size(output.outtype) and not output.plan:
+                    artifact = replace(artifact, plan=search.best(output.outtype))
+                if calibration and context.options.uses_gptq and output.outtype != IMATRIX:
+                    artifact = round_with_gptq(context, calibration, artifact)
+                results.append(_produce_one(context, artifact, scratch))
     return results
 
 
@@ -94,30 +104,29 @@ def _plan_model(context: ConversionContext) -> Artifact:
 
 def _calibrate(
     context: ConversionContext, outputs: list[Artifact], stack: ExitStack
-) -> tuple[ConversionContext, Search | None]:
-    """Measure an imatrix if one is asked for or needed, and prepare a search if an output is a size."""
+) -> tuple[ConversionContext, Calibration | None]:
+    """Prepare the calibration if any output needs it, and measure an imatrix if one is asked for or needed."""
+    outtypes, uses_gptq = tuple(each.outtype for each in outputs), context.options.uses_gptq
     sizes = [each.outtype for each in outputs if is_size(each.outtype) and not each.plan]
-    needs_imatrix = measures_imatrix(tuple(each.outtype for each in outputs), context.options)
-    if not (sizes or needs_imatrix) or "dry_run" in context.flags:
+    needs_imatrix = measures_imatrix(outtypes, context.options)
+    if not (sizes or needs_imatrix or uses_gptq) or "dry_run" in context.flags:
         return context, None
-    unlimited = replace(context, largest_file=None)  # the lossless file and the trials are larger than any output
-    with ExitStack() as lossless:
-        calibration = lossless.enter_context(prepare_calibration(unlimited, outputs[0].folder))
-        if sizes:
-            require_fittable(context, calibration)
-        if needs_imatrix:
-            for size in sizes:  # refuse an impossible size before measuring
-                Candidates.of(context, calibration).limit(size)
-            imatrix = measure_imatrix(calibration, context)
-            imatrix = imatrix.rename(stack.enter_context(workspace(outputs[0].folder)) / imatrix.name)
-            context = replace(context.with_options(imatrix=imatrix), measured_imatrix=True)
-        if not sizes:
-            return context, None
-        stack.push(lossless.pop_all())
-        return context, Search(replace(context, largest_file=None), calibration, Candidates.of(context, calibration))
+    calibration = stack.enter_context(prepare_calibration(context, outtypes, outputs[0].folder))
+    kind = kinds.kind_of(context.checkpoint, calibration.layout.tensors)
+    if (sizes or uses_gptq) and kind != kinds.GENERATION:
+        flag, cure = ("--fit", "Give --outtype instead") if sizes else ("--rounding gptq", "Leave it out")
+        raise InputError(f"{flag} supports only text-generation models, and this model's kind is {kind}. {cure}.")
+    if uses_gptq:
+        require_roundable(calibration)
+    if not needs_imatrix:
+        return context, calibration
+    for size in sizes:  # refuse an impossible size before measuring
+        Candidates.of(context, calibration).limit(size)
+    imatrix = measure_imatrix(context, calibration)
+    return replace(context.with_options(imatrix=imatrix), measured_imatrix=True), calibration
 
 
-def _produce_one(context: ConversionContext, artifact: Artifact, search: Search | None, scratch: Path) -> Conversion:
+def _produce_one(context: ConversionContext, artifact: Artifact, scratch: Path) -> Conversion:
     if artifact.outtype == IMATRIX:
         return saving.save_imatrix(context, artifact)
     if artifact.outtype == PROJECTOR:
@@ -125,10 +134,7 @@ def _produce_one(context: ConversionContext, artifact: Artifact, search: Search 
     if artifact.has_projector:
         artifact = replace(artifact, projector=write(*projector.for_model(context, artifact)))
     early = start_proof(context, artifact, scratch)
-    if search and is_size(artifact.outtype):
-        artifact = search.best(artifact)
-    else:
-        artifact = write(context, artifact, last=not context.options.verify, consumer=early.consumer if early else None)
+    artifact = write(context, artifact, last=not context.options.verify, consumer=early.consumer if early else None)
     if not artifact.shards:  # a dry run
         return Conversion((), None, None, artifact.patches, tuple(context.findings.warnings), None, artifact.printed)
     artifact = check_loads(context, artifact)

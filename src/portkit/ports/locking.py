@@ -11,7 +11,7 @@ from portkit.checkpoint.source import open_source
 from portkit.checks import FAILED, NOT_RUN
 from portkit.conversion.context import LockedChoices, new_context
 from portkit.conversion.manifest import OutputFile
-from portkit.conversion.outtypes import needs_imatrix
+from portkit.conversion.outtypes import measures_imatrix, needs_imatrix
 from portkit.conversion.port import Port
 from portkit.conversion.replacing import Folder, cannot_replace_error
 from portkit.conversion.target import Target, resolve_target
@@ -20,6 +20,7 @@ from portkit.events import Reporter, WithoutWarnings
 from portkit.fitting.calibration_text import DEFAULT_TEXT
 from portkit.gguf_file.diff import ADDED, REMOVED, changes, metadata_hashes, tensor_hashes
 from portkit.gguf_file.model import GgufModel
+from portkit.gguf_file.types import tensor_type
 from portkit.options import Options
 from portkit.pipeline import stages
 from portkit.pipeline.result import Conversion
@@ -42,6 +43,8 @@ if TYPE_CHECKING:
 else:
     reference_jobs = worker.module("portkit.verification.reference_jobs")
 
+KL_SLACK = 1.25  # two runs of GPTQ differ by chance, once one rounding has gone the other way
+
 
 @dataclass(frozen=True)
 class Reproduction:
@@ -50,6 +53,7 @@ class Reproduction:
     sha256: str
     differences: tuple[str, ...]
     report: Report
+    checked: str = "hash"  # or "quality", for a file from GPTQ that has other bytes on this machine
 
     @property
     def passed(self) -> bool:
@@ -100,6 +104,7 @@ def lock_port(port: Port, options: Options, reporter: Reporter) -> Lock:
         type_flags=result.manifest.type_flags,
         imatrix_sha256=result.manifest.imatrix_sha256,
         plan=result.manifest.plan,
+        rounding=result.manifest.rounding,
         output=result.manifest.outputs[0],
         projector=_projector(result),
         oracle_sha256=hashlib.sha256(oracle.text().encode()).hexdigest(),
@@ -127,7 +132,7 @@ def _require_replaceable(port: Port) -> None:
         raise cannot_replace_error(folder, port.lock_path.name)
     if port.oracle_path.exists() and not (lock and _oracle_sha256(port) == lock.oracle_sha256):
         raise cannot_replace_error(folder, port.oracle_path.name)
-    writes_imatrix = port.settings.calibration or needs_imatrix(port.settings.outtype.lower())
+    writes_imatrix = measures_imatrix((port.settings.outtype.lower(),), port.guided(Options()))
     if writes_imatrix and folder.sha256(port.imatrix_path.name) not in (None, lock and lock.imatrix_sha256):
         raise cannot_replace_error(folder, port.imatrix_path.name)
 
@@ -192,14 +197,15 @@ def convert_locked(port: Port, lock: Lock, options: Options, folder: Path, repor
         outfile=str(folder),
         mmproj=lock.projector is not None,
         upstream=options.upstream or lock.upstream_commit,
-        imatrix=lock.imatrix(port),
         # The hash shows that it is the file that was proven, and an older portkit locked it without these checks.
-        verify=False,
-        skip_checks=("code", "modules", "quantization", "settings", "ternary", "tokenizer"),
+        # GPTQ may give another hash, so its file is proven again.
+        verify=bool(lock.rounding),
+        skip_checks=() if lock.rounding else ("code", "modules", "quantization", "settings", "ternary", "tokenizer"),
     )
     keeps_levels = bool(lock.quantizer and lock.quantizer.kept_levels)
     locked = LockedChoices(lock.plan, full_commit(options.upstream or quantizer), keeps_levels)
-    return stages.run(replace(new_context(target, chosen, reporter), locked=locked))
+    context = lock.apply(new_context(target, chosen, reporter), port)
+    return stages.run(replace(context, locked=locked, measures_quality=True))
 
 
 def reproduce_port(port: Port, options: Options, reporter: Reporter) -> Reproduction:
@@ -207,13 +213,40 @@ def reproduce_port(port: Port, options: Options, reporter: Reporter) -> Reproduc
     runtime = open_runtime(options.runtime, reporter)
     with workspace() as scratch:
         result = convert_locked(port, lock, options, scratch, reporter)
-        mismatches = [*staleness(port, lock), *differences(lock, result)]
+        by_quality = bool(lock.rounding) and result.sha256 != lock.output.sha256
+        mismatches = [*staleness(port, lock), *(quality_differences if by_quality else differences)(lock, result)]
         projector = result.projector.path if result.projector and oracle.image else None
         report = verify_file(result.path, runtime, from_oracle(oracle, port.name), Options(), projector=projector)
     if _oracle_sha256(port) != lock.oracle_sha256:
         mismatches.append(f"oracle.json (sha256 {file_sha256(port.oracle_path)[:12]}) is not the one that was locked")
     mismatches += report.summary(FAILED, NOT_RUN).splitlines()
-    return Reproduction(port.name, lock.output.sha256, str(result.sha256), tuple(mismatches), report)
+    checked = "quality" if by_quality else "hash"
+    return Reproduction(port.name, lock.output.sha256, str(result.sha256), tuple(mismatches), report, checked)
+
+
+def quality_differences(lock: Lock, result: Conversion) -> list[str]:
+    """Return how a file from GPTQ differs from the lock, apart from the values of the tensors that GPTQ rounds."""
+    assert lock.rounding and result.manifest
+    model, rounding = GgufModel.read(result.path), result.manifest.rounding
+    rounded = {name for name, (_, tensor) in model.tensors.items() if tensor_type(tensor.type).takes_gptq}
+    causes = [f"the output has {result.size:,} bytes, and the lock {lock.output.size:,}"] * (
+        result.size != lock.output.size
+    )
+    for label, names in (
+        ("source files", [each.name for each in changes(lock.source.files, result.manifest.source.files)]),
+        ("metadata keys", [each.name for each in changes(lock.metadata, metadata_hashes(model))]),
+        ("tensors", [each.name for each in changes(lock.tensors, tensor_hashes(model)) if each.name not in rounded]),
+    ):
+        causes += [f"{label} that differ: {list_some(names, 6)}"] if names else []
+    if not rounding or rounding.kl > KL_SLACK * lock.rounding.kl:
+        now = f"is {rounding.kl:g}" if rounding else "is no better than plain rounding's"
+        causes.append(f"the mean KL on the held-out text {now}, and the lock's is {lock.rounding.kl:g}")
+    return causes + _projector_differences(lock, result)
+
+
+def _projector_differences(lock: Lock, result: Conversion) -> list[str]:
+    actual, expected = (each and each.sha256 for each in (_projector(result), lock.projector))
+    return [f"the projector's sha256 is {actual}, and the lock's is {expected}"] * (actual != expected)
 
 
 def differences(lock: Lock, result: Conversion) -> list[str]:
@@ -221,8 +254,7 @@ def differences(lock: Lock, result: Conversion) -> list[str]:
     manifest = result.manifest
     assert manifest
     if result.sha256 == lock.output.sha256:
-        actual, expected = (each and each.sha256 for each in (_projector(result), lock.projector))
-        return [f"the projector's sha256 is {actual}, and the lock's is {expected}"] * (actual != expected)
+        return _projector_differences(lock, result)
     model = GgufModel.read(result.path)
     causes = [f"the output's sha256 is {result.sha256}, and the lock's is {lock.output.sha256}"]
     for label, locked, now in (

@@ -6,7 +6,7 @@ used for all the inputs, and dropped. So memory holds one piece and the activati
 
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Generic, TypeVar
@@ -17,6 +17,10 @@ from portkit.checkpoint.model import TensorInfo
 from portkit.reference.lazy_weights import LazyWeight, Recipe, aten
 
 T = TypeVar("T")
+Pieces = Iterable[tuple[slice, Any]]  # a matrix, a few rows at a time, each piece with its place
+# Gets a weight, and the inputs of each call that waits to multiply by it. It yields each call's number and its result,
+# and that call runs on to its next product before the next result is asked for.
+Compute = Callable[[Recipe, dict[int, Any]], Iterator[tuple[int, Any]]]
 
 
 @cache
@@ -31,18 +35,43 @@ def device() -> str:
         return "cpu"
 
 
-def _multiply(inputs: Any, weight: Recipe, on: str) -> Any:
-    """Return `inputs @ weight`. A Linear's weight arrives transposed, and is read in its stored order."""
+def stored_order(weight: Recipe) -> tuple[Recipe, bool]:
+    """Return the matrix that `weight` is a plain view of, and whether `weight` is its transpose."""
+    transposed = False
+    while weight.kind in (aten.t, aten.detach, aten.alias) and weight.held is None:
+        weight, transposed = weight.args[0], transposed != (weight.kind is aten.t)
+    return weight, transposed
+
+
+def _multiply_on(on: str, inputs: Any, pieces: Pieces, width: int, transposed: bool) -> Any:
     inputs = inputs.to(on)
-    if weight.kind is aten.t and weight.held is None:
-        result = inputs.new_empty(weight.meta.shape[1], len(inputs))
-        for rows, piece in weight.args[0].pieces():
-            torch.mm(piece.to(on), inputs.T, out=result[rows])
-        return result.T.cpu()
-    result = inputs.new_zeros(len(inputs), weight.meta.shape[1])
-    for rows, piece in weight.pieces():
-        result.addmm_(inputs[:, rows], piece.to(on))
+    result = inputs.new_empty(len(inputs), width) if transposed else inputs.new_zeros(len(inputs), width)
+    for rows, piece in pieces:
+        if transposed:
+            torch.mm(inputs, piece.to(on).T, out=result[:, rows])
+        else:
+            result.addmm_(inputs[:, rows], piece.to(on))
     return result.cpu()
+
+
+def multiply_by_pieces(inputs: Any, pieces: Callable[[], Pieces], width: int, transposed: bool = True) -> Any:
+    """Return `inputs` times a matrix that comes a few rows at a time, or times its transpose, with `width` columns."""
+    try:
+        return _multiply_on(device(), inputs, pieces(), width, transposed)
+    except torch.OutOfMemoryError:  # another program has taken the GPU's memory
+        return _multiply_on("cpu", inputs, pieces(), width, transposed)
+
+
+def multiply(weight: Recipe, inputs: dict[int, Any]) -> Iterator[tuple[int, Any]]:
+    """Multiply all the calls' inputs by the weight at once, reading it in its stored order."""
+    stored, transposed = stored_order(weight)
+    results = multiply_by_pieces(torch.cat(list(inputs.values())), stored.pieces, weight.meta.shape[1], transposed)
+    parts = results.split(list(map(len, inputs.values())))
+    return zip(inputs, map(torch.clone, parts) if parts[1:] else [results], strict=True)  # a view would keep them all
+
+
+class Stopped(Exception):
+    """Raised in a call whose product was answered with None, since nothing needs the rest of its forward pass."""
 
 
 @dataclass
@@ -50,17 +79,6 @@ class _Product:
     inputs: Any
     weight: Recipe
     result: Any = None
-
-
-def _compute(products: list[_Product]) -> None:
-    """Compute products with the same weight as one."""
-    inputs = torch.cat([each.inputs for each in products])
-    try:
-        results = _multiply(inputs, products[0].weight, device())
-    except torch.OutOfMemoryError:  # another program has taken the GPU's memory
-        results = _multiply(inputs, products[0].weight, "cpu")
-    for each, result in zip(products, results.split([len(each.inputs) for each in products]), strict=True):
-        each.result = result.contiguous()
 
 
 class _Pass(threading.Thread, Generic[T]):
@@ -82,12 +100,15 @@ class _Pass(threading.Thread, Generic[T]):
             self.error = error
         self.has_paused.release()
 
-    def pause(self, product: _Product) -> None:
+    def pause(self, product: _Product) -> Any:
         self.waiting_for = product
         self.has_paused.release()
         self.may_run.acquire()
+        return product.result
 
-    def resume(self) -> None:
+    def resume(self, result: Any = None) -> None:
+        if self.waiting_for:
+            self.waiting_for.result = result
         self.waiting_for = None
         self.may_run.release()
         self.has_paused.acquire()
@@ -95,33 +116,34 @@ class _Pass(threading.Thread, Generic[T]):
             raise self.error
 
 
-def run_together(calls: Sequence[Callable[[], T]]) -> list[T]:
+def run_together(calls: Sequence[Callable[[], T]], compute: Compute = multiply) -> list[T]:
     """Call each function, without gradients, in step with the others, so that each weight is read once for all."""
-    passes = ready = [_Pass(call) for call in calls]
+    passes = [_Pass(call) for call in calls]
     for each in passes:
         each.start()
-    while ready:
-        for each in ready:
-            each.resume()
-        waiting = {each: each.waiting_for for each in passes if each.waiting_for}
+        each.resume()
+    while waiting := {number: each.waiting_for.weight for number, each in enumerate(passes) if each.waiting_for}:
         # Texts go through different experts. Those that are ahead wait for the others.
-        weights = (product.weight for product in waiting.values())
-        earliest = min(weights, key=lambda weight: (*weight.position, math.inf), default=None)
-        if ready := [each for each, product in waiting.items() if product.weight is earliest]:
-            with torch.no_grad():
-                _compute([waiting[each] for each in ready])
+        earliest = min(waiting.values(), key=lambda weight: (*weight.position, math.inf))
+        inputs = {
+            number: each.waiting_for.inputs
+            for number, each in enumerate(passes)
+            if each.waiting_for and waiting[number] is earliest
+        }
+        with torch.no_grad():
+            for number, result in compute(earliest, inputs):
+                passes[number].resume(result)
     return [each.result for each in passes]
 
 
 def _mm(inputs: Any, weight: Any) -> Any:
     if isinstance(inputs, LazyWeight):
-        return NotImplemented
-    product = _Product(inputs, weight.recipe)
-    if isinstance(current := threading.current_thread(), _Pass):
-        current.pause(product)
-    else:
-        _compute([product])
-    return product.result
+        return NotImplemented if isinstance(weight, LazyWeight) else _mm(weight.t(), inputs.t()).t().contiguous()
+    if not isinstance(current := threading.current_thread(), _Pass):
+        return next(multiply(weight.recipe, {0: inputs}))[1]
+    if (result := current.pause(_Product(inputs, weight.recipe))) is None:
+        raise Stopped
+    return result
 
 
 def _addmm(bias: Any, inputs: Any, weight: Any, beta: float = 1, alpha: float = 1) -> Any:

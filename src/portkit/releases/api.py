@@ -48,6 +48,8 @@ class Released:
 
 @takes_options(
     "calibration",
+    "calibration_tokens",
+    "rounding",
     "imatrix",
     SourceOptions,
     "model_name",
@@ -178,8 +180,9 @@ def _prepare_sources(
     states, refused = {}, {}
     for plan in planned:
         try:
-            options = replace(plan.options, outtype="f32", imatrix=None, calibration=None)
-            context = new_context(plan.target, options, progress).with_options(calibration=None)
+            options = replace(plan.options, outtype="f32", imatrix=None)
+            context = new_context(plan.target, options, progress)
+            context = replace(context, options=context.options.without_calibration())
             context, _ = stages.prepare(context, stack)
             progress.step("Hashing the source")
             (origin,) = context.origins()

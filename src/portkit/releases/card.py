@@ -92,8 +92,18 @@ def readme(release: Release) -> str:
         _code_block(release.command),
         "Each manifest has the sha256 of its file and of the source's. An imatrix that is measured again, and the plan "
         "of a file that is fitted to a size, may differ between processors.",
+        *_rounding_section(release),
     ]
     return model_card(base, release.card, "\n\n".join(parts) + "\n")
+
+
+def _rounding_section(release: Release) -> list[str]:
+    if not (types := [label(each.type) for each in release.files if each.rounding]):
+        return []
+    return [
+        f"Rounded with GPTQ: {', '.join(types)}. Any llama.cpp runs such a file. Its bytes depend on the machine's "
+        "arithmetic, so this command gives files of the same quality, and with other hashes."
+    ]
 
 
 def _ollama(release: Release) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.context import ConversionContext
-from portkit.conversion.outtypes import IMATRIX, is_size
+from portkit.conversion.outtypes import is_size, needs_imatrix
 from portkit.conversion.source_files import blame_changed_inputs
 from portkit.errors import Killed, PortkitError, first_line
 from portkit.events import SILENT, Reporter
@@ -16,7 +16,7 @@ from portkit.releases.plan import ReleasePlan
 from portkit.upstream.sync import ensure_tree
 from portkit.wrappers.job import TooLarge
 
-PROOF_MEMORY = 2 * 10**9  # bytes
+PROOF_MEMORY, CALIBRATION_MEMORY, GPTQ_MEMORY = 2 * 10**9, 4 * 10**9, 10 * 10**9  # bytes
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class ReleaseJob:
 
     @property
     def memory(self) -> int:
-        """The peak memory in bytes. An imatrix runs the lossless model, and a search holds it and its gradients."""
-        if any(map(is_size, self.outtypes)):
-            return PROOF_MEMORY + 8 * self.plan.parameters
-        return PROOF_MEMORY + self.plan.lossless * (IMATRIX in self.outtypes)
+        """About the peak memory in bytes."""
+        if self.context.options.uses_gptq:
+            return GPTQ_MEMORY
+        return CALIBRATION_MEMORY if any(map(needs_imatrix, self.outtypes)) else PROOF_MEMORY
 
 
 @dataclass(frozen=True)

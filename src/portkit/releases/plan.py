@@ -17,6 +17,7 @@ from portkit.conversion.manifest import IMATRIX_SUFFIX, SUFFIX
 from portkit.conversion.outtypes import (
     IMATRIX,
     PROJECTOR,
+    asks_for_calibration,
     check_quantization_options,
     check_type,
     is_converter_type,
@@ -102,7 +103,7 @@ class ReleasePlan:
 
         That keeps each file byte-identical to what `convert` writes.
         """
-        given = self.options.calibration or self.options.imatrix
+        given = asks_for_calibration(self.options_for(outtype)) or self.options.imatrix
         return needs_imatrix(outtype) or bool(given and not is_converter_type(outtype, self.options_for(outtype)))
 
     def options_for(self, outtype: str) -> Options:
@@ -113,11 +114,11 @@ class ReleasePlan:
 
     @property
     def disk(self) -> int:
-        """The disk space needed, including a lossless copy for calibration and room to rebuild a stale file."""
+        """The disk space needed, including one file's blocks from GPTQ, and room to rebuild a stale file."""
         missing = [step for step in self.steps if not step.exists]
         rebuild = max((step.size for step in self.steps if step.exists), default=0)
-        calibrates = any(is_size(step.type) or (step.type == IMATRIX and not self.options.imatrix) for step in missing)
-        return math.ceil(SIZE_MARGIN * (sum(step.size for step in missing) + self.lossless * calibrates + rebuild))
+        blocks = max((step.size for step in missing), default=0) * self.options.uses_gptq
+        return math.ceil(SIZE_MARGIN * (sum(step.size for step in missing) + blocks + rebuild))
 
 
 def label(outtype: str) -> str:
@@ -155,10 +156,10 @@ def plan_releases(
             raise InputError(
                 f"{folder} holds a checkpoint or a port, with a README of its own. Choose another --outdir."
             )
-        calibration = target.port.guided(options).calibration if target.port else options.calibration
+        guided = target.port.guided(options) if target.port else options
         plan = ReleasePlan(
             target,
-            replace(options, calibration=calibration),
+            replace(options, calibration=guided.calibration, calibration_tokens=guided.calibration_tokens),
             folder,
             name,
             types,
@@ -175,7 +176,12 @@ def with_earlier_run(plan: ReleasePlan) -> ReleasePlan:
     had_imatrix = plan.earlier and plan.earlier.all_use_imatrix
     takes_none = all(is_converter_type(each, options) for each in plan.types)
     # If no requested type can use an imatrix, keep the earlier run's, so that its files stay current.
-    if had_imatrix and takes_none and not (options.calibration or options.imatrix) and plan.path(IMATRIX).exists():
+    if (
+        had_imatrix
+        and takes_none
+        and not (asks_for_calibration(options) or options.imatrix)
+        and plan.path(IMATRIX).exists()
+    ):
         return replace(plan, options=replace(options, imatrix=plan.path(IMATRIX)))
     return plan
 

@@ -21,6 +21,7 @@ class ReleaseEntry(Record):
     top1_agreement: float | None = None
     cosine: float | None = None
     worst_difference: float | None = None
+    rounding: str | None = None  # "gptq", unless it is llama-quantize's
     checks: Checks
 
     @property

@@ -36,13 +36,12 @@ class ReleaseState:
 
     def options_for(self, outtype: str) -> Options:
         """Return an output's options, with the imatrix and the calibration text only if that output uses them."""
-        plan, given = self.plan, self.plan.options
+        plan, options = self.plan, self.plan.options_for(outtype)
         if outtype == IMATRIX:
-            return plan.options_for(outtype)
+            return replace(options, rounding=None)
         imatrix = plan.path(IMATRIX) if outtype != PROJECTOR and plan.uses_imatrix(outtype) else None
-        return replace(
-            plan.options_for(outtype), imatrix=imatrix, calibration=given.calibration if is_size(outtype) else None
-        )
+        runs_text = imatrix and (is_size(outtype) or options.uses_gptq)
+        return replace(options if runs_text else options.without_calibration(), imatrix=imatrix)
 
     def fingerprint(self, outtype: str) -> str:
         """Return the fingerprint of everything that goes into a type, the projector or the imatrix."""

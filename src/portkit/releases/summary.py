@@ -8,7 +8,7 @@ from pathlib import Path
 from portkit.checkpoint import Checkpoint, kind
 from portkit.checkpoint.small_files import GENERATION
 from portkit.conversion.manifest import Manifest
-from portkit.conversion.outtypes import IMATRIX, PROJECTOR, is_size
+from portkit.conversion.outtypes import IMATRIX, PROJECTOR, asks_for_calibration, is_size
 from portkit.conversion.port import wrapper_files
 from portkit.conversion.usage import usage
 from portkit.gguf_file.header import Header
@@ -53,7 +53,7 @@ def summarise(state: ReleaseState, base_model: str | None, uploaded: Release | N
         failed=dict.fromkeys(state.failed, NOT_MADE),
         largest_file=plan.largest_file,
         command=_reproduce_command(state, sorted([*manifests, *(each.type for each in hub_only)]), bool(imatrix)),
-        all_use_imatrix=bool(imatrix and (plan.options.calibration or plan.options.imatrix)),
+        all_use_imatrix=bool(imatrix and (asks_for_calibration(plan.options) or plan.options.imatrix)),
         code=hash_inputs(code_hash(), wrapper_files(state.context.options.wrapper)),
     )
     if not manifests:
@@ -86,6 +86,7 @@ def summarise(state: ReleaseState, base_model: str | None, uploaded: Release | N
 def _entry(state: ReleaseState, outtype: str, manifest: Manifest, overhead: int) -> ReleaseEntry:
     size, name = sum(each.size for each in manifest.outputs), state.plan.manifest(outtype).name
     facts = {"outputs": manifest.outputs, "size": size, "memory": size + overhead, "checks": manifest.checks}
+    facts |= {"rounding": manifest.rounding.method} if manifest.rounding else {}
     return ReleaseEntry.model_validate({"type": outtype, "manifest": name, **facts, **manifest.quality})
 
 
@@ -121,14 +122,17 @@ def _reproduce_command(state: ReleaseState, types: list[str], has_imatrix: bool)
     source, port = plan.target.source, plan.target.port
     origin = source.repo or f"./{plan.name}"
     words = ["portkit", "release", *([port.name, "--source", origin] if port else [origin])]
-    given = has_imatrix and (options.calibration or options.imatrix)
+    given = has_imatrix and (asks_for_calibration(options) or options.imatrix)
+    runs_text = options.uses_gptq or any(map(is_size, types))
     largest = None if plan.largest_file == Size.parse(LARGEST_FILE).in_bytes(0) else plan.largest_file
     flags = [
         ("--source-revision", source.revision),
         ("--subfolder", source.subfolder),
         ("--types", ",".join(types)),
         ("--imatrix", given and plan.path(IMATRIX).name),
-        ("--calibration", "CALIBRATION_FILE" if options.calibration and any(map(is_size, types)) else None),
+        ("--calibration", "CALIBRATION_FILE" if options.calibration and runs_text else None),
+        ("--calibration-tokens", runs_text and options.calibration_tokens),
+        ("--rounding", options.rounding),
         ("--model-name", options.model_name),
         ("--architecture", options.architecture),
         ("--pre-tokenizer", options.pre_tokenizer),

@@ -1,8 +1,10 @@
 """Reports this machine's cores, memory, disk space and library versions, and has low-level I/O helpers."""
 
+import ctypes
 import hashlib
 import mmap
 import os
+import platform
 import re
 import shutil
 import sys
@@ -32,6 +34,12 @@ def lower_thread_priority() -> None:
         with suppress(OSError):
             thread = threading.get_native_id()
             os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + 4)
+
+
+def release_freed_memory() -> None:
+    """Have glibc give back the holes in its heaps, which otherwise grow with each layer that a model runs."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def page_aligned(count: int) -> memoryview:

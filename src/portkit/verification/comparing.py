@@ -14,7 +14,7 @@ from portkit.gguf_file.model import GgufModel, decode, same_shape, width
 from portkit.gguf_file.types import tensor_type
 from portkit.quantization.parallel import in_order
 from portkit.quantization.quantizers import to_float32
-from portkit.verification.row_errors import RowErrors
+from portkit.quantization.row_errors import RowErrors
 from portkit.verification.tensors import Comparison
 from portkit.wrappers.lossless_model import LosslessModel
 

@@ -9,6 +9,7 @@ commit, and it imports the user's main script again.
 
 import atexit
 import os
+import pkgutil
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -86,6 +87,20 @@ def module(name: str) -> Any:
     Import the module itself under TYPE_CHECKING, so that mypy checks the arguments and the results.
     """
     return _Unimported(name)
+
+
+@dataclass(frozen=True)
+class _Bound:
+    name: str
+    args: tuple[Any, ...]
+
+    def __call__(self, *more: Any) -> Any:
+        return pkgutil.resolve_name(self.name)(*self.args, *more)
+
+
+def bound(function: Callable[..., T], *args: Any) -> Callable[..., T]:
+    """Return `partial(function, *args)` for a function of a `module`, to be called in a worker."""
+    return _Bound(f"{function.__module__}:{function.__qualname__}", args)
 
 
 @dataclass(frozen=True)

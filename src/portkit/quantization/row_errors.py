@@ -31,11 +31,11 @@ class RowErrors:
     measured: int = 0  # rows in that sum
     columns: Any = 0  # each column group's summed error, as a multiple of what is allowed
 
-    def add(self, actual: Any, expected: Any, expected_type: str = "F32") -> None:
-        """Compare the next rows with their lossless values, which were stored as `expected_type`."""
+    def add(self, actual: Any, expected: Any, expected_type: str = "F32") -> Any:
+        """Compare the next rows with their lossless values, stored as `expected_type`. Return which are wrong."""
         if tensor_type(self.kind).block == 1 and np.array_equal(actual, expected, equal_nan=True):
             self.count += len(actual)
-            return
+            return np.arange(0)
         kind = _narrowest_type(actual) if self.kind in ("F32", "F16") else self.kind
         allowed = tensor_type(kind).allowed_error(self.guided) + tensor_type(expected_type).allowed_error() or 1e-30
         with np.errstate(all="ignore"):
@@ -52,6 +52,7 @@ class RowErrors:
         self.extend(
             RowErrors(self.kind, self.guided, *counts, first_wrong, worst, slopes, int(clear.sum()), groups.sum(0))
         )
+        return np.flatnonzero(wrong)
 
     def extend(self, later: "RowErrors") -> None:
         """Add the results for the rows that follow."""
