@@ -9,8 +9,8 @@ from benchmarks.measure import PORTKIT, measure, published, tool
 from portkit.system.workspace import workspace
 
 SMALL, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-410m"
-LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-CASES = (f"{SMALL},q4_0,gptq", f"{PYTHIA},q3_k_m,gptq", f"{LARGE},q4_k_m,fit,fit+gptq")
+LARGE, MIXTURE = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+CASES = (f"{LARGE},q4_k_m,fit,fit+gptq", f"{PYTHIA},q3_k_m,gptq", f"{SMALL},q4_0,gptq", f"{MIXTURE},q4_k_m,gptq")
 CONTEXT = 256
 
 
@@ -33,11 +33,7 @@ def mean_kl(gguf: Path) -> float:
 def compare(case: str, text: Path, chunks: int, folder: Path) -> None:
     """Print a row for each method. The mix gets the imatrix that the first method leaves."""
     name, mix, *methods = case.split(",")
-    source, theirs, ours = (
-        Path(name) if Path(name).is_dir() else published(name),
-        folder / "mix.gguf",
-        folder / "a.gguf",
-    )
+    source, theirs, ours = published(name), folder / "mix.gguf", folder / "a.gguf"
     convert, their_kl = [*PORTKIT, "convert", source, "--overwrite"], 0.0
     save_base(source, text, chunks, folder)
     measure([*convert, "--outtype", mix, "-o", theirs, "--no-verify"])

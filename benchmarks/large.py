@@ -25,10 +25,10 @@ def _attention(width: int, keys: int) -> Shapes:
     return norms | {f"self_attn.{name}_proj": shape for name, shape in shapes.items()}
 
 
-def dense(folder: Path, tokenizer: Path, layers: int) -> Path:
-    """A Llama with an 8B's layers, of 436 MB each."""
-    settings = dict(hidden_size=4096, intermediate_size=14336, num_key_value_heads=8)
-    return _write(folder, tokenizer, layers, _attention(4096, 1024) | _mlp("mlp", 4096, 14336), settings)
+def dense(folder: Path, tokenizer: Path, layers: int, width: int = 4096) -> Path:
+    """A Llama with an 8B's layers, of 436 MB each, or with narrower ones."""
+    settings = dict(hidden_size=width, intermediate_size=(inner := width * 7 // 2), num_key_value_heads=8, head_dim=128)
+    return _write(folder, tokenizer, layers, _attention(width, 1024) | _mlp("mlp", width, inner), settings)
 
 
 def mixture(folder: Path, tokenizer: Path, layers: int) -> Path:

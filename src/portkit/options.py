@@ -103,6 +103,12 @@ class QuantizationOptions:
         return self.rounding == "gptq"
 
     @property
+    def calibration_flags(self) -> tuple[str, ...]:
+        """The rounding and the number of tokens, as a lock records them."""
+        tokens = ("--calibration-tokens", str(self.calibration_tokens)) if self.calibration_tokens else ()
+        return ("--rounding", "gptq") * self.uses_gptq + tokens
+
+    @property
     def type_flags(self) -> tuple[str, ...]:
         """The per-tensor type overrides, as llama-quantize's arguments."""
         overrides = [("--tensor-type", each) for each in self.tensor_types]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import portkit
+from portkit.conversion.artifact import Artifact
 from portkit.conversion.context import new_context
 from portkit.conversion.port import Port
 from portkit.conversion.target import resolve_target
@@ -123,8 +124,10 @@ def test_the_fisher_sums_are_those_of_autograd(family, text, tmp_path):
     options = Options(outtype="q4_0", verify=False, skip_checks=["miniature"], calibration=text)
     with ExitStack() as stack:
         context, _ = stages.prepare(new_context(resolve_target(folder, options), options), stack)
-        calibration = stack.enter_context(prepare_calibration(context, ("4bpw",), tmp_path))
-        ours, passages = dict(np.load(Search(context, calibration).fisher_sums)), calibration.for_gradients
+        calibration = stack.enter_context(
+            prepare_calibration(context, [Artifact("4bpw", tmp_path / "a.gguf", tmp_path)])
+        )
+        ours, passages = dict(np.load(Search(context, calibration).fisher_sums)), calibration.schedule.for_gradients
     layer = model.model.layers[0]
     weights = {
         "token_embd": model.model.embed_tokens.weight,

@@ -103,6 +103,7 @@ def test_llama_imatrix_measures_a_model_without_a_reference(wide, text, convert,
     assert mix.size <= fitted.size <= mix.size + 9000 and any("no gradients" in each for each in fitted.warnings)
 
 
+@pytest.mark.sweep
 def test_a_stopped_run_resumes_and_gives_the_same_bytes(wide, tmp_path):
     whole = measure(wide, None, tmp_path / "whole", calibration_tokens=6144, reporter=(first := StopsAt()))
     with pytest.raises(KeyboardInterrupt):

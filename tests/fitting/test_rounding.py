@@ -7,7 +7,8 @@ import torch
 import transformers as tf
 
 import portkit
-from portkit.ports.lock import Lock
+from portkit.conversion.port import Port
+from portkit.ports.lock import Lock, staleness
 from tests.fitting.conftest import StopsAt
 from tests.inputs import families, reported
 from tests.support import edit_json, failed, mean_kl, read_gguf, reference, slow, tensor, tensor_bytes
@@ -64,9 +65,12 @@ def test_reordered_columns_and_a_split_file(make_qwen, convert):
 def test_a_stopped_run_resumes_after_its_last_layer(convert, tmp_path):
     families.build(folder := tmp_path / "model", "llama", **WIDE, num_hidden_layers=4)
     whole = convert(folder, outtype="q4_0", **GPTQ)
+    options = dict(outtype="q4_0", outfile=tmp_path / "again/a.gguf", **GPTQ)
+    with pytest.raises(KeyboardInterrupt):  # its imatrix is of other tensors, and must be neither used nor kept
+        convert(folder, **options, upstream_args=["--fuse-qkv"], reporter=StopsAt("Rounding with GPTQ", 1))
     with pytest.raises(KeyboardInterrupt):
-        convert(folder, outtype="q4_0", **GPTQ, reporter=StopsAt("Rounding with GPTQ", 2))
-    resumed = convert(folder, outtype="q4_0", **GPTQ, reporter=(reporter := StopsAt()))
+        convert(folder, **options, reporter=StopsAt("Rounding with GPTQ", 2))
+    resumed = convert(folder, **options, reporter=(reporter := StopsAt()))
     assert resumed.sha256 == whole.sha256 and reporter.totals["Rounding with GPTQ"] <= 2
     assert not list(resumed.path.parent.glob(".*"))
 
@@ -122,6 +126,8 @@ def test_a_lock_is_reproduced_by_its_hash_or_else_by_its_quality(wide, hub, run,
     edit_json(port / "port.lock", rounding=lock["rounding"] | {"kl": lock["rounding"]["kl"] / 2})
     done = run("reproduce", port)
     assert done.code == 1 and "the mean KL on the held-out text" in done.out
+    edit_json(port / "port.lock", calibration_flags=[])
+    assert "port.toml calibrates with" in staleness(Port.read(port), Lock.read(port / "port.lock"))[0]
 
 
 @pytest.mark.sweep

@@ -50,6 +50,7 @@ class Artifact:
     quantizer: Quantizer | None = None
     imatrix_sha256: str | None = None
     plan: FitPlan | None = None
+    size_limit: int | None = None  # in bytes, from --fit
     rounding: Rounding | None = None
     stored_blocks: Path | None = None  # a folder with the blocks that GPTQ has rounded
     checks: dict[str, Check] = field(default_factory=dict)

@@ -26,6 +26,7 @@ class LockedRecipe(Stored):
     source: Origin
     outtype: str
     type_flags: list[str] = []
+    calibration_flags: list[str] = []
     imatrix_sha256: Sha256 | None = None
     plan: FitPlan | None = None
     rounding: Rounding | None = None
@@ -34,7 +35,10 @@ class LockedRecipe(Stored):
         """Return the context with the lock's imatrix and rounding. Only GPTQ has to run the calibration text again."""
         options = replace(context.options.without_calibration(), imatrix=self.imatrix(port))
         if rounding := self.rounding:
-            text, tokens = context.options.calibration, max(rounding.tokens, TOKEN_COUNTS[0])
+            text, tokens = (
+                context.options.calibration,
+                context.options.calibration_tokens or max(rounding.tokens, TOKEN_COUNTS[0]),
+            )
             options = replace(options, rounding=rounding.method, calibration=text, calibration_tokens=tokens)
         return replace(context, options=options)
 
@@ -60,6 +64,11 @@ def with_lock(context: ConversionContext, given: Options) -> ConversionContext:
     lock = LockedRecipe.read(port.lock_path)
     locked = (lock.source.repo, lock.source.revision, lock.source.subfolder, lock.outtype, tuple(lock.type_flags))
     requested = (source.repo, source.revision, source.subfolder, str(options.outtype).lower(), options.type_flags)
-    if not lock.source.repo or not lock.imatrix_sha256 or locked != requested:
+    if (
+        not lock.source.repo
+        or not lock.imatrix_sha256
+        or locked != requested
+        or tuple(lock.calibration_flags) != options.calibration_flags
+    ):
         return context
     return replace(lock.apply(context, port), locked=LockedChoices(lock.plan))

@@ -1,21 +1,22 @@
-"""Prepares what every calibration step needs: the model's layout, the text's tokens, and how many of them to use."""
+"""Prepares what every calibration step needs: the model's layout, the text's tokens, and a folder to resume from."""
 
-import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from portkit.checkpoint.quantization import lossless_type
 from portkit.conversion import lossless, write
+from portkit.conversion.artifact import Artifact
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.port import wrapper_files
-from portkit.errors import InputError, format_size, list_some
-from portkit.fitting.calibration_text import DEFAULT_TEXT, PASSAGE, calibration_text, too_short
-from portkit.fitting.inputs import Encoding, JobInputs, Tokens
+from portkit.errors import list_some
+from portkit.fitting.calibration_text import DEFAULT_TEXT, calibration_text, too_short
+from portkit.fitting.inputs import Encoding, JobInputs
 from portkit.fitting.layout import Layout, layer_of, parse_headers
+from portkit.fitting.passages import Schedule
 from portkit.gguf_file.header import Header
 from portkit.gguf_file.types import tensor_type
 from portkit.gguf_file.writing import write_header
@@ -25,9 +26,9 @@ from portkit.runtime.build import build_planner, ggml_library
 from portkit.runtime.engine import Passages, Unsupported
 from portkit.runtime.quantize_settings import QuantizeSettings
 from portkit.system import worker
-from portkit.system.fingerprint import fingerprint
+from portkit.system.fingerprint import fingerprint, hash_inputs
 from portkit.system.machine import usable_memory
-from portkit.system.resuming import resume_folder
+from portkit.system.resuming import has_progress, remembered, resume_folder
 from portkit.system.worker import Worker
 from portkit.system.workspace import workspace
 from portkit.wrappers.job import TooLarge
@@ -39,11 +40,6 @@ else:
     running = worker.module("portkit.fitting.running")
     sampling = worker.module("portkit.fitting.sampling")
 
-T = TypeVar("T")
-# For each step: about how many seconds one forward pass over its tokens may take, and the fewest and the most tokens.
-IMATRIX_BUDGET, FISHER_BUDGET = (90, 4096, 16384), (30, 2048, 6144)
-TRIAL_BUDGET, GPTQ_BUDGET = (10, 1024, 1024), (600, 8192, 2**18)
-SHORT_PASSAGE = 256  # tokens, for the gradients and the trials, which hold logits
 PROMPT = 8  # tokens of the text that a sampled passage begins with
 MOST_UNMATCHED = 0.05  # of the layers' quantized weights
 
@@ -54,20 +50,13 @@ class Calibration:
     scratch: Path
     programs: Path  # the planner's folder
     text: str
-    is_users_text: bool
-    wanted_tokens: int | None  # --calibration-tokens
-    passages: Tokens  # the whole text, unless there is no reference
+    schedule: Schedule
     unmatched: tuple[str, ...] = ()  # the layers' quantized tensors that the reference has no product for
     no_reference: str | None = None  # why the model can't be calibrated in transformers
-    tokens_per_second: float = 0
 
     @property
     def layout(self) -> Layout:
         return self.inputs.layout
-
-    @property
-    def length(self) -> int:
-        return min(PASSAGE, self.layout.header.setting("context_length") or PASSAGE)
 
     def plan(self, settings: QuantizeSettings) -> tuple[list[Header], Encoding]:
         """Return the headers that llama-quantize would write with these settings, and how it would round."""
@@ -82,60 +71,6 @@ class Calibration:
         rounded = {name: kind for name, kind in rounded.items() if kind != lossless[name].type}
         return Encoding(rounded, importances, ggml_library(self.programs))
 
-    def _affordable(self, seconds: float, fewest: int, most: int) -> int:
-        return max(fewest, min(most, int(seconds * self.tokens_per_second)))
-
-    @property
-    def imatrix_tokens(self) -> int | None:
-        """The number of tokens for the imatrix, or None for all of the text."""
-        return self.wanted_tokens or (None if self.is_users_text else self._affordable(*IMATRIX_BUDGET))
-
-    @property
-    def for_imatrix(self) -> Tokens:
-        return _spread(self.passages, max(2, self.imatrix_tokens // self.length) if self.imatrix_tokens else math.inf)
-
-    @property
-    def for_trials(self) -> Tokens:
-        """Passages that neither the gradients nor GPTQ see."""
-        return [each[:SHORT_PASSAGE] for each in self._split[0]]
-
-    @property
-    def for_gradients(self) -> Tokens:
-        tokens = min(self.wanted_tokens or math.inf, self._affordable(*FISHER_BUDGET))
-        return [each[:SHORT_PASSAGE] for each in _spread(self._split[1], tokens // min(self.length, SHORT_PASSAGE))]
-
-    @property
-    def for_gptq(self) -> Tokens:
-        """As many passages as time and memory allow. GPTQ holds a layer's activations for all of them, twice."""
-        layers = (each for layer, tensors in self.layout.by_layer.items() if layer is not None for each in tensors)
-        widest = max((max(each.shape[-2:]) for each in layers), default=1)
-        per_token = 8 * (2 * widest + 6 * (self.layout.header.setting("embedding_length") or widest))
-        most = max(2 * self.length, (usable_memory() - 12 * widest**2) // per_token)
-        passages = _spread(
-            self._split[1], (self.wanted_tokens or min(most, self._affordable(*GPTQ_BUDGET))) // self.length
-        )
-        if (tokens := len(passages) * self.length) > most:
-            raise InputError(
-                f"GPTQ on {tokens:,} tokens needs {format_size(tokens * per_token + 12 * widest**2)} of memory, and "
-                f"{format_size(usable_memory())} is free for it. Give --calibration-tokens {most} or fewer."
-            )
-        return passages
-
-    @property
-    def held_out(self) -> int:
-        return self._affordable(*TRIAL_BUDGET) // min(self.length, SHORT_PASSAGE)
-
-    @property
-    def _split(self) -> tuple[Tokens, Tokens]:
-        numbers = _spread(list(range(len(self.passages))), min(self.held_out, len(self.passages) // 4))
-        return [self.passages[i] for i in numbers], [each for i, each in enumerate(self.passages) if i not in numbers]
-
-
-def _spread(items: list[T], count: float) -> list[T]:
-    """Return `count` evenly spaced items, but at least one and at most all."""
-    count = int(max(1, min(count, len(items))))
-    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
-
 
 def calibration_worker(context: ConversionContext, step: str) -> Worker:
     """Announce a step, and return a worker whose jobs report their progress."""
@@ -144,41 +79,44 @@ def calibration_worker(context: ConversionContext, step: str) -> Worker:
 
 
 @contextmanager
-def prepare_calibration(context: ConversionContext, outtypes: tuple[str, ...], parent: Path) -> Iterator[Calibration]:
-    """Yield the calibration. Its files go under `parent`, because the system's temporary folder is often small."""
-    options, text = context.options, calibration_text(context)
-    plain = replace(write.with_separate_findings(context), options=options.without_type_flags(), largest_file=None)
-    write.dry_run(plain, outtype := lossless_type(context.checkpoint))  # refuse a bad checkpoint before the long work
-    choices = (
-        options.calibration_tokens,
-        options.architecture,
-        options.pre_tokenizer,
-        options.without,
-        options.imatrix,
-    )
-    key = fingerprint(context.origins(), context.commit, text, outtypes, choices, wrapper_files(options.wrapper))
-    with resume_folder(parent, key, lambda error: isinstance(error, TooLarge)) as folder, workspace(parent) as scratch:
-        if any(not each.name.startswith(".") for each in folder.iterdir()):
-            context.reporter.step(f"Resuming from {folder.name}")
-        record = worker.bound(matching.record_hashes, scratch, context.checkpoint.tensors)
-        plain = replace(context, options=plain.options)
+def prepare_calibration(context: ConversionContext, outputs: list[Artifact]) -> Iterator[Calibration]:
+    """Yield the calibration. Its files go beside the outputs, because the system's temporary folder is often small."""
+    options, text, outtype = context.options, calibration_text(context), lossless_type(context.checkpoint)
+    plain = replace(context, options=options.without_type_flags(), largest_file=None)
+    write.dry_run(write.with_separate_findings(plain), outtype)  # refuse a bad checkpoint before the long work
+    with workspace(parent := outputs[0].folder) as scratch:
+        record, label = (
+            worker.bound(matching.record_hashes, scratch, context.checkpoint.tensors),
+            "Indexing the weights",
+        )
         layout = Layout(
-            lossless.consume(
-                plain, outtype, options.pre_tokenizer, record, "Indexing the weights", context.target.name
-            ),
-            scratch,
+            lossless.consume(plain, outtype, options.pre_tokenizer, record, label, context.target.name), scratch
         )
-        inputs = JobInputs(context.checkpoint, options.trust_remote_code, layout, folder)
-        is_users = options.calibration not in (None, DEFAULT_TEXT)
-        calibration = Calibration(
-            inputs, scratch, build_planner(context.reporter), text, is_users, options.calibration_tokens, []
+        shapes = sorted((name, tensor.shape) for name, tensor in layout.tensors.items())
+        choices = (
+            options.calibration_tokens,
+            options.pre_tokenizer,
+            options.without,
+            options.imatrix,
+            options.type_flags,
         )
-        yield _with_passages(context, calibration)
+        key = fingerprint(context.origins(), context.commit, shapes, text, choices, wrapper_files(options.wrapper))
+        job = hash_inputs([each.destination.name for each in outputs])
+        with resume_folder(parent, job, key, lambda error: isinstance(error, TooLarge)) as folder:
+            if has_progress(folder):
+                context.reporter.step(f"Resuming from {folder.name}")
+            schedule = Schedule(layout, options.calibration not in (None, DEFAULT_TEXT), options.calibration_tokens)
+            inputs = JobInputs(context.checkpoint, options.trust_remote_code, layout, folder)
+            yield _with_passages(context, Calibration(inputs, scratch, build_planner(context.reporter), text, schedule))
 
 
 def _with_passages(context: ConversionContext, calibration: Calibration) -> Calibration:
     """Tokenize the text as llama-imatrix would, and find out whether transformers can run the model."""
-    layout, length, vocabulary = calibration.layout, calibration.length, calibration.scratch / "vocabulary.gguf"
+    layout, length, vocabulary = (
+        calibration.layout,
+        calibration.schedule.length,
+        calibration.scratch / "vocabulary.gguf",
+    )
     try:
         probe = open_runtime(context.options.runtime, context.reporter).engine(calibration.scratch).probe()
     except Unsupported as error:
@@ -198,16 +136,18 @@ def _with_passages(context: ConversionContext, calibration: Calibration) -> Cali
         return replace(
             calibration, no_reference=f"transformers has no matrix with the values of {list_some(unmatched)}."
         )
-    speed = survey.flops / (2 * layout.active_weights)
-    calibration = replace(calibration, passages=passages, unmatched=unmatched, tokens_per_second=speed)
-    wanted = calibration.wanted_tokens or 0
-    if wanted > len(ids) and (calibration.is_users_text or not survey.generates):
+    # A resumed run keeps the first run's view of the machine, and so its choice of passages.
+    flops, memory = remembered(calibration.inputs.folder / ".machine", lambda: (survey.flops, usable_memory()))
+    schedule = replace(calibration.schedule, passages=passages, flops=flops, memory=memory)
+    wanted, can_sample = schedule.wanted or 0, survey.generates and not schedule.is_users_text
+    if context.options.uses_gptq:
+        schedule.require_memory_for_gptq(wanted if can_sample else min(wanted, len(ids)))
+    if wanted > len(ids) and not can_sample:
         context.findings.warn(f"The calibration text has only {len(ids):,} tokens, and all of them are used.")
-    elif (lacking := wanted // length + calibration.held_out - len(passages)) > 0 and wanted > len(ids):
+    elif wanted > len(ids):
+        lacking = wanted // length - len(schedule.others)
         starts = (number * (len(ids) - PROMPT) // lacking for number in range(lacking))
         prompts = Passages([ids[start : start + PROMPT] for start in starts], specials.bos, 0).inputs
         sampler = calibration_worker(context, "Sampling calibration text")
-        return replace(
-            calibration, passages=passages + sampler.run(sampling.sample, calibration.inputs, prompts, length)
-        )
-    return calibration
+        schedule = replace(schedule, sampled=sampler.run(sampling.sample, calibration.inputs, prompts, length))
+    return replace(calibration, schedule=schedule, unmatched=unmatched)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from portkit.conversion.context import ConversionContext
 from portkit.errors import InputError
+from portkit.fitting.passages import PASSAGE
 from portkit.system import worker
 from portkit.system.text import read_text
 from portkit.system.workspace import workspace
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 else:
     chat_rendering = worker.module("portkit.reference.chat_rendering")
 
-PASSAGE = 512  # tokens
 DEFAULT_TEXT = Path(__file__).with_name("calibration.txt")  # written for portkit, by a language model
 Conversation = list[dict[str, Any]]
 SPEAKERS = {"human": "user", "gpt": "assistant"}  # ShareGPT's names

@@ -9,6 +9,7 @@ from portkit.fitting.calibration import Calibration, calibration_worker
 from portkit.fitting.llama_imatrix import run_llama_imatrix
 from portkit.gguf_file.imatrix import ImatrixFile, unreached_experts
 from portkit.system import worker
+from portkit.upstream.quirks import matrix_kind
 
 if TYPE_CHECKING:
     from portkit.fitting import input_squares
@@ -23,11 +24,14 @@ def measure_imatrix(context: ConversionContext, calibration: Calibration) -> Pat
         context.reporter.log(f"Using llama-imatrix. {calibration.no_reference}")
         run_llama_imatrix(context, calibration, path)
     else:
-        passages = calibration.for_imatrix
+        passages = calibration.schedule.for_imatrix
         measurer = calibration_worker(
-            context, f"Measuring the imatrix on {len(passages) * calibration.length:,} tokens"
+            context, f"Measuring the imatrix on {len(passages) * calibration.schedule.length:,} tokens"
         )
         measurer.run(input_squares.measure, calibration.inputs, passages, calibration.unmatched, path)
+    if calibration.unmatched:
+        kinds = list_some(list(dict.fromkeys(map(matrix_kind, calibration.unmatched))))
+        context.findings.warn(f"transformers doesn't multiply by {kinds} as llama.cpp does, so that isn't calibrated.")
     layout = calibration.layout
     if layout.draft_layers and not ImatrixFile.read(path).has_layer(layout.depth):
         context.findings.warn("The draft (MTP) layers can't be run here, so they are quantized without an imatrix.")

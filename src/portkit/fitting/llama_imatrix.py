@@ -32,21 +32,21 @@ def run_llama_imatrix(context: ConversionContext, calibration: Calibration, path
         elif chunks and (match := re.search(r"\[(\d+)\][^ ]*,$", line)):
             runtime.reporter.progress(LABEL, int(match[1]), chunks, "passages")
 
-    plain = replace(context, options=context.options.without_type_flags())
+    plain = replace(context, options=context.options.without_type_flags(), largest_file=None)
     with workspace(path.parent) as folder:
         lossless = write.write(plain, Artifact(lossless_type(context.checkpoint), folder / "lossless.gguf", folder))
         (folder / TEXT_NAME).write_text(calibration.text, encoding="utf-8", newline="")
         flags = ["-m", link_shards(lossless.shards, folder).name, "-f", TEXT_NAME, "-o", path.name, "--parse-special"]
-        flags += [word for flag in ("-c", "-b", "-ub") for word in (flag, str(calibration.length))]
+        flags += [word for flag in ("-c", "-b", "-ub") for word in (flag, str(calibration.schedule.length))]
         flags += ["--output-frequency", str(10**9), "--override-kv", "tokenizer.ggml.add_eos_token=bool:false"]
         flags += ["--process-output" if layout.header.setting("attention.causal") is not False else "--no-ppl"]
-        if tokens := calibration.imatrix_tokens:
-            flags += ["--chunks", str(max(2, tokens // calibration.length))]
+        if tokens := calibration.schedule.imatrix_tokens:
+            flags += ["--chunks", str(max(2, tokens // calibration.schedule.length))]
         runtime.reporter.step(LABEL)
         for drafts in ([["--nextn"]] if layout.draft_layers else []) + [[]]:  # not every graph runs its draft layers
             code, log = runtime.run(IMATRIX_TOOL, *flags, *drafts, show=show, cwd=folder, records=r"\[\d+\][^ ,]*,$")
             if short := re.search(r"tokenizes to only (\d+) tokens", log):
-                raise too_short(int(short[1]), calibration.length)
+                raise too_short(int(short[1]), calibration.schedule.length)
             if not code and (folder / path.name).exists():
                 (folder / path.name).replace(path)
                 return

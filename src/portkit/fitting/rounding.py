@@ -29,12 +29,11 @@ PLAIN = "This file is rounded as llama-quantize rounds it."
 def require_roundable(calibration: Calibration) -> None:
     if calibration.no_reference:
         raise InputError(f"--rounding gptq has to run the model. {calibration.no_reference} Or leave out --rounding.")
-    _ = calibration.for_gptq  # refuses more tokens than fit in memory
 
 
 def round_with_gptq(context: ConversionContext, calibration: Calibration, artifact: Artifact) -> Artifact:
     """Return the artifact with GPTQ's blocks for its writer, or as it is if GPTQ has nothing to gain."""
-    findings, passages = context.findings, calibration.for_gptq
+    findings, passages = context.findings, calibration.schedule.for_gptq
     with workspace() as scratch:
         headers, plain = calibration.plan(write.with_quantize_settings(artifact, context, scratch)[1])
     if not any(tensor_type(kind).takes_gptq for name, kind in plain.types.items() if name.startswith("blk.")):
@@ -44,7 +43,7 @@ def round_with_gptq(context: ConversionContext, calibration: Calibration, artifa
         findings.warn(f"GPTQ can't improve on the source's own values, which {artifact.outtype} keeps.")
         return artifact
     folder: Path = calibration.inputs.folder / f"gptq-{hash_inputs(dict(plain.types), passages)[:16]}"
-    encoding, tokens = replace(plain, stored=folder), len(passages) * calibration.length
+    encoding, tokens = replace(plain, stored=folder), len(passages) * calibration.schedule.length
 
     def round_and_try() -> list[float]:
         stored = sum(path.stat().st_size for path in folder.rglob("*.npz"))
@@ -52,7 +51,9 @@ def round_with_gptq(context: ConversionContext, calibration: Calibration, artifa
         rounder = calibration_worker(context, f"Rounding with GPTQ on {tokens:,} tokens")
         rounder.run(gptq.round_model, calibration.inputs, passages, encoding)
         judge = calibration_worker(context, label := "Comparing GPTQ with plain rounding")
-        return judge.run(trials.measure_kl, calibration.inputs, calibration.for_trials, [plain, encoding], label)
+        return judge.run(
+            trials.measure_kl, calibration.inputs, calibration.schedule.for_trials, [plain, encoding], label
+        )
 
     plain_kl, kl = (float(f"{each:.4g}") for each in remembered(folder / "kl", round_and_try))
     if not kl < plain_kl:

@@ -51,7 +51,7 @@ class Search:
         if not (reason := self.calibration.no_reference):
             try:
                 measurer = calibration_worker(self.context, "Measuring gradients")
-                return measurer.run(fisher.measure, self.calibration.inputs, self.calibration.for_gradients)
+                return measurer.run(fisher.measure, self.calibration.inputs, self.calibration.schedule.for_gradients)
             except InputError as error:
                 reason = str(error)
         self.context.findings.warn(f"--fit has no gradients, so it only widens the largest mix that fits. {reason}")
@@ -101,7 +101,9 @@ class Search:
             plans[FITTED] = fitted
         encodings, label = [candidates.encoding(plan.types) for plan in plans.values()], f"Trying the plans for {size}"
         judge = calibration_worker(self.context, label)
-        run = partial(judge.run, trials.measure_kl, calibration.inputs, calibration.for_trials, encodings, label)
+        run = partial(
+            judge.run, trials.measure_kl, calibration.inputs, calibration.schedule.for_trials, encodings, label
+        )
         kls = remembered(calibration.inputs.folder / f"kl-{hash_inputs(plans)[:16]}", run)
         tried = [
             TriedPlan(name=name, size=candidates.size(plan.types), kl=float(f"{kl:.4g}"))

@@ -17,7 +17,7 @@ from portkit.conversion.merge import merge_adapter
 from portkit.conversion.outtypes import IMATRIX, PROJECTOR, is_size, measures_imatrix
 from portkit.conversion.reading import read_source
 from portkit.conversion.write import guess_auto_type, write
-from portkit.errors import InputError
+from portkit.errors import ConversionError, InputError
 from portkit.fitting.calibration import Calibration, prepare_calibration
 from portkit.fitting.candidates import Candidates
 from portkit.fitting.importance import measure_imatrix
@@ -28,6 +28,7 @@ from portkit.pipeline.load_check import check_loads
 from portkit.pipeline.proof import prove, start_proof
 from portkit.pipeline.result import Conversion
 from portkit.runtime.binaries import open_runtime
+from portkit.system.files import remove_tree
 from portkit.system.workspace import workspace
 from portkit.upstream.sync import ensure_tree
 
@@ -74,10 +75,13 @@ def produce(
             with guard(output), workspace(output.folder) as folder, workspace() as scratch:
                 artifact = replace(output, folder=folder)
                 if search and is_size(output.outtype) and not output.plan:
-                    artifact = replace(artifact, plan=search.best(output.outtype))
+                    limit = search.candidates.limit(output.outtype)
+                    artifact = replace(artifact, plan=search.best(output.outtype), size_limit=limit)
                 if calibration and context.options.uses_gptq and output.outtype != IMATRIX:
                     artifact = round_with_gptq(context, calibration, artifact)
                 results.append(_produce_one(context, artifact, scratch))
+                if artifact.stored_blocks:
+                    remove_tree(artifact.stored_blocks)
     return results
 
 
@@ -111,7 +115,7 @@ def _calibrate(
     needs_imatrix = measures_imatrix(outtypes, context.options)
     if not (sizes or needs_imatrix or uses_gptq) or "dry_run" in context.flags:
         return context, None
-    calibration = stack.enter_context(prepare_calibration(context, outtypes, outputs[0].folder))
+    calibration = stack.enter_context(prepare_calibration(context, outputs))
     kind = kinds.kind_of(context.checkpoint, calibration.layout.tensors)
     if (sizes or uses_gptq) and kind != kinds.GENERATION:
         flag, cure = ("--fit", "Give --outtype instead") if sizes else ("--rounding gptq", "Leave it out")
@@ -137,6 +141,8 @@ def _produce_one(context: ConversionContext, artifact: Artifact, scratch: Path) 
     artifact = write(context, artifact, last=not context.options.verify, consumer=early.consumer if early else None)
     if not artifact.shards:  # a dry run
         return Conversion((), None, None, artifact.patches, tuple(context.findings.warnings), None, artifact.printed)
+    if artifact.size_limit and (excess := sum(each.scan.size for each in artifact.shards) - artifact.size_limit) > 0:
+        raise ConversionError(f"The file came out {excess:,} bytes larger than planned. Give --fit that much less.")
     artifact = check_loads(context, artifact)
     context.reporter.step("Hashing the source")
     origins = context.origins()

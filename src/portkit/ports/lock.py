@@ -63,8 +63,8 @@ def staleness(port: Port, lock: Lock) -> list[str]:
         reasons.append(f"port.toml has the subfolder {source.subfolder}, and the lock {lock.source.subfolder}")
     if port.settings.outtype.lower() != lock.outtype:
         reasons.append(f"port.toml has outtype {port.settings.outtype}, and the lock {lock.outtype}")
-    if lock.rounding and port.settings.rounding != lock.rounding.method:
-        reasons.append(f"the lock has rounding {lock.rounding.method}, and port.toml doesn't")
+    if (flags := list(port.guided(Options()).calibration_flags)) != lock.calibration_flags:
+        reasons.append(f"port.toml calibrates with {flags}, and the lock with {lock.calibration_flags}")
     if (flags := list(port.guided(Options()).type_flags)) != lock.type_flags:
         reasons.append(f"port.toml gives the tensors' types as {flags}, and the lock as {lock.type_flags}")
     return reasons

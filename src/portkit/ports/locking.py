@@ -102,6 +102,7 @@ def lock_port(port: Port, options: Options, reporter: Reporter) -> Lock:
         libraries=result.manifest.libraries,
         outtype=outtype,
         type_flags=result.manifest.type_flags,
+        calibration_flags=list(port.guided(Options()).calibration_flags),
         imatrix_sha256=result.manifest.imatrix_sha256,
         plan=result.manifest.plan,
         rounding=result.manifest.rounding,

@@ -17,9 +17,17 @@ T = TypeVar("T")
 
 
 @contextmanager
-def resume_folder(parent: Path, key: str, is_retried: Callable[[Exception], bool]) -> Iterator[Path]:
-    """Yield the folder of the job that `key` identifies. It stays if the job is stopped, or will be tried again."""
-    folder, is_finished = parent.absolute() / f"{PREFIX}{key[:16]}", False
+def resume_folder(parent: Path, job: str, key: str, is_retried: Callable[[Exception], bool]) -> Iterator[Path]:
+    """Yield a job's folder. It stays if the job is stopped, or will be tried again.
+
+    `job` and `key` are hashes: of what it writes, and of its inputs. Its folders for other inputs are removed.
+    """
+    folder, is_finished = parent.absolute() / f"{PREFIX}{job[:8]}-{key[:12]}", False
+    for other in set(folder.parent.glob(f"{PREFIX}{job[:8]}-*")) - {folder}:
+        with ExitStack() as stack:
+            is_abandoned = is_ours(other) and _lock(other, stack)
+        if is_abandoned:
+            remove_tree(other)
     folder.mkdir(mode=0o700, exist_ok=True)
     with ExitStack() as stack:
         if not is_ours(folder) or not _lock(folder, stack):
@@ -33,8 +41,13 @@ def resume_folder(parent: Path, key: str, is_retried: Callable[[Exception], bool
             raise
         finally:
             stack.close()
-            if is_finished or all(entry.name == ALIVE for entry in folder.iterdir()):
+            if is_finished or not has_progress(folder):
                 remove_tree(folder)
+
+
+def has_progress(folder: Path) -> bool:
+    """Return whether any part is finished. Hidden files don't count."""
+    return any(not entry.name.startswith(".") for entry in folder.iterdir())
 
 
 def _lock(folder: Path, stack: ExitStack) -> bool:
