@@ -4,7 +4,7 @@ Each batch of the text runs twice: through the exact model, and through the matr
 is rounded so that, on the second run's inputs, it gives the first run's outputs. That corrects earlier errors too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -78,25 +78,29 @@ class _Rounder:
                 self.streams[call].add(result)
             yield call, result
 
-    def _round(self, weight: Weight, batch: Placement, waiting: dict[int, Any], writes: bool) -> Rounded:
-        calls, rows = [call for call in waiting if call % 2], weight.rows(batch)
-        rounded, part = [waiting[call] for call in calls], None
+    def _statistics_of(self, batch: Placement, waiting: dict[int, Any]) -> InputStatistics:
+        calls = [call for call in waiting if call % 2]
+        rounded, exact = ([waiting.get(call - before, ()) for call in calls] for before in (0, 1))
         if not self.statistics or not self.statistics.is_of(rounded, batch.columns):
             # The two runs may send different tokens to an expert.
-            is_paired = "exps" not in batch.tensor and all(
-                len(waiting.get(c - 1, ())) == len(waiting[c]) for c in calls
-            )
-            self.statistics = InputStatistics(
-                rounded, [waiting[call - 1] for call in calls if is_paired], batch.columns
-            )
+            is_paired = "exps" not in batch.tensor and list(map(len, exact)) == list(map(len, rounded))
+            self.statistics = InputStatistics(rounded, exact if is_paired else [], batch.columns)
+        return self.statistics
+
+    def _residual_errors(self, weight: Weight, batch: Placement, waiting: dict[int, Any]) -> list[Callable[[], Any]]:
+        """Return the error of the residual stream in each batch of the text, if the weight's outputs join it."""
+        if not all(self.streams[call].is_known_sum(len(values), weight.height) for call, values in waiting.items()):
+            return []
+        return [
+            partial(self.streams[call - 1].minus, self.streams[call], batch.sources) for call in waiting if call % 2
+        ]
+
+    def _round(self, weight: Weight, batch: Placement, waiting: dict[int, Any], writes: bool) -> Rounded:
+        statistics, rows, part = self._statistics_of(batch, waiting), weight.rows(batch), None
         with suppress(torch.linalg.LinAlgError):  # the inputs aren't finite
-            feedback = self.statistics.feedback(GRIDS[self.encoding.types[batch.tensor]].group)
-            pairs = [(self.streams[call - 1], self.streams[call]) for call in calls]
-            is_sum = writes and all(
-                each.is_known_sum(len(waiting[c]), weight.height) for c in calls for each in self.streams[c - 1 : c + 1]
-            )
-            drifts = (partial(exact.minus, other, batch.sources) for exact, other in pairs if is_sum)
-            part = self._within_bounds(batch, rows, self.statistics.correction(rows, feedback, list(drifts)), feedback)
+            feedback = statistics.feedback(GRIDS[self.encoding.types[batch.tensor]].group)
+            errors = self._residual_errors(weight, batch, waiting) if writes else []
+            part = self._within_bounds(batch, rows, statistics.correction(rows, feedback, errors), feedback)
         part = part or encode(batch, rows, self.encoding)
         assert self.encoding.stored
         StoredBlocks(self.encoding.stored / batch.tensor).save(batch.matrix, batch.rows, part.blocks)
