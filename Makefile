@@ -48,7 +48,11 @@ test: install $(GROUPS)
 	$(BIN)/portkit upstream build
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-sweep: .venv/quantizers
+.venv/ollama: .venv/installed
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge 'ollama=0.24.0=cpu*'
+	@touch $@
+
+sweep: .venv/quantizers .venv/ollama
 	$(MAKE) test ARGS="-m sweep $(ARGS)"
 
 platforms: install

@@ -1,21 +1,23 @@
 """Upstream keeps one stop token, and silently loses the others in config.json and generation_config.json."""
 
-import re
-
-from portkit.patching import Checkpoint, Metadata, Patch, Pending, Sample, Upstream, current, editing_metadata, samples
+from portkit.patching import (
+    Checkpoint,
+    Metadata,
+    Patch,
+    Pending,
+    Sample,
+    Upstream,
+    current,
+    editing_metadata,
+    quirks,
+    samples,
+)
 
 SLOTS = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
 
 
 def has_stops(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.vocabulary and checkpoint.vocabulary.stops)
-
-
-def hardcoded_stops() -> set[str]:
-    """Return the token texts at which the runtime always stops, whatever the metadata says."""
-    source = current().upstream.runtime_source("src/llama-vocab.cpp")
-    listing = source.partition("special_eog_ids.clear();")[2].partition("special_eog_ids.insert(t.second)")[0]
-    return set(re.findall(r'^\s*\|\| t\.first == "(.+?)"', listing, re.MULTILINE))
 
 
 def fill_slots(metadata: Metadata) -> None:
@@ -26,7 +28,7 @@ def fill_slots(metadata: Metadata) -> None:
     if not lost or metadata.get("{arch}.attention.causal") is False:
         return
     texts = {stop: token.decode() if isinstance(token := tokens[stop], bytes) else token for stop in lost}
-    hardcoded = hardcoded_stops()
+    hardcoded = quirks.hardcoded_stops(session.upstream.root)
     lost.sort(key=lambda stop: texts[stop] in hardcoded)
     for slot in SLOTS:
         if lost and slot not in metadata:

@@ -49,6 +49,17 @@ class Hub:
         self.commits[repo, sha], self.refs[repo, branch] = files, sha
         return sha
 
+    def listed(self, repo, revision):
+        """A repository's branches, or a revision's files."""
+        if not revision:
+            branches = [{"name": name, "targetCommit": sha} for (of, name), sha in self.refs.items() if of == repo]
+            return {"branches": branches}
+        files = self.commits[repo, self.refs.get((repo, revision), revision)]
+        return [
+            {"type": "file", "path": name, "size": len(data), "oid": self.etag(name, data)}
+            for name, data in files.items()
+        ]
+
     def add_folder(self, repo, folder, **more):
         files = (path for path in folder.rglob("*") if path.is_file())
         return self.commit(repo, {path.relative_to(folder).as_posix(): path.read_bytes() for path in files} | more)
@@ -85,6 +96,10 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server.hub, unquote(urlparse(self.path).path)
         if self.is_busy():
             return None
+        if listing := re.fullmatch(r"/api/models/([^/]+/[^/]+)/(?:refs|tree/(\w+))", path):
+            return (
+                self.reply(200, hub.listed(*listing.groups())) if (listing[1], "main") in hub.refs else self.reply(404)
+            )
         info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", path)
         stored = re.fullmatch(r"/([^/]+/[^/]+)/stored/([^/]+)/(.+)", path)
         if not (match := info or stored or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)):

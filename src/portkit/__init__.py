@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from portkit.pipeline.converting import convert, convert_lora
     from portkit.pipeline.inspecting import Inspection, inspect
     from portkit.pipeline.result import Conversion
+    from portkit.pipeline.running import Run, run
     from portkit.pipeline.verifying import verify
     from portkit.releases.api import Released, release
     from portkit.verification.report import Report
@@ -29,6 +30,7 @@ _NAMES_BY_MODULE = {
     "pipeline.converting": ("convert", "convert_lora"),
     "pipeline.inspecting": ("Inspection", "inspect"),
     "pipeline.result": ("Conversion",),
+    "pipeline.running": ("Run", "run"),
     "pipeline.verifying": ("verify",),
     "releases.api": ("Released", "release"),
     "verification.report": ("Report",),
@@ -46,6 +48,7 @@ __all__ = [
     "Released",
     "Report",
     "Reporter",
+    "Run",
     "architectures",
     "convert",
     "convert_lora",
@@ -53,6 +56,7 @@ __all__ = [
     "imatrix",
     "inspect",
     "release",
+    "run",
     "verify",
 ]
 

@@ -46,6 +46,14 @@ class ReadingOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """Options that change how the model chats."""
+
+    chat_template: Path | None = option(None, "A Jinja chat template to use in place of the source's.", "FILE")
+    stop_tokens: tuple[str, ...] = option((), "One more token to stop at. Repeatable.", "TEXT", "--stop-token")
+
+
+@dataclass(frozen=True, kw_only=True)
 class OutputOptions:
     """Options for what is written, and where."""
 
@@ -66,6 +74,8 @@ class ModelOptions:
     merge_lora: PathLike | None = option(None, "Merge this adapter into the model first.", "ADAPTER")
     mmproj: bool = option(True, "Write a vision or audio tower's projector too.")
     stream: bool = option(False, "Read a hub id's weights without storing them.")
+    license: str | None = option(None, "The model's licence, such as apache-2.0, in place of the source's.", "ID")
+    modelfile: bool = option(False, "Write a Modelfile for Ollama beside the output.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +83,7 @@ class AdapterOptions:
     """Options for where an adapter's base model is."""
 
     base: PathLike | None = option(
-        None, "The base model's folder or hub id; its config is enough. The default is the adapter's own.", "SOURCE"
+        None, "An adapter's base model, as a folder or hub id. The default is the one that it names.", "SOURCE"
     )
     base_revision: str | None = option(None, "The base model's branch, tag or commit.", "REV")
     base_subfolder: str | None = option(None, "The base model's folder in its source.", "DIR")
@@ -157,6 +167,7 @@ class ConverterOptions:
 class Options(
     SourceOptions,
     ReadingOptions,
+    ChatOptions,
     OutputOptions,
     ModelOptions,
     AdapterOptions,
@@ -172,7 +183,7 @@ class Options(
         for each in fields(self):
             value = getattr(self, each.name)
             if each.type == tuple[str, ...]:
-                value = tuple(value or ())
+                value = (value,) if value and isinstance(value, str) else tuple(value or ())
             elif each.type == Path | None:
                 value = Path(value) if value else None
             elif each.type == str | None and isinstance(value, os.PathLike):

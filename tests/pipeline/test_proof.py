@@ -35,8 +35,8 @@ def test_the_manifest_and_the_closing_lines_name_what_did_not_run(good, convert,
     result = convert(good)
     assert results(result, "passed").keys() == STATIC | {"loads"} and all(results(result, "passed").values())
     assert {"tokens", "logits"} <= results(result, "not run").keys()
-    *_, last, _, command, _, _ = run("convert", good, "--outfile", tmp_path, "--no-verify").out.splitlines()
-    assert command.split()[:3] == ["run", "llama-cli", "-m"]
+    *_, last, _, _, command = run("convert", good, "--outfile", tmp_path, "--no-verify").out.splitlines()
+    assert command.startswith("UNPROVEN") and "To try it: portkit run" in command
     assert last.startswith("not run") and "logits" in last and "--no-verify" in last
 
 

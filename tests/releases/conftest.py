@@ -6,7 +6,7 @@ import portkit
 from portkit.system.worker import Worker
 
 CARD = "---\nlicense: other\nlicense_name: '<b>[x](y)</b> | *mine*'\nlanguage: [no]\n---\n"
-SAME = dict(types="q4_0,Q8_0", base_model="a/b", skip_checks=["miniature"])
+SAME = dict(types="q4_0,Q8_0", base_model="a/b", calibrate=False, skip_checks=["miniature"])
 
 
 @pytest.fixture(scope="session")

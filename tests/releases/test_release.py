@@ -8,8 +8,8 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import portkit
-from portkit.releases import card
 from portkit.releases.record import Release
+from portkit.system import signing
 from tests.inputs import reported
 from tests.support import REVISIONS, edit_weights, mean_kl, reference
 
@@ -23,10 +23,10 @@ def times(folder):
 def test_the_files_are_converts_and_the_card_tells_their_quality(made, convert):
     source, result, jobs = made
     text, model = (result.folder / "README.md").read_text(), reference(source)
-    assert Release.read(result.folder / "release.json") == result.record and sum("predict" in job for job in jobs) == 1
+    assert Release.read(result.folder / "release.json") == result.record and sum("predict" in job for job in jobs) == 2
     for entry in result.record.files:
         path = result.folder / f"Tiny-{entry.type.upper()}.gguf"
-        assert path.read_bytes() == convert(source, outtype=entry.type).path.read_bytes()
+        assert path.read_bytes() == convert(source, outtype=entry.type, model_name="Tiny").path.read_bytes()
         assert entry.mean_kl == pytest.approx(mean_kl(path, model), rel=0.5) and f"{entry.mean_kl:.3g}" in text
     data = ModelCard(text).data
     assert (data.base_model, data.base_model_relation, data.license, data.language) == (
@@ -103,7 +103,7 @@ def test_an_upload_resumes_and_keeps_someones_own_card(again, hub, monkeypatch):
     hub.commit("me/own", own := dict.fromkeys(["README.md", "Modelfile", "LICENSE"], b"Mine"))
     assert own.items() < hub.commits["me/own", again(upload="me/own").commit].items()
     (result.folder / "README.md").write_text("Private notes")
-    assert card.is_ours(hub.commits["me/own", again(upload="me/own", replace_card=True).commit]["README.md"])
+    assert signing.is_ours(hub.commits["me/own", again(upload="me/own", replace_card=True).commit]["README.md"])
 
 
 @pytest.mark.sweep

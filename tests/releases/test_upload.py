@@ -3,7 +3,7 @@
 import pytest
 
 import portkit
-from portkit.releases.license import licence_fields
+from portkit.conversion.naming import licence_fields
 from portkit.system.worker import Worker
 
 

@@ -8,7 +8,7 @@ from portkit.checkpoint.patterns import Patterns
 from portkit.checks import Findings
 from portkit.errors import list_some
 
-MERGE = "Merge it into the base instead: `portkit convert BASE --merge-lora ADAPTER`."
+MERGE = "Merge it into its base instead: run `portkit convert` in place of `portkit convert-lora`."
 PAIR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_(?:embedding_([AB])|([AB])\.weight)")
 # Options that are handled, or that don't affect what a trained adapter computes.
 HARMLESS = {

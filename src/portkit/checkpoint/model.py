@@ -83,6 +83,14 @@ class StandIn:
 
 
 @dataclass(frozen=True)
+class ChatChanges:
+    """How the output's chat format differs from the tokenizer files', whether those are the base's or an adapter's."""
+
+    template: str | None = None  # in place of all their templates
+    stops: tuple[int, ...] = ()  # token ids, besides their stop tokens
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     source: Source
     config: dict[str, Any]
@@ -98,6 +106,7 @@ class Checkpoint:
     derived: bool = False  # `tensors` is a view of the stored ones: decoded, merged, rearranged or streamed
     streamed: dict[str, RemoteFile] = field(default_factory=dict)  # the weight files that stay on the hub
     stand_in: StandIn | None = None
+    chat_changes: ChatChanges = ChatChanges()
     original: "Checkpoint | None" = None  # set in the view that presents it as its stand-in
 
     def with_config(self, config: dict[str, Any]) -> "Checkpoint":

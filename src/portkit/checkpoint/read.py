@@ -205,18 +205,6 @@ def read_adapter(source: Source, findings: Findings) -> Adapter:
     return Adapter(source, documents[config], tensors, path, files | {weights: path}, texts)
 
 
-def with_adapters_tokenizer(base: Checkpoint, adapter: Adapter) -> Checkpoint:
-    """Return the base with the tokenizer saved with the adapter, which has the fine-tune's tokens and template."""
-    tuned = {name: path for name, path in adapter.files.items() if is_tokenizer_file(name) or name == GENERATION}
-    if not tuned:
-        return base
-    has_vocab = any(name in tuned for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
-    files = {name: path for name, path in base.files.items() if not (has_vocab and is_tokenizer_file(name))} | tuned
-    texts = {name: text for name, text in base.texts.items() if name in files}
-    texts |= {name: adapter.texts[name] for name in tuned if name in adapter.texts}
-    return replace(base, files=files, texts=texts, vocabulary=vocabulary_from(base, texts))
-
-
 def vocabulary_from(checkpoint: Checkpoint, texts: dict[str, str]) -> Vocabulary:
     """Return the vocabulary that the checkpoint would have with these text files."""
     documents = {name: json.loads(text) for name, text in texts.items() if name.endswith(".json")}

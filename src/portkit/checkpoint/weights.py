@@ -20,6 +20,13 @@ class NoWeights(InputError):
     """No file in the folder has a name that transformers uses for weights."""
 
 
+def is_adapter(source: Source) -> bool:
+    """Return whether a source holds an adapter and no model. Some trainers save the base's config.json with it."""
+    weights = (name for name in source.names if name.endswith(WEIGHT_SUFFIXES) and "/" not in name)
+    has_model = any(not LEFTOVERS.fullmatch(name) and "adapters" not in name for name in weights)
+    return "adapter_config.json" in source.names and not has_model
+
+
 def choose_weights(source: Source, stated: object = None) -> tuple[list[str], dict[str, str]]:
     """Return the weight files, and the index's map from tensor to file if an index chose them."""
     singles = ("model.safetensors", "pytorch_model.bin")
@@ -33,10 +40,8 @@ def choose_weights(source: Source, stated: object = None) -> tuple[list[str], di
     if shards := _unindexed_shards(source):
         return shards, {}
     if adapter := next((name for name in (*ADAPTER_WEIGHTS, "adapters.safetensors") if name in source.names), None):
-        raise InputError(
-            f"{source.label} holds a LoRA adapter ({adapter}), not a model. Use `portkit convert-lora`, "
-            "or merge it with `portkit convert BASE --merge-lora ADAPTER`."
-        )
+        cure = "Give the base model in its place" if is_adapter(source) else "Put its adapter_config.json beside it"
+        raise InputError(f"{source.label} holds a LoRA adapter ({adapter}), not a model. {cure}.")
     others = [name for name in source.names if name.endswith(WEIGHT_SUFFIXES) and not LEFTOVERS.fullmatch(name)]
     missing = f"{source.label} has no model.safetensors, pytorch_model.bin or shards of them."
     if others:

@@ -9,7 +9,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from portkit.cli import atlas, console, converting, fitting, porting, releasing, upstream, verifying
+from portkit.cli import atlas, console, converting, fitting, porting, releasing, running, upstream, verifying
 from portkit.errors import PortkitError, first_line
 from portkit.system import worker
 from portkit.system.signals import exit_when_asked
@@ -25,6 +25,7 @@ COMMANDS: dict[str, list[tuple[str, Callable[..., None], str]]] = {
     "Everyday commands": [
         ("inspect", converting.inspect, "HuggingFaceTB/SmolLM2-135M-Instruct"),
         ("convert", converting.convert, "./my-model --outtype q4_k_m"),
+        ("run", running.run, "my-model-Q4_K_M.gguf --prompt 'Why is the sky blue?'"),
         ("convert-lora", converting.convert_lora, "./my-adapter --base ./my-model"),
         ("imatrix", fitting.imatrix, "./my-model --calibration chats.jsonl"),
         ("release", releasing.release, "./my-model --types q8_0,q4_k_m --outdir my-model-GGUF"),

@@ -11,10 +11,12 @@ from portkit.cli.fitting import print_plan
 from portkit.cli.flags import Json, TargetArgument, Verbose, with_flags
 from portkit.cli.verifying import UNPROVEN, print_report, verdict
 from portkit.errors import InputError, format_size
+from portkit.inference.ollama import local_name
 from portkit.options import Options
 from portkit.pipeline.converting import supported_models
 from portkit.pipeline.device_support import Offload
 from portkit.pipeline.result import Conversion
+from portkit.system.processes import shell_join
 
 Words = Annotated[
     list[str] | None, typer.Argument(metavar="[-- UPSTREAM_FLAGS]", help="Passed to llama.cpp's script as they are.")
@@ -25,7 +27,7 @@ Words = Annotated[
 def convert(
     target: TargetArgument = "", words: Words = None, as_json: Json = False, verbose: Verbose = False, **options: Any
 ) -> None:
-    """Write a GGUF from a port, a checkpoint folder or a hub id."""
+    """Write a GGUF from a port, or from a checkpoint's or an adapter's folder or hub id."""
     if target.startswith("--"):  # no target came before the `--`
         target, words = "", [target, *(words or ())]
     with reporting(verbose, NOTHING_WRITTEN) as reporter:
@@ -75,12 +77,18 @@ def _print_conversion(result: Conversion, as_json: bool) -> None:
         gain = f"mean KL {rounding.kl:.3g} on held-out text, where plain rounding gives {rounding.plain_kl:.3g}"
         rows += [("rounding", f"GPTQ on {rounding.tokens:,} tokens: {gain}. {rounding.note}")]
     rows += [("imatrix", str(result.imatrix))] * bool(result.imatrix)
+    if result.modelfile:
+        create = shell_join("ollama", "create", local_name(result.path.stem), "-f", result.modelfile)
+        rows += [("Modelfile", f"{result.modelfile}, for: {create}")]
     if result.manifest:
         rows += [("overridden", name) for name, each in result.manifest.checks.items() if each.result == FAILED]
         rows += [("not run", line) for line in unproven(result.manifest.checks)]
-    print_rows([*rows, *(result.usage.notes if result.usage else ())])
+    usage = result.usage
+    print_rows([*rows, *([("kind", usage.kind), *usage.notes] if usage else ())])
     if result.files:
-        echo(f"\n{verdict(result.report) if result.report else UNPROVEN}")
+        echo(
+            f"\n{verdict(result.report) if result.report else UNPROVEN}", *[f"To try it: {usage.run}"] if usage else ()
+        )
 
 
 def _offload_lines(offload: Offload) -> list[str]:

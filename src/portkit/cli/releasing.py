@@ -21,13 +21,19 @@ from portkit.releases.record import CARD
 
 @with_flags(portkit.release)
 def release(
-    targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help="Ports, checkpoint folders or hub ids.")],
+    targets: Annotated[
+        list[str], typer.Argument(metavar="TARGET...", help="Ports, checkpoints or adapters: folders or hub ids.")
+    ],
     outdir: Annotated[
         Path, typer.Option("--outdir", "-o", metavar="DIR", help="With several targets, each gets a folder in it.")
     ],
     types: Annotated[str, typer.Option(metavar="A,B", help="Output types, and sizes as for --fit.")] = ",".join(
         DEFAULT_TYPES
     ),
+    calibrate: Annotated[
+        bool,
+        typer.Option(" /--no-calibration", help="Use an imatrix only in the types that need one.", show_default=False),
+    ] = True,
     upload: Annotated[
         str | None, typer.Option(metavar="REPO", help="Send it to the hub. {name} is a target's name.")
     ] = None,
@@ -63,6 +69,7 @@ def release(
             *targets,
             outdir=outdir,
             types=types,
+            calibrate=calibrate,
             revision=source_revision or revision,
             base_model=base_model,
             split_max_size=split_max_size,
@@ -100,7 +107,7 @@ def _print_plan(as_json: bool, dry_run: bool, upload: str | None, plans: Sequenc
         return
     file = sys.stderr if as_json else sys.stdout
     for plan in plans:
-        echo(f"From {plan.target.source.label}, into {plan.folder}:", file=file)
+        echo(f"From {plan.target.label}, into {plan.folder}:", file=file)
         print_rows(
             (
                 (f"  {each.file}", f"about {format_size(each.size)}", "kept, if current" * each.exists)

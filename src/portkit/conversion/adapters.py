@@ -8,15 +8,17 @@ from portkit.checkpoint.adapter import MERGE, check_adapter
 from portkit.checkpoint.card import card_text, front_matter
 from portkit.checkpoint.mlx import in_transformers_layout
 from portkit.checkpoint.quantization import decoded, stays_quantized, without_quantization
-from portkit.checkpoint.read import read_adapter, read_settings, with_adapters_tokenizer, with_weights
+from portkit.checkpoint.read import read_adapter, read_settings, with_weights
 from portkit.checkpoint.small_files import GENERATION, is_tokenizer_file
-from portkit.checkpoint.source import Source, open_source
+from portkit.checkpoint.source import Source
+from portkit.checkpoint.tuning import with_adapters_tokenizer
 from portkit.checkpoint.validation.limits import check_limits
 from portkit.checkpoint.weights import LEFTOVERS, WEIGHT_SUFFIXES
 from portkit.checks import Findings
+from portkit.conversion.target import open_base
 from portkit.conversion.trainer_layouts import without_wrapper_class
 from portkit.errors import InputError, list_some
-from portkit.options import AdapterOptions, Options
+from portkit.options import Options
 
 
 def read_with_base(source: Source, options: Options, findings: Findings, scratch: Path) -> Checkpoint:
@@ -28,7 +30,7 @@ def read_with_base(source: Source, options: Options, findings: Findings, scratch
         fields, body = front_matter(adapter.texts.get("README.md", ""))
         card = card_text(fields | {"name": options.model_name}, body)
         adapter = replace(adapter, texts=adapter.texts | {"README.md": card})
-    checkpoint = _read_base(_base_source(adapter, options), adapter, findings, scratch)
+    checkpoint = _read_base(open_base(adapter.config, options), adapter, findings, scratch)
     _check_chat_format(checkpoint, adapter, findings)
     return checkpoint if options.upstream else without_wrapper_class(checkpoint, findings)
 
@@ -62,20 +64,6 @@ def _check_chat_format(base: Checkpoint, adapter: Adapter, findings: Findings) -
         findings.refuse(f"{what} that the base doesn't have. {loss}", "adapter")
     elif new:  # most trainers save the base's own tokenizer with the adapter
         findings.warn(f"{what} that the base's folder doesn't show. Is it new? {loss}")
-
-
-def _base_source(adapter: Adapter, options: AdapterOptions) -> Source:
-    if (given := options.base) is not None:
-        is_config = Path(given).name == "config.json" and Path(given).parent.expanduser().is_dir()
-        return open_source(Path(given).parent if is_config else given, options.base_revision, options.base_subfolder)
-    if not (name := adapter.config.get("base_model_name_or_path")):
-        raise InputError("adapter_config.json names no base model. Give it with --base.")
-    try:
-        return open_source(str(name), options.base_revision or adapter.config.get("revision"), options.base_subfolder)
-    except InputError as error:
-        raise InputError(
-            f"The base that the adapter names can't be opened. {error} Give the base with --base."
-        ) from error
 
 
 def _read_base(source: Source, adapter: Adapter, findings: Findings, scratch: Path) -> Checkpoint:

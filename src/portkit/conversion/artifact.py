@@ -55,5 +55,6 @@ class Artifact:
     stored_blocks: Path | None = None  # a folder with the blocks that GPTQ has rounded
     checks: dict[str, Check] = field(default_factory=dict)
     verdict: str | None = None
+    quality: dict[str, float] = field(default_factory=dict)
     manifest: Manifest | None = None
     projector: "Artifact | None" = None  # in the same workspace

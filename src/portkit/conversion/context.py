@@ -54,6 +54,7 @@ class ConversionContext:
     largest_file: int | None = None  # in bytes; a larger shard raises TooLarge before it is written
     shared: Path | None = None  # a folder in which the proofs of several outputs share their runs of the source
     measures_quality: bool = False  # the file's KL will be published, so it is measured on the whole text
+    ranks_quality: bool = False  # a card compares its KL with other files', so it is measured on a longer text
     inspecting: bool = False  # only headers are read, and problems are collected instead of raised
 
     @property

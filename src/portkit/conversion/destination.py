@@ -10,7 +10,7 @@ from portkit.checkpoint.quantization import lossless_type
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.manifest import IMATRIX_SUFFIX, SUFFIX
-from portkit.conversion.outtypes import is_converter_type
+from portkit.conversion.outtypes import file_tag, is_converter_type
 from portkit.errors import InputError
 from portkit.system.files import long_path, real_path
 from portkit.system.workspace import recover
@@ -52,7 +52,7 @@ def plan_output(context: ConversionContext, guess_type: Callable[[], str]) -> Ar
     """
     options, target = context.options, context.target
     outtype, given = str(options.outtype), options.outfile
-    stem = target.file_stem + ("-LoRA" if target.is_adapter else "-merged" if context.adapter_to_merge else "")
+    stem = target.file_stem + "-LoRA" * target.is_adapter
     stem = f"{companion[2:]}-{stem}" if (companion := context.flags.first(*PARTS[:4])) else stem
     if outtype == "auto" and context.adapter_to_merge:  # merged weights are float32, which must not decide the type
         outtype = "bf16" if lossless_type(context.source) == "bf16" else "f16"
@@ -60,7 +60,8 @@ def plan_output(context: ConversionContext, guess_type: Callable[[], str]) -> Ar
         outtype = guess_type()
     outfile = given and (given if outtype == "auto" else fill_template(given, outtype))
     type_label = "vocab" if "vocab_only" in context.flags else "{FTYPE}"
-    output, template = output_at(context, outtype, outfile, f"{stem}-{fill_template(type_label, outtype)}.gguf"), None
+    name = f"{stem}-{'vocab' if 'vocab_only' in context.flags else file_tag(outtype)}.gguf"
+    output, template = output_at(context, outtype, outfile, name), None
     if not output.named_by_user:
         if outtype == "auto" or (is_converter_type(outtype, options) and not outfile):  # it may be NVFP4
             template = f"{as_template(stem)}-{type_label}.gguf"

@@ -57,7 +57,8 @@ class LockedRecipe(Stored):
 def with_lock(context: ConversionContext, given: Options) -> ConversionContext:
     """Use the lock's imatrix and plan if the source and options match it. `given` lacks the port's defaults."""
     port, source, options = context.target.port, context.target.source, context.options
-    is_customized = any((given.imatrix, given.model_name, given.upstream_args, given.merge_lora))
+    is_customized = any((given.imatrix, given.model_name, given.upstream_args, context.target.merged))
+    is_customized |= any((given.chat_template, given.stop_tokens))
     is_customized |= given != given.without_calibration()
     if is_customized or not port or not port.imatrix_path.exists() or not port.lock_path.exists():
         return context

@@ -68,12 +68,15 @@ class Manifest(Stored):
     model_name: str | None = None
     architecture: str | None = None
     pre_tokenizer: str | None = None
+    license: str | None = None
+    chat_template_sha256: Sha256 | None = None  # of --chat-template's text
+    added_stops: list[int] = []  # the ids that --stop-token, or the end of a turn, added to the source's
     upstream_args: list[str] = []
     libraries: dict[str, str]
     outputs: list[OutputFile]
     verdict: str | None = None  # PROVEN, PROVEN_ON_MINIATURE or UNPROVEN; none before format 3
     checks: Checks = {}
-    quality: dict[str, float] = {}  # those of QUALITIES that verification measured
+    quality: dict[str, float] = {}  # those of QUALITIES that the proof measured; a release measures more
     fingerprint: Sha256 | None = None  # set in a release, so that a later run can tell if the file is up to date
 
 

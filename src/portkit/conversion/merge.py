@@ -10,9 +10,10 @@ from portkit.checkpoint import Checkpoint
 from portkit.checkpoint.adapter import is_activated, is_plain
 from portkit.checkpoint.merging import with_pairs, with_replicated_layers
 from portkit.checkpoint.quantization import can_decode, decoded, quantized_modules, upstream_reads
-from portkit.checkpoint.read import read_settings, with_adapters_tokenizer, with_weights
+from portkit.checkpoint.read import read_settings, with_weights
 from portkit.checkpoint.source import open_source
 from portkit.checkpoint.staging import stage
+from portkit.checkpoint.tuning import with_adapters_tokenizer
 from portkit.checkpoint.validation.structure import check_tensors
 from portkit.conversion.context import ConversionContext
 from portkit.errors import InputError
@@ -57,7 +58,7 @@ def merge_adapter(context: ConversionContext, parent: Path) -> Iterator[Checkpoi
     require_disk(parent, 4 * sum(tensor.count for tensor in floats.tensors.values()))
     with workspace(parent) as scratch:
         kept = {name: path for name, path in base.files.items() if name not in REWRITTEN}
-        texts = {name: base.texts[name] for name in kept if name in base.texts}
+        texts = {name: text for name, text in base.texts.items() if name not in REWRITTEN}
         folder = stage(replace(base, weights={}, files=kept, texts=texts, derived=False), scratch / "merged", trust)
         findings.reporter.step("Merging the adapter with peft")
         context.worker(lambda _, text: findings.warn(text)).run(merging.merge, base, adapter, folder, trust, exact)

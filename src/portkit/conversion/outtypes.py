@@ -31,6 +31,11 @@ def is_size(outtype: str) -> bool:
     return bool((match := SIZE.fullmatch(outtype)) and match[2])
 
 
+def file_tag(outtype: str) -> str:
+    """Return a type as a file's name has it. A size has no dot, or `-hf REPO:5GB` would match NAME-4.5GB.gguf too."""
+    return outtype.upper().replace("BPW", "bpw").replace(".", "_")
+
+
 def needs_imatrix(outtype: str) -> bool:
     return outtype in (*NEED_IMATRIX, IMATRIX) or is_size(outtype)
 

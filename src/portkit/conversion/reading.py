@@ -11,12 +11,13 @@ from portkit.checkpoint.hub.listing import listing
 from portkit.checkpoint.mlx import in_transformers_layout
 from portkit.checkpoint.model_files import model_files
 from portkit.checkpoint.read import read_adapter, read_settings, with_weights
-from portkit.checkpoint.source import open_source
 from portkit.checkpoint.validation.structure import check_settings, check_tensors
 from portkit.checks import WITHOUT_PROOF
 from portkit.conversion.adapters import read_with_base
 from portkit.conversion.architecture import choose_class
+from portkit.conversion.chat_format import with_chat_changes
 from portkit.conversion.context import ConversionContext
+from portkit.conversion.naming import model_name, with_card_fields
 from portkit.conversion.outtypes import ADAPTER_TYPES, check_quantization_options, check_type, is_size, measures_imatrix
 from portkit.conversion.port import builtin_ports
 from portkit.conversion.provable import check_provable
@@ -38,16 +39,17 @@ def read_source(context: ConversionContext, stack: ExitStack) -> ConversionConte
     options, scratch = context.options, stack.enter_context(workspace())
     if not context.inspecting:
         _check_options(context)
-    context.reporter.step(f"Reading {target.source.label}")
-    adapter_source = open_source(options.merge_lora) if options.merge_lora else None
-    statuses = file_statuses(target.source, adapter_source)
-    context = replace(context, adapter_to_merge=read_adapter(adapter_source, findings) if adapter_source else None)
+    context.reporter.step(f"Reading {target.label}")
+    statuses = file_statuses(target.source, target.merged)
+    context = with_adapter_to_merge(context)
     if target.is_adapter:
         checkpoint = read_with_base(target.source, options, findings, scratch)
     else:
         headers_only = scratch if context.inspecting or "remote" in context.flags else None
         stream, check = scratch if options.stream else None, partial(check_provable, context)
         checkpoint = read_checkpoint(context, headers_only=headers_only, stream=stream, before_weights=check)
+        checkpoint = with_card_fields(context, checkpoint)
+        context = context.with_options(model_name=model_name(context, checkpoint))
     context = replace(context, source=checkpoint, checkpoint=checkpoint)
     if findings.problems or context.inspecting:
         return context
@@ -58,6 +60,11 @@ def read_source(context: ConversionContext, stack: ExitStack) -> ConversionConte
     )
     stack.enter_context(blame_changed_inputs(inputs))
     return replace(context, inputs=inputs)
+
+
+def with_adapter_to_merge(context: ConversionContext) -> ConversionContext:
+    merged = context.target.merged
+    return replace(context, adapter_to_merge=read_adapter(merged, context.findings) if merged else None)
 
 
 def read_checkpoint(
@@ -93,6 +100,8 @@ def read_checkpoint(
             f"{family or 'of no stated model_type'}. Convert it without the port."
         )
     before_weights(checkpoint)
+    if not findings.problems:
+        checkpoint = with_chat_changes(context, checkpoint, announce=must_convert)
     if "vocab_only" in context.flags:
         findings.not_run("With --vocab-only no weights are read.", "quantization", "tokenizer", "shapes")
         return checkpoint

@@ -15,6 +15,7 @@ from portkit.conversion.artifact import Artifact, Shard
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.destination import as_template
 from portkit.conversion.manifest import Quantizer
+from portkit.conversion.naming import harmless_name
 from portkit.conversion.outtypes import CONVERTER_TYPES, NEED_IMATRIX, is_converter_type
 from portkit.conversion.two_step import quantizer_runtime, run_llama_quantize, takes_two_steps
 from portkit.errors import InputError, format_size
@@ -29,7 +30,6 @@ from portkit.system.machine import file_sha256
 from portkit.system.worker import Worker
 from portkit.system.workspace import workspace
 from portkit.upstream.flags import PARTS
-from portkit.upstream.quirks import harmless_name
 from portkit.upstream.tree import pin
 from portkit.wrappers.job import PART, Consumer, ConverterJob, ConverterResult, Quantizing
 
@@ -158,7 +158,8 @@ def make_job(
     """Stage the context's checkpoint in `scratch`, and select its patches."""
     checkpoint, options, flags = context.checkpoint, context.options, context.flags
     # The converter makes the model's name out of the folder's, so the folder gets one that depends on no path.
-    name = re.sub(r"[^\w.-]|^\.", "-", name or _fallback_name(checkpoint), flags=re.ASCII)[:200]
+    name = name or harmless_name(checkpoint.model_type, checkpoint) or "model"
+    name = re.sub(r"[^\w.-]|^\.", "-", name, flags=re.ASCII)[:200]
     if "remote" not in flags:
         checkpoint = for_upstream(checkpoint, outtype == "auto" and "fp8_as_q8" not in flags)
     checkpoint = as_stand_in(replace(checkpoint, stand_in=context.source.stand_in))
@@ -173,11 +174,6 @@ def make_job(
     arguments += [*options.upstream_args, f"--outtype={outtype}", f"--outfile={outfile}"]
     patches = tuple(patch.name for patch in select(all_patches(options.wrapper), checkpoint, options.without))
     return ConverterJob(checkpoint, folder, tuple(arguments), patches, options, flags, context.largest_file)
-
-
-def _fallback_name(checkpoint: Checkpoint) -> str:
-    strips_spaces = checkpoint.vocabulary is not None and any(token["rstrip"] for token in checkpoint.vocabulary.added)
-    return harmless_name(checkpoint.model_type, strips_spaces) or "model"
 
 
 def run_converter(

@@ -25,6 +25,14 @@ class GgufModel:
         tensors = {each.name: (file, each) for file, header in headers.items() for each in header.tensors}
         return cls(*next(iter(headers.items())), tensors)
 
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for _, tensor in self.tensors.values())
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for _, tensor in self.tensors.values())
+
     def stored_metadata(self) -> dict[str, bytes]:
         """Return the raw bytes of each metadata entry (key, type and value), except for the `split.*` keys."""
         with self.first.open("rb") as file:

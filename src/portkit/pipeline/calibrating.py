@@ -11,7 +11,7 @@ from portkit.conversion.target import resolve_target
 from portkit.events import SILENT, Reporter
 from portkit.gguf_file.header import read_header
 from portkit.gguf_file.imatrix import unreached_experts
-from portkit.options import Options, PathLike, ReadingOptions, SourceOptions, takes_options
+from portkit.options import AdapterOptions, Options, PathLike, ReadingOptions, SourceOptions, takes_options
 from portkit.pipeline import stages
 from portkit.system.machine import file_sha256
 
@@ -26,7 +26,16 @@ class Imatrix:
 
 
 @takes_options(
-    "calibration", "calibration_tokens", "outfile", "overwrite", SourceOptions, "merge_lora", "runtime", ReadingOptions
+    "calibration",
+    "calibration_tokens",
+    "outfile",
+    "overwrite",
+    SourceOptions,
+    "merge_lora",
+    AdapterOptions,
+    "runtime",
+    ReadingOptions,
+    "chat_template",
 )
 def imatrix(target: PathLike, *, reporter: Reporter = SILENT, **options: Any) -> Imatrix:
     """Measure an imatrix (importance matrix) for llama-quantize, on `calibration` or on portkit's own text.

@@ -13,6 +13,7 @@ from portkit.errors import InputError
 from portkit.events import SILENT, Reporter
 from portkit.options import (
     AdapterOptions,
+    ChatOptions,
     ConverterOptions,
     ModelOptions,
     Options,
@@ -38,7 +39,15 @@ else:
 
 
 @takes_options(
-    OutputOptions, SourceOptions, ModelOptions, QuantizationOptions, ProofOptions, ReadingOptions, ConverterOptions
+    OutputOptions,
+    SourceOptions,
+    ModelOptions,
+    AdapterOptions,
+    ChatOptions,
+    QuantizationOptions,
+    ProofOptions,
+    ReadingOptions,
+    ConverterOptions,
 )
 def convert(target: PathLike, *, reporter: Reporter = SILENT, **options: Any) -> Conversion:
     """Write a GGUF from a port, a checkpoint folder or a hub id, and return what was written.
@@ -46,7 +55,7 @@ def convert(target: PathLike, *, reporter: Reporter = SILENT, **options: Any) ->
     It raises InputError for bad input or a refused checkpoint, and ConversionError if the conversion or a check fails.
 
     Args:
-        target: A port's name, a port's folder, a checkpoint's folder or a hub id.
+        target: A port's name, a port's folder, or a checkpoint's folder or hub id. An adapter is merged into its base.
         reporter: Gets the progress and the warnings.
     """
     chosen = with_output_type(Options(**options))

@@ -16,7 +16,7 @@ from portkit.conversion.target import resolve_target
 from portkit.conversion.write import dry_run
 from portkit.errors import ConversionError
 from portkit.events import SILENT, Reporter, WithoutWarnings
-from portkit.options import Options, PathLike, ReadingOptions, SourceOptions, takes_options
+from portkit.options import ChatOptions, Options, PathLike, ReadingOptions, SourceOptions, takes_options
 from portkit.patching.registry import all_patches, select
 from portkit.pipeline import stages
 from portkit.pipeline.device_support import Offload, offload
@@ -52,7 +52,7 @@ class Inspection:
         return not self.problems
 
 
-@takes_options(SourceOptions, "upstream", ReadingOptions)
+@takes_options(SourceOptions, "base", "upstream", ReadingOptions, ChatOptions)
 def inspect(
     target: PathLike, *, device: str | None = None, prove: bool = False, reporter: Reporter = SILENT, **options: Any
 ) -> Inspection:
@@ -100,7 +100,7 @@ def inspect(
     schemes = sorted({module.scheme for module in quantized_weights(checkpoint)} - {"other"})
     method = quantization_config(checkpoint).get("quant_method")
     return Inspection(
-        resolved.source.label,
+        resolved.label,
         resolved.source.revision,
         checkpoint.architecture,
         sum(math.prod(shape) for shape in decoded_shapes(checkpoint).values() if shape),

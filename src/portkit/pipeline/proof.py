@@ -1,23 +1,27 @@
 """Runs the stage that verifies a finished file by comparing it with its source."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from portkit.checkpoint import kind
 from portkit.checks import NOT_RUN, WITHOUT_PROOF, Check, Stage, checks_of, unproven
 from portkit.conversion.artifact import Artifact, link_shards
 from portkit.conversion.context import ConversionContext
-from portkit.conversion.manifest import PROVEN, PROVEN_ON_MINIATURE, UNPROVEN
+from portkit.conversion.manifest import PROVEN, PROVEN_ON_MINIATURE, QUALITIES, UNPROVEN
 from portkit.conversion.write import dry_run, with_separate_findings
 from portkit.errors import ConversionError, InputError, OutOfResources, PortkitError
+from portkit.gguf_file.model import GgufModel
 from portkit.pipeline.adapter_proof import verify_adapter
 from portkit.runtime.binaries import open_runtime
 from portkit.system.files import links_folder
 from portkit.system.workspace import workspace
 from portkit.verification.lossless_pass import LosslessPass
+from portkit.verification.quality import measure_quality
 from portkit.verification.reference import Reference, from_source
 from portkit.verification.report import MINIATURE, Report, VerificationFailed
-from portkit.verification.run_checks import lossless_pass, verify_file, verify_vocabulary
+from portkit.verification.run_checks import lossless_pass, paged_if_large, verify_file, verify_vocabulary
 from portkit.verification.tasks.vision import check_projector
 
 NO_VERIFY = "Left out by --no-verify, so the file is unproven."
@@ -104,6 +108,21 @@ def _verify(context: ConversionContext, artifact: Artifact, early: EarlyProof | 
     if not report.passed:
         raise VerificationFailed(report, bool(options.skip_checks or options.without or options.pre_tokenizer))
     return report
+
+
+def with_quality(context: ConversionContext, artifact: Artifact, report: Report | None) -> Artifact:
+    """Return the artifact with the proof's figures, or with closer ones if a card is to rank it among others."""
+    logits = (each.figures for each in (report.checks if report else ()) if each.name == "logits")
+    figures = {} if context.target.is_adapter else next(logits, {})  # an adapter's figures are of a quantized base
+    figures = {key: figures[key] for key in QUALITIES if key in figures}
+    if context.ranks_quality and figures and kind.kind_of(context.checkpoint, artifact.tensors) == kind.GENERATION:
+        runtime = open_runtime(context.options.runtime, context.reporter)
+        with workspace(links_folder(artifact.folder)) as links, workspace() as scratch:
+            model = GgufModel.read(link_shards(artifact.shards, links))
+            figures = measure_quality(
+                paged_if_large(runtime.engine(scratch), model).probe(), model, from_source(context)
+            )
+    return replace(artifact, quality={key: float(f"{x:.7g}") for key, x in figures.items() if math.isfinite(x)})
 
 
 def _prove_projector(context: ConversionContext, projector: Artifact, model: Path) -> Artifact:

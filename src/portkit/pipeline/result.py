@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from portkit.conversion.manifest import Manifest
-from portkit.conversion.usage import Usage
+from portkit.inference.usage import Usage
 from portkit.verification.report import Report
 
 
@@ -22,6 +22,7 @@ class Conversion:
     projector: "Conversion | None" = None
     usage: Usage | None = None
     imatrix: Path | None = None  # the importance matrix, if this conversion measured one
+    modelfile: Path | None = None  # for Ollama
 
     @property
     def path(self) -> Path:

@@ -1,6 +1,6 @@
 """Writes a conversion's manifest, and moves its files to their destination."""
 
-import math
+import hashlib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,14 +11,16 @@ from portkit.conversion import projector, write
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.destination import as_template, check_destination
-from portkit.conversion.manifest import IMATRIX_SUFFIX, QUALITIES, SUFFIX, ImatrixManifest, Manifest, Origin, OutputFile
+from portkit.conversion.manifest import IMATRIX_SUFFIX, SUFFIX, ImatrixManifest, Manifest, Origin, OutputFile
 from portkit.conversion.outtypes import IMATRIX, measures_imatrix
 from portkit.conversion.replacing import Folder, require_replaceable, unchanged_outputs
-from portkit.conversion.usage import usage
 from portkit.errors import ConversionError, list_some
 from portkit.fitting.calibration_text import DEFAULT_TEXT
 from portkit.gguf_file.header import is_shard_of, whole_name
 from portkit.gguf_file.imatrix import ImatrixFile
+from portkit.gguf_file.model import GgufModel
+from portkit.inference.usage import usage
+from portkit.pipeline.modelfile import require_own_modelfile, write_modelfile
 from portkit.pipeline.result import Conversion
 from portkit.system.hashes import cached_sha256
 from portkit.system.machine import file_sha256, library_versions
@@ -32,6 +34,8 @@ def check_names(context: ConversionContext, output: Artifact) -> None:
     if context.options.overwrite or "dry_run" in context.flags:
         return
     folder, origins = Folder(output.destination.parent), partial(context.origins, as_stated=True)
+    if context.options.modelfile:
+        require_own_modelfile(folder)
     for ctx, part in [(context, output), *([projector.for_model(context, output)] if output.has_projector else [])]:
         whole = part.destination.name
         names = [whole]
@@ -79,21 +83,16 @@ def save_imatrix(context: ConversionContext, output: Artifact) -> Conversion:
     return Conversion((path,), None, None, (), tuple(context.findings.warnings), imatrix=path)
 
 
-def with_manifest(
-    context: ConversionContext, artifact: Artifact, origins: list[Origin], report: Report | None = None
-) -> Artifact:
+def with_manifest(context: ConversionContext, artifact: Artifact, origins: list[Origin]) -> Artifact:
     """Return the artifact, and its projector, with their manifests."""
-    options, logits = (
-        context.options,
-        (each.figures for each in (report.checks if report else ()) if each.name == "logits"),
-    )
-    figures = {} if context.target.is_adapter else next(logits, {})  # an adapter's figures are of a quantized base
+    options = context.options
     files, sources = context.source.files, [each.source for each in context.inputs]
     hashes = {name: cached_sha256(files[name]) for name in files.keys() & artifact.opened - origins[0].files.keys()}
     checks = {
         name: Check(name, each.status, detail=public_message(each.reason, sources))
         for name, each in artifact.checks.items()
     }
+    chat = context.source.chat_changes
     manifest = Manifest(
         source=origins[0].model_copy(update={"files": dict(sorted((origins[0].files | hashes).items()))}),
         adapter=origins[1] if origins[1:] else None,
@@ -110,12 +109,15 @@ def with_manifest(
         model_name=options.model_name,
         architecture=options.architecture,
         pre_tokenizer=options.pre_tokenizer,
+        license=options.license,
+        chat_template_sha256=chat.template and hashlib.sha256(chat.template.encode()).hexdigest(),
+        added_stops=list(chat.stops),
         upstream_args=public_arguments(options.upstream_args),
         libraries=library_versions(),
         outputs=[OutputFile(file=each.name, size=each.scan.size, sha256=each.scan.sha256) for each in artifact.shards],
         verdict=artifact.verdict,
         checks=dict(sorted(checks.items())),
-        quality={key: float(f"{figures[key]:.7g}") for key in QUALITIES if math.isfinite(figures.get(key, math.nan))},
+        quality=artifact.quality,
         fingerprint=artifact.fingerprint,
     )
     for path in (
@@ -156,12 +158,15 @@ def save(context: ConversionContext, artifact: Artifact, report: Report | None) 
     model = replace(model, report=report)
     if context.flags.first(*PARTS):
         return model
-    tower = others[0] if others else None
+    tower, written = others[0] if others else None, GgufModel.read(model.path)
+    modelfile = write_modelfile(context, written, tower.path if tower else None) if context.options.modelfile else None
     return replace(
         model,
+        warnings=tuple(context.findings.warnings),
         projector=tower,
         imatrix=imatrix_path,
-        usage=usage(context.checkpoint, artifact.tensors, model.path, tower.path if tower else None),
+        modelfile=modelfile,
+        usage=usage(context.checkpoint, written, model.path, tower.path if tower else None),
     )
 
 

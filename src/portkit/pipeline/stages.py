@@ -25,7 +25,7 @@ from portkit.fitting.rounding import require_roundable, round_with_gptq
 from portkit.fitting.search import Search
 from portkit.pipeline import saving
 from portkit.pipeline.load_check import check_loads
-from portkit.pipeline.proof import prove, start_proof
+from portkit.pipeline.proof import prove, start_proof, with_quality
 from portkit.pipeline.result import Conversion
 from portkit.runtime.binaries import open_runtime
 from portkit.system.files import remove_tree
@@ -36,11 +36,14 @@ Guard = Callable[[Artifact], AbstractContextManager[object]]
 
 
 def prepare(
-    context: ConversionContext, stack: ExitStack, plan: Callable[[ConversionContext], Artifact] | None = None
+    context: ConversionContext,
+    stack: ExitStack,
+    plan: Callable[[ConversionContext], Artifact] | None = None,
+    merge_in: Path | None = None,
 ) -> tuple[ConversionContext, list[Artifact]]:
     """Run the stages that all outputs of one source share, and return the output that `plan` chooses, if any.
 
-    The context is valid until `stack` closes.
+    The context is valid until `stack` closes. A merge by peft is saved in `merge_in`, or else beside the output.
     """
     context = read_source(context, stack)
     if not should_continue(context):
@@ -58,8 +61,10 @@ def prepare(
         return context, []
     if context.target.is_adapter:
         context = replace(context, adapted=adapted_matrices(context))
-    if context.adapter_to_merge:
-        context = replace(context, checkpoint=stack.enter_context(merge_adapter(context, outputs[0].folder)))
+    if context.adapter_to_merge and not context.inspecting:
+        context = replace(
+            context, checkpoint=stack.enter_context(merge_adapter(context, merge_in or outputs[0].folder))
+        )
     return context, outputs
 
 
@@ -147,4 +152,5 @@ def _produce_one(context: ConversionContext, artifact: Artifact, scratch: Path) 
     context.reporter.step("Hashing the source")
     origins = context.origins()
     artifact, report = prove(context, artifact, early)
-    return saving.save(context, saving.with_manifest(context, artifact, origins, report), report)
+    artifact = with_quality(context, artifact, report)
+    return saving.save(context, saving.with_manifest(context, artifact, origins), report)

@@ -15,7 +15,7 @@ from portkit.conversion.reading import read_checkpoint
 from portkit.conversion.target import resolve_target
 from portkit.errors import InputError
 from portkit.events import SILENT, Reporter
-from portkit.options import Options, PathLike, RunOptions, takes_options
+from portkit.options import ChatOptions, Options, PathLike, RunOptions, takes_options
 from portkit.runtime.binaries import open_runtime
 from portkit.system.machine import file_sha256
 from portkit.upstream.sync import ensure_tree
@@ -26,7 +26,9 @@ from portkit.verification.report import Report
 from portkit.verification.run_checks import verify_file
 
 
-@takes_options("revision", "subfolder", "strict", "max_kl", RunOptions, "runtime", "architecture", "trust_remote_code")
+@takes_options(
+    "revision", "subfolder", "strict", "max_kl", RunOptions, "runtime", "architecture", "trust_remote_code", ChatOptions
+)
 def verify(
     gguf: PathLike,
     *,
@@ -87,7 +89,8 @@ def source_reference(context: ConversionContext, adapter: PathLike | None = None
     """Read the context's source, and return it as a reference. An adapter is merged, unless it runs `on_top`."""
     findings = context.findings
     context.reporter.step(f"Reading {context.target.source.label}")
-    peft = read_adapter(open_source(adapter), findings) if adapter else None
+    adapter_source = open_source(adapter) if adapter else context.target.merged
+    peft = read_adapter(adapter_source, findings) if adapter_source else None
     checkpoint = read_checkpoint(replace(context, adapter_to_merge=peft), must_convert=False)
     if checkpoint.unrecognised:
         findings.refuse(checkpoint.unrecognised)

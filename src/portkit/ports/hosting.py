@@ -12,6 +12,7 @@ from portkit.checkpoint.privacy import public_arguments, public_message
 from portkit.checks import Check
 from portkit.conversion.destination import destination, prepare_folder
 from portkit.conversion.manifest import SUFFIX, Manifest, OutputFile
+from portkit.conversion.naming import licence_fields
 from portkit.conversion.port import Hosted, Port
 from portkit.conversion.replacing import Folder, cannot_replace_error
 from portkit.errors import ConversionError, InputError, list_some
@@ -25,7 +26,7 @@ from portkit.ports.locking import convert_locked
 from portkit.quantization.budget import Size
 from portkit.releases import card
 from portkit.releases.descriptions import TextRule
-from portkit.releases.license import licence_fields
+from portkit.releases.markdown import plain
 from portkit.releases.plan import LARGEST_FILE
 from portkit.releases.record import CARD
 from portkit.releases.repository import Destination
@@ -123,10 +124,10 @@ def _card(port: Port, lock: Lock) -> str:
     own, origin, fields = port.settings.source, "local files", {}
     source = own if own and own.repo == lock.source.repo else None  # it may have been locked with --source
     if source:
-        licence = card.plain(source.license or "unstated")
-        origin = f"{card.plain(source.repo)} at revision `{source.revision}`, whose licence ({licence}) applies"
+        licence = plain(source.license or "unstated")
+        origin = f"{plain(source.repo)} at revision `{source.revision}`, whose licence ({licence}) applies"
         fields = licence_fields(source.license)
-    body = f"# {card.plain(port.name)}\n\nConverted by portkit from {origin}.\n\n{recipe_block(lock)}"
+    body = f"# {plain(port.name)}\n\nConverted by portkit from {origin}.\n\n{recipe_block(lock)}"
     return card.model_card(source.repo if source else None, fields, body)
 
 

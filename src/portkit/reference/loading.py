@@ -14,9 +14,9 @@ from portkit.checkpoint.adapter import vocabulary_rows
 from portkit.checkpoint.model import OTHER_TOWERS
 from portkit.checkpoint.patterns import Patterns
 from portkit.checkpoint.quantization import can_decode, decoded, decoded_shapes, quantization_config
-from portkit.checkpoint.read import with_adapters_tokenizer
 from portkit.checkpoint.staging import placeholder_targets, stage, stage_adapter
 from portkit.checkpoint.tokenizer.vocabulary import MOST_TOKENS
+from portkit.checkpoint.tuning import with_adapters_tokenizer
 from portkit.errors import InputError, first_line, list_some
 from portkit.reference import effective_config, layers, modeling
 from portkit.reference.shapes import used_parameters

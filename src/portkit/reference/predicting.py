@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -31,3 +32,19 @@ def _logits(model: Any, passages: Passages, ids: list[int]) -> Any:
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         inputs["logits_to_keep"] = len(ids) - passages.first
     return modeling.outputs(model, **inputs)[0, passages.first - len(ids) : -1].float().numpy()
+
+
+def greedy_continuations(model: Any, prompts: list[list[int]], count: int) -> list[list[int]]:
+    """Return the prompts, each with the `count` tokens that the model prefers, past any end of text."""
+    from transformers import GenerationConfig
+
+    body, ids = modeling.unwrapped(model), torch.tensor(prompts)
+    body.generation_config = GenerationConfig(max_length=ids.shape[1] + count, pad_token_id=0)
+    generate = partial(body.generate, ids, attention_mask=torch.ones_like(ids), eos_token_id=[])
+    with suppress(Exception):  # a checkpoint's own code may not work with this version's KV cache
+        return list(layers.run_together([partial(generate, use_cache=True)])[0].tolist())
+    texts = prompts
+    for _ in range(count):
+        (logits,) = predictions(model, [Passages([[*text, 0] for text in texts], None, len(texts[0]) - 1)])
+        texts = [[*text, int(rows[0].argmax())] for text, rows in zip(texts, logits, strict=True)]
+    return texts

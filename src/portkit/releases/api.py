@@ -11,11 +11,12 @@ from portkit.checkpoint.hub import client as hub
 from portkit.conversion.context import new_context
 from portkit.conversion.destination import prepare_folder
 from portkit.conversion.manifest import Origin
+from portkit.conversion.outtypes import asks_for_calibration
 from portkit.conversion.replacing import Folder, cannot_replace_error, read_manifest, require_replaceable
 from portkit.conversion.target import resolve_target
 from portkit.errors import InputError, PortkitError
 from portkit.events import SILENT, Reporter
-from portkit.options import Options, PathLike, ReadingOptions, SourceOptions, takes_options
+from portkit.options import AdapterOptions, ChatOptions, Options, PathLike, ReadingOptions, SourceOptions, takes_options
 from portkit.pipeline import stages
 from portkit.quantization.budget import SIZE, Size
 from portkit.releases import cluster, descriptions, schedule, uploading
@@ -52,7 +53,11 @@ class Released:
     "rounding",
     "imatrix",
     SourceOptions,
+    "merge_lora",
+    AdapterOptions,
+    ChatOptions,
     "model_name",
+    "license",
     "mmproj",
     "overwrite",
     "verify",
@@ -64,6 +69,7 @@ def release(
     *targets: PathLike,
     outdir: PathLike,
     types: str | Iterable[str] | None = None,
+    calibrate: bool = True,
     base_model: str | None = None,
     split_max_size: str | int = LARGEST_FILE,
     upload: str | None = None,
@@ -81,9 +87,10 @@ def release(
     Return a result for each target. A type that fails doesn't raise: it is listed in the result's `failed`.
 
     Args:
-        targets: Ports, checkpoint folders or hub ids.
+        targets: Ports, or checkpoints' folders or hub ids. An adapter is merged into its base.
         outdir: The release's folder. With several targets, each gets a folder in it.
         types: Output types, and sizes as for `fit`, as a list or separated by commas.
+        calibrate: Quantize a text-generation model with an imatrix, also in the types that can do without one.
         base_model: The hub id that the card names as its base, if the source is a folder.
         split_max_size: The maximum size of a file. Larger outputs are split into shards.
         upload: The repository to upload to. `{name}` stands for a target's name.
@@ -97,11 +104,14 @@ def release(
     """
     chosen = Options(**options)
     if not targets or (
-        targets[1:] and (chosen.source or chosen.model_name or base_model or (upload and "{name}" not in upload))
+        targets[1:]
+        and (
+            chosen.source or chosen.model_name or chosen.merge_lora or base_model or (upload and "{name}" not in upload)
+        )
     ):
         raise InputError(
             "Give one target or several. With several, --upload needs {name} in it, as in owner/{name}-GGUF, "
-            "and --source, --model-name and --base-model can't be given."
+            "and --source, --merge-lora, --model-name and --base-model can't be given."
         )
     if branch and not upload:
         raise InputError("--branch is the branch to upload to. Give --upload too, or use --source-revision.")
@@ -109,11 +119,15 @@ def release(
         raise InputError(f"--base-model is {base_model}. Give a hub id, such as owner/name.")
     if (largest := SIZE.fullmatch(str(split_max_size)) and Size.parse(str(split_max_size)).in_bytes(0)) in (None, 0):
         raise InputError(f"--split-max-size is {split_max_size}. Give a size such as {LARGEST_FILE}.")
-    calibration, imatrix = (path and path.absolute() for path in (chosen.calibration, chosen.imatrix))
-    chosen, outdir = replace(chosen, calibration=calibration, imatrix=imatrix), real_path(Path(outdir).expanduser())
+    if not calibrate and (asks_for_calibration(chosen) or chosen.imatrix):
+        raise InputError("--no-calibration rules out --calibration, --imatrix and --rounding gptq. Leave it out.")
+    files = {
+        name: path.absolute() for name in ("calibration", "imatrix", "chat_template") if (path := getattr(chosen, name))
+    }
+    chosen, outdir = replace(chosen, **files), real_path(Path(outdir).expanduser())
     resolved = [resolve_target(each, chosen) for each in targets]
-    progress = Progress(reporter)
-    on_plan(planned := plan_releases(resolved, chosen, parse_types(types, reporter), outdir, largest or 0, progress))
+    progress, outtypes = Progress(reporter), parse_types(types, reporter)
+    on_plan(planned := plan_releases(resolved, chosen, outtypes, outdir, largest or 0, calibrate, progress))
     if dry_run:
         return []
     with ExitStack() as stack:
@@ -127,6 +141,9 @@ def release(
                 str(upload).replace("{name}", plan.name), branch, public or None, replace_card, chosen.overwrite
             )
             repositories[plan.name] = uploading.open_destination(plan, to, base_model, progress)
+        planned = [
+            replace(plan, destination=(repositories[plan.name].repo, branch)) if upload else plan for plan in planned
+        ]
         executor = stack.enter_context(cluster.connect(ray)) if ray else Executor()
         executor.require_shared(outdir, [])
         states, refused = _prepare_sources(planned, stack, progress)
@@ -165,12 +182,12 @@ def _lock_folder(plan: ReleasePlan, replace_card: bool, stack: ExitStack, report
     return plan
 
 
-def _require_same_source(plan: ReleasePlan, origin: Origin) -> None:
+def _require_same_source(plan: ReleasePlan, origins: list[Origin]) -> None:
     """Refuse to replace a file that `convert` wrote into the folder from another source, outside any release."""
     folder, listed = Folder(plan.folder), plan.earlier.outputs if plan.earlier else {}
     for whole, names in {} if plan.options.overwrite else plan.outputs(folder).items():
         if whole not in listed and (manifest := read_manifest(folder, whole)) and not manifest.fingerprint:
-            require_replaceable(folder, whole, names, origins=lambda: [origin])
+            require_replaceable(folder, whole, names, origins=lambda: origins)
 
 
 def _prepare_sources(
@@ -180,16 +197,17 @@ def _prepare_sources(
     states, refused = {}, {}
     for plan in planned:
         try:
-            options = replace(plan.options, outtype="f32", imatrix=None)
+            # The type decides how precisely peft merges an adapter.
+            options = replace(plan.options, outtype="f32" if "f32" in plan.types else "f16", imatrix=None)
             context = new_context(plan.target, options, progress)
             context = replace(context, options=context.options.without_calibration())
-            context, _ = stages.prepare(context, stack)
+            context, _ = stages.prepare(context, stack, merge_in=plan.folder)
             progress.step("Hashing the source")
-            (origin,) = context.origins()
-            _require_same_source(plan, origin)
-            context = replace(context, shared=stack.enter_context(workspace(plan.folder)), measures_quality=True)
+            _require_same_source(plan, origins := context.origins())
+            shared = stack.enter_context(workspace(plan.folder))
+            context = replace(context, shared=shared, measures_quality=True, ranks_quality=True)
             states[plan.name] = ReleaseState(
-                plan, context, origin, open_runtime(None, progress) if options.verify else None
+                plan, context, origins, open_runtime(None, progress) if options.verify else None
             )
         except PortkitError as error:
             if not planned[1:]:

@@ -1,4 +1,4 @@
-"""Writes the files that describe a release: release.json, the card, the chart, the Modelfile and the licences.
+"""Writes the files that describe a release: release.json, the card, the chart, Ollama's files and the licences.
 
 They are replaced under the rule in `conversion.replacing`, with release.json acting as the manifest. A card, Modelfile
 or licence that differs from what portkit wrote doesn't stop a release: it is kept, with a warning.
@@ -10,10 +10,13 @@ from dataclasses import dataclass
 
 from portkit.conversion.replacing import Folder, Store, cannot_replace_error
 from portkit.events import Reporter
+from portkit.inference.ollama import MODELFILE
 from portkit.releases import card
 from portkit.releases.chart import chart
+from portkit.releases.ollama_files import ollama_files
 from portkit.releases.plan import ReleasePlan, read_record
-from portkit.releases.record import CARD, CHART, MODELFILE, RECORD, Release
+from portkit.releases.record import CARD, CHART, RECORD, Release
+from portkit.system import signing
 from portkit.system.workspace import move_into_place, workspace
 
 EDITABLE = (CARD, MODELFILE)
@@ -25,9 +28,7 @@ def _sha256(data: bytes) -> str:
 
 def generate(plan: ReleasePlan, record: Release) -> tuple[Release, dict[str, bytes]]:
     """Generate the description files. Return the record with their hashes added, and their contents by name."""
-    drafts = (
-        {CHART: chart(record), MODELFILE: card.modelfile(record), CARD: card.readme(record)} if record.files else {}
-    )
+    drafts = {CHART: chart(record), **ollama_files(record), CARD: card.readme(record)} if record.files else {}
     texts = plan.terms.files | {name: text.encode() for name, text in drafts.items() if text}
     edits = {*(plan.earlier.edits if plan.earlier else ()), *map(_sha256, edited_texts(plan).values())}
     generated = {name: _sha256(data) for name, data in texts.items()}
@@ -38,7 +39,7 @@ def generate(plan: ReleasePlan, record: Release) -> tuple[Release, dict[str, byt
 def edited_texts(plan: ReleasePlan) -> dict[str, bytes]:
     """Return the folder's card and Modelfile, if portkit wrote them and the user then edited them."""
     contents = {name: (plan.folder / name).read_bytes() for name in EDITABLE if (plan.folder / name).is_file()}
-    return {name: data for name, data in contents.items() if card.is_edited(data)}
+    return {name: data for name, data in contents.items() if signing.is_edited(data)}
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ class TextRule:
             return self.store.path(name).is_file()
         if name == CHART:  # a record of format 1 has no hashes
             return bool(self.earlier and self.store.sha256(name) == _sha256((chart(self.earlier) or "").encode()))
-        return name in EDITABLE and self.store.path(name).is_file() and card.is_ours(self.store.path(name).read_bytes())
+        return (
+            name in EDITABLE and self.store.path(name).is_file() and signing.is_ours(self.store.path(name).read_bytes())
+        )
 
     def may_replace(self, name: str) -> bool:
         is_allowed = (self.overwrite and self._flag(name) == "--overwrite") or (self.replace_card and name != RECORD)
@@ -101,7 +104,7 @@ def describe(plan: ReleasePlan, record: Release, replace_card: bool, reporter: R
     changed, outdated = local_rule(plan, replace_card).changes(texts, reporter)
     for name in EDITABLE:
         path = plan.folder / name
-        if name not in changed and path.is_file() and not card.is_signed(path.read_bytes()):
+        if name not in changed and path.is_file() and not signing.is_signed(path.read_bytes()):
             reporter.warn(f"An upload leaves out {path}, because it lacks the last line that portkit signs it with.")
     with workspace(plan.folder) as scratch:
         for name, data in changed.items():

@@ -20,22 +20,25 @@ from portkit.conversion.outtypes import (
     asks_for_calibration,
     check_quantization_options,
     check_type,
+    file_tag,
     is_converter_type,
     is_size,
     needs_imatrix,
 )
-from portkit.conversion.reading import read_checkpoint
+from portkit.conversion.reading import read_checkpoint, with_adapter_to_merge
 from portkit.conversion.replacing import Folder, Store
 from portkit.conversion.target import Target
 from portkit.errors import InputError
 from portkit.events import Reporter
 from portkit.gguf_file.header import is_shard_of
+from portkit.inference.ollama import MODELFILE
 from portkit.options import Options
 from portkit.quantization.budget import Size
 from portkit.quantization.sizes import SIZE_MARGIN, estimate_size
 from portkit.releases.license import License, read_license
-from portkit.releases.record import CARD, CHART, MODELFILE, RECORD, Release
+from portkit.releases.record import CARD, CHART, PARAMS, RECORD, TEMPLATE, Release
 from portkit.system.workspace import workspace
+from portkit.verification.quality import POSITIONS
 
 DEFAULT_TYPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "iq4_xs", "q3_k_m")
 LARGEST_FILE = "48GB"  # huggingface_hub downloads no more than 50 GB over plain HTTP
@@ -63,11 +66,14 @@ class ReleasePlan:
     steps: tuple[Step, ...] = ()
     parameters: int = 0
     lossless: int = 0  # bytes
+    logit_bytes: int = 0  # the source's logits, which wait on the disk while the files are compared with them
+    calibrates: bool = False  # whether types get an imatrix that they could do without, though none was asked for
+    destination: tuple[str, str | None] | None = None  # the repository and the branch to upload to
 
     def path(self, outtype: str) -> Path:
         """Return an output's path, without shard numbers."""
         special = {PROJECTOR: f"mmproj-{self.name}-F16.gguf", IMATRIX: self.name + IMATRIX_SUFFIX}
-        return self.folder / special.get(outtype, f"{self.name}-{label(outtype)}.gguf")
+        return self.folder / special.get(outtype, f"{self.name}-{file_tag(outtype)}.gguf")
 
     def manifest(self, outtype: str) -> Path:
         return self.folder / (self.path(outtype).name + SUFFIX)
@@ -76,7 +82,8 @@ class ReleasePlan:
     def other_types(self) -> list[str]:
         """The types that earlier runs have left in the folder, and that this run wasn't asked for."""
         pattern = re.compile(rf"{re.escape(self.name)}-([\w.]+)\.gguf{re.escape(SUFFIX)}")
-        types = (match[1].lower() for match in map(pattern.fullmatch, sorted(Folder(self.folder).names)) if match)
+        tags = (match[1].lower() for match in map(pattern.fullmatch, sorted(Folder(self.folder).names)) if match)
+        types = (size if is_size(size := tag.replace("_", ".")) else tag for tag in tags)
         return [each for each in types if each not in self.types and self.manifest(each).exists()]
 
     @property
@@ -84,7 +91,8 @@ class ReleasePlan:
         """Every file that the release may contain and upload, including those from earlier runs."""
         earlier = [*self.other_types, *(each for each in (PROJECTOR, IMATRIX) if self.manifest(each).exists())]
         outputs = dict.fromkeys([*(step.file for step in self.steps), *(self.path(each).name for each in earlier)])
-        return [*outputs, *(name + SUFFIX for name in outputs), *self.terms.files, CHART, MODELFILE, RECORD, CARD]
+        descriptions = (*self.terms.files, CHART, MODELFILE, TEMPLATE, PARAMS, RECORD, CARD)
+        return [*outputs, *(name + SUFFIX for name in outputs), *descriptions]
 
     def outputs(self, store: Store) -> dict[str, list[str]]:
         """Return the names that each step may write in a folder or a repository, by the name without shard numbers."""
@@ -99,12 +107,10 @@ class ReleasePlan:
         return any(step.type == outtype for step in self.steps)
 
     def uses_imatrix(self, outtype: str) -> bool:
-        """Return whether a type uses the imatrix. Unless the user asked for one, only types that require it do.
-
-        That keeps each file byte-identical to what `convert` writes.
-        """
-        given = asks_for_calibration(self.options_for(outtype)) or self.options.imatrix
-        return needs_imatrix(outtype) or bool(given and not is_converter_type(outtype, self.options_for(outtype)))
+        options, port = self.options_for(outtype), self.target.port
+        is_ports_own = port and outtype == port.settings.outtype.lower()  # which keeps the bytes of the port's recipe
+        is_wanted = asks_for_calibration(options) or options.imatrix or (self.calibrates and not is_ports_own)
+        return needs_imatrix(outtype) or bool(is_wanted and not is_converter_type(outtype, options))
 
     def options_for(self, outtype: str) -> Options:
         """Return a type's options, with a port's tensor types for its own type, but always the release's imatrix."""
@@ -118,7 +124,9 @@ class ReleasePlan:
         missing = [step for step in self.steps if not step.exists]
         rebuild = max((step.size for step in self.steps if step.exists), default=0)
         blocks = max((step.size for step in missing), default=0) * self.options.uses_gptq
-        return math.ceil(SIZE_MARGIN * (sum(step.size for step in missing) + blocks + rebuild))
+        return math.ceil(
+            SIZE_MARGIN * (sum(step.size for step in missing) + blocks + rebuild + self.logit_bytes * bool(missing))
+        )
 
 
 def label(outtype: str) -> str:
@@ -142,10 +150,11 @@ def plan_releases(
     types: tuple[str, ...],
     outdir: Path,
     largest_file: int,
+    calibrate: bool,
     reporter: Reporter,
 ) -> list[ReleasePlan]:
     # Weights given with --source are released under their own name, not the port's.
-    stems = ((target if target.ports_own_source else Target(target.source, None)).file_stem for target in targets)
+    stems = ((target if target.ports_own_source else replace(target, port=None)).file_stem for target in targets)
     names = [re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "model" for stem in stems]
     if clash := [name for name in names if [each.lower() for each in names].count(name.lower()) > 1]:
         raise InputError(f"Two targets are named {clash[0]}, and would share a folder. Release them one at a time.")
@@ -157,14 +166,17 @@ def plan_releases(
                 f"{folder} holds a checkpoint or a port, with a README of its own. Choose another --outdir."
             )
         guided = target.port.guided(options) if target.port else options
+        # The converter names a hub model after its id, and a locked port has to keep its hash.
+        keeps_name = (target.port.lock_path.exists() or target.ports_own_source) if target.port else target.source.repo
         plan = ReleasePlan(
-            target,
+            target if keeps_name else replace(target, title=name),
             replace(options, calibration=guided.calibration, calibration_tokens=guided.calibration_tokens),
             folder,
             name,
             types,
-            read_license(target, reporter),
+            read_license(target, options.license, reporter),
             largest_file,
+            calibrates=calibrate,
         )
         planned.append(_estimate_sizes(with_earlier_run(plan)))
     return planned
@@ -194,7 +206,7 @@ def read_record(store: Store) -> Release | None:
 
 
 def _estimate_sizes(plan: ReleasePlan) -> ReleasePlan:
-    options, context = plan.options, new_context(plan.target, plan.options)
+    options, context = plan.options, with_adapter_to_merge(new_context(plan.target, plan.options))
     given = options.imatrix
     if given and given == plan.path(IMATRIX) and not plan.manifest(IMATRIX).exists():
         raise InputError(f"The release writes its own copy of the imatrix to {given}. Move yours out of that folder.")
@@ -203,6 +215,8 @@ def _estimate_sizes(plan: ReleasePlan) -> ReleasePlan:
     with workspace() as scratch:
         checkpoint = read_checkpoint(context, headers_only=scratch)
     context.findings.raise_problems()
+    generates = kind.kind_of(checkpoint) == kind.GENERATION and not checkpoint.settings.get("is_encoder_decoder")
+    plan = replace(plan, calibrates=plan.calibrates and generates)
     shapes = {name: shape for name, shape in decoded_shapes(checkpoint).items() if shape}
     if checkpoint.headers_only and not shapes:  # pickled weights have no header, so assume 16 bits each
         file_sizes = (
@@ -212,17 +226,21 @@ def _estimate_sizes(plan: ReleasePlan) -> ReleasePlan:
     tower = sum(math.prod(shape) for name, shape in shapes.items() if OTHER_TOWERS.search(name))
     own = {name: shape for name, shape in shapes.items() if not OTHER_TOWERS.search(name)}
     parameters = sum(map(math.prod, own.values()))
-    vocabulary = BYTES_PER_TOKEN * (checkpoint.settings.get("vocab_size") or 0)
+    tokens = checkpoint.settings.get("vocab_size") or 0
 
     def estimate(outtype: str) -> int:
         if is_size(outtype):
             return Size.parse(outtype).in_bytes(parameters)
-        return vocabulary + estimate_size(own, outtype, checkpoint.head or checkpoint.embeddings)
+        return BYTES_PER_TOKEN * tokens + estimate_size(own, outtype, checkpoint.head or checkpoint.embeddings)
 
     sizes = {IMATRIX: 4 * sum(shape[-1] for shape in own.values())} if any(map(plan.uses_imatrix, plan.types)) else {}
     sizes |= {outtype: estimate(outtype) for outtype in plan.types}
     sizes |= {PROJECTOR: 2 * tower} if options.mmproj and kind.towers(checkpoint) else {}
     steps = (Step(each, plan.path(each).name, size, plan.manifest(each).exists()) for each, size in sizes.items())
     return replace(
-        plan, steps=tuple(steps), parameters=parameters + tower, lossless=estimate(lossless_type(checkpoint))
+        plan,
+        steps=tuple(steps),
+        parameters=parameters + tower,
+        lossless=estimate(lossless_type(checkpoint)),
+        logit_bytes=4 * POSITIONS * tokens * (generates and options.verify),
     )

@@ -4,9 +4,11 @@ from typing import ClassVar
 
 from portkit.checks import NOT_RUN
 from portkit.conversion.manifest import SUFFIX, Origin, OutputFile
+from portkit.inference.memory import Memory
 from portkit.stored import Checks, Commit, Record, Sha256, Stored
 
-RECORD, CARD, CHART, MODELFILE = "release.json", "README.md", "quality.svg", "Modelfile"
+RECORD, CARD, CHART = "release.json", "README.md", "quality.svg"
+TEMPLATE, PARAMS = "template", "params"  # what the hub gives to `ollama run hf.co/...`
 
 
 class ReleaseEntry(Record):
@@ -16,9 +18,16 @@ class ReleaseEntry(Record):
     outputs: list[OutputFile]
     manifest: str
     size: int
-    memory: int = 0  # an estimate, with the projector and a KV cache of `Release.context` tokens
+    memory: int = 0  # to run it with its projector, in a context of `Release.context` tokens
+    memory_by_context: list[Memory] = []  # without the projector; empty if there was no runtime to ask
+    bits_per_weight: float | None = None
+    uses_imatrix: bool = False
     mean_kl: float | None = None
+    kl_standard_error: float | None = None
+    positions: int | None = None  # on which the KL was measured
     top1_agreement: float | None = None
+    continuations: int | None = None  # greedy ones, from the file and from the source
+    equal_continuations: int | None = None
     cosine: float | None = None
     worst_difference: float | None = None
     rounding: str | None = None  # "gptq", unless it is llama-quantize's
@@ -41,7 +50,11 @@ class Release(Stored):
     format: int = FORMAT
     name: str
     source: Origin
+    adapter: Origin | None = None  # that was merged into the source
     base_model: str | None
+    base_license: str | None = None  # if the release has another
+    repo: str | None = None  # where it is uploaded
+    branch: str | None = None
     card: dict[str, str | list[str]]  # inherited from the source's card: its licence, languages and task
     kind: str
     upstream_commit: Commit
@@ -51,17 +64,23 @@ class Release(Stored):
     licence_files: list[str] = []
     failed: dict[str, str] = {}
     recommended: str | None = None  # an output type
-    context: int = 0
+    parameters: int = 0
+    trained_context: int = 0
+    context: int = 0  # that the commands use
     run: str = ""
+    serve: list[str] = []  # llama-server's flags, besides the files
+    prompt_format: str | None = None
     notes: list[str] = []  # on how to run the model
     stops: list[str] = []
     sampling: dict[str, int | float] = {}
     largest_file: int
     command: str  # reproduces the same bytes
     runs_in_ollama: bool = False
-    all_use_imatrix: bool = False  # with --imatrix or --calibration, every type that can use an imatrix does
+    ollama_template: str | None = None
+    ollama_limit: str | None = None  # why it doesn't run there, or why it takes no tools
+    all_use_imatrix: bool = False  # whether every type that can use an imatrix does
     code: Sha256 | None = None  # a hash of portkit's code and of a port's patches
-    generated: dict[str, Sha256] = {}  # the card, the chart, the Modelfile and the licences, as portkit wrote them
+    generated: dict[str, Sha256] = {}  # the card, the chart, Ollama's files and the licences, as portkit wrote them
     edits: list[Sha256] = []  # every user-edited version of the card or the Modelfile
 
     @property

@@ -12,7 +12,7 @@ from portkit.conversion.outtypes import IMATRIX, PROJECTOR, is_size
 from portkit.conversion.port import wrapper_files
 from portkit.conversion.replacing import Folder
 from portkit.errors import PortkitError
-from portkit.options import Options, SourceOptions
+from portkit.options import AdapterOptions, Options, SourceOptions
 from portkit.releases.plan import ReleasePlan
 from portkit.runtime.binaries import Runtime
 from portkit.system.fingerprint import fingerprint
@@ -23,20 +23,28 @@ from portkit.system.hashes import cached_sha256
 class ReleaseState:
     plan: ReleasePlan
     context: ConversionContext
-    origin: Origin
+    origins: list[Origin]  # the source, and any adapter that is merged into it
     runtime: Runtime | None  # that proves the files
     failed: dict[str, str] = field(default_factory=dict)
     made: list[str] = field(default_factory=list)
 
     @property
+    def origin(self) -> Origin:
+        return self.origins[0]
+
+    @property
     def inputs(self) -> list[Path]:
         options = self.plan.options
         given = (options.calibration, options.imatrix, self.context.options.wrapper)
-        return [*self.context.inputs[0].files.values(), *(path for path in given if path)]
+        return [
+            *(path for each in self.context.inputs for path in each.files.values()),
+            *(path for path in given if path),
+        ]
 
     def options_for(self, outtype: str) -> Options:
         """Return an output's options, with the imatrix and the calibration text only if that output uses them."""
-        plan, options = self.plan, self.plan.options_for(outtype)
+        plan = self.plan
+        options = replace(plan.options_for(outtype), model_name=self.context.options.model_name)
         if outtype == IMATRIX:
             return replace(options, rounding=None)
         imatrix = plan.path(IMATRIX) if outtype != PROJECTOR and plan.uses_imatrix(outtype) else None
@@ -47,11 +55,12 @@ class ReleaseState:
         """Return the fingerprint of everything that goes into a type, the projector or the imatrix."""
         if outtype == IMATRIX and self.plan.options.imatrix:
             return fingerprint(self.plan.options.imatrix)
-        # None of these changes a file's bytes, and `origin` already identifies the source by its hashes.
-        neutral: dict[str, Any] = {each.name: each.default for each in fields(SourceOptions)}
+        # None of these changes a file's bytes, and `origins` already identify the inputs by their hashes.
+        places = (*fields(SourceOptions), *fields(AdapterOptions))
+        neutral: dict[str, Any] = {each.name: each.default for each in places} | {"merge_lora": None}
         options = replace(self.options_for(outtype), mmproj=True, overwrite=False, strict=False, **neutral)
         port = (self.plan.target.name, wrapper_files(options.wrapper))
-        return fingerprint(self.origin, self.context.commit, options, port, self.runtime and self.runtime.binaries)
+        return fingerprint(self.origins, self.context.commit, options, port, self.runtime and self.runtime.binaries)
 
     def imatrix_manifest(self) -> ImatrixManifest | None:
         """Return the imatrix's manifest, if the imatrix is current."""

@@ -41,6 +41,8 @@ def _imatrix_job(state: ReleaseState, progress: Progress) -> Iterator[ReleaseJob
 
 def _model_jobs(state: ReleaseState, progress: Progress) -> Iterator[ReleaseJob]:
     """Yield a job for each missing or stale type, and a single job for all target sizes that can share a search."""
+    if IMATRIX in state.failed and state.plan.calibrates:
+        _go_on_without_calibration(state, progress)
     plan, pending = state.plan, []
     for outtype in plan.types:
         if IMATRIX in state.failed and plan.uses_imatrix(outtype):
@@ -52,6 +54,14 @@ def _model_jobs(state: ReleaseState, progress: Progress) -> Iterator[ReleaseJob]
     sizes = [each for each in sizes if Size.parse(each).in_bytes(plan.parameters) <= plan.largest_file]
     yield from (_job(state, each) for each in pending if each not in sizes)
     yield from [_job(state, *sizes)] if sizes else []
+
+
+def _go_on_without_calibration(state: ReleaseState, progress: Progress) -> None:
+    """Make the types without an imatrix, if the one that failed was neither asked for nor needed."""
+    plan = replace(state.plan, calibrates=False)
+    if not any(map(plan.uses_imatrix, plan.types)):
+        state.plan = plan
+        progress.warn(f"The files are made without an imatrix, and the card says so. {state.failed.pop(IMATRIX)}")
 
 
 def _projector_job(state: ReleaseState, progress: Progress) -> Iterator[ReleaseJob]:

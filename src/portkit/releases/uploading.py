@@ -69,6 +69,8 @@ def _hub_only_record(
     """Return the hub's record with only the files that another folder has uploaded from the same source."""
     if not remote or remote.name != local.name or not local.source.is_same_as(remote.source):
         return None
+    if (remote.adapter and remote.adapter.files) != (local.adapter and local.adapter.files):
+        return None
     if remote.code != local.code:  # its files predate a fix, or were made with other patches
         return None
 

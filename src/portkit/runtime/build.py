@@ -22,7 +22,8 @@ VISION_PROBE = _versioned_name("portkit-vision-probe", "vision.cpp")
 PLANNER = _versioned_name("portkit-planner", "planner.cpp")
 TOOLS = ("llama-perplexity", "llama-quantize", "llama-tokenize")
 IMATRIX_TOOL, RPC_SERVER = "llama-imatrix", "ggml-rpc-server"
-PROGRAMS = (PROBE, PLANNER, VISION_PROBE, *TOOLS, IMATRIX_TOOL, RPC_SERVER)
+CLI, COMPLETION, EMBEDDING, SERVER = "llama-cli", "llama-completion", "llama-embedding", "llama-server"
+PROGRAMS = (PROBE, PLANNER, VISION_PROBE, *TOOLS, IMATRIX_TOOL, RPC_SERVER, CLI, COMPLETION, EMBEDDING, SERVER)
 LIBRARIES = ("-DLLAMA_BUILD_TOOLS=OFF", "-DGGML_RPC=ON")  # on a Mac, llama.cpp adds Metal by itself
 # With the CPU's code chosen at run time, and without OpenMP's library, which a machine may lack.
 PORTABLE = ("-DGGML_NATIVE=OFF", "-DGGML_BACKEND_DL=ON", "-DGGML_CPU_ALL_VARIANTS=ON", "-DGGML_OPENMP=OFF")

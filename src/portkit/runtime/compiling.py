@@ -74,9 +74,10 @@ def compile_tree(
 
 
 def compile_program(name: str, path: Path, reporter: Reporter) -> None:
-    """Build a program of probes/CMakeLists.txt at `path`, against the pinned libraries that lie beside it."""
+    """Build a program of probes/CMakeLists.txt at `path`, against the pinned libraries beside it."""
     _require_compiler(path.parent)
     places = {"PROGRAM": name, "TREE": ensure_tree(pin(), reporter).as_posix(), "RUNTIME": path.parent.as_posix()}
     with workspace(path.parents[1]) as work:
         _cmake(PROBES, work, [f"-D{key}={value}" for key, value in places.items()], ["program"], name, reporter)
         record_sizes(next(filter(Path.is_file, work.rglob(executable("program")))).replace(path))
+        record_sizes(*(each.replace(path.with_name(each.name)) for each in work.glob(f"also/{executable('*')}")))

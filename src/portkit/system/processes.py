@@ -1,12 +1,14 @@
 """Runs llama.cpp's programs and its build as subprocesses, and streams their logs."""
 
+import codecs
 import os
 import re
 import shlex
 import subprocess
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -55,6 +57,47 @@ def _send(descriptor: int, data: Any) -> None:
             view = view[os.write(descriptor, view) :]
 
 
+def _environment() -> dict[str, str]:
+    # llama.cpp reads any of its flags from LLAMA_ARG_* too, and a stray one would silently change results.
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
+    return inherited | ({"LLAMA_ARG_THREADS": str(cores())} if THREADS in os.environ else {})
+
+
+@contextmanager
+def _started(command: Sequence[str], cwd: Path | None, **streams: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    with subprocess.Popen(command, cwd=cwd, env=_environment(), **streams) as process:
+        kill_on_parent_exit(process)
+        try:
+            yield process
+        except BaseException:
+            process.terminate()
+            raise
+
+
+def hand_over(command: Sequence[str], cwd: Path | None) -> int:
+    """Run a program on this process's terminal, and return its exit status. Ctrl-C is the program's to handle."""
+    with _started(command, cwd) as process:
+        while process.returncode is None:
+            with suppress(KeyboardInterrupt):
+                process.wait()
+    return process.returncode
+
+
+def capture(command: Sequence[str], cwd: Path | None, show: Callable[[str], None]) -> tuple[int, str, str]:
+    """Run a program, pass its output to `show` as it arrives, and return its exit status, its output and its log."""
+    with tempfile.TemporaryFile() as log:
+        with _started(command, cwd, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log) as process:
+            assert process.stdout
+            pieces = []
+            for text in codecs.iterdecode(
+                iter(partial(os.read, process.stdout.fileno(), 2**16), b""), "utf-8", "replace"
+            ):
+                pieces.append(text)
+                show(text)
+        log.seek(0)
+        return process.returncode, "".join(pieces), log.read().decode(errors="replace")
+
+
 def stream(
     command: Sequence[str | Path],
     show: Callable[[str], None],
@@ -73,10 +116,6 @@ def stream(
     early and lose the rest of its log. `records` is a regex that ends a line even where there is no newline.
     `reply` gets each line and a function that writes to standard input. A line that it returns True for is not logged.
     """
-    # llama.cpp reads any of its flags from LLAMA_ARG_* too, and a stray one would silently change results.
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
-    if THREADS in os.environ:
-        inherited["LLAMA_ARG_THREADS"] = str(cores())
     lines = []
     with (
         (stdout or Path(os.devnull)).open("wb") as stdout_file,
@@ -86,7 +125,7 @@ def stream(
             stdout=stdout_file if stdout else subprocess.PIPE,
             stderr=subprocess.PIPE if stdout else subprocess.STDOUT,
             cwd=cwd,
-            env=inherited | dict(env or {}),
+            env=_environment() | dict(env or {}),
             encoding="utf-8",
             errors="replace",
         ) as process,

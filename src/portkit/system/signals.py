@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 KILLED = (-9, 128 + 9)  # a child's status after SIGKILL, directly and as a shell reports it
+INTERRUPTED = 128 + signal.SIGINT  # the status of a program that Ctrl-C has ended
 FILE_TOO_LARGE = -getattr(signal, "SIGXFSZ", 25)  # a child's status after it wrote past `ulimit -f`
 REQUESTS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 

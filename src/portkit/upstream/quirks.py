@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 # These scale attention by the head size, except with exactly this many layers, when they use hidden size / heads.
@@ -208,9 +209,27 @@ def may_be_unused(tensor: str) -> bool:
     return bool(re.search(r"^rope_f|\.nextn\.|^blk\.[2-9]\d\.attn_(k|v|k_norm)\.weight$|\.input_scale$", tensor))
 
 
-def harmless_name(model_type: str, strips_spaces: bool) -> str:
-    """Return a safe model name. "phi3" in it makes the runtime strip spaces after special tokens, wrongly for Phi-4."""
-    return model_type if strips_spaces else model_type.replace("phi3", "phi")
+def harmless_name(name: str, model_type: str, strips_spaces: bool) -> str:
+    """Return a model name that has the right effect on the tokenizer.
+
+    With "phi3" or "phi-3" in the name, the runtime strips the spaces after special tokens, wrongly for Phi-4.
+    """
+    phi3 = re.compile("(phi)-?3", re.IGNORECASE)
+    if strips_spaces and phi3.search(model_type):
+        return name if phi3.search(name) else f"{name} ({model_type})"
+    return name.replace("phi3", "phi") if name == model_type else phi3.sub(r"\1_3", name)
+
+
+def hardcoded_stops(tree: Path) -> set[str]:
+    """Return the token texts at which the runtime always stops, whatever the metadata says."""
+    source = (tree / "src/llama-vocab.cpp").read_text(encoding="utf-8")
+    listing = source.partition("special_eog_ids.clear();")[2].partition("special_eog_ids.insert(t.second)")[0]
+    return set(re.findall(r'^\s*\|\| t\.first == "(.+?)"', listing, re.MULTILINE))
+
+
+def has_ollama_renderer(architecture: str) -> bool:
+    """Return whether Ollama builds this architecture's prompts with code of its own, whatever template it is given."""
+    return architecture in ("gemma4", "laguna") or architecture.startswith("nemotron_h")
 
 
 def unlisted_unsupported_op(backend: str, operation: Mapping[str, object]) -> str | None:

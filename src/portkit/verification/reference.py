@@ -4,19 +4,21 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from filelock import FileLock
 
 from portkit.checkpoint import Adapter, Checkpoint
 from portkit.checkpoint.adapter import is_activated, vocabulary_rows
 from portkit.checkpoint.quantization import lossless_type, quantized_modules
-from portkit.checkpoint.read import vocabulary_from, with_adapters_tokenizer
+from portkit.checkpoint.read import vocabulary_from
 from portkit.checkpoint.tokenizer.vocabulary import Vocabulary
+from portkit.checkpoint.tuning import with_adapters_tokenizer
 from portkit.checks import NOT_RUN, Check
 from portkit.conversion.context import ConversionContext
-from portkit.runtime.engine import CONTEXT, Logits
+from portkit.runtime.engine import CONTEXT, Logits, Passages
 from portkit.system import worker
 from portkit.system.text import read_text
 from portkit.system.worker import Worker
@@ -137,25 +139,32 @@ class Reference:
 
     def distances(self, runs: Sequence[Logits]) -> "list[Distance] | Check":
         """Return each run's distance from the reference's logits, or a check that says why there are none."""
-        import numpy as np
-
         from portkit.verification.distance import distance, distance_from_oracle
 
         if self.oracle and self.oracle.logits:
             return [distance_from_oracle(scores, self.oracle.logits) for scores in runs]
         if not self.original:
             return Check("logits", NOT_RUN, detail=NO_ORACLE)
-        with self.original.results_folder() as folder:
-            paths = [folder / f"{digest([repr(scores.passages)])}.npy" for scores in runs]
-            to_run = {path: scores.passages for path, scores in zip(paths, runs, strict=True) if not path.exists()}
-            source = self.original
+        if isinstance(expected := self.logits([scores.passages for scores in runs]), Check):
+            return expected
+        shared = self.original.context.shared  # in which a lossless run is measured once
+        return [
+            shared_result(shared, str(scores.path), partial(distance, scores, list(rows)))
+            for scores, rows in zip(runs, expected, strict=True)
+        ]
+
+    def logits(self, runs: Sequence[Passages]) -> list[Any] | Check:
+        """Return the source's logits for each set of passages, or a check that says why there are none."""
+        import numpy as np
+
+        source = self.original
+        assert source
+        with source.results_folder() as folder:
+            paths = [folder / f"{digest([repr(passages)])}.npy" for passages in runs]
+            to_run = {path: passages for path, passages in zip(paths, runs, strict=True) if not path.exists()}
             if to_run and (why := source.start("logits", "the source") or source.run(reference_jobs.predict, to_run)):
                 return why
-
-            def measure(scores: Logits, path: Path) -> "Distance":  # a shared lossless run is measured once
-                return shared_result(folder, str(scores.path), lambda: distance(scores, list(np.load(path))))
-
-            return list(map(measure, runs, paths))
+            return [np.load(path) for path in paths]
 
     def vectors(self, request: Vectors) -> list[list[float]] | Check:
         """Return the reference's embeddings or scores for the samples, or a check that says why there are none."""

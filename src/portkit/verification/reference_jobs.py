@@ -21,7 +21,7 @@ from portkit.errors import first_line, raise_if_disk_full
 from portkit.reference import images, loading, modeling, other_tokenizers, sentences
 from portkit.reference.chat_rendering import chat_tokenizer
 from portkit.reference.layers import run_together
-from portkit.reference.predicting import predictions
+from portkit.reference.predicting import greedy_continuations, predictions
 from portkit.runtime.engine import CHUNKS, CONTEXT, Passages
 from portkit.runtime.metrics import log_probabilities
 from portkit.verification.chat import Chat, conversations
@@ -113,6 +113,13 @@ def predict(loader: Loader, passages_by_path: dict[Path, Passages]) -> Check | N
         has_stand_in = loader.trust_remote_code and own_code.is_adopted(loader.checkpoint)
         return replace(check, detail=f"{check.detail} {cure}") if has_stand_in else check
     return None
+
+
+def continue_greedily(loader: Loader, prompts: list[list[int]], count: int) -> list[list[int]] | Check:
+    try:
+        return greedy_continuations(_load(loader), prompts, count)
+    except loading.Unavailable as error:
+        return _unavailable(error)
 
 
 def compare_layers(loader: Loader, passages: Passages, outputs: dict[int, Path], stack: str) -> dict[int, float]:

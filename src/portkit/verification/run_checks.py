@@ -77,6 +77,10 @@ def verify_vocabulary(gguf: Path, runtime: Runtime, reference: Reference, option
     )
 
 
+def paged_if_large(engine: Engine, model: GgufModel) -> Engine:
+    return replace(engine, paged=model.weight_bytes > min(MOST_LOADED, usable_memory()))
+
+
 def lossless_pass(engine: Engine, reference: Reference) -> LosslessPass:
     """Return the pass that compares a file with the reference's source, and runs the lossless model."""
     assert reference.original
@@ -115,8 +119,7 @@ class _Verifier:
             return
         if reference.original and reference.original.facts.code:
             yield Check("code", PASSED, detail=reference.original.facts.code)
-        task, size = task_of(model, reference), sum(tensor.nbytes for _, tensor in model.tensors.values())
-        engine = replace(engine, paged=size > min(MOST_LOADED, usable_memory()))
+        task, engine = task_of(model, reference), paged_if_large(engine, model)
         step("Running it in llama.cpp")
         try:
             evaluation = task.run(engine, model, reference) if task.run else engine.load(model.first)

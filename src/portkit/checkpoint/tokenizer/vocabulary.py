@@ -93,14 +93,13 @@ def bare_tokenizer(**components: Any) -> Any:
 
 
 def steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """Return a normalizer or pre-tokenizer as a flat list of steps."""
+    """Return a normalizer, pre-tokenizer or post-processor as a flat list of steps."""
     if not component:
         return []
     if component.get("type") != "Sequence":
         return [component]
-    return [
-        step for inner in component.get("pretokenizers") or component.get("normalizers") or [] for step in steps(inner)
-    ]
+    inner = component.get("pretokenizers") or component.get("normalizers") or component.get("processors") or []
+    return [step for each in inner for step in steps(each)]
 
 
 def with_steps(document: dict[str, Any], normalizers: list[Any], pre_tokenizers: list[Any]) -> dict[str, Any]:

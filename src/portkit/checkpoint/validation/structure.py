@@ -112,7 +112,7 @@ def check_tensors(checkpoint: Checkpoint, findings: Findings) -> None:
     if wrapped := next((name for name in checkpoint.tensors if ".base_layer." in name or ".lora_A." in name), None):
         findings.refuse(
             f"{wrapped} shows a PEFT model that was saved without merging. Call merge_and_unload() before saving, "
-            "or save the adapter alone and use `portkit convert BASE --merge-lora ADAPTER`."
+            "or save the adapter alone, and give that folder to `portkit convert`."
         )
         return
     check_limits(checkpoint, findings)

@@ -299,6 +299,23 @@ struct Session {
     }
 };
 
+// The bytes that llama.cpp would allocate to run one conversation in a context of this size.
+static json memory(llama_model * model, const common_params & params, int tokens) {
+    llama_context_params shape = common_context_params_to_llama(params);
+    shape.n_ctx                = tokens;
+    shape.n_seq_max            = 1;
+    shape.n_outputs_max        = 1;  // as in llama-server
+    const llama_context_ptr context(llama_init_from_model(model, shape));
+    if (!context) {
+        throw std::runtime_error("failed to create a context");
+    }
+    int64_t weights = 0, cache = 0, compute = 0;
+    for (const auto & [_, part] : llama_get_memory_breakdown(context.get())) {
+        weights += part.model, cache += part.context, compute += part.compute;
+    }
+    return json{{"context", tokens}, {"weights", weights}, {"cache", cache}, {"compute", compute}};
+}
+
 static Pager * new_pager(llama_model * model, const json & asked, int threads) {
     std::map<std::string, Place> places;
     for (auto entry = asked.at("places").begin(); entry != asked.at("places").end(); ++entry) {
@@ -370,6 +387,9 @@ int main(int argc, char ** argv) {
             save();  // a graph that is wrong may abort the program
             if (request.value("leaves", false)) {
                 answer["leaves"] = leaves(sessions[0].context.get());
+            }
+            if (request.contains("memory")) {
+                answer["memory"] = each(request.at("memory"), [&](const json & tokens) { return memory(model.get(), params, tokens.get<int>()); });
             }
             std::vector<json>                  results(runs.size());
             std::vector<std::function<void()>> jobs;

@@ -1,0 +1,39 @@
+"""Writes the Modelfile of `convert --modelfile`."""
+
+from pathlib import Path
+
+from portkit.checkpoint import kind
+from portkit.conversion.context import ConversionContext
+from portkit.conversion.replacing import Folder, cannot_replace_error
+from portkit.gguf_file.header import shards
+from portkit.gguf_file.model import GgufModel
+from portkit.inference import ollama
+from portkit.system import signing
+from portkit.system.workspace import write_atomically
+
+
+def require_own_modelfile(folder: Folder) -> None:
+    """Refuse to replace a Modelfile unless it is as portkit wrote it."""
+    path = folder.path(ollama.MODELFILE)
+    if path.exists() and not (path.is_file() and signing.is_ours(path.read_bytes())):
+        raise cannot_replace_error(folder, path.name)
+
+
+def write_modelfile(context: ConversionContext, model: GgufModel, projector: Path | None) -> Path | None:
+    """Write a Modelfile beside the model, or warn why Ollama would not run it rightly."""
+    checkpoint, warn, path = context.checkpoint, context.findings.warn, model.first.with_name(ollama.MODELFILE)
+    prompt, names = ollama.prompt_format(checkpoint, model), [each.name for each in (model.first, projector) if each]
+    reason = ollama.IS_SPLIT if shards(model.first)[1:] else ollama.why_not_in_ollama(checkpoint, model, prompt)
+    if reason := (reason if all(map(ollama.can_quote, names)) else "a Modelfile can't hold this file's name"):
+        warn(f"No Modelfile is written: {reason}. `portkit run` and llama.cpp run this file as it is.")
+        return None
+    if prompt.without_tools:
+        warn(ollama.TAKES_NO_TOOLS.format(prompt.without_tools))
+    if not context.options.overwrite:
+        require_own_modelfile(Folder(path.parent))
+    generates = kind.kind_of(checkpoint, model.tensors) == kind.GENERATION
+    stops, sampling = (
+        (ollama.stop_strings(checkpoint, model.header), ollama.sampling(checkpoint)) if generates else ([], {})
+    )
+    write_atomically(path, ollama.modelfile(names, prompt.go_template, stops, sampling))
+    return path
