@@ -83,3 +83,4 @@ bench: install
 	$(BIN)/python -m benchmarks.verify
 	$(BIN)/python -m benchmarks.stream
 	$(BIN)/python -m benchmarks.release
+	$(BIN)/python -m benchmarks.from_gguf

@@ -7,11 +7,10 @@ from pathlib import Path
 from benchmarks import large
 from benchmarks.measure import PORTKIT, measure, published, tool
 from benchmarks.speed import TOKENIZER, checksums, converters
-from portkit.verification import reference
+from portkit.verification.quality import TEXT
 
 TYPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "iq4_xs")
 MODELS = (TOKENIZER, "EleutherAI/pythia-410m", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "2")
-CORPUS = Path(reference.__file__).with_name("corpus.txt")
 
 
 def upstreams(source: Path, folder: Path) -> tuple[float, float]:
@@ -19,8 +18,8 @@ def upstreams(source: Path, folder: Path) -> tuple[float, float]:
     lossless = folder / "lossless.gguf"
     steps = [[*converters(folder)[1], source, "--outtype", "auto", "--outfile", lossless]]
     steps += [[tool("llama-quantize"), lossless, folder / f"{each}.gguf", each] for each in TYPES]
-    score = [tool("llama-perplexity"), "-c", 128, "--chunks", 4, "--kl-divergence-base", folder / "base", "-m"]
-    scores = [[*score, lossless, "-f", CORPUS], *([*score, folder / f"{t}.gguf", "--kl-divergence"] for t in TYPES)]
+    score = [tool("llama-perplexity"), "-c", 256, "--chunks", 16, "--kl-divergence-base", folder / "base", "-m"]
+    scores = [[*score, lossless, "-f", TEXT], *([*score, folder / f"{t}.gguf", "--kl-divergence"] for t in TYPES)]
     return sum(measure(each).seconds for each in steps), sum(measure(each).seconds for each in scores)
 
 
@@ -36,6 +35,7 @@ def main() -> None:
             )
             measure([*PORTKIT, "inspect", source, "--prove"])  # its miniature is run once, and remembered
             command = [*PORTKIT, "release", source, "--types", ",".join(TYPES), "--outdir", folder / "ours"]
+            command += ["--no-calibration"]
             ours, again, (made, scored) = measure(command), measure(command), upstreams(source, folder)
             for each in TYPES[1:]:  # portkit's Q8_0 is the converter's, and not the quantizer's
                 (own,) = folder.glob(f"ours/*-{each.upper()}.gguf")

@@ -137,3 +137,8 @@ def _cut(flat_tensors: Iterator[Any], counts: Iterable[int]) -> Iterator[Any]:
             parts.append(rest[:count])
             rest, count = rest[count:], count - len(parts[-1])
         yield torch.cat(parts) if parts[1:] else parts[0]
+
+
+def headers_of(model: LosslessModel, _: object) -> list[bytes]:
+    """A consumer that reads no tensor."""
+    return model.headers

@@ -94,10 +94,13 @@ class _Observer:
             check_targets(writer, job.adapted, findings)
         elif not self.plan and job.stores:
             check_plan(self.model, writer, job.checkpoint, job.flags.first(*PARTS), findings)
+        matrices = [name for shard in writer.tensors for name, info in shard.items() if len(info.shape) > 1]
         if not self.plan and job.stores:
-            check_patterns(writer, job.options.tensor_types, findings)
+            check_patterns(matrices, job.options.tensor_types, findings)
         if job.options.imatrix and job.checked and not self.plan and not job.flags.first(*PARTS):
-            check_imatrix(writer, job.options.imatrix, findings)
+            check_imatrix(
+                matrices, Metadata(writer).get("{arch}.nextn_predict_layers", 0), job.options.imatrix, findings
+            )
         plan = tuple(
             PlannedFile(
                 name,

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from portkit.pipeline.calibrating import Imatrix, imatrix
     from portkit.pipeline.converting import convert, convert_lora
     from portkit.pipeline.inspecting import Inspection, inspect
+    from portkit.pipeline.inspecting_files import FileInspection, FilesInspection
+    from portkit.pipeline.repairing import Repair, repair
     from portkit.pipeline.result import Conversion
     from portkit.pipeline.running import Run, run
     from portkit.pipeline.verifying import verify
@@ -29,6 +31,8 @@ _NAMES_BY_MODULE = {
     "pipeline.calibrating": ("Imatrix", "imatrix"),
     "pipeline.converting": ("convert", "convert_lora"),
     "pipeline.inspecting": ("Inspection", "inspect"),
+    "pipeline.inspecting_files": ("FileInspection", "FilesInspection"),
+    "pipeline.repairing": ("Repair", "repair"),
     "pipeline.result": ("Conversion",),
     "pipeline.running": ("Run", "run"),
     "pipeline.verifying": ("verify",),
@@ -41,11 +45,14 @@ __all__ = [
     "Conversion",
     "ConversionError",
     "Diff",
+    "FileInspection",
+    "FilesInspection",
     "Imatrix",
     "InputError",
     "Inspection",
     "PortkitError",
     "Released",
+    "Repair",
     "Report",
     "Reporter",
     "Run",
@@ -56,6 +63,7 @@ __all__ = [
     "imatrix",
     "inspect",
     "release",
+    "repair",
     "run",
     "verify",
 ]

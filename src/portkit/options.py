@@ -16,7 +16,7 @@ from portkit.errors import InputError
 PathLike = str | os.PathLike[str]
 P = ParamSpec("P")
 T = TypeVar("T")
-TOKEN_COUNTS = range(1024, 2**24 + 1)
+TOKEN_COUNTS, CONTEXTS = range(1024, 2**24 + 1), range(1, 2**22 + 1)
 
 
 def option(default: Any, doc: str, metavar: str | None = None, *flags: str) -> Any:
@@ -102,6 +102,12 @@ class QuantizationOptions:
         None, "gptq gives a better file of the same size, slowly. The default, plain, is llama-quantize's.", "METHOD"
     )
     fit: str | int | None = option(None, "Write the best file within this size: bytes, 4.5GB or 4.25bpw.", "SIZE")
+    fit_memory: str | int | None = option(
+        None, "Write the best file that runs in this memory, such as 8GB, with its KV cache and buffers.", "SIZE"
+    )
+    context: int | None = option(None, "The context length that memory is counted for. The default is 4096.", "N")
+    fit_kl: float | None = option(None, "Write the smallest file within this mean KL, such as 0.02.", "KL")
+    allow_requantize: bool = option(False, "Quantize a GGUF that is quantized already, which adds error.")
     tensor_types: tuple[str, ...] = option(
         (), "The type of the tensors that match a pattern. Repeatable.", "PATTERN=TYPE", "--tensor-type"
     )
@@ -193,6 +199,8 @@ class Options(
             raise InputError(f"--rounding takes gptq or plain, and not {self.rounding}.")
         if (tokens := self.calibration_tokens) is not None and not (type(tokens) is int and tokens in TOKEN_COUNTS):
             raise InputError(f"--calibration-tokens takes a number from {TOKEN_COUNTS[0]:,} to {TOKEN_COUNTS[-1]:,}.")
+        if self.context is not None and not (type(self.context) is int and self.context in CONTEXTS):
+            raise InputError(f"--context takes a number of tokens, up to {CONTEXTS[-1]:,}.")
         if self.strict and not self.verify:
             raise InputError("--strict asks for every check, and --no-verify leaves some out. Give only one of them.")
 

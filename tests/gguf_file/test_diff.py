@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import portkit
+from tests.inputs import reported
 from tests.support import gguf_py, read_gguf, setting, tensor
 
 
@@ -74,3 +75,14 @@ def test_types_count_where_values_seem_equal(tmp_path):
         ("count", "changed"),
         ("ids", "changed"),
     ]
+
+
+def test_a_summary_and_the_worst_twenty_come_unless_all_are_asked_for(convert, run, tmp_path):
+    folder = reported.save(tmp_path / "deep", reported.tiny(num_hidden_layers=4))
+    files = [convert(folder, outtype=kind).path for kind in ("f32", "q8_0")]
+    matrices = sum(len(each.shape) == 2 for each in read_gguf(files[0]).tensors)
+    short, whole = (run("diff", *files, *flags).out for flags in ([], ["--all"]))
+    assert short.startswith(
+        f"Metadata keys that differ: 1. Tensors that differ: {matrices}: {matrices} with other values."
+    )
+    assert (short.count("\ntensor "), whole.count("\ntensor ")) == (20, matrices)

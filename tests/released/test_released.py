@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import portkit
 from portkit.conversion.manifest import ImatrixManifest, Manifest
 from portkit.conversion.port import PortSettings
 from portkit.ports.lock import Lock
@@ -40,6 +41,12 @@ def python(*arguments):
 @pytest.mark.sweep
 def test_a_program_sees_the_same_values_and_json_keys(folder, tmp_path):
     then, now = json.loads((folder / "program.json").read_text()), json.loads(python(folder / "program.py", tmp_path))
+    if "files" in then["values"]:  # CHANGELOG.md: a release has more files for Ollama, and its own name in the metadata
+        then["values"]["files"] = sorted([*then["values"]["files"], "params", "template"])
+        named = portkit.convert(HERE / "model", outtype="q8_0", model_name="model", outfile=tmp_path / "named.gguf")
+        unnamed = portkit.convert(HERE / "model", outtype="q8_0", outfile=tmp_path / "unnamed.gguf")
+        assert unnamed.sha256 == then["values"]["q8_0"]
+        then["values"]["q8_0"] = named.sha256
     assert now["values"] == then["values"]
     assert {command: set(keys) - set(now["keys"][command]) for command, keys in then["keys"].items()} == {
         command: set() for command in then["keys"]

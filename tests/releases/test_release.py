@@ -11,7 +11,7 @@ import portkit
 from portkit.releases.record import Release
 from portkit.system import signing
 from tests.inputs import reported
-from tests.support import REVISIONS, edit_weights, mean_kl, reference
+from tests.support import REVISIONS, edit_weights, mean_kl, metadata, reference
 
 QUICKLY = dict(skip_checks=["miniature"])
 
@@ -41,6 +41,36 @@ def test_the_files_are_converts_and_the_card_tells_their_quality(made, convert):
     eos = json.loads((source / "tokenizer_config.json").read_text())["eos_token"]
     assert {"FROM ./Tiny-Q4_0.gguf", f'PARAMETER stop "{eos}"', "PARAMETER temperature 0.6"} < set(lines)
     assert (result.folder / "LICENSE").read_text() == "Mine." and str(source.parent) not in text
+
+
+def test_the_cards_figures_are_transformers_and_llama_cpps(made):
+    source, result, _ = made
+    entry, model = result.record.entry("q8_0"), reference(source)
+    assert entry.positions >= 4096 and 0 < entry.kl_standard_error < entry.mean_kl / 10
+    assert (
+        result.record.parameters == model.num_parameters()
+        and metadata(result.folder / "Tiny-Q8_0.gguf")["general.name"] == "Tiny"
+    )
+    assert entry.continuations == 16 >= entry.equal_continuations > result.record.entry("q4_0").equal_continuations
+    text = (result.folder / "README.md").read_text()
+    assert "llama-server -hf OWNER/REPO:Q4_0 -c 512" in text and ModelCard(text).data.pipeline_tag == "text-generation"
+
+
+def test_an_f32_file_continues_every_text_as_its_source_does(again, tmp_path):
+    entry = again(types="f32", outdir=tmp_path / "exact").record.entry("f32")
+    assert entry.equal_continuations == entry.continuations and entry.mean_kl < 1e-5
+
+
+@pytest.mark.sweep
+def test_a_release_calibrates_by_default_and_a_size_has_a_tag_of_its_own(made, tmp_path):
+    (result,) = portkit.release(made[0], outdir=tmp_path, types="q8_0,q4_0,5.5bpw", **QUICKLY)
+    assert {each.type: each.uses_imatrix for each in result.record.files} == {
+        "q8_0": False,
+        "q4_0": True,
+        "5.5bpw": True,
+    }
+    assert (tmp_path / "Tiny-5_5bpw.gguf").exists() and "--imatrix Tiny.imatrix" in result.record.command
+    assert len(portkit.release(made[0], outdir=tmp_path, types="q8_0", **QUICKLY)[0].record.files) == 3
 
 
 def test_a_second_run_does_only_what_is_missing_or_stale(again, tmp_path):
@@ -141,7 +171,10 @@ def test_one_matrix_and_one_search_serve_all(convert, tmp_path):
     options = dict(outdir=tmp_path / "out", types="q8_0,q4_k_m,6bpw,1bpw", calibration=text, **QUICKLY)
     (result,) = portkit.release(source, **options)
     assert result.made == ("imatrix", "q8_0", "q4_k_m", "6bpw") and "The smallest" in result.failed["1bpw"]
-    assert result.record.entry("q4_k_m").outputs[0].sha256 == convert(source, outtype="q4_k_m", calibration=text).sha256
+    assert (
+        result.record.entry("q4_k_m").outputs[0].sha256
+        == convert(source, outtype="q4_k_m", calibration=text, model_name="wide").sha256
+    )
     text.write_text(text.read_text().upper())
     assert portkit.release(source, **options | dict(types="q8_0,q4_k_m"))[0].made == ("imatrix", "q4_k_m")
 

@@ -7,9 +7,12 @@ from typing import Any
 
 from portkit.checkpoint import reranking
 from portkit.checkpoint.model import OTHER_TOWERS, Checkpoint
+from portkit.checkpoint.sentence_modules import RANK
+from portkit.gguf_file.model import GgufModel
 
 GENERATION, ENCODER_DECODER = "text generation", "encoder-decoder"
 EMBEDDING, RERANKER, CLASSIFIER = "embedding", "reranker", "classifier"
+ADAPTER, PROJECTOR, NO_MODEL = "adapter", "projector", "no model"  # GGUFs that don't run by themselves
 VISION, AUDIO = "vision", "audio"
 SCORING = (RERANKER, CLASSIFIER)
 
@@ -27,6 +30,8 @@ TOWERS = {
 
 def kind_of(checkpoint: Checkpoint, written: Collection[str] = ()) -> str:
     """Return the kind of the checkpoint's language model. `written` names its GGUF's tensors, if they are known."""
+    if checkpoint.gguf:
+        return kind_of_file(checkpoint.gguf)
     if checkpoint.sentence.pooling:
         return EMBEDDING
     if has_task_head(checkpoint):
@@ -39,6 +44,25 @@ def kind_of(checkpoint: Checkpoint, written: Collection[str] = ()) -> str:
     if checkpoint.sentence.of("Dense") or _is_encoder(checkpoint):
         return EMBEDDING
     return ENCODER_DECODER if any(name.startswith("dec.") for name in written) else GENERATION
+
+
+def kind_of_file(model: GgufModel) -> str:
+    """Return the kind of model in a GGUF, whoever made it."""
+    header, stacks = model.header, {name.partition(".")[0] for name in model.tensors}
+    if header.metadata.get("general.type") == "adapter":
+        return ADAPTER
+    if header.metadata.get("general.architecture") == "clip":
+        return PROJECTOR
+    if not model.tensors or "tokenizer.ggml.model" not in header.metadata:
+        return NO_MODEL
+    if header.setting("pooling_type") == RANK or "cls.output.weight" in model.tensors:
+        classes = header.setting("classifier.output_labels")
+        has_classes = isinstance(classes, list) and classes[1:]
+        return CLASSIFIER if has_classes and "tokenizer.chat_template.rerank" not in header.metadata else RERANKER
+    if "dec" in stacks:
+        return ENCODER_DECODER
+    is_encoder = header.setting("attention.causal") is False or "enc" in stacks
+    return EMBEDDING if is_encoder or header.setting("pooling_type") else GENERATION
 
 
 def has_task_head(checkpoint: Checkpoint) -> bool:

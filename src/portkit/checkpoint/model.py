@@ -12,6 +12,7 @@ from portkit.checkpoint.hub.streaming import RemoteFile
 from portkit.checkpoint.sentence_modules import Sentence, read_sentence
 from portkit.checkpoint.source import Source
 from portkit.checkpoint.tokenizer.vocabulary import Vocabulary
+from portkit.gguf_file.model import GgufModel
 
 BITS = {
     "F64": 64, "I64": 64, "U64": 64, "F32": 32, "I32": 32, "U32": 32, "F16": 16, "BF16": 16, "I16": 16, "U16": 16,
@@ -107,6 +108,7 @@ class Checkpoint:
     streamed: dict[str, RemoteFile] = field(default_factory=dict)  # the weight files that stay on the hub
     stand_in: StandIn | None = None
     chat_changes: ChatChanges = ChatChanges()
+    gguf: GgufModel | None = None  # set if the source is itself a GGUF, of which only the vocabulary is read
     original: "Checkpoint | None" = None  # set in the view that presents it as its stand-in
 
     def with_config(self, config: dict[str, Any]) -> "Checkpoint":

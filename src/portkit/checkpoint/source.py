@@ -62,13 +62,17 @@ def _list_files(folder: Path, prefix: str = "") -> list[str]:
     return names
 
 
-def _parse_url(text: str) -> tuple[str, str | None, str]:
-    """Parse a hub URL into its repository id, revision and folder. Other text is returned as the id."""
+def hub_hosts() -> str:
+    """Return a pattern for the start of an address on the hub."""
     from huggingface_hub import constants
 
-    hosts = rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co|{re.escape(constants.ENDPOINT)}"
+    return rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co|{re.escape(constants.ENDPOINT)}"
+
+
+def _parse_url(text: str) -> tuple[str, str | None, str]:
+    """Parse a hub URL into its repository id, revision and folder. Other text is returned as the id."""
     page = r"/(tree|blob|resolve|commit)/(refs/\w+/[^/?#]+|[^/?#]+)/?([^?#]*)"
-    if not (match := re.fullmatch(rf"(?:{hosts})/([^/?#]+(?:/[^/?#]+)??)(?:{page})?/?(?:[?#].*)?", text.strip())):
+    if not (match := re.fullmatch(rf"(?:{hub_hosts()})/([^/?#]+(?:/[^/?#]+)??)(?:{page})?/?(?:[?#].*)?", text.strip())):
         return text, None, ""
     path = unquote(match[4] or "")
     return match[1], match[3] and unquote(match[3]), path if match[2] == "tree" else path.rpartition("/")[0]

@@ -9,7 +9,18 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from portkit.cli import atlas, console, converting, fitting, porting, releasing, running, upstream, verifying
+from portkit.cli import (
+    atlas,
+    console,
+    converting,
+    fitting,
+    inspecting,
+    porting,
+    releasing,
+    running,
+    upstream,
+    verifying,
+)
 from portkit.errors import PortkitError, first_line
 from portkit.system import worker
 from portkit.system.signals import exit_when_asked
@@ -23,13 +34,14 @@ SETTINGS: dict[str, Any] = {
 # Grouped by --help heading: each command's name, its function, and an example of its arguments.
 COMMANDS: dict[str, list[tuple[str, Callable[..., None], str]]] = {
     "Everyday commands": [
-        ("inspect", converting.inspect, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("inspect", inspecting.inspect, "HuggingFaceTB/SmolLM2-135M-Instruct"),
         ("convert", converting.convert, "./my-model --outtype q4_k_m"),
         ("run", running.run, "my-model-Q4_K_M.gguf --prompt 'Why is the sky blue?'"),
         ("convert-lora", converting.convert_lora, "./my-adapter --base ./my-model"),
         ("imatrix", fitting.imatrix, "./my-model --calibration chats.jsonl"),
         ("release", releasing.release, "./my-model --types q8_0,q4_k_m --outdir my-model-GGUF"),
         ("verify", verifying.verify, "my-model-Q4_K_M.gguf --source ./my-model"),
+        ("repair", verifying.repair, "theirs.gguf --source owner/model --outfile mended.gguf"),
         ("diff", verifying.diff, "ours.gguf theirs.gguf"),
         ("architectures", atlas.architectures, "qwen"),
     ],

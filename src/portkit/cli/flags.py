@@ -15,8 +15,15 @@ Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show llama.cpp's
 ReplaceCard = Annotated[
     bool, typer.Option("--replace-card", help="Replace a card or a Modelfile that isn't as portkit wrote it.")
 ]
+GgufArgument = Annotated[
+    str, typer.Argument(metavar="GGUF", help="A file, whoever made it, or one on the hub: owner/repo:Q4_K_M.")
+]
+HeaderOnly = Annotated[
+    bool,
+    typer.Option("--header-only", help="Check only the tokens, the template and the settings. It needs no weights."),
+]
 TargetArgument = Annotated[
-    str, typer.Argument(metavar="TARGET", help="A port's name, a port folder, a checkpoint folder or a hub id.")
+    str, typer.Argument(metavar="TARGET", help="A port, or a checkpoint, an adapter or a GGUF, here or on the hub.")
 ]
 AFTER_DASHES = ("upstream_args", "runtime_args")  # a command takes these as the words after `--`
 KINDS: dict[Any, Any] = {

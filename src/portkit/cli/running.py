@@ -10,12 +10,12 @@ import typer
 
 import portkit
 from portkit.cli.console import echo, print_json, reporting
-from portkit.cli.flags import Json, Verbose, with_flags
+from portkit.cli.flags import GgufArgument, Json, Verbose, with_flags
 
 
 @with_flags("runtime")
 def run(
-    gguf: Annotated[Path, typer.Argument(metavar="GGUF", help="The file, whoever made it.")],
+    gguf: GgufArgument,
     words: Annotated[
         list[str] | None, typer.Argument(metavar="[-- FLAGS]", help="Passed to llama.cpp's program as they are.")
     ] = None,

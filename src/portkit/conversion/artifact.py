@@ -51,6 +51,7 @@ class Artifact:
     imatrix_sha256: str | None = None
     plan: FitPlan | None = None
     size_limit: int | None = None  # in bytes, from --fit
+    memory: int | None = None  # the bytes to run it, from --fit-memory
     rounding: Rounding | None = None
     stored_blocks: Path | None = None  # a folder with the blocks that GPTQ has rounded
     checks: dict[str, Check] = field(default_factory=dict)

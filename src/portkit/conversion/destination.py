@@ -10,12 +10,13 @@ from portkit.checkpoint.quantization import lossless_type
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.manifest import IMATRIX_SUFFIX, SUFFIX
-from portkit.conversion.outtypes import file_tag, is_converter_type
+from portkit.conversion.outtypes import COPY, file_tag, is_converter_type
 from portkit.errors import InputError
 from portkit.system.files import long_path, real_path
 from portkit.system.workspace import recover
 from portkit.upstream.flags import PARTS
 
+TYPE_IN_NAME = re.compile(r"[-._](b?fp?(16|32)|i?q\d\w*)$", re.IGNORECASE)
 FIELD = re.compile(r"\{(ftype|outtype|FTYPE|OUTTYPE|)\}|[{}]")
 
 
@@ -52,6 +53,9 @@ def plan_output(context: ConversionContext, guess_type: Callable[[], str]) -> Ar
     """
     options, target = context.options, context.target
     outtype, given = str(options.outtype), options.outfile
+    if target.is_gguf:
+        stem = target.file_stem if outtype == COPY else f"{TYPE_IN_NAME.sub('', target.file_stem)}-{file_tag(outtype)}"
+        return output_at(context, outtype, given and fill_template(given, outtype), f"{stem}.gguf")
     stem = target.file_stem + "-LoRA" * target.is_adapter
     stem = f"{companion[2:]}-{stem}" if (companion := context.flags.first(*PARTS[:4])) else stem
     if outtype == "auto" and context.adapter_to_merge:  # merged weights are float32, which must not decide the type

@@ -10,6 +10,7 @@ from portkit.system.machine import file_sha256
 SUFFIX, IMATRIX_SUFFIX = ".manifest.json", ".imatrix"
 
 PROVEN, PROVEN_ON_MINIATURE, UNPROVEN = "proven", "proven on a miniature", "unproven"
+PROVEN_AGAINST_INPUT = "proven against its input"  # for a file that was made from another GGUF
 QUALITIES = ("mean_kl", "top1_agreement", "cosine", "worst_difference")
 
 
@@ -64,6 +65,8 @@ class Manifest(Stored):
     outtype: str
     type_flags: list[str] = []
     plan: FitPlan | None = None
+    memory: int | None = None  # with --fit-memory: the bytes that llama.cpp takes to run it, in `context` tokens
+    context: int | None = None
     rounding: Rounding | None = None
     model_name: str | None = None
     architecture: str | None = None
@@ -74,7 +77,7 @@ class Manifest(Stored):
     upstream_args: list[str] = []
     libraries: dict[str, str]
     outputs: list[OutputFile]
-    verdict: str | None = None  # PROVEN, PROVEN_ON_MINIATURE or UNPROVEN; none before format 3
+    verdict: str | None = None  # one of those above; none before format 3
     checks: Checks = {}
     quality: dict[str, float] = {}  # those of QUALITIES that the proof measured; a release measures more
     fingerprint: Sha256 | None = None  # set in a release, so that a later run can tell if the file is up to date

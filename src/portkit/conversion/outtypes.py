@@ -17,6 +17,9 @@ from portkit.upstream.tree import pin
 CONVERTER_TYPES = ("auto", "f32", "f16", "bf16", "q8_0", "tq1_0", "tq2_0")
 ADAPTER_TYPES = ("f32", "f16", "bf16", "q8_0", "auto")
 PROJECTOR, IMATRIX = "mmproj", "imatrix"  # outputs that aren't models, but are named in place of a type
+COPY = "copy"  # a GGUF's own types, for splitting or joining it
+GOAL = re.compile(r".*_ram|kl\d.*")  # what stands for the type with --fit-memory and --fit-kl
+LEAST_KL, MOST_KL = 1e-6, 3
 NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s")
 
 
@@ -31,13 +34,24 @@ def is_size(outtype: str) -> bool:
     return bool((match := SIZE.fullmatch(outtype)) and match[2])
 
 
+def is_fitted(outtype: str) -> bool:
+    """Return whether a search chooses each tensor's type."""
+    return is_size(outtype) or bool(GOAL.fullmatch(outtype))
+
+
+def memory_size(size: str | int, flag: str) -> int:
+    if not (match := SIZE.fullmatch(str(size).strip())) or match[2].lower() == "bpw":
+        raise InputError(f"{flag} takes a size such as 8GB or 7.5GiB, and not {size}.")
+    return Size.parse(str(size)).in_bytes(0)
+
+
 def file_tag(outtype: str) -> str:
     """Return a type as a file's name has it. A size has no dot, or `-hf REPO:5GB` would match NAME-4.5GB.gguf too."""
     return outtype.upper().replace("BPW", "bpw").replace(".", "_")
 
 
 def needs_imatrix(outtype: str) -> bool:
-    return outtype in (*NEED_IMATRIX, IMATRIX) or is_size(outtype)
+    return outtype in (*NEED_IMATRIX, IMATRIX) or is_fitted(outtype)
 
 
 def asks_for_calibration(options: Options) -> bool:
@@ -56,8 +70,20 @@ def is_converter_type(outtype: str, options: Options) -> bool:
 
 def with_output_type(options: Options) -> Options:
     """Return the options with --fit moved into `outtype`, and portkit's own flags after `--` made into options."""
-    if options.fit is not None and options.outtype:
-        raise InputError("--fit chooses the types itself. Leave out --outtype, or pin some with --tensor-type.")
+    goals = {"--fit": options.fit, "--fit-memory": options.fit_memory, "--fit-kl": options.fit_kl}
+    if (given := [flag for flag, value in goals.items() if value is not None])[1:]:
+        raise InputError(f"{given[0]} and {given[1]} each choose the size. Give only one of them.")
+    if given and options.outtype:
+        raise InputError(f"{given[0]} chooses the types itself. Leave out --outtype, or pin some with --tensor-type.")
+    if options.context and options.fit_memory is None:
+        raise InputError("--context is the context that --fit-memory counts. Give that too, or leave it out.")
+    if options.fit_memory is not None:
+        memory_size(options.fit_memory, "--fit-memory")
+        options = replace(options, outtype=f"{str(options.fit_memory).replace(' ', '')}_ram")
+    if options.fit_kl is not None:
+        if not LEAST_KL <= options.fit_kl <= MOST_KL:
+            raise InputError(f"--fit-kl takes a mean KL from {LEAST_KL:f} to {MOST_KL}, such as 0.02.")
+        options = replace(options, outtype=f"kl{options.fit_kl:f}".rstrip("0").rstrip("."))
     if options.fit is not None:
         Size.parse(size := str(options.fit).replace(" ", ""))
         options = replace(options, fit=None, outtype=size if is_size(size) else f"{size}b")
@@ -82,7 +108,7 @@ def check_quantization_options(outtypes: tuple[str, ...], options: Options, flag
             raise InputError(f"There is no file {path}. Check the path given to {flag}.")
     if options.imatrix:
         ImatrixFile.read(options.imatrix)  # refuses any other file
-    if options.imatrix and asks_for_calibration(options) and not (options.uses_gptq or any(map(is_size, outtypes))):
+    if options.imatrix and asks_for_calibration(options) and not (options.uses_gptq or any(map(is_fitted, outtypes))):
         flag = "--calibration" if options.calibration else "--calibration-tokens"
         raise InputError(f"{flag} makes an importance matrix, and --imatrix gives one. Leave one out.")
     if options.uses_gptq and (part := flags.first(*PARTS, "remote", "bigendian", "use_temp_file")):
@@ -91,7 +117,7 @@ def check_quantization_options(outtypes: tuple[str, ...], options: Options, flag
         )
     if measures_imatrix(outtypes, options) and (part := flags.first(*PARTS, "remote", "bigendian")):
         raise InputError(f"With {part} there is no model to run for an importance matrix. Give --imatrix FILE.")
-    if any(map(is_size, outtypes)) and (part := flags.first(*PARTS, "remote", "dry_run")):
+    if any(map(is_fitted, outtypes)) and (part := flags.first(*PARTS, "remote", "dry_run")):
         raise InputError(f"--fit has to write and run whole models, which {part} rules out. Leave one out.")
     if (options.type_flags and "auto" in outtypes) or (options.tensor_types and {"f32", "f16", "bf16"} & {*outtypes}):
         raise InputError(

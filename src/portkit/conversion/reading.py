@@ -17,8 +17,15 @@ from portkit.conversion.adapters import read_with_base
 from portkit.conversion.architecture import choose_class
 from portkit.conversion.chat_format import with_chat_changes
 from portkit.conversion.context import ConversionContext
+from portkit.conversion.gguf_input import read_gguf
 from portkit.conversion.naming import model_name, with_card_fields
-from portkit.conversion.outtypes import ADAPTER_TYPES, check_quantization_options, check_type, is_size, measures_imatrix
+from portkit.conversion.outtypes import (
+    ADAPTER_TYPES,
+    check_quantization_options,
+    check_type,
+    is_fitted,
+    measures_imatrix,
+)
 from portkit.conversion.port import builtin_ports
 from portkit.conversion.provable import check_provable
 from portkit.conversion.source_files import SourceFiles, blame_changed_inputs, file_statuses
@@ -40,6 +47,8 @@ def read_source(context: ConversionContext, stack: ExitStack) -> ConversionConte
     if not context.inspecting:
         _check_options(context)
     context.reporter.step(f"Reading {target.label}")
+    if target.is_gguf:
+        return read_gguf(context, stack)
     statuses = file_statuses(target.source, target.merged)
     context = with_adapter_to_merge(context)
     if target.is_adapter:
@@ -77,6 +86,8 @@ def read_checkpoint(
 ) -> Checkpoint:
     """Read the target's checkpoint. With a folder for `headers_only` or `stream`, a hub id's weights aren't stored."""
     target, options, findings = context.target, context.options, context.findings
+    if target.is_gguf:
+        raise InputError(f"{target.label} is a GGUF, and this needs the checkpoint. Give its folder or hub id.")
     mistral = "mistral_format" in context.flags
     config = "params.json" if mistral else "config.json"
     runs_other_code = bool(
@@ -120,7 +131,8 @@ def _check_options(context: ConversionContext) -> None:
     check_names(options.without, all_patches(options.wrapper))
     if context.target.is_adapter and options.outtype not in ADAPTER_TYPES:
         raise InputError(f"{options.outtype} is not a type for adapters. --outtype takes: {', '.join(ADAPTER_TYPES)}.")
-    check_type(str(options.outtype), context.reporter)
+    if options.fit_memory is None and options.fit_kl is None:
+        check_type(str(options.outtype), context.reporter)
     if flags.first("base", "base_model_id"):
         raise InputError("Give the base with portkit's own --base, before the `--`. It takes a hub id too.")
     if "remote" in flags and (not source.repo or source.subfolder or source.revision != listing(source.repo, None)[0]):
@@ -144,7 +156,7 @@ def _check_stream(context: ConversionContext) -> None:
     needs_weights = {
         "--rounding gptq": options.uses_gptq,
         "Measuring an imatrix": measures_imatrix((outtype,), options),
-        "--fit": is_size(outtype) and not context.locked.plan,
+        "--fit": is_fitted(outtype) and not context.locked.plan,
         str(flag := context.flags.first("use_temp_file", "remote")): flag,
         "Running llama-quantize": takes_two_steps(context, outtype)
         and not context.flags.first("dry_run", "vocab_only"),

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from portkit.checkpoint.ggufs import label_of, open_gguf
 from portkit.checkpoint.privacy import USUAL_FOLDER
 from portkit.checkpoint.source import Source, open_source
 from portkit.checkpoint.weights import is_adapter
 from portkit.conversion.port import Port, PortSource, builtin_ports, find_port, open_port
 from portkit.errors import InputError
+from portkit.gguf_file.header import whole_name
 from portkit.options import AdapterOptions, Options, PathLike, SourceOptions
 from portkit.system.files import real_path
 from portkit.system.text import parse_object, read_text
@@ -33,11 +35,14 @@ class Target:
     source: Source
     port: Port | None = None
     is_adapter: bool = False  # it is to be converted as a GGUF adapter
+    is_gguf: bool = False  # the source's names are a GGUF's shards
     merged: Source | None = None  # an adapter to merge into the source
     title: str | None = None  # the model's name, where the source's files would give that of another model
 
     @property
     def label(self) -> str:
+        if self.is_gguf:
+            return label_of(self.source)
         return " + ".join(each.label for each in (self.source, self.merged) if each)
 
     @property
@@ -55,6 +60,10 @@ class Target:
 
     @property
     def file_stem(self) -> str:
+        if self.is_gguf:
+            return _stem(
+                replace(self.source, subfolder=None), Path(whole_name(self.source.names[0])).name.removesuffix(".gguf")
+            )
         stem = _stem(self.source, self.name)
         if not self.merged:
             return stem
@@ -78,7 +87,7 @@ class Target:
 
 
 def resolve_target(target: PathLike | Port, options: Options) -> Target:
-    """Return what a name stands for: a built-in port, else a port's folder, else a checkpoint or an adapter."""
+    """Return what a name stands for: a built-in port, else a port's folder, else a GGUF, a checkpoint or an adapter."""
     resolved = _resolve_name(target, options)
     if is_adapter(given := resolved.source) and not options.merge_lora:
         name = "adapter_config.json"
@@ -115,6 +124,8 @@ def _resolve_name(target: PathLike | Port, options: SourceOptions) -> Target:
             if Path(target, "port.toml").exists():
                 open_port(target)  # raises, with the reason why it isn't a port
             raise InputError(f"--source gives a port its weights, and {target} is not a port. See `portkit list`.")
+        if gguf := open_gguf(target, revision):
+            return Target(gguf, is_gguf=True)
         try:
             return Target(open_source(target, revision, subfolder), None)
         except InputError as error:

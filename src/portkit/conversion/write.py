@@ -2,6 +2,8 @@
 
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -179,7 +181,13 @@ def make_job(
 def run_converter(
     context: ConversionContext, job: ConverterJob, last: bool = False, label: str = "Writing"
 ) -> ConverterResult:
-    """Run the job in a worker, and pass its warnings, checks and progress on to the context's findings."""
+    with reporting_worker(context, label, last) as converter:
+        return converter.run(run.convert, job)
+
+
+@contextmanager
+def reporting_worker(context: ConversionContext, label: str, last: bool = False) -> Iterator[Worker]:
+    """Yield a worker whose job passes its warnings, checks and progress on to the context's findings."""
     findings, done, total = context.findings, 0, 0
 
     def listen(kind: str, value: Any) -> None:
@@ -194,10 +202,9 @@ def run_converter(
             total, done = (total + value, done) if kind == "planned" else (total, done + value)
             findings.reporter.progress(label, min(done, total - 1), total)
 
-    outcome = context.worker(listen, last).run(run.convert, job)
+    yield context.worker(listen, last)
     if total:  # the total is an estimate, so 100% is reported only at the end
         findings.reporter.progress(label, total, total)
-    return outcome
 
 
 def _check_values(context: ConversionContext, artifact: Artifact) -> Artifact:

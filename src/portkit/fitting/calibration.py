@@ -11,12 +11,14 @@ from portkit.checkpoint.quantization import lossless_type
 from portkit.conversion import lossless, write
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.context import ConversionContext
+from portkit.conversion.gguf_input import joined_header
 from portkit.conversion.port import wrapper_files
 from portkit.errors import list_some
 from portkit.fitting.calibration_text import DEFAULT_TEXT, calibration_text, too_short
 from portkit.fitting.inputs import Encoding, JobInputs
-from portkit.fitting.layout import Layout, layer_of, parse_headers
+from portkit.fitting.layout import Layout, layer_of
 from portkit.fitting.passages import Schedule
+from portkit.gguf_file import assembling
 from portkit.gguf_file.header import Header
 from portkit.gguf_file.types import tensor_type
 from portkit.gguf_file.writing import write_header
@@ -61,7 +63,7 @@ class Calibration:
     def plan(self, settings: QuantizeSettings) -> tuple[list[Header], Encoding]:
         """Return the headers that llama-quantize would write with these settings, and how it would round."""
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        headers = parse_headers(planner.plan(self.programs, self.layout.headers, settings, folder))
+        headers = list(map(assembling.parse, planner.plan(self.programs, self.layout.headers, settings, folder)))
         types = {each.name: each.type for header in headers for each in header.tensors}
         return headers, self.encoding(types, folder)
 
@@ -81,17 +83,9 @@ def calibration_worker(context: ConversionContext, step: str) -> Worker:
 @contextmanager
 def prepare_calibration(context: ConversionContext, outputs: list[Artifact]) -> Iterator[Calibration]:
     """Yield the calibration. Its files go beside the outputs, because the system's temporary folder is often small."""
-    options, text, outtype = context.options, calibration_text(context), lossless_type(context.checkpoint)
-    plain = replace(context, options=options.without_type_flags(), largest_file=None)
-    write.dry_run(write.with_separate_findings(plain), outtype)  # refuse a bad checkpoint before the long work
+    options, text = context.options, calibration_text(context)
     with workspace(parent := outputs[0].folder) as scratch:
-        record, label = (
-            worker.bound(matching.record_hashes, scratch, context.checkpoint.tensors),
-            "Indexing the weights",
-        )
-        layout = Layout(
-            lossless.consume(plain, outtype, options.pre_tokenizer, record, label, context.target.name), scratch
-        )
+        layout = Layout(_index_weights(context, scratch), scratch)
         shapes = sorted((name, tensor.shape) for name, tensor in layout.tensors.items())
         choices = (
             options.calibration_tokens,
@@ -110,6 +104,17 @@ def prepare_calibration(context: ConversionContext, outputs: list[Artifact]) -> 
             yield _with_passages(context, Calibration(inputs, scratch, build_planner(context.reporter), text, schedule))
 
 
+def _index_weights(context: ConversionContext, folder: Path) -> list[bytes]:
+    """Return the lossless model's headers, and save the hashes by which its matrices are found in transformers."""
+    if model := context.checkpoint.gguf:
+        return [joined_header(model)]
+    options, outtype = context.options, lossless_type(context.checkpoint)
+    plain = replace(context, options=options.without_type_flags(), largest_file=None)
+    write.dry_run(write.with_separate_findings(plain), outtype)  # refuse a bad checkpoint before the long work
+    record = worker.bound(matching.record_hashes, folder, context.checkpoint.tensors)
+    return lossless.consume(plain, outtype, options.pre_tokenizer, record, "Indexing the weights", context.target.name)
+
+
 def _with_passages(context: ConversionContext, calibration: Calibration) -> Calibration:
     """Tokenize the text as llama-imatrix would, and find out whether transformers can run the model."""
     layout, length, vocabulary = (
@@ -125,6 +130,8 @@ def _with_passages(context: ConversionContext, calibration: Calibration) -> Cali
     specials, (ids,) = probe.tokenize(vocabulary, [calibration.text])
     if len(ids := ids if specials.bos is None else [specials.bos, *ids]) < 2 * length:
         raise too_short(len(ids), length)
+    if context.checkpoint.gguf:
+        return replace(calibration, no_reference="The source is a GGUF, and transformers needs a checkpoint.")
     passages = Passages.cut(ids, specials.bos, length, len(ids)).inputs
     surveyor = calibration_worker(context, "Loading the source in transformers")
     if isinstance(survey := surveyor.run(running.survey, calibration.inputs, passages[0][:PROMPT]), str):

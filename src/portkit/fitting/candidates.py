@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from portkit.conversion.context import ConversionContext
+from portkit.conversion.gguf_input import splitting_overhead
 from portkit.conversion.outtypes import quantizer_types
 from portkit.errors import ConversionError, InputError
 from portkit.fitting.calibration import Calibration
@@ -67,6 +68,7 @@ class Candidates:
                 choices[name] = {k: _size(tensor, k) for k in kinds if tensor.shape[-1] % tensor_type(k).block == 0}
         fixed = sum(_padded(header.length) for header in headers) + IMATRIX_HEADER_BYTES * (not options.imatrix)
         fixed += sum(_padded(tensor.nbytes) for name, tensor in tensors.items() if name not in choices)
+        fixed += splitting_overhead(context)
         mixes: dict[str, Types] = {}
         for mix in ("q8_0", *quantizer_types(ensure_tree(pin()))) if options.imatrix else ():
             with suppress(ConversionError):  # the imatrix lacks a tensor, or some rows fit no type of this mix
@@ -106,10 +108,17 @@ class Candidates:
         usual = (mix for mix in self.mixes if re.match(r"q\d_k|q8_0|iq[1-3]", mix) and mix != "q2_k_s")
         return min(usual, key=lambda mix: abs(self.size(self.mixes[mix]) - size))
 
+    @property
+    def smallest(self) -> int:
+        return self.fixed + sum(min(sizes.values()) for sizes in self.choices.values())
+
+    @property
+    def largest(self) -> int:
+        return self.fixed + sum(max(sizes.values()) for sizes in self.choices.values())
+
     def limit(self, size: str) -> int:
         """Return the --fit size in bytes. Raise InputError if even the smallest file would be larger."""
-        limit, least = Size.parse(size).in_bytes(self.weights), self.fixed
-        if limit < (least := least + sum(min(sizes.values()) for sizes in self.choices.values())):
+        if (limit := Size.parse(size).in_bytes(self.weights)) < (least := self.smallest):
             raise InputError(
                 f"No file of this model fits in {limit:,} bytes. The smallest has {least:,} bytes "
                 f"({math.ceil(800 * least / self.weights) / 100:.2f}bpw): give --fit {least} or more."

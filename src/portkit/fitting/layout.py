@@ -1,6 +1,5 @@
 """Describes the lossless model that is being calibrated, without its values."""
 
-import io
 import math
 import re
 from collections import defaultdict
@@ -8,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from portkit.gguf_file.header import GgufTensor, Header, parse_header
+from portkit.gguf_file import assembling
+from portkit.gguf_file.header import GgufTensor, Header
 from portkit.gguf_file.types import tensor_type
 
 HEADS = ("output.weight", "token_embd.weight")  # the second is the head of a model that lacks the first
@@ -22,10 +22,6 @@ def is_matrix(tensor: GgufTensor) -> bool:
     return len(tensor.shape) > 1 and min(tensor.shape[-2:]) > 1 and not tensor_type(tensor.type).is_integer
 
 
-def parse_headers(headers: list[bytes]) -> list[Header]:
-    return [parse_header(io.BytesIO(each).read, "The plan") for each in headers]
-
-
 @dataclass(frozen=True)
 class Layout:
     headers: list[bytes]  # of each shard
@@ -36,7 +32,7 @@ class Layout:
 
     @cached_property
     def shards(self) -> list[Header]:
-        return parse_headers(self.headers)
+        return list(map(assembling.parse, self.headers))
 
     @property
     def header(self) -> Header:

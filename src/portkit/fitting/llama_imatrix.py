@@ -20,8 +20,16 @@ from portkit.system.workspace import workspace
 LABEL = "Running the calibration text in llama-imatrix"
 
 
+def _runnable(context: ConversionContext, folder: Path) -> Path:
+    if model := context.checkpoint.gguf:
+        return model.first.absolute()
+    plain = replace(context, options=context.options.without_type_flags(), largest_file=None)
+    lossless = write.write(plain, Artifact(lossless_type(context.checkpoint), folder / "lossless.gguf", folder))
+    return Path(link_shards(lossless.shards, folder).name)
+
+
 def run_llama_imatrix(context: ConversionContext, calibration: Calibration, path: Path) -> None:
-    """Write the imatrix to `path`, from a lossless copy beside it, which llama-imatrix memory-maps."""
+    """Write the imatrix to `path`, from the source GGUF or a lossless copy, which llama-imatrix memory-maps."""
     runtime, layout, chunks = open_runtime(context.options.runtime, context.reporter), calibration.layout, 0
 
     def show(line: str) -> None:
@@ -32,11 +40,17 @@ def run_llama_imatrix(context: ConversionContext, calibration: Calibration, path
         elif chunks and (match := re.search(r"\[(\d+)\][^ ]*,$", line)):
             runtime.reporter.progress(LABEL, int(match[1]), chunks, "passages")
 
-    plain = replace(context, options=context.options.without_type_flags(), largest_file=None)
     with workspace(path.parent) as folder:
-        lossless = write.write(plain, Artifact(lossless_type(context.checkpoint), folder / "lossless.gguf", folder))
         (folder / TEXT_NAME).write_text(calibration.text, encoding="utf-8", newline="")
-        flags = ["-m", link_shards(lossless.shards, folder).name, "-f", TEXT_NAME, "-o", path.name, "--parse-special"]
+        flags: list[str | Path] = [
+            "-m",
+            _runnable(context, folder),
+            "-f",
+            TEXT_NAME,
+            "-o",
+            path.name,
+            "--parse-special",
+        ]
         flags += [word for flag in ("-c", "-b", "-ub") for word in (flag, str(calibration.schedule.length))]
         flags += ["--output-frequency", str(10**9), "--override-kv", "tokenizer.ggml.add_eos_token=bool:false"]
         flags += ["--process-output" if layout.header.setting("attention.causal") is not False else "--no-ppl"]

@@ -6,6 +6,7 @@ competes with llama.cpp's own mixes, on passages that the estimate didn't see.
 
 import math
 import statistics
+from bisect import bisect_left
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -88,13 +89,29 @@ class Search:
         types = {name: option.type for name, option in chosen.items()}
         return FitPlan(mix=candidates.nearest(candidates.size(types)), types=types)
 
+    def loss(self, plan: FitPlan) -> float:
+        """Return a plan's estimated KL. Without gradients, it is only proportional to the KL."""
+        return sum(self._loss(*each) for each in plan.types.items())
+
+    def estimated_best(self, limit: int) -> FitPlan:
+        """Return the best plan of at most so many bytes by the estimate alone."""
+        sizes = {self.candidates.size(types): types for types in self.candidates.mixes.values()}
+        largest_mix = max((size for size in sizes if size <= limit), default=0)
+        return self._fitted(limit, {} if self.fisher_sums else sizes.get(largest_mix, {}))
+
+    def smallest_within(self, loss: float) -> FitPlan:
+        """Return the smallest plan with at most this estimated loss."""
+        sizes = range(self.candidates.smallest, self.candidates.largest, max(1, self.candidates.largest // 2**12))
+        at = bisect_left(sizes, True, key=lambda size: self.loss(self.estimated_best(size)) <= loss)
+        return self.estimated_best(sizes[at] if at < len(sizes) else self.candidates.largest)
+
     def best(self, size: str) -> FitPlan:
         """Return the best plan for a file of at most this size."""
         candidates, calibration, limit = self.candidates, self.calibration, self.candidates.limit(size)
         mixes = {mix: types for mix, types in candidates.mixes.items() if candidates.size(types) <= limit}
         by_size = sorted(mixes, key=lambda mix: candidates.size(mixes[mix]))
         if not self.fisher_sums:
-            return self._fitted(limit, mixes[by_size[-1]] if mixes else {})
+            return self.estimated_best(limit)
         by_loss = sorted(mixes, key=lambda mix: sum(self._loss(*each) for each in mixes[mix].items()))
         plans = {mix.upper(): FitPlan(mix=mix, types=mixes[mix]) for mix in by_loss[:1] + by_size[-1:]}
         if (fitted := self._fitted(limit, {})).types not in [plan.types for plan in plans.values()]:

@@ -63,7 +63,7 @@ def tensor_hashes(model: GgufModel, reporter: Reporter = SILENT) -> dict[str, st
     return hashes
 
 
-def describe_difference(first: Any, second: Any) -> str:
+def describe_difference(first: Any, second: Any, between: str = "against") -> str:
     """Describe two differing metadata values. Long ones are shown from the first index at which they diverge."""
     if (
         isinstance(first, (list, str))
@@ -73,11 +73,11 @@ def describe_difference(first: Any, second: Any) -> str:
         pairs = enumerate(zip(first, second, strict=False))
         at = next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
         count = 25 if isinstance(first, str) else 1
-        return f"{first[at : at + count]!r:.80} against {second[at : at + count]!r:.80} at index {at}"
-    return f"{_format_value(first)} against {_format_value(second)}"
+        return f"{first[at : at + count]!r:.80} {between} {second[at : at + count]!r:.80} at index {at}"
+    return f"{format_value(first)} {between} {format_value(second)}"
 
 
-def _format_value(value: Any) -> str:
+def format_value(value: Any) -> str:
     return f"{value:.8g}" if isinstance(value, float) else reprlib.repr(value)
 
 
@@ -102,7 +102,7 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, repor
     for change in changes(a.stored_metadata(), b.stored_metadata()):
         values = [each.header.metadata[change.name] for each in (a, b) if change.name in each.header.metadata]
         detail = (
-            _format_value(values[0])
+            format_value(values[0])
             if not values[1:]
             else describe_difference(*values)
             if values[0] != values[1]

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from portkit.errors import InputError, format_size
 from portkit.gguf_file.types import tensor_type
@@ -20,6 +20,7 @@ STRING, ARRAY = 8, 9
 MAX_HEADER = 2**28  # bytes
 MAX_ENTRIES, MAX_ITEMS = 10**6, 10**7  # keys, tensors or inner arrays; and the items of an array
 SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+T = TypeVar("T")
 Read = Callable[[int], bytes | memoryview]
 
 
@@ -53,7 +54,15 @@ class Header:
     @property
     def layers(self) -> int:
         """The number of layers, not counting the draft (NextN) layers."""
-        return int((self.setting("block_count") or 0) - (self.setting("nextn_predict_layers") or 0))
+        return self.count("block_count") - self.count("nextn_predict_layers")
+
+    def count(self, key: str) -> int:
+        """Return a setting that is a whole number, or 0."""
+        return value if type(value := self.setting(key)) is int else 0
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        """Return a key's value if it has this type. In a file that someone else made, it may have any."""
+        return value if type(value := self.metadata.get(key)) is kind else None
 
     def setting(self, key: str) -> Any:
         return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")
@@ -69,7 +78,10 @@ class _Parser:
 
     def take(self, count: int) -> bytes | memoryview:
         if self.position + count > MAX_HEADER:
-            raise self.damaged()
+            raise InputError(
+                f"{self.name} has a damaged GGUF header, or one past the limit of {MAX_HEADER // 2**20} MiB. "
+                "Convert or download it again."
+            )
         if len(data := self.read(count)) < count:
             raise InputError(f"{self.name} is cut short inside its header. Convert or download it again.")
         self.position += count

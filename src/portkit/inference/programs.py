@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from portkit.checkpoint import kind
-from portkit.checkpoint.sentence_modules import RANK
+from portkit.checkpoint.ggufs import TEMPLATE
 from portkit.errors import InputError
 from portkit.gguf_file.header import whole_name
 from portkit.gguf_file.model import GgufModel
@@ -14,7 +14,6 @@ from portkit.system.processes import shell_join
 
 CONTEXT = 4096  # tokens. Left to itself, llama.cpp allocates the whole context that the model was trained for.
 CONTINUATION = 128  # tokens, for a model that doesn't stop by itself
-TEMPLATE = "tokenizer.chat_template"
 SPELLINGS = {
     "-c": ("--ctx-size",),
     "-n": ("--predict", "--n-predict"),
@@ -44,29 +43,19 @@ class Command:
         return shell_join(self.program, *self.words())
 
 
-def kind_of_file(model: GgufModel) -> str:
-    header, name = model.header, model.first.name
-    if header.metadata.get("general.type") == "adapter":
-        cure = shell_join("portkit", "run", "BASE.gguf", "--", "--lora", model.first)
-        raise InputError(f"{name} is an adapter. Run it on its base model's GGUF: {cure}")
-    if header.metadata.get("general.architecture") == "clip":
-        raise InputError(f"{name} is a projector. Run its language model, and give this file with --mmproj.")
-    if not model.tensors or "tokenizer.ggml.model" not in header.metadata:
-        raise InputError(f"{name} holds no model that can run. Give a model's GGUF.")
-    if header.setting("pooling_type") == RANK or "cls.output.weight" in model.tensors:
-        has_classes = (
-            len(header.setting("classifier.output_labels") or ()) > 1 and f"{TEMPLATE}.rerank" not in header.metadata
-        )
-        return kind.CLASSIFIER if has_classes else kind.RERANKER
-    if any(name.startswith("dec.") for name in model.tensors):
-        return kind.ENCODER_DECODER
-    is_encoder = header.setting("attention.causal") is False or any(name.startswith("enc.") for name in model.tensors)
-    return kind.EMBEDDING if is_encoder or header.setting("pooling_type") else kind.GENERATION
-
-
 def usual_context(model: GgufModel) -> int:
-    trained = model.header.setting("context_length")
-    return min(CONTEXT, trained) if type(trained) is int and trained > 0 else CONTEXT
+    return min(CONTEXT, model.header.count("context_length") or CONTEXT)
+
+
+def _require_runnable(model_kind: str, file: Path) -> None:
+    on_its_base = shell_join("portkit", "run", "BASE.gguf", "--", "--lora", file)
+    cures = {
+        kind.ADAPTER: f"is an adapter. Run it on its base: {on_its_base}",
+        kind.PROJECTOR: "is a projector. Run its language model, and give this file with --mmproj.",
+        kind.NO_MODEL: "holds no model that can run by itself. Give a model's GGUF.",
+    }
+    if model_kind in cures:
+        raise InputError(f"{file.name} {cures[model_kind]}")
 
 
 def find_projector(model: Path) -> Path | None:
@@ -83,7 +72,8 @@ def choose_command(
     model: GgufModel, file: Path, projector: Path | None = None, prompt: str | None = None, serve: bool = False
 ) -> Command:
     """Return the command that answers `prompt`, or serves the model, or else talks with the user."""
-    model_kind, context = kind_of_file(model), str(usual_context(model))
+    model_kind, context = kind.kind_of_file(model), str(usual_context(model))
+    _require_runnable(model_kind, file)
     flags: list[Flag] = [("-m", str(file)), *[("--mmproj", str(projector))] * bool(projector), ("-c", context)]
     text: list[Flag] = [] if prompt is None else [("--no-escape",), ("-p", prompt)]
     if model_kind in (kind.EMBEDDING, *kind.SCORING):

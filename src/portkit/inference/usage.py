@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from portkit.checkpoint import Checkpoint, kind
+from portkit.checkpoint.ggufs import TEMPLATE
 from portkit.checkpoint.sentence_modules import read_dimensions, read_prompts
 from portkit.gguf_file.model import GgufModel
-from portkit.inference.programs import TEMPLATE, Flag, choose_command
+from portkit.inference.programs import Flag, choose_command
 from portkit.runtime.build import CLI
 from portkit.system.processes import shell_join
 
-ADAPTER, RUN = "adapter", ("portkit", "run")
+RUN = ("portkit", "run")
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,24 @@ class Usage:
         return [*prompts, *cuts]
 
 
-def usage(checkpoint: Checkpoint, model: GgufModel, file: Path, projector: Path | None) -> Usage:
-    """Return how to run `model`, which the commands call `file`."""
+def usage(
+    checkpoint: Checkpoint, model: GgufModel, file: Path, projector: Path | None, context: int | None = None
+) -> Usage | None:
+    """Return how to run `model`, which the commands call `file`, or None if it doesn't run by itself."""
     if checkpoint.adapter:
         lora = ("--lora", file)
-        return Usage(ADAPTER, shell_join(CLI, "-m", "BASE.gguf", *lora), shell_join(*RUN, "BASE.gguf", "--", *lora))
+        return Usage(
+            kind.ADAPTER, shell_join(CLI, "-m", "BASE.gguf", *lora), shell_join(*RUN, "BASE.gguf", "--", *lora)
+        )
     model_kind, sentence = kind.kind_of(checkpoint, model.tensors), checkpoint.sentence
-    prompt, flags = None, list[Flag]()
+    if kind.kind_of_file(model) in (kind.PROJECTOR, kind.NO_MODEL):
+        return None
+    prompt, flags = None, list[Flag]([("-c", str(context))] * bool(context))
     if model_kind == kind.GENERATION and TEMPLATE not in model.header.metadata and not projector:
         prompt = "Once upon a time"
-    elif model_kind not in (kind.GENERATION, kind.RERANKER):
+    elif kind.kind_of_file(model) not in (kind.GENERATION, kind.RERANKER) or model_kind == kind.EMBEDDING:
         prompt = "TEXT"
-    if model_kind == kind.EMBEDDING:  # what a GGUF doesn't record
+    if model_kind == kind.EMBEDDING and not checkpoint.gguf:  # what a GGUF doesn't record
         flags += [("--pooling", "none")] * (not sentence.pooling and bool(sentence.of("Dense")))
         flags += [("--embd-normalize", "-1")] * (not sentence.normalises)
     command = choose_command(model, file, projector, prompt).with_flags(*flags)

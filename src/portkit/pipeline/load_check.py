@@ -30,7 +30,7 @@ def check_loads(context: ConversionContext, artifact: Artifact) -> Artifact:
         findings.not_run("llama.cpp holds every shard open, and `ulimit -n` doesn't allow so many.", "loads")
         return replace(artifact, checks=findings.checks)
     # If the miniature check passed, transformers also ignores any tensor that llama.cpp ignores.
-    agreed = findings.checks["miniature"].result in (PASSED, LIMITED)
+    agreed = context.target.is_gguf or findings.checks["miniature"].result in (PASSED, LIMITED)
     with workspace(links_folder(artifact.folder)) as scratch:
         path = link_shards(artifact.shards, scratch)
         answer, _ = runtime.engine(scratch).probe().ask(path, ["-c", "256"], runs=[], weights=False, leaves=not agreed)

@@ -9,7 +9,7 @@ from portkit.checkpoint import kind
 from portkit.checks import NOT_RUN, WITHOUT_PROOF, Check, Stage, checks_of, unproven
 from portkit.conversion.artifact import Artifact, link_shards
 from portkit.conversion.context import ConversionContext
-from portkit.conversion.manifest import PROVEN, PROVEN_ON_MINIATURE, QUALITIES, UNPROVEN
+from portkit.conversion.manifest import PROVEN, PROVEN_AGAINST_INPUT, PROVEN_ON_MINIATURE, QUALITIES, UNPROVEN
 from portkit.conversion.write import dry_run, with_separate_findings
 from portkit.errors import ConversionError, InputError, OutOfResources, PortkitError
 from portkit.gguf_file.model import GgufModel
@@ -17,6 +17,7 @@ from portkit.pipeline.adapter_proof import verify_adapter
 from portkit.runtime.binaries import open_runtime
 from portkit.system.files import links_folder
 from portkit.system.workspace import workspace
+from portkit.verification.against_input import verify_against_input
 from portkit.verification.lossless_pass import LosslessPass
 from portkit.verification.quality import measure_quality
 from portkit.verification.reference import Reference, from_source
@@ -63,7 +64,7 @@ def prove(context: ConversionContext, artifact: Artifact, early: EarlyProof | No
     if not report:
         findings.not_run(NO_VERIFY, *(["logits"] if context.target.is_adapter else checks_of(Stage.PROOF, only=True)))
     verdict = UNPROVEN if not report else PROVEN_ON_MINIATURE if report.reference == MINIATURE else PROVEN
-    artifact = replace(artifact, verdict=verdict)
+    artifact = replace(artifact, verdict=PROVEN_AGAINST_INPUT if report and context.target.is_gguf else verdict)
     if projector := artifact.projector:
         if not report:
             findings.not_run(NO_VERIFY, "projector")
@@ -100,6 +101,9 @@ def _verify(context: ConversionContext, artifact: Artifact, early: EarlyProof | 
         first = link_shards(artifact.shards, links)
         if context.target.is_adapter:
             report = verify_adapter(context, artifact, runtime)
+        elif source := context.checkpoint.gguf:
+            hashes = {shard.name: shard.scan.sha256 for shard in artifact.shards}  # read back from the disk
+            report = verify_against_input(GgufModel.read(first), hashes, source, artifact.consumed, runtime, options)
         elif "vocab_only" in context.flags:
             report = verify_vocabulary(first, runtime, from_source(context), options)
         else:
@@ -114,7 +118,7 @@ def with_quality(context: ConversionContext, artifact: Artifact, report: Report 
     """Return the artifact with the proof's figures, or with closer ones if a card is to rank it among others."""
     logits = (each.figures for each in (report.checks if report else ()) if each.name == "logits")
     figures = {} if context.target.is_adapter else next(logits, {})  # an adapter's figures are of a quantized base
-    figures = {key: figures[key] for key in QUALITIES if key in figures}
+    figures = artifact.quality or {key: figures[key] for key in QUALITIES if key in figures}  # --fit-kl has its own
     if context.ranks_quality and figures and kind.kind_of(context.checkpoint, artifact.tensors) == kind.GENERATION:
         runtime = open_runtime(context.options.runtime, context.reporter)
         with workspace(links_folder(artifact.folder)) as links, workspace() as scratch:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from portkit.checkpoint.ggufs import first_shard, require_gguf
 from portkit.errors import ConversionError, InputError
 from portkit.events import SILENT, Reporter
 from portkit.gguf_file.model import GgufModel
@@ -40,7 +41,7 @@ def run(
     """Run a GGUF in llama.cpp. Without a prompt, the program has this process's terminal until it ends.
 
     Args:
-        gguf: The file, or the first of its shards, whoever made it.
+        gguf: The file, or the first of its shards, whoever made it. On the hub: owner/repo:Q4_K_M.
         prompt: Answer this once, and return the answer.
         serve: Start llama-server on loopback.
         mmproj: The model's projector. The default is the one beside it that is named after it.
@@ -54,10 +55,9 @@ def run(
         raise InputError("--prompt answers once, and --serve starts a server. Give only one of them.")
     if prompt is not None and (not prompt or "\0" in prompt):
         raise InputError("--prompt is empty, or is not text. Give it a text, or leave it out.")
-    for path in filter(None, (gguf, mmproj)):
-        if not Path(path).expanduser().is_file():
-            raise InputError(f"There is no file {path}. Give a GGUF, which `portkit convert` makes from a checkpoint.")
-    model = GgufModel.read(Path(gguf).expanduser().absolute())
+    if mmproj and not Path(mmproj).expanduser().is_file():
+        raise InputError(f"There is no file {mmproj}. Check the path given to --mmproj.")
+    model = GgufModel.read(first_shard(require_gguf(gguf)))
     projector = Path(mmproj).expanduser().absolute() if mmproj else find_projector(model.first)
     command = choose_command(model, model.first, projector, prompt, serve)
     if command.program != SERVER:

@@ -22,6 +22,7 @@ from portkit.gguf_file.model import GgufModel
 from portkit.inference.usage import usage
 from portkit.pipeline.modelfile import require_own_modelfile, write_modelfile
 from portkit.pipeline.result import Conversion
+from portkit.system.files import real_path
 from portkit.system.hashes import cached_sha256
 from portkit.system.machine import file_sha256, library_versions
 from portkit.system.workspace import move_into_place
@@ -39,7 +40,7 @@ def check_names(context: ConversionContext, output: Artifact) -> None:
     for ctx, part in [(context, output), *([projector.for_model(context, output)] if output.has_projector else [])]:
         whole = part.destination.name
         names = [whole]
-        if part.template or ctx.flags.first("split_max_tensors", "split_max_size"):
+        if (part.template or ctx.flags.first("split_max_tensors", "split_max_size")) and not ctx.target.is_gguf:
             prefix = (part.template or as_template(whole)).partition("{")[0].removesuffix(".gguf").lower()
             if not any(name.lower().startswith(prefix) and ".gguf" in name for name in folder.names):
                 continue  # no name can clash, so skip asking the converter for the names
@@ -105,6 +106,8 @@ def with_manifest(context: ConversionContext, artifact: Artifact, origins: list[
         outtype=artifact.outtype,
         type_flags=list(options.type_flags) if artifact.quantizer else [],
         plan=artifact.plan,
+        memory=artifact.memory,
+        context=options.context,
         rounding=artifact.rounding,
         model_name=options.model_name,
         architecture=options.architecture,
@@ -166,7 +169,7 @@ def save(context: ConversionContext, artifact: Artifact, report: Report | None) 
         projector=tower,
         imatrix=imatrix_path,
         modelfile=modelfile,
-        usage=usage(context.checkpoint, written, model.path, tower.path if tower else None),
+        usage=usage(context.checkpoint, written, model.path, tower.path if tower else None, context.options.context),
     )
 
 
@@ -175,6 +178,10 @@ def _superseded_files(context: ConversionContext, artifact: Artifact) -> list[Pa
     folder, whole = Folder(artifact.destination.parent), _whole_name(artifact)
     older = {name for name in folder.names if name == whole or is_shard_of(name, whole)}
     older -= {shard.name for shard in artifact.shards}
+    inputs = [path for each in context.inputs for path in each.files.values()]
+    older = {
+        name for name in older if not any(real_path(folder.path(name)) == real_path(path) for path in inputs)
+    }  # as when shards are joined
     unchanged = older.intersection(unchanged_outputs(folder, whole) if older else ())
     if others := sorted(older - unchanged):
         context.findings.warn(f"Left beside the output, and no part of it: {list_some(others)}. Remove what is stale.")

@@ -13,8 +13,10 @@ from portkit.conversion import projector
 from portkit.conversion.artifact import Artifact
 from portkit.conversion.context import ConversionContext
 from portkit.conversion.destination import plan_output
+from portkit.conversion.gguf_input import require_unquantized
+from portkit.conversion.gguf_output import write_from_gguf
 from portkit.conversion.merge import merge_adapter
-from portkit.conversion.outtypes import IMATRIX, PROJECTOR, is_size, measures_imatrix
+from portkit.conversion.outtypes import IMATRIX, PROJECTOR, is_fitted, measures_imatrix
 from portkit.conversion.reading import read_source
 from portkit.conversion.write import guess_auto_type, write
 from portkit.errors import ConversionError, InputError
@@ -23,7 +25,7 @@ from portkit.fitting.candidates import Candidates
 from portkit.fitting.importance import measure_imatrix
 from portkit.fitting.rounding import require_roundable, round_with_gptq
 from portkit.fitting.search import Search
-from portkit.pipeline import saving
+from portkit.pipeline import goals, saving
 from portkit.pipeline.load_check import check_loads
 from portkit.pipeline.proof import prove, start_proof, with_quality
 from portkit.pipeline.result import Conversion
@@ -54,8 +56,12 @@ def prepare(
     outputs = [plan(context)] if plan else []
     for output in outputs:
         saving.check_names(context, output)
+        if context.target.is_gguf:
+            require_unquantized(context, output.outtype)
     if context.options.verify:
         open_runtime(context.options.runtime, context.reporter)  # fail early if there is no runtime
+    if context.target.is_gguf:
+        return context, outputs
     check_architecture(context)
     if not should_continue(context):
         return context, []
@@ -79,15 +85,23 @@ def produce(
         for output in outputs:
             with guard(output), workspace(output.folder) as folder, workspace() as scratch:
                 artifact = replace(output, folder=folder)
-                if search and is_size(output.outtype) and not output.plan:
-                    limit = search.candidates.limit(output.outtype)
-                    artifact = replace(artifact, plan=search.best(output.outtype), size_limit=limit)
-                if calibration and context.options.uses_gptq and output.outtype != IMATRIX:
-                    artifact = round_with_gptq(context, calibration, artifact)
+                if search and is_fitted(output.outtype) and not output.plan:
+                    artifact = goals.with_plan(context, search, artifact, partial(_write_trial, search.calibration))
+                artifact = _rounded(context, calibration, artifact)
                 results.append(_produce_one(context, artifact, scratch))
                 if artifact.stored_blocks:
                     remove_tree(artifact.stored_blocks)
     return results
+
+
+def _rounded(context: ConversionContext, calibration: Calibration | None, artifact: Artifact) -> Artifact:
+    uses_gptq = context.options.uses_gptq and artifact.outtype != IMATRIX
+    return round_with_gptq(context, calibration, artifact) if calibration and uses_gptq else artifact
+
+
+def _write_trial(calibration: Calibration, context: ConversionContext, artifact: Artifact) -> Artifact:
+    artifact = _rounded(context, calibration, artifact)
+    return write_from_gguf(context, artifact) if context.target.is_gguf else write(context, artifact)
 
 
 def run(context: ConversionContext, plan: Callable[[ConversionContext], Artifact] | None = None) -> Conversion:
@@ -116,7 +130,7 @@ def _calibrate(
 ) -> tuple[ConversionContext, Calibration | None]:
     """Prepare the calibration if any output needs it, and measure an imatrix if one is asked for or needed."""
     outtypes, uses_gptq = tuple(each.outtype for each in outputs), context.options.uses_gptq
-    sizes = [each.outtype for each in outputs if is_size(each.outtype) and not each.plan]
+    sizes = [each for each in outputs if is_fitted(each.outtype) and not each.plan]
     needs_imatrix = measures_imatrix(outtypes, context.options)
     if not (sizes or needs_imatrix or uses_gptq) or "dry_run" in context.flags:
         return context, None
@@ -129,8 +143,8 @@ def _calibrate(
         require_roundable(calibration)
     if not needs_imatrix:
         return context, calibration
-    for size in sizes:  # refuse an impossible size before measuring
-        Candidates.of(context, calibration).limit(size)
+    for output in sizes:
+        goals.require_reachable(context, Candidates.of(context, calibration), output)
     imatrix = measure_imatrix(context, calibration)
     return replace(context.with_options(imatrix=imatrix), measured_imatrix=True), calibration
 
@@ -142,8 +156,11 @@ def _produce_one(context: ConversionContext, artifact: Artifact, scratch: Path) 
         context, artifact = projector.for_model(context, artifact)
     if artifact.has_projector:
         artifact = replace(artifact, projector=write(*projector.for_model(context, artifact)))
-    early = start_proof(context, artifact, scratch)
-    artifact = write(context, artifact, last=not context.options.verify, consumer=early.consumer if early else None)
+    if context.target.is_gguf:
+        early, artifact = None, write_from_gguf(context, artifact)
+    else:
+        early = start_proof(context, artifact, scratch)
+        artifact = write(context, artifact, last=not context.options.verify, consumer=early.consumer if early else None)
     if not artifact.shards:  # a dry run
         return Conversion((), None, None, artifact.patches, tuple(context.findings.warnings), None, artifact.printed)
     if artifact.size_limit and (excess := sum(each.scan.size for each in artifact.shards) - artifact.size_limit) > 0:

@@ -17,7 +17,7 @@ from portkit.errors import InputError
 from portkit.events import Reporter
 from portkit.options import Options
 from portkit.patching.registry import all_patches
-from portkit.pipeline.inspecting import inspect
+from portkit.pipeline.inspecting import Inspection, inspect
 from portkit.system.workspace import move_into_place, workspace
 
 WRAPPER = '''\
@@ -89,6 +89,8 @@ def new_port(folder: Path, options: Options, reporter: Reporter) -> Port:
         reporter=reporter,
         **where,
     )
+    if not isinstance(inspection, Inspection):
+        raise InputError(f"{inspection.source} is a GGUF, and a port starts from a checkpoint. Give --source one.")
     for problem in inspection.problems:
         reporter.warn(f"It doesn't convert yet: {problem}")
     names = [name for name in inspection.patches if all_patches()[name].standing != "ours"]

@@ -1,7 +1,5 @@
 """Renders chat templates with transformers' engine, and finds the token that ends a turn. It runs in a worker."""
 
-import os
-import re
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,11 +9,11 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from portkit.checkpoint.tokenizer import turns
 from portkit.errors import InputError, first_line
 
 MOST_SECONDS = 5
 Message = dict[str, Any]
-QUESTION, ANSWER, NEXT_QUESTION = "FirstQuestion", "FirstAnswer", "NextQuestion"
 
 
 class TooSlow(InputError):
@@ -83,7 +81,7 @@ class Renderer:
 def why_unusable(templates: Mapping[str, str], named: Mapping[str, str]) -> str | None:
     """Return why the default template can't render one user message, or None if it can."""
     try:
-        Renderer(templates, named).render([{"role": "user", "content": QUESTION}])
+        Renderer(templates, named).render(turns.MESSAGES[:1])
     except ValueError as error:
         return str(error)
     return None
@@ -91,19 +89,8 @@ def why_unusable(templates: Mapping[str, str], named: Mapping[str, str]) -> str 
 
 def closing_tokens(templates: Mapping[str, str], named: Mapping[str, str], added: Sequence[str]) -> list[str]:
     """Return the tokens of `added` that the template puts after an assistant's answer, in their order."""
-    roles = {QUESTION: "user", ANSWER: "assistant", NEXT_QUESTION: "user"}
-    messages, renderer = [{"role": role, "content": text} for text, role in roles.items()], Renderer(templates, named)
-    at_the_end = between_turns = ""
-    with suppress(ValueError):
-        at_the_end = renderer.render(messages[:2], prompts=False).partition(ANSWER)[2]
-    with suppress(ValueError):
-        between_turns = renderer.render(messages).partition(ANSWER)[2].partition(NEXT_QUESTION)[0]
-    present = [text for text in added if text.strip() and text in at_the_end + between_turns]
-    if not present:
-        return []
-    token = re.compile("|".join(map(re.escape, sorted(present, key=len, reverse=True))))
-    # Some templates add an EOS only after the last turn, so what both texts have comes first. Others close no turn,
-    # and the model ends its own by opening the user's.
-    opens_next_turn = token.findall(between_turns) if token.match(between_turns.lstrip()) else []
-    shared = os.path.commonprefix([at_the_end, between_turns])  # noqa: RUF071
-    return token.findall(shared) or token.findall(at_the_end) or opens_next_turn
+    texts = ["", ""]
+    for i, (messages, prompts) in enumerate(turns.SAMPLES):
+        with suppress(ValueError):
+            texts[i] = Renderer(templates, named).render(messages, prompts=prompts)
+    return turns.closing_tokens(texts, added)

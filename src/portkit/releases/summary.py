@@ -16,7 +16,7 @@ from portkit.gguf_file.model import GgufModel
 from portkit.inference import ollama
 from portkit.inference.memory import Memory, measure_memory, typical_contexts
 from portkit.inference.programs import choose_command, usual_context
-from portkit.inference.usage import usage
+from portkit.inference.usage import Usage, usage
 from portkit.quantization.budget import Size
 from portkit.releases.plan import LARGEST_FILE, label
 from portkit.releases.record import Release, ReleaseEntry
@@ -87,9 +87,10 @@ def _how_to_run(
     """Return the record's fields that say how to run the model."""
     file, model_kind = Path(default.outputs[0].file), kind.kind_of(checkpoint, model.tensors)
     how = usage(checkpoint, model, file, Path(projector.outputs[0].file) if projector else None)
+    how = how or Usage(model_kind, "", "")
     prompt, generates = ollama.prompt_format(checkpoint, model), model_kind == kind.GENERATION
     not_in_ollama = ollama.why_not_in_ollama(checkpoint, model, prompt)
-    serves = model_kind != kind.ENCODER_DECODER
+    serves = how.command and model_kind != kind.ENCODER_DECODER
     return dict(
         kind=how.kind,
         parameters=model.parameters,

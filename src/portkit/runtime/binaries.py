@@ -50,6 +50,7 @@ class Runtime:
         hold_until: str | None = None,
         records: str | None = None,
         reply: Callable[[str, Callable[[Any], None]], bool] | None = None,
+        seconds: float | None = None,
         whole: Callable[[int, str], bool] = lambda code, log: True,
     ) -> tuple[int, str]:
         """Run one of the programs, and return its exit status and its log.
@@ -63,7 +64,16 @@ class Runtime:
         command, show = [self.program(tool), *arguments], show or self.reporter.log
         env = {**(env or {}), **({"GGML_BACKEND_PATH": str(self.backend)} if self.backend else {})}
         attempt = partial(
-            stream, command, show, cwd=cwd, env=env, stdout=stdout, hold_until=hold_until, records=records, reply=reply
+            stream,
+            command,
+            show,
+            cwd=cwd,
+            env=env,
+            stdout=stdout,
+            hold_until=hold_until,
+            records=records,
+            reply=reply,
+            seconds=seconds,
         )
         code, log = attempt()
         deadline = time.monotonic() + RERUN_SECONDS

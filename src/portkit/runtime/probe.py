@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import struct
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,7 +30,7 @@ from portkit.runtime.engine import (
 from portkit.runtime.f32_copy import f32_copy
 from portkit.runtime.logs import load_failure
 
-BATCH = 512
+BATCH, TEMPLATE_SECONDS = 512, 30
 PIECE = 2**23  # bytes of a weight that a paged run multiplies at once
 PATHS = {"logits", "embeddings", "layers", "encoder_layers"}  # the keys of a run that name files
 WANTS = "portkit wants "
@@ -62,15 +64,22 @@ class ProbeEngine(Engine):
         request_path.write_text(json.dumps(defaults | request | {"runs": runs}))
         answer_path.write_text("{}")
 
+        seconds = TEMPLATE_SECONDS if request.get("chats") else None
+
         def start(flags: Flags, env: Mapping[str, str]) -> tuple[int, str]:
             if "paging" not in request:
-                return self.runtime.run(PROBE, request_path, answer_path, *flags, cwd=self.cwd, env=env)
+                return self.runtime.run(
+                    PROBE, request_path, answer_path, *flags, cwd=self.cwd, env=env, seconds=seconds
+                )
             # Threads that spin while they wait for the next piece would take the cores that are making it.
             env, reply = {**env, "OMP_WAIT_POLICY": "passive"}, self._serve if self.feed else None
             return self.runtime.run(PROBE, request_path, answer_path, *flags, cwd=self.cwd, env=env, reply=reply)
 
         engine = self if "runs" in request else replace(self, device=None)
+        began = time.monotonic()
         code, log = engine.launch(start, gguf, flags)
+        if seconds and time.monotonic() - began >= seconds:
+            return {"error": f"The chat template runs for over {seconds} seconds."}, log
         answer: dict[str, Any] = json.loads(answer_path.read_text(encoding="utf-8") or "{}")
         return answer | ({"error": load_failure(answer.get("error", log))} if code else {}), log
 
@@ -114,6 +123,12 @@ class ProbeEngine(Engine):
     def load(self, gguf: Path) -> Evaluation:
         answer, log = self.ask(gguf, ["-c", "128"], runs=[])
         return Evaluation(log, "loaded" in answer, answer.get("error", ""))
+
+    def load_header(self, gguf: Path) -> Evaluation:
+        """Build the model's graph without reading a weight."""
+        answer, log = self.ask(gguf, ["-c", "256"], runs=[], weights=False)
+        error = re.sub(r"^(\S*/|llama_model_load: error loading model: )", "", answer.get("error", ""))
+        return Evaluation(log, not error, error, window=answer.get("model", {}).get("window"))
 
     def evaluate(self, gguf: Path, text: str, context: int, exact: bool = True, chunks: int = CHUNKS) -> Evaluation:
         from portkit.runtime.metrics import each_passage, perplexity

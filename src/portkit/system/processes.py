@@ -108,6 +108,7 @@ def stream(
     hold_until: str | None = None,
     records: str | None = None,
     reply: Callable[[str, Callable[[Any], None]], bool] | None = None,
+    seconds: float | None = None,
 ) -> tuple[int, str]:
     """Run a command, pass each line of its log to `show` as it arrives, and return the exit status and the log.
 
@@ -115,6 +116,7 @@ def stream(
     With `hold_until`, standard input stays open until the log has that text, so that a program that reads it can't exit
     early and lose the rest of its log. `records` is a regex that ends a line even where there is no newline.
     `reply` gets each line and a function that writes to standard input. A line that it returns True for is not logged.
+    After `seconds`, the program is ended.
     """
     lines = []
     with (
@@ -133,8 +135,9 @@ def stream(
         assert process.stdin
         kill_on_parent_exit(process)
         stdin_timer = threading.Timer(HOLD_SECONDS if hold_until else 0, process.stdin.close)
-        if not reply:
-            stdin_timer.start()
+        deadline = threading.Timer(seconds or 0, process.terminate)
+        for timer in [stdin_timer] * (not reply) + [deadline] * bool(seconds):
+            timer.start()
         try:
             for line in _read_lines(process.stdout or process.stderr, records):
                 if reply and reply(line, partial(_send, process.stdin.fileno())):
@@ -148,6 +151,7 @@ def stream(
             raise
         finally:
             stdin_timer.cancel()
+            deadline.cancel()
     code, log, what = process.returncode, "".join(lines), f"llama.cpp's runtime ({Path(command[0]).name})"
     if code in KILLED:
         raise Killed(what, log)

@@ -1,6 +1,5 @@
 """The chat check: compares the token ids of conversations as llama.cpp and transformers render them."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from portkit.checks import FAILED, LIMITED, NOT_RUN, PASSED, Check, worst
 from portkit.gguf_file.diff import describe_difference
 from portkit.gguf_file.model import GgufModel
 from portkit.runtime.engine import Engine, SpecialTokens
+from portkit.runtime.logs import shorten_template_error
 from portkit.verification.expected_tokens import expect_ids
 from portkit.verification.tokens import TEMPLATE
 
@@ -87,7 +87,8 @@ def _check_conversation(
     # If the file stores the best template that a GGUF can, any difference is a limit of llama.cpp's template engine.
     on_mismatch = LIMITED if stored == templates.spelled_out(saved, missing) else FAILED
     if "error" in answer:
-        fault = f"With {chat.label}, llama.cpp's engine can't render the template: {_shorten_error(answer['error'])}"
+        cause = shorten_template_error(answer["error"])
+        fault = f"With {chat.label}, llama.cpp's engine can't render the template: {cause}"
         if chat.tools and templates.as_saved(stored) == saved:  # chatting still works
             return Check("chat", LIMITED, detail=fault)
         return Check("chat", FAILED, detail=f"{fault} Rewrite that part of the source's template.")
@@ -130,8 +131,3 @@ def _check_conversation(
         FAILED,
         detail=f"With {chat.label}, the text is the same, and the ids are {describe_difference(ids, expected.ids)}.",
     )
-
-
-def _shorten_error(error: str) -> str:
-    """Return a template error as one short line, without the rules and caret that the engine draws."""
-    return " ".join(re.sub(r"^\s*(-{4,}|\^)\s*$", "", error, flags=re.MULTILINE).split())[:300]

@@ -1,6 +1,9 @@
 """Measures what quantizing has cost a text-generation model, closely enough to rank a release's files."""
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,39 +27,74 @@ TEXT = Path(__file__).with_name("quality.txt")  # calibration never sees it
 POSITIONS, LENGTH = 4096, 257  # a passage's last token is only predicted
 CONTINUATIONS, CONTINUED = 16, 32  # how many, and their tokens; each prompt has as many
 LOGITS_AT_ONCE = 2**26
+Predict = Callable[[Passages], Sequence[Any]]  # returns the logits of each passage
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A file's distance from its source, with a row for each passage and a column for each position."""
+
+    kl: Any
+    is_top1_equal: Any
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {
+            "mean_kl": max(0.0, float(self.kl.mean())),
+            "kl_standard_error": float(self.kl.std(ddof=1) / math.sqrt(self.kl.size)),
+            "top1_agreement": float(self.is_top1_equal.mean()),
+            "positions": self.kl.size,
+        }
 
 
 def measure_quality(engine: ProbeEngine, model: GgufModel, reference: Reference) -> dict[str, float]:
     """Return the file's mean KL with its standard error, and how many greedy continuations equal the source's."""
+    bos, ids = engine.split(model.first, TEXT.read_text(encoding="utf-8"))
+    prompts = Passages(_cut(ids, min(CONTINUED, _length(model) // 2), CONTINUATIONS), bos, 0)
+    figures = score(engine, model, in_transformers(reference)).figures
+    return figures | _compare_continuations(engine, model, reference, prompts)
+
+
+def in_transformers(reference: Reference) -> Predict:
+    return lambda passages: _required(reference.logits([passages]))[0]
+
+
+def in_llama_cpp(engine: ProbeEngine, model: GgufModel, folder: Path | None = None) -> Predict:
+    """Return the predictions of another GGUF. They are kept in `folder`, if one is given."""
+    from portkit.runtime.metrics import each_passage
+
+    def predict(passages: Passages) -> list[Any]:
+        rows = list(each_passage(logits := _run(engine, model, passages)))
+        remove_tree(logits.path)
+        return rows
+
+    return lambda passages: shared_result(folder, passages, partial(predict, passages))
+
+
+def _length(model: GgufModel) -> int:
+    return min(LENGTH, model.header.count("context_length") or LENGTH)
+
+
+def score(engine: ProbeEngine, model: GgufModel, source: Predict, positions: int = POSITIONS) -> Scores:
+    """Compare the file's predictions with the source's, on at least so many positions of the text."""
     import numpy as np
 
-    from portkit.runtime.metrics import each_passage, kl_divergence
+    from portkit.runtime.metrics import kl_divergence
 
-    assert reference.original
-    reporter, length = engine.runtime.reporter, min(LENGTH, model.header.setting("context_length") or LENGTH)
+    length, own = min(_length(model), positions + 1), in_llama_cpp(engine, model)
     bos, ids = engine.split(model.first, TEXT.read_text(encoding="utf-8"))
-    passages = _cut(ids, length, math.ceil(POSITIONS / (length - 1)))
+    passages = _cut(ids, length, math.ceil(positions / (length - 1)))
     step = max(1, LOGITS_AT_ONCE // (length * len(model.header.metadata["tokenizer.ggml.tokens"])))
     kl, same = list[Any](), list[Any]()
     for start in range(0, len(passages), step):
         group = Passages(passages[start : start + step], bos, 0)
-        logits = _run(engine, model, group)
-        for expected, actual in zip(_required(reference.logits([group]))[0], each_passage(logits), strict=True):
+        for expected, actual in zip(source(group), own(group), strict=True):
             width = min(expected.shape[-1], actual.shape[-1])  # either may have padding rows
             p, q = expected[:, :width], actual[:, :width]
             kl.append(kl_divergence(p, q, dtype=np.float32))
             same.append(p.argmax(-1) == q.argmax(-1))
-        remove_tree(logits.path)
-        reporter.progress("Measuring the quality", len(kl), len(passages), "passages")
-    values = np.concatenate(kl, dtype=np.float64)
-    return {
-        "mean_kl": max(0.0, float(values.mean())),
-        "kl_standard_error": float(values.std(ddof=1) / math.sqrt(values.size)),
-        "top1_agreement": float(np.mean(same)),
-        "positions": values.size,
-    } | _compare_continuations(
-        engine, model, reference, Passages(_cut(ids, min(CONTINUED, length // 2), CONTINUATIONS), bos, 0)
-    )
+        engine.runtime.reporter.progress("Measuring the quality", len(kl), len(passages), "passages")
+    return Scores(np.array(kl, np.float64), np.array(same))
 
 
 def _cut(ids: list[int], length: int, count: int) -> list[list[int]]:

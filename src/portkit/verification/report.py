@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from portkit.checks import CHECKS, FAILED, NOT_RUN, WITHOUT_PROOF, Check, Stage, checks_of
 from portkit.errors import ConversionError
 
+NEED_WEIGHTS = ("tensors", "logits")
 MINIATURE = "peft, on a miniature of the base"  # the reference of an adapter whose base has no weights here
 
 
@@ -18,12 +19,16 @@ class Report:
     device: str
     checks: tuple[Check, ...]
     strict: bool = False
+    header_only: bool = False  # then it passes without the checks that need weights, and the file is not proven
+    caveat: str = ""  # what a pass doesn't show
 
     @property
     def passed(self) -> bool:
         """Whether the file is proven: no check failed, and each that a proof needs ran. In strict mode all have to."""
         is_missing = (
-            each.status == NOT_RUN and (self.strict or not CHECKS[each.name].optional) for each in self.checks
+            each.status == NOT_RUN and (self.strict or not CHECKS[each.name].optional)
+            for each in self.checks
+            if not (self.header_only and each.name in NEED_WEIGHTS)
         )
         return all(check.status != FAILED for check in self.checks) and not any(is_missing)
 

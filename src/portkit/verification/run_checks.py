@@ -9,7 +9,7 @@ from pathlib import Path
 from portkit.checks import CHECKS, FAILED, NOT_RUN, PASSED, Check
 from portkit.conversion.port import Published
 from portkit.errors import ConversionError, OutOfResources, PortkitError, list_some
-from portkit.gguf_file.header import GgufTensor, read_header, shards
+from portkit.gguf_file.header import GgufTensor, Header, read_header, shards
 from portkit.gguf_file.model import GgufModel
 from portkit.gguf_file.scan import scan
 from portkit.options import Options
@@ -23,7 +23,7 @@ from portkit.verification.device import check_device
 from portkit.verification.expected_tokens import with_odd_tokens
 from portkit.verification.lossless_pass import LosslessPass, PassResult, is_lossy
 from portkit.verification.reference import NO_ORACLE, Reference
-from portkit.verification.report import Report
+from portkit.verification.report import NEED_WEIGHTS, Report
 from portkit.verification.settings import check_settings
 from portkit.verification.tasks import load_only, task_of
 from portkit.verification.tasks.task import ExactRuns, Lossless, Subject, Task
@@ -74,6 +74,38 @@ def verify_vocabulary(gguf: Path, runtime: Runtime, reference: Reference, option
         checks = tuple(verifier.check_text(GgufModel.read(gguf), chats=True))
     return Report(
         gguf.name, {gguf.name: file_sha256(gguf)}, "vocabulary", reference.label, runtime.version(), "CPU", checks
+    )
+
+
+def verify_header(model: GgufModel, runtime: Runtime, reference: Reference, expected: Header) -> Report:
+    """Run the checks that need no weights. `expected` is the header that the source converts to."""
+    assert reference.settings
+    with workspace() as scratch:
+        engine = runtime.engine(scratch)
+        loading = engine.probe().load_header(model.first)
+        checks = [check_header_loads(loading), check_settings(model.header, reference.settings, loading.window)]
+        verifier = _Verifier(model.first, engine, reference, Options(), None)
+        try:
+            checks += verifier.check_text(model, task_of(model, reference).chats)
+        except OutOfResources:
+            raise
+        except ConversionError as error:
+            checks.append(Check("tokens", FAILED, detail=str(error)))
+    checks.append(tensors.check_metadata(model, tensors.Comparison(expected.metadata)))
+    checks += [Check(name, NOT_RUN, detail="Left out by --header-only.") for name in NEED_WEIGHTS]
+    results = tuple(sorted(checks, key=lambda check: list(CHECKS).index(check.name)))
+    file_type = thresholds.file_type((tensor for _, tensor in model.tensors.values()), reference.quantized)
+    facts = (model.first.name, dict[str, str](), file_type, reference.label, runtime.version(), "CPU", results)
+    return Report(*facts, header_only=True, caveat="in its header only: tensors and outputs weren't compared")
+
+
+def check_header_loads(loading: Evaluation) -> Check:
+    return Check(
+        "loads",
+        PASSED if loading.loaded else FAILED,
+        "loads" if loading.loaded else "doesn't load",
+        "loads",
+        loading.failure,
     )
 
 

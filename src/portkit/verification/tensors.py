@@ -65,18 +65,20 @@ def check_tensors(model: GgufModel, result: Comparison) -> Check:
 
 def _is_optional(name: str, metadata: dict[str, Any]) -> bool:
     """Return whether a file may omit this tensor, as it may a draft (MTP) layer's or an activation scale."""
-    blocks = _without_drafts(metadata).get(f"{metadata['general.architecture']}.block_count", math.inf)
+    blocks = without_drafts(metadata).get(f"{metadata['general.architecture']}.block_count", math.inf)
     return name.endswith(".input_scale") or bool((layer := re.match(r"blk\.(\d+)\.", name)) and int(layer[1]) >= blocks)
 
 
 def check_metadata(model: GgufModel, comparison: Comparison) -> Check:
     actual, expected = (
         {key: value for key, value in side.items() if key == "general.architecture" or not key.startswith(IGNORED_KEYS)}
-        for side in map(_without_drafts, (model.header.metadata, comparison.metadata))
+        for side in map(without_drafts, (model.header.metadata, comparison.metadata))
     )
     shared = [key for key in actual if key in expected]
     differ = {
-        key: describe_difference(actual[key], expected[key]) for key in shared if not _equal(actual[key], expected[key])
+        key: describe_difference(actual[key], expected[key])
+        for key in shared
+        if not are_equal(actual[key], expected[key])
     }
     stops, token_types = (
         {comparison.metadata.get(slot) for slot in STOP_SLOTS},
@@ -99,7 +101,7 @@ def check_metadata(model: GgufModel, comparison: Comparison) -> Check:
     return Check("metadata", FAILED if differ else PASSED, figure, "equal", " ".join(notes), {"differ": differ})
 
 
-def _without_drafts(metadata: dict[str, Any]) -> dict[str, Any]:
+def without_drafts(metadata: dict[str, Any]) -> dict[str, Any]:
     """Return the metadata without draft (MTP) layers, which count as blocks but which a correct file may omit."""
     prefix = f"{metadata.get('general.architecture')}."
     blocks, drafts = metadata.get(f"{prefix}block_count"), metadata.get(f"{prefix}nextn_predict_layers")
@@ -110,7 +112,7 @@ def _without_drafts(metadata: dict[str, Any]) -> dict[str, Any]:
     return metadata | cut | {f"{prefix}block_count": blocks - drafts, f"{prefix}nextn_predict_layers": 0}
 
 
-def _equal(first: Any, second: Any) -> bool:
+def are_equal(first: Any, second: Any) -> bool:
     """Return whether two settings are equal, where either may be stored once or per layer."""
     if isinstance(first, list) != isinstance(second, list):
         each, once = (first, second) if isinstance(first, list) else (second, first)

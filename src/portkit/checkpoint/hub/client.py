@@ -145,7 +145,7 @@ def with_retries(call: Callable[[], T], also: Callable[[BaseException], bool] = 
 def download(repo: str, commit: str, name: str, folder: Path | None = None) -> Path:
     from huggingface_hub import hf_hub_download
 
-    if name.endswith((".safetensors", ".bin")) and not cached(repo, commit, name):
+    if name.endswith((".safetensors", ".bin", ".gguf")) and not cached(repo, commit, name):
         LOG.info("Downloading %s of %s", name, repo)
     with explain_errors(repo, commit, file=name):
         return Path(with_retries(lambda: hf_hub_download(repo, name, revision=commit, local_dir=folder)))

@@ -185,7 +185,7 @@ static json render(const llama_model * model, const json & asked) {
         common_chat_templates_inputs inputs;
         inputs.messages              = common_chat_msgs_parse_oaicompat(asked.at("messages"));
         inputs.tools                 = common_chat_tools_parse_oaicompat(asked.at("tools"));
-        inputs.add_generation_prompt = true;
+        inputs.add_generation_prompt = asked.value("prompts", true);
         inputs.force_pure_content    = true;
         for (auto entry = asked.at("variables").begin(); entry != asked.at("variables").end(); ++entry) {
             inputs.chat_template_kwargs[entry.key()] = entry.value().dump();

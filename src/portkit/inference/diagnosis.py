@@ -1,0 +1,62 @@
+"""Finds what is wrong with a GGUF from its header alone, with no source to compare it with."""
+
+from dataclasses import dataclass, field
+
+from portkit.checkpoint import kind
+from portkit.checkpoint.ggufs import TEMPLATE, vocabulary_of
+from portkit.checkpoint.tokenizer import turns
+from portkit.errors import ConversionError, OutOfResources, list_some
+from portkit.gguf_file.model import GgufModel
+from portkit.runtime.logs import shorten_template_error
+from portkit.runtime.probe import ProbeEngine
+
+REPAIR = "`portkit repair` can mend that"
+
+
+@dataclass
+class Diagnosis:
+    loads: bool = False
+    stops: list[int] = field(default_factory=list)  # the ids at which llama.cpp stops
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def diagnose(probe: ProbeEngine, model: GgufModel) -> Diagnosis:
+    header, loading = model.header, probe.load_header(model.first)
+    result = Diagnosis(loading.loaded, list(vocabulary_of(header).stops))
+    if not loading.loaded:
+        result.problems.append(f"It doesn't load in llama.cpp: {loading.failure}")
+    if header.metadata.get("tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.pre" not in header.metadata:
+        result.warnings.append(f"It names no pre-tokenizer, so text may be split otherwise than in training. {REPAIR}.")
+    if kind.kind_of_file(model) == kind.GENERATION:
+        try:
+            _check_chat(probe, model, result)
+        except OutOfResources:
+            raise
+        except ConversionError as error:
+            result.problems += [f"Its chat template doesn't render: {error}"] * loading.loaded
+    return result
+
+
+def _check_chat(probe: ProbeEngine, model: GgufModel, result: Diagnosis) -> None:
+    has_template, vocabulary = TEMPLATE in model.header.metadata, vocabulary_of(model.header)
+    samples = [(turns.MESSAGES[:1], True), *turns.SAMPLES] * has_template
+    requests = [{"messages": messages, "tools": [], "variables": {}, "prompts": each} for messages, each in samples]
+    answer = probe.vocabulary(model.first, chats=requests)
+    result.stops = answer["model"]["stops"]
+    if not has_template:
+        return
+    first, *others = answer["chats"]
+    if "error" in first or turns.QUESTION not in first["text"]:
+        cause = shorten_template_error(first.get("error", "it leaves out the user's message."))
+        result.problems.append(f"Its chat template doesn't render: {cause} {REPAIR}, with --chat-template.")
+        return
+    ids = {token["content"]: token["id"] for token in vocabulary.added}
+    closing = turns.closing_tokens([each.get("text", "") for each in others], list(ids))
+    if not closing:
+        result.warnings.append("Its chat template ends a turn with no special token, so the model may talk on.")
+    elif not any(ids[text] in result.stops for text in closing):
+        result.problems.append(
+            f"Its turns never end: the chat template closes them with {list_some(closing)}, at which llama.cpp doesn't "
+            f"stop. {REPAIR}."
+        )
