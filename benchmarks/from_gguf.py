@@ -20,10 +20,8 @@ def main() -> None:
         upstream = measure([tool("llama-quantize"), whole, theirs, "q4_k_m", cores()])
         own = measure([*PORTKIT, "convert", whole, "--outtype", "q4_k_m", "-o", ours])
         assert filecmp.cmp(ours, theirs, shallow=False)
-        print(
-            f"{whole.stat().st_size / 1e9:.1f} GB: llama-quantize {upstream.seconds:.0f} s; portkit {own.seconds:.0f} s, "
-            f"{upstream.seconds / own.seconds:.1f}x, in {own.peak_bytes / 1e9:.2f} GB"
-        )
+        print(f"{whole.stat().st_size / 1e9:.1f} GB: llama-quantize {upstream.seconds:.0f} s")
+        print(f"portkit {own.seconds:.0f} s, {upstream.seconds / own.seconds:.1f}x, in {own.peak_bytes / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":
