@@ -207,6 +207,25 @@ def setting(key, value):
     return lambda reader: reader.fields[key].parts[-1].fill(value)
 
 
+def with_texts(gguf, output, texts):
+    """Copy a GGUF with gguf-py, with some keys set to texts, or removed for None."""
+    library, reader = gguf_py(), read_gguf(gguf)
+    writer = library.GGUFWriter(output, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if key not in texts and not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for key, text in texts.items():
+        if text is not None:
+            writer.add_string(key, text)
+    for each in reader.tensors:
+        writer.add_tensor(each.name, each.data, raw_dtype=each.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return output
+
+
 def quantize(gguf, output, outtype, *flags):
     subprocess.run([tool("llama-quantize"), *flags, gguf, output, outtype, "1"], check=True, capture_output=True)
     return output

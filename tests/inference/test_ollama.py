@@ -13,7 +13,7 @@ from portkit.inference import ollama as ollama_files
 from portkit.upstream.sync import ensure_tree
 from portkit.upstream.tree import pin
 from tests.inputs import reported
-from tests.support import SMOL, edit_json, published
+from tests.support import SMOL, edit_json, metadata, published, with_texts
 
 NAMED = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
 CITY = {"type": "string", "description": 'A "name", such as: <Zürich> & co\\.'}
@@ -103,15 +103,17 @@ def test_a_bos_is_not_doubled(llama, ollama, convert):
 
 
 def test_a_template_with_no_go_form_gets_no_modelfile(llama, convert):
+    earlier = convert(llama, modelfile=True)
     edit_json(llama / "tokenizer_config.json", chat_template=NUMBERED)
-    result = convert(llama, modelfile=True)
+    result = convert(llama, modelfile=True, outfile=earlier.path)
     assert not result.modelfile and not list(result.path.parent.glob("Modelfile"))
     assert any("No Modelfile" in each and "turn's number" in each for each in result.warnings)
 
 
 def test_someones_modelfile_is_kept(llama, convert):
     path = convert(llama, modelfile=True).modelfile
-    assert convert(llama, modelfile=True).modelfile == path and "FROM ./1.gguf" in path.read_text()
+    assert "The Modelfile here was for 0.gguf, and is now for 1.gguf." in convert(llama, modelfile=True).warnings
+    assert "FROM ./1.gguf" in path.read_text()
     path.write_text(edited := path.read_text() + "PARAMETER top_k 1\n")
     with pytest.raises(portkit.InputError, match="Modelfile would be replaced"):
         convert(llama, modelfile=True)
@@ -124,3 +126,18 @@ def test_tools_that_ollama_could_not_write_are_left_out(name):
         {"default": template_named("Qwen-Qwen2.5-7B-Instruct"), "tool_use": template_named(name)}, NAMED, ""
     )
     assert derived.without_tools and "Tools" not in derived.go_template
+
+
+@pytest.mark.parametrize(("name", "edits"), [("Qwen-Qwen3-0.6B", True), ("Qwen-Qwen2.5-7B-Instruct", False)])
+def test_a_template_that_drops_reasoning_is_reported(name, edits):
+    assert bool(go_template.derive({"default": template_named(name)}, NAMED, "").limits) == edits
+
+
+def test_a_bos_that_llama_cpp_adds_unasked_is_left_out(good_gguf, tmp_path):
+    template = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    texts = {"pre": "llama-bpe", "add_bos_token": None}
+    keys = {f"tokenizer.ggml.{key}": text for key, text in texts.items()} | {"tokenizer.chat_template": template}
+    path = with_texts(good_gguf, tmp_path / "a.gguf", keys)
+    written = portkit.convert(path, outtype="q8_0", outfile=tmp_path, modelfile=True).modelfile.read_text()
+    bos = metadata(path)["tokenizer.ggml.tokens"][metadata(path)["tokenizer.ggml.bos_token_id"]]
+    assert "TEMPLATE" in written and bos not in written.partition("PARAMETER")[0]

@@ -105,3 +105,13 @@ def test_the_cache_has_the_size_of_what_the_model_has_to_keep(family, convert, t
     for memory in measure_memory(open_runtime(None, SILENT), GgufModel.read(path), [256, 8192]):
         assert memory.cache == 2 * memory.context * config.num_hidden_layers * per_token
         assert memory.weights == pytest.approx(4 * model.num_parameters(), rel=0.02) and memory.compute
+
+
+@pytest.mark.sweep
+def test_a_projector_comes_from_the_hub_with_its_model(good_gguf, hub):
+    def stop(command):
+        raise InterruptedError(command)
+
+    hub.commit("them/eye", {"a-F32.gguf": good_gguf.read_bytes(), "mmproj-F32.gguf": b"a", "mmproj-F16.gguf": b"b"})
+    with pytest.raises(InterruptedError, match=r"--mmproj \S+mmproj-F16\.gguf"):
+        portkit.run("them/eye:F32", prompt="a", on_start=stop)

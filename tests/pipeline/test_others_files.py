@@ -10,6 +10,7 @@ import portkit
 from tests.conversion.test_chat_format import END, TEMPLATE, save_with_token
 from tests.inputs import reported
 from tests.support import (
+    edit_json,
     failed,
     metadata,
     quantize,
@@ -18,9 +19,11 @@ from tests.support import (
     runtime_stops,
     runtime_tokens,
     setting,
+    slow,
     source_tokens,
     tensor,
     tensor_bytes,
+    with_texts,
 )
 
 
@@ -150,3 +153,37 @@ def test_a_fault_in_the_weights_is_named_and_not_repaired(good, good_gguf, spoil
     with pytest.raises(portkit.ConversionError, match=r"fault is in the weights: blk\.1\.attn_v\.weight"):
         portkit.repair(bad, source=good, outfile=tmp_path / "new.gguf")
     assert not (tmp_path / "new.gguf").exists()
+
+
+@pytest.mark.parametrize("has_weights", [True, slow(False)])
+def test_a_missing_rope_scaling_is_not_passed(has_weights, llama, convert, tmp_path):
+    path, config = convert(llama).path, json.loads((llama / "config.json").read_text())
+    scaling = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
+    edit_json(llama / "config.json", rope_parameters=config["rope_parameters"] | scaling | {"rope_type": "llama3"})
+    scaled = convert(llama).path
+    if not has_weights:
+        (llama / "model.safetensors").unlink()
+    assert portkit.verify(scaled, source=llama, header_only=True).passed
+    with pytest.raises(portkit.ConversionError, match=r"rope_freqs\.weight \(missing\)"):
+        portkit.repair(path, source=llama, outfile=tmp_path / "new.gguf", header_only=True)
+
+
+def test_a_repair_replaces_only_the_file_that_was_named(good, good_gguf, convert, tmp_path):
+    (tmp_path / "keep.gguf").write_text("mine")
+    with pytest.raises(portkit.InputError, match="would be replaced"):
+        portkit.repair(good_gguf, source=good, outfile=tmp_path / "keep-00001-of-00002.gguf", header_only=True)
+    earlier = convert(good, outtype="f16")
+    portkit.repair(good_gguf, source=good, outfile=earlier.path, header_only=True)
+    assert (tmp_path / "keep.gguf").read_text() == "mine" and not earlier.manifest_path.exists()
+
+
+def test_a_stop_token_that_is_stored_as_text_fails(good, good_gguf, tmp_path):
+    path = with_texts(good_gguf, tmp_path / "a.gguf", {"tokenizer.ggml.eos_token_id": "2"})
+    assert {"loads", "metadata"} <= failed(portkit.verify(path, source=good, header_only=True))
+
+
+def test_only_models_are_listed(good_gguf, tmp_path):
+    models = {"A-imatrix-F16.gguf", "A-Q4_K_M-imatrix.gguf", "A-MTP-Q8_0.gguf"}
+    for name in (*models, "imatrix.gguf", "A-f16-imatrix.gguf", "mtp-A-Q8_0.gguf", "mmproj-A-F16.gguf"):
+        shutil.copy(good_gguf, tmp_path / name)
+    assert {each.file for each in portkit.inspect(tmp_path).files} == models

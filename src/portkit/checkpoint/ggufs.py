@@ -19,7 +19,10 @@ from portkit.system.files import long_path
 TEMPLATE = "tokenizer.chat_template"
 ADDED_KINDS, CONTROL = (2, 3, 4), 3  # token types
 FIRST_READ, LARGEST_READ = 2**16, 2**22  # bytes of a remote header
-NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)
+# A projector, a draft model, or an imatrix. A model may have that word in its name too, but then also its type.
+NO_MODEL = re.compile(
+    r"mmproj|^(mtp|dflash|eagle3|dspark)-|^(?!.*[-._]i?q\d).*imatrix(?!.*[-._]b?f(16|32))", re.IGNORECASE
+)
 
 
 def open_gguf(name: str | os.PathLike[str], revision: str | None = None) -> Source | None:
@@ -64,14 +67,21 @@ def _models(source: Source) -> list[Source]:
 
 
 def _choose(repo: Source, tag: str) -> Source:
+    if tag in repo.names and tag.endswith(".gguf"):
+        return replace(repo, names=tuple(each.as_posix() for each in shards(Path(tag))), whole=repo)
     models = _models(repo)
     word = re.compile(rf"(^|[-./]){re.escape(tag)}[.-]", re.IGNORECASE)
-    chosen = [each for each in models if tag in each.names] or [each for each in models if word.search(each.names[0])]
+    chosen = [each for each in models if word.search(each.names[0])]
     if len(chosen) != 1:
         what, names = "several GGUFs" if chosen else "no GGUF", [each.names[0] for each in chosen or models]
         cure = f"Give one as {repo.repo}/FILE: {list_some(names, 12)}." if names else "Check the repository's name."
         raise InputError(f"{repo.repo} has {what} named {tag}. {cure}")
     return chosen[0]
+
+
+def projectors_beside(source: Source) -> list[str]:
+    """Return the projectors in a model's repository, or in the folder that it was listed in."""
+    return [name for name in (source.whole.names if source.whole else ()) if re.search(r"mmproj.*\.gguf$", name)]
 
 
 def label_of(source: Source) -> str:

@@ -44,7 +44,9 @@ def read_gguf(context: ConversionContext, stack: ExitStack) -> ConversionContext
         raise InputError(f"{label} holds no model that runs by itself, and only those are converted. Give the model.")
     if options.outtype == "auto":
         if not source.names[1:] and not context.flags.names:
-            raise InputError(f"{label} is a GGUF already. Give --outtype, such as q4_k_m, or `-- --split-max-size 5G`.")
+            raise InputError(
+                f"{label} is a GGUF already. Give --outtype, such as q4_k_m, or `-o parts/ -- --split-max-size 5G`."
+            )
         context = context.with_options(outtype=COPY)
     inputs = (SourceFiles(source, {name: source.path(name) for name in source.names}, statuses),)
     stack.enter_context(blame_changed_inputs(inputs))

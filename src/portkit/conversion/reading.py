@@ -12,7 +12,7 @@ from portkit.checkpoint.mlx import in_transformers_layout
 from portkit.checkpoint.model_files import model_files
 from portkit.checkpoint.read import read_adapter, read_settings, with_weights
 from portkit.checkpoint.validation.structure import check_settings, check_tensors
-from portkit.checks import WITHOUT_PROOF
+from portkit.checks import WITHOUT_PROOF, Findings
 from portkit.conversion.adapters import read_with_base
 from portkit.conversion.architecture import choose_class
 from portkit.conversion.chat_format import with_chat_changes
@@ -111,11 +111,16 @@ def read_checkpoint(
             f"{family or 'of no stated model_type'}. Convert it without the port."
         )
     before_weights(checkpoint)
-    if not findings.problems:
-        checkpoint = with_chat_changes(context, checkpoint, announce=must_convert)
     if "vocab_only" in context.flags:
         findings.not_run("With --vocab-only no weights are read.", "quantization", "tokenizer", "shapes")
-        return checkpoint
+    else:
+        checkpoint = _with_checked_weights(checkpoint, findings, headers_only, stream, mistral)
+    return checkpoint if findings.problems else with_chat_changes(context, checkpoint, announce=must_convert)
+
+
+def _with_checked_weights(
+    checkpoint: Checkpoint, findings: Findings, headers_only: Path | None, stream: Path | None, mistral: bool
+) -> Checkpoint:
     problem_count = len(findings.problems)
     checkpoint = with_weights(checkpoint, findings, headers_only=headers_only, stream=stream, mistral=mistral)
     if len(findings.problems) == problem_count:

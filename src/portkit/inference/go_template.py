@@ -48,7 +48,16 @@ def derive(templates: Mapping[str, str], named: Mapping[str, str], added_bos: st
             without_tools = str(error)
     with suppress(ValueError):
         table = learner.learn(table, (GREETING,), tools=(False, True) if tag is not None else (False,))
-    return PromptFormat(example, _go_template(table, tag), without_tools=without_tools)
+    return PromptFormat(example, _go_template(table, tag), None, without_tools, _edits_messages(learner.renderer))
+
+
+def _edits_messages(renderer: Renderer) -> bool:
+    """Return whether a template reacts to what messages say, which markers can't show."""
+    texts = ("One.\n\nTwo.\r\nThree. /no_think", "<think>\nFour.\n</think>\n\nFive.", "Six. /think")
+    with suppress(ValueError):
+        rendered = renderer.render([{"role": ROLES[r], "content": text} for r, text in zip("uau", texts, strict=True)])
+        return not all(text in rendered for text in texts)
+    return False
 
 
 def _example(renderer: Renderer) -> str | None:

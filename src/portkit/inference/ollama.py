@@ -25,15 +25,15 @@ else:
 MODELFILE = "Modelfile"
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 OLLAMA_NAMES = {"repetition_penalty": "repeat_penalty"}
-TAKES_NO_TOOLS = "In Ollama it takes no tools, because of how its chat template writes them: {}."
 IS_SPLIT = "the file is split, and Ollama 0.24 imports no shards"
 
 
-def prompt_format(checkpoint: Checkpoint, model: GgufModel) -> PromptFormat:
+def prompt_format(checkpoint: Checkpoint, model: GgufModel, adds_bos: bool = False) -> PromptFormat:
+    """`adds_bos` is whether llama.cpp was seen to add one, for a checkpoint that has no tokenizer to show it."""
     vocabulary, metadata = checkpoint.vocabulary, model.header.metadata
     if not vocabulary or not vocabulary.templates or kind.kind_of(checkpoint, model.tensors) != kind.GENERATION:
         return PromptFormat()
-    by_default = metadata.get("tokenizer.ggml.model") == "llama" or bool(vocabulary.wrapping()[0])
+    by_default = adds_bos or metadata.get("tokenizer.ggml.model") == "llama" or bool(vocabulary.wrapping()[0])
     bos = (
         metadata.get("tokenizer.ggml.bos_token_id")
         if metadata.get("tokenizer.ggml.add_bos_token", by_default)

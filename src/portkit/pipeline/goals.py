@@ -91,7 +91,7 @@ def _within_kl(context: ConversionContext, search: Search, output: Artifact, wri
         tried.append((replace(output, plan=plan, quality=scores.figures), worst))
         if CLOSE_ENOUGH * goal <= worst <= goal:
             break
-        margin = min(margin, AIM * used / unused) if unused > goal else margin
+        margin *= CLOSE_ENOUGH if used <= goal < unused else 1
         step = margin * goal / used if math.isfinite(worst) else 0.1
         is_last_chance = len(tried) == ATTEMPTS - 1 and all(kl > goal for _, kl in tried)
         plan = search.smallest_within(search.loss(plan) * step * (0.5 if is_last_chance else 1))

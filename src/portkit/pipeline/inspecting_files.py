@@ -74,7 +74,7 @@ def inspect_files(
 
 def _projector_bytes(source: Source) -> int:
     """Return the size of the smallest projector in the same folder or repository."""
-    names = [n for n in (source.whole.names if source.whole else ()) if "mmproj" in n and n.endswith(".gguf")]
+    names = ggufs.projectors_beside(source)
     sizes = (
         source.path(n).stat().st_size if source.folder else HubFile.at(*source.on_hub(n)).stated()[0] for n in names
     )

@@ -10,7 +10,8 @@ from portkit.conversion.context import ConversionContext, new_context
 from portkit.conversion.destination import check_destination, destination, prepare_folder
 from portkit.conversion.gguf_input import require_rewritable
 from portkit.conversion.lossless import planned_headers
-from portkit.conversion.replacing import Folder, require_replaceable
+from portkit.conversion.manifest import SUFFIX
+from portkit.conversion.replacing import Folder, read_manifest, require_replaceable
 from portkit.conversion.target import resolve_target
 from portkit.errors import ConversionError, InputError, list_some
 from portkit.events import SILENT, Reporter
@@ -77,12 +78,15 @@ def repair(
         if not report.passed:
             raise _not_mended(report)
         move_into_place(folder, {path.name: path.name for path in paths}, entry=paths[0].name if paths[1:] else None)
+    if read_manifest(Folder(paths[0].parent), whole := whole_name(paths[0].name)):  # of the file that was replaced
+        paths[0].with_name(whole + SUFFIX).unlink()
     return Repair(tuple(paths), changes, report)
 
 
 def _output_paths(context: ConversionContext, model: GgufModel, outfile: str) -> list[Path]:
     inputs, whole = shards(model.first), destination(outfile, whole_name(model.first.name))
-    is_named, whole = whole.name == Path(outfile).name, whole.with_name(whole_name(whole.name))
+    whole = whole.with_name(whole_name(whole.name))
+    is_named = whole.name == Path(outfile).name
     paths = [whole.with_name(name) for name in shard_names(whole.name, len(inputs))]
     sources = [
         path

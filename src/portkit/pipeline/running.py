@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from portkit.checkpoint.ggufs import first_shard, require_gguf
+from portkit.checkpoint.ggufs import first_shard, projectors_beside, require_gguf
 from portkit.errors import ConversionError, InputError
 from portkit.events import SILENT, Reporter
 from portkit.gguf_file.model import GgufModel
@@ -57,8 +57,10 @@ def run(
         raise InputError("--prompt is empty, or is not text. Give it a text, or leave it out.")
     if mmproj and not Path(mmproj).expanduser().is_file():
         raise InputError(f"There is no file {mmproj}. Check the path given to --mmproj.")
-    model = GgufModel.read(first_shard(require_gguf(gguf)))
+    model = GgufModel.read(first_shard(file := require_gguf(gguf)))
     projector = Path(mmproj).expanduser().absolute() if mmproj else find_projector(model.first)
+    if not projector and (names := projectors_beside(file)):
+        projector = file.path(min(names, key=lambda name: ("-f16" not in name.lower(), name)))
     command = choose_command(model, model.first, projector, prompt, serve)
     if command.program != SERVER:
         command = command.with_flags(("-lv", "1"))  # only errors

@@ -57,4 +57,4 @@ def _ollama_section(release: Release, repo: str | None) -> list[str]:
             "Or from the hub, which serves the `template` and `params` here. portkit's tests can't try this route:",
             code_block(shlex.join(["ollama", "run", f"hf.co/{repo}:{tag}"])),
         ]
-    return parts + [plain(ollama.TAKES_NO_TOOLS.format(release.ollama_limit))] * bool(release.ollama_limit)
+    return parts + ([plain(release.ollama_limit)] if release.ollama_limit else [])

@@ -77,7 +77,7 @@ class Release(Stored):
     command: str  # reproduces the same bytes
     runs_in_ollama: bool = False
     ollama_template: str | None = None
-    ollama_limit: str | None = None  # why it doesn't run there, or why it takes no tools
+    ollama_limit: str | None = None  # why it doesn't run there, or what its template there leaves out
     all_use_imatrix: bool = False  # whether every type that can use an imatrix does
     code: Sha256 | None = None  # a hash of portkit's code and of a port's patches
     generated: dict[str, Sha256] = {}  # the card, the chart, Ollama's files and the licences, as portkit wrote them

@@ -104,7 +104,7 @@ def _how_to_run(
         sampling=ollama.sampling(checkpoint) if generates else {},
         runs_in_ollama=not not_in_ollama,
         ollama_template=prompt.go_template,
-        ollama_limit=not_in_ollama or prompt.without_tools,
+        ollama_limit=not_in_ollama or " ".join(prompt.limits) or None,
     )
 
 

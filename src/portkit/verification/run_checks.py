@@ -80,6 +80,7 @@ def verify_vocabulary(gguf: Path, runtime: Runtime, reference: Reference, option
 def verify_header(model: GgufModel, runtime: Runtime, reference: Reference, expected: Header) -> Report:
     """Run the checks that need no weights. `expected` is the header that the source converts to."""
     assert reference.settings
+    assert reference.original
     with workspace() as scratch:
         engine = runtime.engine(scratch)
         loading = engine.probe().load_header(model.first)
@@ -92,7 +93,9 @@ def verify_header(model: GgufModel, runtime: Runtime, reference: Reference, expe
         except ConversionError as error:
             checks.append(Check("tokens", FAILED, detail=str(error)))
     checks.append(tensors.check_metadata(model, tensors.Comparison(expected.metadata)))
-    checks += [Check(name, NOT_RUN, detail="Left out by --header-only.") for name in NEED_WEIGHTS]
+    checks += filter(None, [tensors.check_presence(model, expected, reference.original.context.checkpoint)])
+    left_out = [name for name in NEED_WEIGHTS if name not in (check.name for check in checks)]
+    checks += [Check(name, NOT_RUN, detail="Left out by --header-only.") for name in left_out]
     results = tuple(sorted(checks, key=lambda check: list(CHECKS).index(check.name)))
     file_type = thresholds.file_type((tensor for _, tensor in model.tensors.values()), reference.quantized)
     facts = (model.first.name, dict[str, str](), file_type, reference.label, runtime.version(), "CPU", results)

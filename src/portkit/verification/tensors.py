@@ -5,10 +5,11 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from portkit.checkpoint import Checkpoint
 from portkit.checks import FAILED, NOT_RUN, PASSED, Check
 from portkit.errors import list_some
 from portkit.gguf_file.diff import describe_difference
-from portkit.gguf_file.header import GgufTensor
+from portkit.gguf_file.header import GgufTensor, Header
 from portkit.gguf_file.model import GgufModel
 from portkit.verification.tokens import STOP_SLOTS
 
@@ -21,6 +22,8 @@ IGNORED_KEYS = (
     "tokenizer.ggml.padding_token_id",
     *STOP_SLOTS,
 )
+HEAD = "output.weight"
+ROPE_TENSORS = {"llama3": ["rope_freqs.weight"], "longrope": ["rope_factors_long.weight", "rope_factors_short.weight"]}
 CONTROL = 3  # the type of a special token
 
 
@@ -63,6 +66,22 @@ def check_tensors(model: GgufModel, result: Comparison) -> Check:
     return Check("tensors", status, figure, "each type's error", " ".join(notes), figures)
 
 
+def check_presence(model: GgufModel, expected: Header, source: Checkpoint) -> Check | None:
+    """Return a failure if the file lacks a tensor that llama.cpp does without, such as the scaling of its RoPE.
+
+    `expected` has no tensors if the source has no weights. Another converter may lay the weights out differently.
+    """
+    names, own = [tensor.name for tensor in expected.tensors], model.tensors.keys()
+    has_same_layout = own - {HEAD} <= set(names)
+    missing = [name for name in names if name not in own and (has_same_layout or name.startswith("rope_"))]
+    if not names and not any(name.startswith("rope_") for name in own):
+        missing += ROPE_TENSORS.get(source.rope["rope_type"], [])
+    is_tied = source.settings.get("tie_word_embeddings", True)
+    missing = [name for name in missing if not (_is_optional(name, expected.metadata) or (name == HEAD and is_tied))]
+    detail, figures = f"The file lacks {list_some(missing)}.", {"differ": dict.fromkeys(missing, "missing")}
+    return Check("tensors", FAILED, f"{len(missing)} missing", "all present", detail, figures) if missing else None
+
+
 def _is_optional(name: str, metadata: dict[str, Any]) -> bool:
     """Return whether a file may omit this tensor, as it may a draft (MTP) layer's or an activation scale."""
     blocks = without_drafts(metadata).get(f"{metadata['general.architecture']}.block_count", math.inf)
@@ -85,11 +104,9 @@ def check_metadata(model: GgufModel, comparison: Comparison) -> Check:
         comparison.metadata.get("tokenizer.ggml.token_type", []),
     )
     for slot in STOP_SLOTS:  # only reject ordinary tokens: order is free, and the tokens check finds missing stops
-        if (
-            (stop := model.header.metadata.get(slot)) is not None
-            and stop not in stops
-            and token_types[stop : stop + 1] != [CONTROL]
-        ):
+        if (stop := model.header.metadata.get(slot)) is None:
+            continue
+        if type(stop) is not int or (stop not in stops and token_types[stop : stop + 1] != [CONTROL]):
             differ[slot] = describe_difference(stop, comparison.metadata.get(slot))
     notes = [f"{key} is {text} in the lossless conversion." for key, text in differ.items()]
     for side, keys in (
@@ -105,7 +122,7 @@ def without_drafts(metadata: dict[str, Any]) -> dict[str, Any]:
     """Return the metadata without draft (MTP) layers, which count as blocks but which a correct file may omit."""
     prefix = f"{metadata.get('general.architecture')}."
     blocks, drafts = metadata.get(f"{prefix}block_count"), metadata.get(f"{prefix}nextn_predict_layers")
-    if not blocks or not drafts:
+    if type(blocks) is not int or type(drafts) is not int or not drafts:
         return metadata
     lists = {key: value for key, value in metadata.items() if key.startswith(prefix) and isinstance(value, list)}
     cut = {key: value[:-drafts] for key, value in lists.items() if len(value) == blocks}
