@@ -58,7 +58,7 @@ def test_a_public_function_rejects_an_option_that_is_not_its_own():
         (["new", "port", "--source", "a/b", "--outtype", "q9_z"], "q4_k_m"),
         (["convert", ROOT / "tests/released/model", "--without", "gpt2_mask"], "Did you mean gpt2_masks"),
         (["convert", ROOT / "tests/released/model", "--upstream", "abc"], "40 hex digits"),
-        (["verify", ROOT / "LICENSE"], "--source"),
+        (["verify", ROOT / "LICENSE"], "not a GGUF"),
         (["lock", "gtp2"], "Did you mean gpt2"),
     ],
 )

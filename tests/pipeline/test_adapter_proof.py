@@ -52,14 +52,16 @@ def test_saved_embeddings_are_compared_with_a_base_on_the_hub(case, plain, hub, 
         folder / "adapter/adapter_model.safetensors",
         lambda all: [v.add_(0.1) for k, v in all.items() if "embed_tokens.base_layer" in k],
     )
-    with pytest.raises(portkit.InputError, match=r"embed_tokens.base_layer.weight, which differs.*--merge-lora"):
+    with pytest.raises(
+        portkit.InputError, match=r"embed_tokens.base_layer.weight, which differs.*Merge it.*portkit convert"
+    ):
         plain(folder / "adapter", base="org/base", verify=False)
 
 
 def test_a_token_that_only_the_adapter_has_is_refused(case, plain):
     reported.write_small_tokenizer(adapter := (folder := case("lora_ok")) / "adapter")
     (adapter / "added_tokens.json").write_text('{"<think>": 1024}')
-    with pytest.raises(portkit.InputError, match=r"token \(<think>\).*--merge-lora"):
+    with pytest.raises(portkit.InputError, match=r"token \(<think>\).*Merge it.*portkit convert"):
         plain(adapter, base=folder / "base", verify=False)
 
 

@@ -162,9 +162,9 @@ def test_an_edited_card_gets_past_someone_elses_and_is_never_reverted(again, out
 
 def test_an_older_portkits_imatrix_and_uploads_are_not_taken_as_current(again, out, good_gguf, hub, uploaded, tmp_path):
     given = write_imatrix(tmp_path / "given", good_gguf)
-    again(imatrix=given, upload="me/x")
+    again(imatrix=given, calibrate=True, upload="me/x")
     edit_json(out / "Tiny.imatrix.manifest.json", drop=["fingerprint", "adapter"], format=1)
-    assert again(imatrix=given).made == ("imatrix",)
+    assert again(imatrix=given, calibrate=True).made == ("imatrix",)
     hub.commit("me/x", {"release.json": json.dumps(json.loads(uploaded()["release.json"]) | {"code": None}).encode()})
     result = again(upload="me/x", types="f16", outdir=tmp_path / "second")
     assert b"Q8_0" not in uploaded()["README.md"] and "Tiny-Q8_0.gguf" in result.warnings[-1]

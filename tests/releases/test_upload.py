@@ -68,4 +68,5 @@ def test_the_plans_disk_is_enough(made, tmp_path):
     plans = []
     portkit.release(made[0], outdir=tmp_path, types="q4_0,q8_0", dry_run=True, on_plan=plans.extend)
     used = sum(path.stat().st_size for path in made[1].folder.glob("*.gguf"))
+    used += 4 * 4096 * 1024  # the source's logits, meanwhile
     assert used <= plans[0].disk <= 1.4 * used

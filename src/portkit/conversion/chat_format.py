@@ -33,7 +33,7 @@ def with_chat_changes(context: ConversionContext, checkpoint: Checkpoint, announ
                 "--chat-template and --stop-token need a tokenizer in transformers' layout. Leave them out."
             )
         return checkpoint
-    if announce and (difference := describe_splitting_difference(checkpoint.vocabulary, vocabulary)):
+    if announce and adapter and (difference := describe_splitting_difference(checkpoint.vocabulary, vocabulary)):
         warn(
             f"{difference} The output has the adapter's, which the fine-tune was probably trained with, since "
             "transformers 5 drops such steps as it loads a tokenizer. If it wasn't, copy the base's steps into the "

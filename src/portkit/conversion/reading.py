@@ -83,8 +83,12 @@ def read_checkpoint(
     stream: Path | None = None,
     before_weights: Callable[[Checkpoint], None] = lambda _: None,
     must_convert: bool = True,
+    for_sizes: bool = False,
 ) -> Checkpoint:
-    """Read the target's checkpoint. With a folder for `headers_only` or `stream`, a hub id's weights aren't stored."""
+    """Read the target's checkpoint. With a folder for `headers_only` or `stream`, a hub id's weights aren't stored.
+
+    `for_sizes` leaves out the chat changes, which take a worker.
+    """
     target, options, findings = context.target, context.options, context.findings
     if target.is_gguf:
         raise InputError(f"{target.label} is a GGUF, and this needs the checkpoint. Give its folder or hub id.")
@@ -115,7 +119,9 @@ def read_checkpoint(
         findings.not_run("With --vocab-only no weights are read.", "quantization", "tokenizer", "shapes")
     else:
         checkpoint = _with_checked_weights(checkpoint, findings, headers_only, stream, mistral)
-    return checkpoint if findings.problems else with_chat_changes(context, checkpoint, announce=must_convert)
+    if findings.problems or for_sizes:
+        return checkpoint
+    return with_chat_changes(context, checkpoint, announce=must_convert)
 
 
 def _with_checked_weights(

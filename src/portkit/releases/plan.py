@@ -213,7 +213,7 @@ def _estimate_sizes(plan: ReleasePlan) -> ReleasePlan:
     # Adding q4_k_m lets an imatrix pass the check, since it may be meant for an earlier run's types.
     check_quantization_options((*plan.types, "q4_k_m"), options, context.flags)
     with workspace() as scratch:
-        checkpoint = read_checkpoint(context, headers_only=scratch)
+        checkpoint = read_checkpoint(context, headers_only=scratch, for_sizes=True)
     context.findings.raise_problems()
     generates = kind.kind_of(checkpoint) == kind.GENERATION and not checkpoint.settings.get("is_encoder_decoder")
     plan = replace(plan, calibrates=plan.calibrates and generates)

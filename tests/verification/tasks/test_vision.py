@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import portkit
+from portkit.inference.programs import find_projector
 from tests.inputs import kinds, reported
 from tests.support import edit_json, edit_weights, failed, metadata, published, read_gguf, tensor, tensor_bytes
 
@@ -24,7 +25,9 @@ def test_a_plain_conversion_writes_the_projector_too(gemma, run, convert, tmp_pa
         "convert", gemma, "--outtype", "q8_0", "-o", f"{tmp_path}/both/", "--skip-check", "miniature", "--no-verify"
     )
     names = sorted(path.name for path in tmp_path.glob("both/*.gguf"))
-    assert names == ["mmproj-model-F16.gguf", "model-Q8_0.gguf"] and f"--mmproj {tmp_path}/both/{names[0]}" in done.out
+    assert names == ["mmproj-model-F16.gguf", "model-Q8_0.gguf"]
+    assert f"portkit run {tmp_path}/both/{names[1]}" in done.out
+    assert find_projector(tmp_path / "both" / names[1]).name == names[0]
     assert convert(gemma, mmproj=False).projector is None
     alone = convert(gemma, upstream_args=["--mmproj"], outtype="f16").path
     assert alone.read_bytes() == (tmp_path / "both" / names[0]).read_bytes()

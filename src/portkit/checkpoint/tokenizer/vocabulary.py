@@ -94,7 +94,7 @@ def bare_tokenizer(**components: Any) -> Any:
 
 def steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
     """Return a normalizer, pre-tokenizer or post-processor as a flat list of steps."""
-    if not component:
+    if not component or not isinstance(component, dict):
         return []
     if component.get("type") != "Sequence":
         return [component]
