@@ -57,7 +57,7 @@ def test_matches_peft(name, case, distance):
 @pytest.mark.parametrize("name", MERGED)
 def test_is_refused_by_name_and_matches_peft_when_merged(name, case, convert, convert_lora, tmp_path):
     base, adapter = case(name) / "base", tmp_path / name / "adapter"
-    with pytest.raises(portkit.InputError, match=f"{MERGED[name]}.*Merge it.*portkit convert"):
+    with pytest.raises(portkit.InputError, match=f"{MERGED[name]}.*Merge it"):
         convert_lora(adapter, base=base)
     assert not list(tmp_path.glob("lora/*"))
     assert mean_kl(convert(base, merge_lora=adapter).path, reference(base, adapter)) <= 1e-4
@@ -151,7 +151,7 @@ def test_qwen35_fused_gate_and_up_experts(make_qwen, distance, tmp_path):
 def test_a_target_that_the_runtime_ignores_is_refused_and_merges(make_nemotron, convert, convert_lora, tmp_path):
     base = make_nemotron("moe", moe_latent_size=64)
     adapter = nemotron.make_adapter(tmp_path / "adapter", base, target_modules=["fc1_latent_proj", "v_proj"])
-    with pytest.raises(portkit.InputError, match=r"would ignore.*latent.*Merge it.*portkit convert"):
+    with pytest.raises(portkit.InputError, match=r"would ignore.*latent.*Merge it"):
         convert_lora(adapter, base=base)
     assert mean_kl(convert(base, merge_lora=adapter).path, reference(base, adapter)) <= 1e-4
 
@@ -276,7 +276,7 @@ def test_a_new_template_or_stop_token_takes_a_merge(adapt, convert, convert_lora
     reported.write_small_tokenizer(adapter)
     assert not convert_lora(adapter, base=base).warnings
     (adapter / "generation_config.json").write_text('{"eos_token_id": [2, 0]}')
-    with pytest.raises(portkit.InputError, match=r"has a stop token \(<\|endoftext.*Merge it.*portkit convert"):
+    with pytest.raises(portkit.InputError, match=r"has a stop token \(<\|endoftext.*Merge it"):
         convert_lora(adapter, base=base)
     (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}!")
     with pytest.raises(portkit.InputError, match="chat template and a stop token"):

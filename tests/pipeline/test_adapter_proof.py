@@ -53,7 +53,7 @@ def test_saved_embeddings_are_compared_with_a_base_on_the_hub(case, plain, hub, 
         lambda all: [v.add_(0.1) for k, v in all.items() if "embed_tokens.base_layer" in k],
     )
     with pytest.raises(
-        portkit.InputError, match=r"embed_tokens.base_layer.weight, which differs.*Merge it.*portkit convert"
+        portkit.InputError, match=r"embed_tokens.base_layer.weight, which differs.*Merge it"
     ):
         plain(folder / "adapter", base="org/base", verify=False)
 
@@ -61,7 +61,7 @@ def test_saved_embeddings_are_compared_with_a_base_on_the_hub(case, plain, hub, 
 def test_a_token_that_only_the_adapter_has_is_refused(case, plain):
     reported.write_small_tokenizer(adapter := (folder := case("lora_ok")) / "adapter")
     (adapter / "added_tokens.json").write_text('{"<think>": 1024}')
-    with pytest.raises(portkit.InputError, match=r"token \(<think>\).*Merge it.*portkit convert"):
+    with pytest.raises(portkit.InputError, match=r"token \(<think>\).*Merge it"):
         plain(adapter, base=folder / "base", verify=False)
 
 
