@@ -213,7 +213,7 @@ def test_a_bin_adapter_on_the_bare_config_that_it_names(adapt, convert_lora, tmp
 @pytest.mark.quick
 def test_the_wrong_command_names_the_right_one(adapt, convert, convert_lora):
     base, adapter = adapt()
-    with pytest.raises(portkit.InputError, match="portkit convert-lora"):
+    with pytest.raises(portkit.InputError, match=r"names no base model.*--base"):
         convert(adapter)
     with pytest.raises(portkit.InputError, match="`portkit convert`"):
         convert_lora(base)

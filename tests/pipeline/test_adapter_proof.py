@@ -52,9 +52,7 @@ def test_saved_embeddings_are_compared_with_a_base_on_the_hub(case, plain, hub, 
         folder / "adapter/adapter_model.safetensors",
         lambda all: [v.add_(0.1) for k, v in all.items() if "embed_tokens.base_layer" in k],
     )
-    with pytest.raises(
-        portkit.InputError, match=r"embed_tokens.base_layer.weight, which differs.*Merge it"
-    ):
+    with pytest.raises(portkit.InputError, match=r"embed_tokens.base_layer.weight, which differs.*Merge it"):
         plain(folder / "adapter", base="org/base", verify=False)
 
 

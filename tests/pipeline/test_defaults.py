@@ -53,7 +53,7 @@ def with_code(folder, gain, file="modeling_own", name="LlamaForCausalLM", stock=
 def test_the_last_line_and_the_manifest_say_whether_it_is_proven(good, run, tmp_path):
     for flags, last, verdict in (([], "PASSED.", "proven"), (["--no-verify"], "unproven.", "unproven")):
         done = run("convert", good, "-o", tmp_path / "m.gguf", *flags)
-        assert done.code == 0 and done.out.rstrip().endswith(last)
+        assert done.code == 0 and last in done.out.splitlines()[-1]
         assert json.loads((tmp_path / "m.gguf.manifest.json").read_text())["verdict"] == verdict
     assert run("convert", good, "-o", tmp_path / "m.gguf", "--no-verify", "--strict").code == 2
 

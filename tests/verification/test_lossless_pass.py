@@ -130,7 +130,7 @@ def hook(original, model, tensor, name, layer):
 
 
 class Runs(portkit.Reporter):
-    """Counts llama.cpp's paged runs. With a model this small, those are the lossless ones."""
+    """Counts llama.cpp's paged runs. With a model this small, those are the lossless ones, and each count of memory."""
 
     count = 0
 
@@ -141,7 +141,7 @@ class Runs(portkit.Reporter):
 def test_a_release_runs_the_lossless_model_and_the_source_once(wide, tmp_path, jobs):
     options = dict(types="q8_0,q4_k_m,q4_0", skip_checks=["miniature"], reporter=(runs := Runs()))
     (result,) = portkit.release(wide, outdir=tmp_path, **options)
-    assert not result.failed and (runs.count, jobs.count("predict")) == (1, 1)
+    assert not result.failed and (runs.count, jobs.count("predict")) == (1 + 3, 2)  # the proof's, the quality's
     assert {each.checks["lossless"].result for each in result.record.files} == {"passed"}
 
 

@@ -116,7 +116,7 @@ def pack(kind: str, levels: Any, steps: Any, offsets: Any, step_units: Any, offs
     """Return rows of ggml's blocks, from each weight's level, each group's step and offset, and each block's units."""
     grid, count = GRIDS[kind], levels.numel() // tensor_type(kind).block
     table = torch.tensor(grid.levels, dtype=torch.float32, device=levels.device)
-    codes = torch.searchsorted(table, levels.reshape(count, -1), out_int32=True)
+    codes = torch.searchsorted(table, levels.reshape(count, -1).contiguous(), out_int32=True)
     steps, offsets = steps.reshape(count, -1), offsets.reshape(count, -1)
     units = [step_units.reshape(count, 1), offset_units.reshape(count, 1)] if grid.largest_integer else [steps, offsets]
     integers = [_integers(values, unit).int() for values, unit in zip((steps, offsets), units, strict=True)]
