@@ -157,9 +157,9 @@ def test_a_fault_in_the_weights_is_named_and_not_repaired(good, good_gguf, spoil
 
 @pytest.mark.parametrize("has_weights", [True, slow(False)])
 def test_a_missing_rope_scaling_is_not_passed(has_weights, llama, convert, tmp_path):
-    path, config = convert(llama).path, json.loads((llama / "config.json").read_text())
+    path = convert(llama).path
     scaling = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
-    edit_json(llama / "config.json", rope_parameters=config["rope_parameters"] | scaling | {"rope_type": "llama3"})
+    edit_json(llama / "config.json", rope_scaling=scaling | {"rope_type": "llama3"})
     scaled = convert(llama).path
     if not has_weights:
         (llama / "model.safetensors").unlink()
