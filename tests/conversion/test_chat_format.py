@@ -81,6 +81,7 @@ def test_a_given_template_replaces_all_of_the_sources(saved_as, roomy, convert, 
 @pytest.mark.parametrize(
     ("template", "stop", "words"),
     [
+        ("\n", [], "leaves out the user's message"),
         ("{{ .Prompt }}", "", "not a Jinja chat template"),
         ("Hello", "", "leaves out the user's message"),
         (None, "two words", "not one token"),

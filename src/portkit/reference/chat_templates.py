@@ -81,10 +81,10 @@ class Renderer:
 def why_unusable(templates: Mapping[str, str], named: Mapping[str, str]) -> str | None:
     """Return why the default template can't render one user message, or None if it can."""
     try:
-        Renderer(templates, named).render(turns.MESSAGES[:1])
+        text = Renderer(templates, named).render(turns.MESSAGES[:1])
     except ValueError as error:
         return str(error)
-    return None
+    return None if turns.QUESTION.lower() in text.lower() else "it leaves out the user's message"
 
 
 def closing_tokens(templates: Mapping[str, str], named: Mapping[str, str], added: Sequence[str]) -> list[str]:
