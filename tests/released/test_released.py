@@ -47,6 +47,7 @@ def test_a_program_sees_the_same_values_and_json_keys(folder, tmp_path):
         unnamed = portkit.convert(HERE / "model", outtype="q8_0", outfile=tmp_path / "unnamed.gguf")
         assert unnamed.sha256 == then["values"]["q8_0"]
         then["values"]["q8_0"] = named.sha256
+        assert now["values"]["imatrix"].pop(1) >= then["values"]["imatrix"].pop(1)  # and the default text is longer
     assert now["values"] == then["values"]
     assert {command: set(keys) - set(now["keys"][command]) for command, keys in then["keys"].items()} == {
         command: set() for command in then["keys"]

@@ -14,12 +14,14 @@ ADAPTED = re.compile(
     r"|inp_gate|proj|laurel_[lr]|altup_(predict|correct)_coef|attn_([kv]_conv_proj|rel|sink_proj)"
     r"|time_mix_(key|value|receptance|gate|output)|channel_mix_(key|value|receptance)"
     r"|(hc_attn|hc_ffn|output_hc)_(up|down(_inject)?)|ffn_router_(fc[12]|out)"
+    r"|loop_(ffn|[qkv])_ctrl_(down|forget|gain)|indexer\.[qk]_proj"
 )
 # The graphs that multiply some of those matrices directly, and so ignore a LoRA on them.
 DIRECT = {
-    r"bailingmoe3|deepseek[2-9].*|dots3note|glm-dsa|glm5.*|hy.v4|kimi.*|mistral.?(large)?4|plm|xing.*": (
+    r"bailingmoe3|deepseek[2-9].*|glm-dsa|glm5.*|hy.v4|kimi.*|mistral.?(large)?4|plm|xing.*": (
         r"output|attn_(q|k|v|qkv|gate)|ssm_.*"
     ),
+    r"dots3note": r"output|attn_(q|k|v|qkv)",
     r"bailingmoe3|deepseek4.*|glm5.*|kimi.*": r"attn_output",
     r"kimi-k31?": r"ffn_(gate|up|down)(_shexp)?|ffn_gate_inp",
     r"clef|granite.?switch|metis.*": r"(?!ffn_(gate|up|down)_(exps|shexp)$).*",
