@@ -63,13 +63,13 @@ def test_an_f32_file_continues_every_text_as_its_source_does(again, tmp_path):
 
 @pytest.mark.sweep
 def test_a_release_calibrates_by_default_and_a_size_has_a_tag_of_its_own(made, tmp_path):
-    (result,) = portkit.release(made[0], outdir=tmp_path, types="q8_0,q4_0,5.5bpw", **QUICKLY)
+    (result,) = portkit.release(made[0], outdir=tmp_path, types="q8_0,q4_0,7.5bpw", **QUICKLY)
     assert {each.type: each.uses_imatrix for each in result.record.files} == {
         "q8_0": False,
         "q4_0": True,
-        "5.5bpw": True,
+        "7.5bpw": True,
     }
-    assert (tmp_path / "Tiny-5_5bpw.gguf").exists() and "--imatrix Tiny.imatrix" in result.record.command
+    assert (tmp_path / "Tiny-7_5bpw.gguf").exists() and "--imatrix Tiny.imatrix" in result.record.command
     assert len(portkit.release(made[0], outdir=tmp_path, types="q8_0", **QUICKLY)[0].record.files) == 3
 
 
