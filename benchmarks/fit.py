@@ -3,9 +3,11 @@
 import argparse
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 from benchmarks.measure import PORTKIT, measure, published, tool
+from portkit.conversion.manifest import SUFFIX, Manifest
 from portkit.system.workspace import workspace
 
 SMALL, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-410m"
@@ -48,6 +50,8 @@ def compare(case: str, text: Path, chunks: int, folder: Path) -> None:
         cells += [f"{(kl := mean_kl(ours)):.4f}", f"{kl / their_kl:.2f}"]
         cells += [f"{cost.seconds / 60:.1f} ({cost.cpu_seconds / 60:.0f})", f"{cost.machine_bytes / 1e9:.1f} GB"]
         print(f"| {' | '.join(cells)} |", flush=True)
+        if "gptq" in method:  # None if it was no better than plain rounding
+            print(f"GPTQ's own trial: {Manifest.read(Path(f'{ours}{SUFFIX}')).rounding}", file=sys.stderr)
 
 
 def main() -> None:
