@@ -83,6 +83,7 @@ def test_a_file_that_appears_during_the_run_stays(llama, out):
     assert contents(out) == {"llama-BF16.gguf": b"Mine"}
 
 
+@pytest.mark.sweep
 def test_an_imatrix_stays(runs, out, tmp_path):
     (text := tmp_path / "text.txt").write_text("\n".join(reported.prose()[:120]))
     options = dict(calibration=text, **QUICKLY)

@@ -75,6 +75,7 @@ def test_old_commit_without_the_prefix_patch_fails(make_qwen, convert):
         convert(make_qwen()[0], without=["nvfp4_prefixes"], **OLD)
 
 
+@pytest.mark.sweep
 def test_old_commit_without_the_scales_patch_fails(make_qwen, convert):
     with pytest.raises(portkit.ConversionError, match=r"size|shape"):
         convert(make_qwen(w4a16=True)[0], without=["nvfp4_scales"], **OLD)

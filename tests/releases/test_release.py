@@ -97,6 +97,7 @@ def test_one_types_failure_loses_no_other_and_leaves_nothing_stale_on_the_card(a
     assert "Tiny-F32.gguf" in text and not any(kind in text for kind in ("F16", "Q8_0", "Q4_0"))
 
 
+@pytest.mark.sweep
 def test_a_file_is_split_only_if_it_is_too_large_and_the_cards_command_repeats_it(
     made, again, run, tmp_path, monkeypatch
 ):

@@ -76,6 +76,7 @@ def test_the_hub_stops_serving_old_weights(made, again, source, hub, uploaded):
     assert all(name in result.warnings[-1] for name in ("Tiny-Q4_0.gguf", "notes.txt"))
 
 
+@pytest.mark.sweep
 def test_an_upload_from_a_second_folder_adds_to_the_card(again, uploaded, tmp_path):
     again(upload="me/x")
     result = again(upload="me/x", types="f16", outdir=tmp_path / "second")
@@ -84,6 +85,7 @@ def test_an_upload_from_a_second_folder_adds_to_the_card(again, uploaded, tmp_pa
     assert not result.warnings and "Q8_0" not in (result.folder / "README.md").read_text()
 
 
+@pytest.mark.sweep
 def test_two_releases_at_once_both_reach_the_card(again, out):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda kind: again(types=kind), ["f16", "f32"]))
@@ -96,6 +98,7 @@ def test_a_growing_log_makes_nothing_stale(again, source):
     assert again(source).made == ()
 
 
+@pytest.mark.sweep
 def test_a_ports_patch_and_the_files_that_it_reads_count(again, source, out, tmp_path):
     (port := tmp_path / "port").mkdir()
     own = f'[source]\nrepo = "org/base"\nrevision = "{"a" * 40}"\nlicense = "mit"\n'

@@ -88,6 +88,7 @@ def test_streaming_nvfp4(make_qwen, hub, convert, tmp_path):
     both_ways(hub, make_qwen()[0], convert, tmp_path, outtype="q8_0", verify=True)
 
 
+@pytest.mark.sweep
 def test_streaming_merges_plain_pairs(case, hub, convert, tmp_path):
     folder = case("lora_ok")
     both_ways(hub, folder / "base", convert, tmp_path, merge_lora=folder / "adapter", verify=True)
