@@ -198,8 +198,9 @@ def test_a_forecast_tells_needed_from_fixed_and_names_changed_functions():
     assert (states["nemotron_h_lora_names"], states["nvfp4_value_heads"], forecast.broken) == (
         "needed",
         "fixed upstream",
-        [],
+        ["dots3_indexer_rotary"],
     )
+    assert "Dots3NoteModel.modify_tensors is gone" in forecast.patches["dots3_indexer_rotary"].reason  # a later class
     assert "NemotronHModel.filter_tensors" in forecast.changed_functions
     assert "gguf.SpecialVocab._set_special_token" not in forecast.changed_functions
 

@@ -96,8 +96,8 @@ def test_a_quantized_port_is_locked_and_its_oracle_catches_a_fault(bert, hub, ru
     kinds.bert(other := tmp_path / "other", cased=True, initializer_range=0.3)
     assert failed(portkit.verify(convert(kinds.with_modules(other, "mean_tokens")).path, port=port)) == {"logits"}
     assert "embedding" in run("inspect", source).out
-    *_, prompt, command, _, _ = run("convert", source, "-o", tmp_path).out.splitlines()
-    assert '"Find: " before a query' in prompt and "llama-embedding" in command
+    printed = run("convert", source, "-o", tmp_path).out
+    assert '"Find: " before a query' in printed and "--prompt TEXT" in printed.splitlines()[-1]
 
 
 @sweep

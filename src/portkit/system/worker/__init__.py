@@ -64,7 +64,8 @@ def _acquire_server(tree: Path | None) -> _Server:
 
 def prepare(tree: Path) -> None:
     """Start a server early, while the caller reads the checkpoint. It loads torch and the tree at its first job."""
-    _idle.append(_acquire_server(tree))
+    if any(tree.glob("*.py")):  # or it has yet to be fetched, and a job that needs no tree may come first
+        _idle.append(_acquire_server(tree))
 
 
 def set_single_use() -> None:
