@@ -21,7 +21,7 @@ def source(request, tmp_path_factory):
 
 def allocated(path, context):
     """The bytes of each buffer that llama.cpp really allocates, from its log."""
-    command = [tool("llama-completion"), "-m", path, "-c", str(context), "-p", "a", "-n", "9", "-v", "--no-mmap"]
+    command = [tool("llama-completion"), "-m", path, "-c", str(context), "-p", "a", "-n", "9", "-v", "-lm", "none"]
     log = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL).stderr
     sizes = dict(re.findall(r"(\w+ +(?:model|KV|compute)) buffer size = +([\d.]+) MiB", log))
     return {name.split()[1] + name.split()[0]: float(size) * 2**20 for name, size in sizes.items()}
