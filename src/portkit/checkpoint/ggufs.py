@@ -20,7 +20,7 @@ TEMPLATE = "tokenizer.chat_template"
 ADDED_KINDS, CONTROL = (2, 3, 4), 3  # token types
 FIRST_READ, LARGEST_READ = 2**16, 2**22  # bytes of a remote header
 # A projector, a draft model, or an imatrix. A model may have that word in its name too, but then also its type.
-NO_MODEL = re.compile(
+COMPANION_FILE = re.compile(
     r"mmproj|^(mtp|dflash|eagle3|dspark)-|^(?!.*[-._]i?q\d).*imatrix(?!.*[-._]b?f(16|32))", re.IGNORECASE
 )
 
@@ -61,17 +61,23 @@ def ggufs_in(source: Source) -> list[Source]:
 
 
 def _models(source: Source) -> list[Source]:
-    names = (Path(name) for name in source.names if name.endswith(".gguf") and not NO_MODEL.search(Path(name).name))
+    names = (
+        Path(name) for name in source.names if name.endswith(".gguf") and not COMPANION_FILE.search(Path(name).name)
+    )
     groups = dict.fromkeys(tuple(each.as_posix() for each in shards(name)) for name in names)
     return [replace(source, names=group, whole=source) for group in groups]
+
+
+def has_tag(name: str, tag: str) -> bool:
+    """Return whether `owner/repo:TAG` matches a file's name, which has to hold the tag as a word."""
+    return bool(re.search(rf"(^|[-./]){re.escape(tag)}[.-]", name, re.IGNORECASE))
 
 
 def _choose(repo: Source, tag: str) -> Source:
     if tag in repo.names and tag.endswith(".gguf"):
         return replace(repo, names=tuple(each.as_posix() for each in shards(Path(tag))), whole=repo)
     models = _models(repo)
-    word = re.compile(rf"(^|[-./]){re.escape(tag)}[.-]", re.IGNORECASE)
-    chosen = [each for each in models if word.search(each.names[0])]
+    chosen = [each for each in models if has_tag(each.names[0], tag)]
     if len(chosen) != 1:
         what, names = "several GGUFs" if chosen else "no GGUF", [each.names[0] for each in chosen or models]
         cure = f"Give one as {repo.repo}/FILE: {list_some(names, 12)}." if names else "Check the repository's name."

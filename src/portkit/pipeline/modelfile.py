@@ -16,7 +16,7 @@ from portkit.system.workspace import workspace, write_atomically
 def require_own_modelfile(folder: Folder) -> None:
     """Refuse to replace a Modelfile unless it is as portkit wrote it."""
     path = folder.path(ollama.MODELFILE)
-    if path.exists() and not (path.is_file() and signing.is_ours(path.read_bytes())):
+    if path.exists() and _model_of(path) is None:
         raise cannot_replace_error(folder, path.name)
 
 

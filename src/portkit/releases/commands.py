@@ -1,8 +1,8 @@
 """Generates the section of a release's card that says how to download and run it."""
 
-import re
 import shlex
 
+from portkit.checkpoint.ggufs import has_tag
 from portkit.conversion.outtypes import file_tag
 from portkit.inference import ollama
 from portkit.quantization.budget import SIZE
@@ -37,7 +37,7 @@ def running_section(release: Release) -> list[str]:
 def _hub_flags(release: Release, repo: str, entry: ReleaseEntry) -> list[str]:
     """Return llama.cpp's flags for a file on the hub. It takes the first file whose name has the tag as a word."""
     tag = file_tag(entry.type)
-    matches = [each for each in release.files if re.search(f"(^|[-./]){tag}[.-]", each.outputs[0].file, re.IGNORECASE)]
+    matches = [each for each in release.files if has_tag(each.outputs[0].file, tag)]
     return ["-hf", f"{repo}:{tag}"] if matches == [entry] else ["-hf", repo, "-hff", entry.outputs[0].file]
 
 
