@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import portkit
+from portkit.fitting.hessians import InputStatistics
 from portkit.gguf_file.types import known_types
 from portkit.quantization.gptq import Feedback, round_rows
 from portkit.quantization.grids import GRIDS
@@ -20,7 +21,7 @@ def decoded(blocks, kind):
 
 
 def rounded(rows, hessian, kind):
-    return decoded(round_rows(rows, Feedback.of(hessian, GRIDS[kind].group), kind), kind)
+    return decoded(round_rows(rows, Feedback.of(hessian.clone(), GRIDS[kind].group), kind), kind)
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -46,11 +47,27 @@ def test_unusual_rows_stay_close(kind):
 
 
 @pytest.mark.quick
-def test_a_regression_keeps_the_signal_and_drops_the_noise():
+@pytest.mark.parametrize("damping", [0, 1, 30])
+def test_a_regression_keeps_the_signal_and_drops_the_noise(damping):
     torch.manual_seed(0)
-    inputs, weights = torch.randn(2, 2048, 64) @ torch.randn(64, 64), torch.randn(200, 64)
-    feedback = Feedback.of(inputs.flatten(0, 1).T @ inputs.flatten(0, 1), 16)
-    assert torch.allclose(feedback.regress(*(weights @ each.T @ each for each in inputs)), weights, atol=0.15)
+    inputs, weights = torch.randn(2, 2048, 64) + torch.randn(2, 2048, 1) / 8, torch.randn(200, 64)
+    feedback = Feedback.of(inputs.flatten(0, 1).T @ inputs.flatten(0, 1), 16, damping)
+    found = feedback.regress(*(weights @ each.T @ each for each in inputs))
+    assert (found - weights).norm() < 0.2 * weights.norm()
     noise = torch.randn(2, 2048, 200)
     least_squares = torch.linalg.lstsq(inputs.flatten(0, 1), noise.flatten(0, 1)).solution
     assert feedback.regress(*(noise.mT @ inputs)).norm() < 0.1 * least_squares.norm()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("massive_inputs", [True, False])
+def test_massive_activations_dont_spoil_the_correction_of_other_tokens(massive_inputs):
+    """The residual stream's error can be predicted from the inputs, but for each passage's first token."""
+    torch.manual_seed(0)
+    inputs, lacking = torch.randn(5, 512, 64), 0.1 * torch.randn(32, 64)
+    errors = inputs @ lacking.T
+    inputs[:, 0], errors[:, 0] = torch.randn(64) * (300 if massive_inputs else 1), 300 * torch.randn(32)
+    statistics = InputStatistics(list(inputs[:4]), list(inputs[:4]), slice(None))
+    residual_errors = [each.clone for each in errors[:4]]
+    correction = statistics.correction(torch.randn(32, 64), statistics.feedback(16), residual_errors).cpu()
+    assert (inputs[4, 1:] @ correction.T - errors[4, 1:]).norm() < 0.5 * errors[4, 1:].norm()

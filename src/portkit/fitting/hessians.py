@@ -10,11 +10,22 @@ from portkit.quantization.gptq import Feedback
 from portkit.reference import layers
 
 BAND = 1024  # columns. Only the bands of the Hessian's lower triangle are computed.
-LEAST_DAMPING = 0.02  # as a share of the diagonal. The number of columns for each token is added to it.
+LEAST_DAMPING, DAMPING = 0.02, 3  # as shares of the diagonal. The second is multiplied by the columns for each token.
+LARGEST_TOKEN = 30  # times the median squared norm
 
 
 def _device() -> str:
     return "cuda" if layers.device() == "cuda" else "cpu"
+
+
+def _token_weights(values: Any) -> Any:
+    """Return a factor for each token, which caps its norm.
+
+    Many models have massive activations at a few tokens, with up to 100,000 times the usual squared norm. Uncapped,
+    those tokens would decide the correction, and it would harm all the others.
+    """
+    squares = torch.linalg.vector_norm(values, dim=1, keepdim=True).square_()
+    return (LARGEST_TOKEN * squares[squares > 0].median() / squares).nan_to_num_(1).clamp_(max=1).sqrt_()
 
 
 @dataclass
@@ -31,26 +42,30 @@ class InputStatistics:
         in_same_order = columns is self.columns or (isinstance(columns, slice) and isinstance(self.columns, slice))
         return in_same_order and len(rounded) == len(self.rounded) and all(map(torch.equal, rounded, self.rounded))
 
-    def _on_device(self, values: Any) -> Any:
-        return values.to(_device())[:, self.columns]
+    def _batch(self, number: int) -> tuple[Any, Any]:
+        """Return a batch's rounded inputs, on the device and with their norms capped, and the factors that cap them."""
+        values = self.rounded[number].to(_device())[:, self.columns]
+        return values * (weights := _token_weights(values)), weights
 
     def feedback(self, group: int) -> Feedback:
         if group not in self.feedbacks:
-            self.feedbacks[group] = Feedback.of(self._hessian(), group)
+            self.feedbacks[group] = Feedback.of(self._hessian(), group, self._damping())
         return self.feedbacks[group]
 
+    def _damping(self) -> float:
+        """The fewer the tokens, the less their correlations count."""
+        tokens = sum(int(each.any(1).sum()) for each in self.rounded)
+        return float(LEAST_DAMPING + DAMPING * self.rounded[0].shape[1] / max(1, tokens))
+
     def _hessian(self) -> Any:
-        """Return the inputs' second moments. The fewer the tokens, the less their correlations count."""
-        width, tokens = self.rounded[0].shape[1], sum(int(each.any(1).sum()) for each in self.rounded)
+        """Return the inputs' second moments."""
+        width = self.rounded[0].shape[1]
         hessian = torch.zeros(width, width, device=_device())
-        for values in map(self._on_device, self.rounded):
+        for values, _ in map(self._batch, range(len(self.rounded))):
             for end in range(BAND, width + BAND, BAND):
                 hessian[end - BAND : end, :end].addmm_(values[:, end - BAND : end].T, values[:, :end])
         for end in range(BAND, width, BAND):
             hessian[end - BAND : end, end:] = hessian[end:, end - BAND : end].T
-        diagonal = hessian.diagonal()
-        floor = 0.01 * diagonal.median() + 1e-6 * diagonal.mean()  # for a column that the text never uses
-        diagonal.mul_(1 + LEAST_DAMPING + width / max(1, tokens)).add_(floor)
         return hessian
 
     def correction(self, rows: Any, feedback: Feedback, residual_errors: list[Callable[[], Any]]) -> Any:
@@ -62,15 +77,21 @@ class InputStatistics:
         if not self.exact[1:]:
             return torch.zeros_like(rows)
         halves = [self._missing_outputs(rows, half) for half in range(2)]
-        for number, error in enumerate(residual_errors):
-            halves[number % 2].addmm_(error().to(_device()).T, self._on_device(self.rounded[number]))
+        for number, residual_error in enumerate(residual_errors):
+            values, weights = self._batch(number)
+            error = residual_error().to(_device()) * weights
+            halves[number % 2].addmm_(error.mul_(_token_weights(error)).T, values)
         return feedback.regress(*halves)
 
     def _missing_outputs(self, rows: Any, half: int) -> Any:
         """Return what the rows' outputs lack on one half of the rounded inputs, multiplied by those inputs."""
-        pairs = zip(*(map(self._on_device, each[half::2]) for each in (self.exact, self.rounded)), strict=True)
+        pairs = map(self._error_and_inputs, range(half, len(self.rounded), 2))
         if half not in self.drifts and 2 * len(rows) < rows.shape[1]:
-            return sum(rows @ (exact - rounded).T @ rounded for exact, rounded in pairs)
+            return sum(rows @ error.T @ values for error, values in pairs)
         if half not in self.drifts:
-            self.drifts[half] = sum((exact - rounded).T @ rounded for exact, rounded in pairs)
+            self.drifts[half] = sum(error.T @ values for error, values in pairs)
         return rows @ self.drifts[half]
+
+    def _error_and_inputs(self, number: int) -> tuple[Any, Any]:
+        values, weights = self._batch(number)
+        return (self.exact[number].to(_device())[:, self.columns] * weights).sub_(values), values

@@ -10,7 +10,7 @@ from portkit.fitting.layout import Layout
 
 T = TypeVar("T")
 # For each step: about how many seconds one forward pass over its tokens may take, and the fewest and the most tokens.
-IMATRIX_BUDGET, FISHER_BUDGET, GPTQ_BUDGET = (90, 4096, 16384), (30, 2048, 6144), (600, 8192, 2**18)
+IMATRIX_BUDGET, FISHER_BUDGET, GPTQ_BUDGET = (90, 4096, 16384), (30, 2048, 6144), (600, 16384, 2**18)
 TRIAL_TOKENS = 1024
 PASSAGE, SHORT_PASSAGE = 512, 256  # tokens. The gradients and the trials hold logits, and so take short ones.
 

@@ -33,7 +33,7 @@ else:
     trials = worker.module("portkit.fitting.trials")
 
 FITTED = "by gradients"
-GPTQ_SHARE = 0.55  # about what is left of a tensor's loss once GPTQ has rounded it
+GPTQ_SHARE = 0.65  # about what is left of a tensor's loss once GPTQ has rounded it
 
 
 class Search:

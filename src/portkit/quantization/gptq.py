@@ -23,15 +23,19 @@ FOR_EACH_END = 5  # of a type with an offset
 
 @dataclass(frozen=True)
 class Feedback:
-    """A factored Hessian, `(I + M) D (I + M)ᵀ`, with its columns in the order in which they are rounded."""
+    """A damped and factored Hessian, `(I + M) D (I + M)ᵀ`, with its columns in the order in which they are rounded."""
 
     order: Any
     factor: Any  # I + M, upper triangular: how much of each column's error goes to each later column
     costs: Any  # D: the loss for each column's squared error, once the later columns have compensated it
+    added: Any  # to the diagonal, in the columns' own order
 
     @classmethod
-    def of(cls, hessian: Any, group: int) -> "Feedback":
-        importance = hessian.diagonal().view(-1, group)
+    def of(cls, hessian: Any, group: int, damping: float = 0) -> "Feedback":
+        """Factor a Hessian, after adding the share `damping` of its diagonal to it, in place."""
+        diagonal = hessian.diagonal()
+        floor = 0.01 * diagonal.median() + 1e-6 * diagonal.mean()  # for a column that the text never uses
+        importance = diagonal.add_(added := damping * diagonal + floor).view(-1, group)
         groups = importance.mean(1).argsort(descending=True, stable=True)
         order = (groups[:, None] * group + importance[groups].argsort(dim=1, descending=True, stable=True)).view(-1)
         backwards = order.flip(0)
@@ -39,18 +43,21 @@ class Feedback:
         hessian = torch.linalg.cholesky(hessian)
         factor = hessian.flip(0, 1)
         roots = factor.diagonal().clone()
-        return cls(order, factor.div_(roots), roots.square())
+        return cls(order, factor.div_(roots), roots.square(), added)
 
     def regress(self, first: Any, second: Any) -> Any:
-        """Return the least-squares weights for some targets, shrunk to the share that two halves of the text agree on.
+        """Return the ridge regression's weights for some targets, scaled to what two halves of the text agree on.
 
-        Each argument is one half's targets, multiplied by its inputs. Unshrunk, the weights would mostly fit noise.
+        Each argument is one half's targets, multiplied by its inputs. Unscaled, the weights would mostly fit noise.
         """
         solve = partial(torch.linalg.solve_triangular, left=False, unitriangular=True)
         first, second = (solve(self.factor.T, each[:, self.order], upper=False) for each in (first, second))
-        agreed, both = 4 * ((first * second).sum(0) / self.costs).sum(), first + second
-        share = (agreed / (both.square().sum(0) / self.costs).sum()).nan_to_num_().clamp_(0, 1)
-        return solve(self.factor, both.mul_(share / self.costs), upper=True)[:, self.order.argsort()]
+        agreed = 4 * ((first * second).sum(0) / self.costs).sum()
+        both = first.add_(second)
+        damped_squares = (both.square().sum(0) / self.costs).sum()
+        weights = solve(self.factor, both.div_(self.costs), upper=True)[:, self.order.argsort()]
+        output_squares = damped_squares - weights.square().sum(0) @ self.added  # of the weights, on the text
+        return weights.mul_((agreed / output_squares).nan_to_num_(0, 0, 0).clamp_(min=0))
 
 
 def round_rows(rows: Any, feedback: Feedback, kind: str) -> Any:
