@@ -79,8 +79,8 @@ class Schedule:
         """The tokens that fit in memory. GPTQ holds a layer's activations twice, and a few copies of a Hessian."""
         layers = (each for layer, tensors in self.layout.by_layer.items() if layer is not None for each in tensors)
         widest = max((max(each.shape[-2:]) for each in layers), default=1)
-        per_token = 8 * (2 * widest + 6 * int(self.layout.header.setting("embedding_length") or widest))
-        return max(2 * PASSAGE, (self.memory - 12 * widest**2) // per_token)
+        per_token = 8 * (2 * widest + 8 * int(self.layout.header.setting("embedding_length") or widest))
+        return max(2 * PASSAGE, (self.memory - 16 * widest**2) // per_token)
 
     def require_memory_for_gptq(self, tokens: int) -> None:
         if tokens > self._most_for_gptq:
