@@ -1,4 +1,4 @@
-"""Runs Intel's auto-round beside `--rounding gptq`. It needs `make .venv/quantizers .venv/formats`."""
+"""Runs Intel's auto-round beside `--rounding gptq`. It needs `make .venv/GROUP` for each of GROUPS."""
 
 import argparse
 import os
@@ -13,7 +13,7 @@ from portkit.upstream.tree import location, pin
 
 GROUPS = ("quantizers", "formats", "sentence-transformers")
 AUTO_ROUND = """
-import importlib.machinery, sys
+import importlib.machinery, json, sys
 from pathlib import Path
 from unittest import mock
 sys.modules["datasets"] = mock.MagicMock(__spec__=importlib.machinery.ModuleSpec("datasets", None))  # unused
@@ -21,7 +21,12 @@ import torch, transformers
 from auto_round import AutoRound
 source, text, mix, steps, folder = sys.argv[1:]
 model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+for key, value in json.loads(Path(source, "config.json").read_text()).items():  # the converter reads the older names
+    vars(model.config).setdefault(key, value)
+if not model.config.tie_word_embeddings:  # or auto-round leaves out a head that transformers has renamed
+    type(model)._tied_weights_keys = {}
 tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+transformers.AutoConfig.from_pretrained = mock.Mock(return_value=model.config)
 ids = tokenizer(Path(text).read_text(encoding="utf-8"))["input_ids"]
 passages = list(torch.tensor(ids[: len(ids) // 512 * 512]).view(-1, 1, 512))
 options = dict(dataset=passages, nsamples=len(passages), seqlen=512, batch_size=2, amp=False, low_cpu_mem_usage=False)
@@ -37,8 +42,9 @@ def main() -> None:
     parser.add_argument("--mixes", nargs="+", default=["q3_k_s", "q4_k_s"])
     parser.add_argument("--steps", nargs="+", type=int, default=[0, 200], help="of auto-round's tuning")
     arguments = parser.parse_args()
-    source, path = published(arguments.model), os.pathsep.join(str(Path(sys.prefix, group)) for group in GROUPS)
-    peer = ["env", f"PYTHONPATH={path}", f"LLAMA_CPP_ROOT={location(pin())}", sys.executable, "-c", AUTO_ROUND]
+    source, tree = published(arguments.model), location(pin())
+    path = os.pathsep.join(map(str, [tree / "gguf-py", *(Path(sys.prefix, group) for group in GROUPS)]))
+    peer = ["env", f"PYTHONPATH={path}", f"LLAMA_CPP_ROOT={tree}", sys.executable, "-Bc", AUTO_ROUND]
     with workspace() as folder:
         save_base(source, arguments.text, 10, folder)
         os.chdir(folder)  # auto-round leaves a folder there
