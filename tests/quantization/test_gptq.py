@@ -21,7 +21,7 @@ def decoded(blocks, kind):
 
 
 def rounded(rows, hessian, kind):
-    return decoded(round_rows(rows, Feedback.of(hessian.clone(), GRIDS[kind].group), kind), kind)
+    return decoded(round_rows(rows, Feedback.of(hessian, GRIDS[kind].group), kind), kind)
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -47,11 +47,23 @@ def test_unusual_rows_stay_close(kind):
 
 
 @pytest.mark.quick
+def test_a_regression_keeps_the_signal_and_drops_the_noise():
+    torch.manual_seed(0)
+    inputs, weights = torch.randn(2, 2048, 64) @ torch.randn(64, 64), torch.randn(200, 64)
+    feedback = Feedback.of(inputs.flatten(0, 1).T @ inputs.flatten(0, 1), 16)
+    assert torch.allclose(feedback.regress(*(weights @ each.T @ each for each in inputs)), weights, atol=0.15)
+    noise = torch.randn(2, 2048, 200)
+    least_squares = torch.linalg.lstsq(inputs.flatten(0, 1), noise.flatten(0, 1)).solution
+    assert feedback.regress(*(noise.mT @ inputs)).norm() < 0.1 * least_squares.norm()
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize("damping", [0, 1, 30])
-def test_a_regression_keeps_the_signal_and_drops_the_noise(damping):
+def test_damping_doesnt_shrink_a_regressions_signal(damping):
     torch.manual_seed(0)
     inputs, weights = torch.randn(2, 2048, 64) + torch.randn(2, 2048, 1) / 8, torch.randn(200, 64)
-    feedback = Feedback.of(inputs.flatten(0, 1).T @ inputs.flatten(0, 1), 16, damping)
+    hessian = inputs.flatten(0, 1).T @ inputs.flatten(0, 1)
+    feedback = Feedback.of(hessian, 16, damping * hessian.diagonal())
     found = feedback.regress(*(weights @ each.T @ each for each in inputs))
     assert (found - weights).norm() < 0.2 * weights.norm()
     noise = torch.randn(2, 2048, 200)

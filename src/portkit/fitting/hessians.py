@@ -10,8 +10,8 @@ from portkit.quantization.gptq import Feedback
 from portkit.reference import layers
 
 BAND = 1024  # columns. Only the bands of the Hessian's lower triangle are computed.
-LEAST_DAMPING, DAMPING = 0.02, 3  # as shares of the diagonal. The second is multiplied by the columns for each token.
-LARGEST_TOKEN = 30  # times the median squared norm
+LEAST_DAMPING, DAMPING = 0.02, 3  # the diagonal grows by the share LEAST_DAMPING + DAMPING * columns / tokens
+NORM_CAP = 30  # a token's squared norm is capped at this many times the median
 
 
 def _device() -> str:
@@ -25,7 +25,7 @@ def _token_weights(values: Any) -> Any:
     those tokens would decide the correction, and it would harm all the others.
     """
     squares = torch.linalg.vector_norm(values, dim=1, keepdim=True).square_()
-    return (LARGEST_TOKEN * squares[squares > 0].median() / squares).nan_to_num_(1).clamp_(max=1).sqrt_()
+    return (NORM_CAP * squares[squares > 0].median() / squares).nan_to_num_(1).clamp_(max=1).sqrt_()
 
 
 @dataclass
@@ -49,13 +49,17 @@ class InputStatistics:
 
     def feedback(self, group: int) -> Feedback:
         if group not in self.feedbacks:
-            self.feedbacks[group] = Feedback.of(self._hessian(), group, self._damping())
+            # Only Feedback.of holds the Hessian, so that it can free it early.
+            hessians = [self._hessian()]
+            damping = self._damping(hessians[0].diagonal())
+            self.feedbacks[group] = Feedback.of(hessians.pop(), group, damping)
         return self.feedbacks[group]
 
-    def _damping(self) -> float:
-        """The fewer the tokens, the less their correlations count."""
+    def _damping(self, diagonal: Any) -> Any:
+        """Return what to add to the Hessian's diagonal. The fewer the tokens, the less their correlations count."""
         tokens = sum(int(each.any(1).sum()) for each in self.rounded)
-        return float(LEAST_DAMPING + DAMPING * self.rounded[0].shape[1] / max(1, tokens))
+        floor = 0.01 * diagonal.median() + 1e-6 * diagonal.mean()  # for a column that the text never uses
+        return (LEAST_DAMPING + DAMPING * len(diagonal) / max(1, tokens)) * diagonal + floor
 
     def _hessian(self) -> Any:
         """Return the inputs' second moments."""

@@ -28,14 +28,13 @@ class Feedback:
     order: Any
     factor: Any  # I + M, upper triangular: how much of each column's error goes to each later column
     costs: Any  # D: the loss for each column's squared error, once the later columns have compensated it
-    added: Any  # to the diagonal, in the columns' own order
+    damping: Any  # what was added to the Hessian's diagonal, in the columns' own order
 
     @classmethod
-    def of(cls, hessian: Any, group: int, damping: float = 0) -> "Feedback":
-        """Factor a Hessian, after adding the share `damping` of its diagonal to it, in place."""
-        diagonal = hessian.diagonal()
-        floor = 0.01 * diagonal.median() + 1e-6 * diagonal.mean()  # for a column that the text never uses
-        importance = diagonal.add_(added := damping * diagonal + floor).view(-1, group)
+    def of(cls, hessian: Any, group: int, damping: Any = None) -> "Feedback":
+        """Factor a Hessian. `damping` has a value for each column, and is added to its diagonal in place."""
+        damping = hessian.new_zeros(len(hessian)) if damping is None else damping
+        importance = hessian.diagonal().add_(damping).view(-1, group)
         groups = importance.mean(1).argsort(descending=True, stable=True)
         order = (groups[:, None] * group + importance[groups].argsort(dim=1, descending=True, stable=True)).view(-1)
         backwards = order.flip(0)
@@ -43,7 +42,7 @@ class Feedback:
         hessian = torch.linalg.cholesky(hessian)
         factor = hessian.flip(0, 1)
         roots = factor.diagonal().clone()
-        return cls(order, factor.div_(roots), roots.square(), added)
+        return cls(order, factor.div_(roots), roots.square(), damping)
 
     def regress(self, first: Any, second: Any) -> Any:
         """Return the ridge regression's weights for some targets, scaled to what two halves of the text agree on.
@@ -56,7 +55,7 @@ class Feedback:
         both = first.add_(second)
         damped_squares = (both.square().sum(0) / self.costs).sum()
         weights = solve(self.factor, both.div_(self.costs), upper=True)[:, self.order.argsort()]
-        output_squares = damped_squares - weights.square().sum(0) @ self.added  # of the weights, on the text
+        output_squares = damped_squares - weights.square().sum(0) @ self.damping  # of the weights' outputs on the text
         return weights.mul_((agreed / output_squares).nan_to_num_(0, 0, 0).clamp_(min=0))
 
 
