@@ -1,4 +1,7 @@
-"""Times the imatrix and GPTQ with a CUDA GPU and without it, on random weights with an 8B's layers."""
+"""Times the imatrix and GPTQ with a CUDA GPU and without it, on random weights with an 8B's layers.
+
+This script has not been run yet.
+"""
 
 import argparse
 

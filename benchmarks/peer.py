@@ -1,4 +1,7 @@
-"""Runs Intel's auto-round beside `--rounding gptq`. It needs `make .venv/GROUP` for each of GROUPS."""
+"""Runs Intel's auto-round beside `--rounding gptq`.
+
+It needs `make .venv/quantizers .venv/formats .venv/sentence-transformers`.
+"""
 
 import argparse
 import os
