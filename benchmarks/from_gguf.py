@@ -2,10 +2,11 @@
 
 import argparse
 import filecmp
+import shutil
 
 from benchmarks import large
 from benchmarks.measure import PORTKIT, measure, published, tool
-from benchmarks.speed import TOKENIZER
+from benchmarks.speed import TOKENIZER, warm
 from portkit.system.machine import cores
 from portkit.system.workspace import workspace
 
@@ -17,7 +18,10 @@ def main() -> None:
         source = large.dense(folder / "source", published(TOKENIZER), parser.parse_args().layers)
         whole, ours, theirs = (folder / f"{name}.gguf" for name in ("whole", "ours", "theirs"))
         measure([*PORTKIT, "convert", source, "--outtype=bf16", "-o", whole, "--no-verify", "--skip-check=miniature"])
+        shutil.rmtree(source)
+        warm(whole)
         upstream = measure([tool("llama-quantize"), whole, theirs, "q4_k_m", cores()])
+        warm(whole)
         own = measure([*PORTKIT, "convert", whole, "--outtype", "q4_k_m", "-o", ours])
         assert filecmp.cmp(ours, theirs, shallow=False)
         print(f"{whole.stat().st_size / 1e9:.1f} GB: llama-quantize {upstream.seconds:.0f} s")

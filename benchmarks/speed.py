@@ -50,7 +50,8 @@ def converters(folder: Path) -> tuple[list[object], list[object]]:
 def warm(source: Path) -> None:
     """Every run starts with the source cached and nothing waiting to be written."""
     os.sync()
-    subprocess.run(["cat", *source.glob("*.safetensors")], stdout=subprocess.DEVNULL, check=True)
+    files = source.glob("*.safetensors") if source.is_dir() else [source]
+    subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
 
 
 def forget_hashes(source: Path) -> None:

@@ -36,7 +36,8 @@ from portkit.wrappers.any_order import UnwrittenModel
 from portkit.wrappers.job import PART, ConverterJob, ConverterResult, PlannedFile, PlannedTensor
 from portkit.wrappers.leftovers import Ledger, check_leftovers
 from portkit.wrappers.lossless_model import Unrounded
-from portkit.wrappers.plan import check_finite_metadata, check_imatrix, check_patterns, check_plan, check_targets
+from portkit.wrappers.plan import check_finite_metadata, check_plan, check_targets
+from portkit.wrappers.quantizer_options import check_imatrix, check_patterns
 from portkit.wrappers.quantizing import QuantizedOutput
 from portkit.wrappers.serving import serve_tensors
 from portkit.wrappers.sink import Sink, place_tensors

@@ -1,5 +1,6 @@
 """Quantizing, splitting and joining a GGUF, against llama-quantize."""
 
+import hashlib
 import shutil
 
 import numpy as np
@@ -31,6 +32,7 @@ def test_it_gives_llama_quantizes_bytes(outtype, guided, wide, tmp_path, monkeyp
     assert result.path == tmp_path / f"Wide-{outtype.upper()}.gguf" and result.report["tensors"].status == "passed"
     assert result.path.read_bytes() == quantize(wide, tmp_path / "theirs.gguf", outtype, *flags).read_bytes()
     assert result.manifest.verdict == "proven against its input"
+    assert result.sha256 == hashlib.sha256(result.path.read_bytes()).hexdigest()
 
 
 def test_a_quantized_input_needs_the_flag(wide, tmp_path):
@@ -45,6 +47,8 @@ def test_splitting_and_joining_lose_nothing(wide, tmp_path):
     split = portkit.convert(wide, outfile=tmp_path / "a.gguf", upstream_args=["--split-max-size", "700K"])
     assert len(split.files) > 2 and all(path.stat().st_size <= 700_000 for path in split.files)
     assert {name: value for path in split.files for name, value in tensor_bytes(path).items()} == tensor_bytes(wide)
+    hashes = [hashlib.sha256(path.read_bytes()).hexdigest() for path in split.files]
+    assert [each.sha256 for each in split.manifest.outputs] == hashes
     joined = portkit.convert(split.files[-1], outfile=tmp_path / "a.gguf")
     assert joined.path.read_bytes() == wide.read_bytes() and all(path.exists() for path in split.files)
     small = portkit.convert(split.path, outtype="q6_k", outfile=tmp_path / "b.gguf").path

@@ -9,29 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from portkit.checks import Findings
 from portkit.errors import InputError
-from portkit.gguf_file.header import GgufTensor
+from portkit.gguf_file.header import GgufTensor, Header
 from portkit.gguf_file.model import PIECE, GgufModel
-from portkit.gguf_file.scan import is_finite
+from portkit.gguf_file.scan import Scan, is_finite, scan
 from portkit.gguf_file.types import tensor_type
 from portkit.gguf_file.writing import tensor_bytes
-from portkit.options import Options
 from portkit.quantization.parallel import in_order
 from portkit.quantization.quantizers import quantizer, to_float32
 from portkit.quantization.row_errors import RowErrors
 from portkit.system.worker import server
-from portkit.wrappers.plan import check_imatrix, check_patterns
 
 Place = tuple[Path, GgufTensor]
-
-
-def check_options(model: GgufModel, options: Options) -> None:
-    findings, matrices = Findings(), [name for name, (_, tensor) in model.tensors.items() if tensor.shape[1:]]
-    check_patterns(matrices, options.tensor_types, findings)
-    if options.imatrix:
-        check_imatrix(matrices, model.header.count("nextn_predict_layers"), options.imatrix, findings)
-    findings.raise_problems()
+Written = tuple[GgufTensor, range, RowErrors]  # some rows of an output's tensor, and how they compare with the input's
 
 
 def _row_bytes(tensor: GgufTensor) -> int:
@@ -50,7 +40,7 @@ class _Writer:
     compares: bool
     has_imatrix: bool
 
-    def jobs(self, source: Place, target: Place) -> Iterator[Callable[[], tuple[GgufTensor, int, RowErrors]]]:
+    def jobs(self, source: Place, target: Place) -> Iterator[Callable[[], Written]]:
         """Yield a job for each batch of one expert's rows."""
         tensor, path = target[1], self.importances / f"{target[1].name}.importance"
         columns, height = (1, 1, *tensor.shape)[:-3:-1]
@@ -65,7 +55,7 @@ class _Writer:
                 guide = None if importance is None else importance[expert]
                 yield partial(self._write, source, target, rows[start : start + step], guide)
 
-    def _write(self, source: Place, target: Place, rows: range, guide: Any) -> tuple[GgufTensor, int, RowErrors]:
+    def _write(self, source: Place, target: Place, rows: range, guide: Any) -> Written:
         (path, tensor), kind, data = target, source[1].type, _read(source, rows)
         errors, blocks = RowErrors(tensor.type, self.has_imatrix), data
         if kind != tensor.type:
@@ -82,26 +72,39 @@ class _Writer:
             errors.add(to_float32(self.library, tensor.type, _read(target, rows)), to_float32(self.library, kind, data))
         elif self.compares and not np.array_equal(_read(target, rows), data):
             errors.count, errors.wrong, errors.first_wrong = len(rows), 1, [0]
-        return tensor, blocks.nbytes, errors
+        return tensor, rows, errors
 
 
 def write_tensors(
     model: GgufModel,
-    targets: dict[str, Place],
+    shards: dict[Path, Header],
     importances: Path,
     library: Path | None,
     compares: bool,
     has_imatrix: bool,
-) -> dict[str, str]:
-    """Fill in the output's tensors. Return the fault of each that is further from the input than its type explains."""
+) -> tuple[dict[Path, Scan], dict[str, str]]:
+    """Fill in the tensors of the output's shards.
+
+    Return each shard's scan, and the fault of each tensor that is further from the input than its type explains.
+    """
     writer = _Writer(importances, library, compares, has_imatrix)
-    errors = {name: RowErrors(tensor.type, has_imatrix) for name, (_, tensor) in targets.items()}
-    server.send("planned", sum(tensor.nbytes for _, tensor in targets.values()))
-    jobs = (job for name, target in targets.items() for job in writer.jobs(model.tensors[name], target))
-    for tensor, count, batch in in_order(jobs):
-        errors[tensor.name].extend(batch)
-        server.send("wrote", count)
-    return {name: f"{each.kind}, {each.fault}" for name, each in errors.items() if each.fault}
+    tensors = [tensor for header in shards.values() for tensor in header.tensors]
+    errors = {tensor.name: RowErrors(tensor.type, has_imatrix) for tensor in tensors}
+    server.send("planned", sum(tensor.nbytes for tensor in tensors))
+
+    def write_and_read_back(path: Path) -> Iterator[memoryview]:
+        in_file_order = sorted(shards[path].tensors, key=lambda tensor: tensor.offset)
+        jobs = (job for each in in_file_order for job in writer.jobs(model.tensors[each.name], (path, each)))
+        with path.open("rb", buffering=0) as file:  # a buffer would read ahead, into rows that aren't written yet
+            yield memoryview(file.read(shards[path].length))
+            for tensor, rows, batch in in_order(jobs):
+                errors[tensor.name].extend(batch)
+                server.send("wrote", len(rows) * _row_bytes(tensor))
+                yield memoryview(file.read(tensor.offset + rows.stop * _row_bytes(tensor) - file.tell()))
+            yield memoryview(file.read())
+
+    scans = {path: scan(path, write_and_read_back(path)) for path in shards}
+    return scans, {name: f"{each.kind}, {each.fault}" for name, each in errors.items() if each.fault}
 
 
 class _StoredModel:

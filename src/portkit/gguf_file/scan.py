@@ -78,12 +78,15 @@ def not_finite(chunks: Iterable[memoryview], strict: bool = True) -> tuple[GgufT
     return tuple(faulty)
 
 
-def scan(path: Path) -> Scan:
-    """Return a complete GGUF file's size, its sha256, and the tensors that contain a NaN or an Inf."""
+def scan(path: Path, chunks: Iterable[memoryview] | None = None) -> Scan:
+    """Return a GGUF file's size, its sha256, and the tensors that contain a NaN or an Inf.
+
+    For a file that is still being written, `chunks` yields its bytes as they become final.
+    """
     digest = hashlib.sha256()
 
     def read_and_hash() -> Iterator[memoryview]:
-        for piece in read_chunks(path):
+        for piece in chunks or read_chunks(path):
             digest.update(piece)
             yield piece
 

@@ -157,7 +157,7 @@ def _produce_one(context: ConversionContext, artifact: Artifact, scratch: Path) 
     if artifact.has_projector:
         artifact = replace(artifact, projector=write(*projector.for_model(context, artifact)))
     if context.target.is_gguf:
-        early, artifact = None, write_from_gguf(context, artifact)
+        early, artifact = None, write_from_gguf(context, artifact, last=True)
     else:
         early = start_proof(context, artifact, scratch)
         artifact = write(context, artifact, last=not context.options.verify, consumer=early.consumer if early else None)

@@ -1,4 +1,4 @@
-// The sums over which verification/row_errors.py compares rows with their lossless values, in one pass.
+// The sums over which row_errors.py compares rows with their lossless values, in one pass.
 
 #include <math.h>
 #include <stddef.h>

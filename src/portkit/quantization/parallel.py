@@ -7,7 +7,7 @@ from functools import cache, partial
 from io import BufferedIOBase
 from typing import IO, Any, TypeVar
 
-from portkit.system.machine import cores, lower_thread_priority
+from portkit.system.machine import cores, lower_thread_priority, reuse_freed_memory
 
 MOST_THREADS = 16
 T = TypeVar("T")
@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 @cache
 def _pool() -> ThreadPoolExecutor:
+    reuse_freed_memory()
     return ThreadPoolExecutor(min(cores(), MOST_THREADS), initializer=lower_thread_priority)
 
 

@@ -41,7 +41,7 @@ class RowErrors:
         with np.errstate(all="ignore"):
             squares, largest, (xy, xx, yy) = _sums(actual, expected)
             errors = _relative_errors(squares, largest, tensor_type(self.kind))
-            groups, blocks = (np.nan_to_num(each / allowed, nan=np.inf, posinf=np.inf) for each in errors)
+            groups, blocks = (np.fmin(each / allowed, np.inf) for each in errors)  # a NaN becomes infinite
             rows = blocks.mean(-1)
             unrelated = (rows > 0.3) & (xy <= UNRELATED * np.sqrt(xx) * np.sqrt(yy))
             wrong = (rows > 1) | (blocks.max(-1) > BLOCK_SLACK) | unrelated

@@ -19,6 +19,7 @@ from portkit.version import __version__
 
 THREADS = "PORTKIT_THREADS"
 LIBRARIES = ("numpy", "peft", "safetensors", "sentencepiece", "tokenizers", "torch", "transformers")
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def cores() -> int:
@@ -34,6 +35,16 @@ def lower_thread_priority() -> None:
         with suppress(OSError):
             thread = threading.get_native_id()
             os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + 4)
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep freed buffers of a few megabytes. Else it gives them back, and each new one costs page faults.
+
+    The limits are the highest that glibc would reach by itself.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**26)
 
 
 def release_freed_memory() -> None:
