@@ -71,10 +71,17 @@ INLINE int anywhere(ints where) {
 
 INLINE ints nearest(floats value) { return ((ints)(value + ROUNDER) & 0x7fffff) - 0x400000; }
 
+/* To the nearest even integer, for a small value. A zero may have either sign. */
+#if defined(X86) && LANES == 8
+INLINE floats round_small(floats value) { return _mm256_round_ps(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+#else
+INLINE floats round_small(floats value) { return value + ROUNDER - ROUNDER; }
+#endif
+
 /* The nearest integer from `low` to `high`. `tame` is faster, and equal for a value that is ROUNDABLE. */
 INLINE floats level(floats value, float low, float high, int tame) {
     floats bounded = lesser(greater(tame ? value : to_floats(nearest(value)), all(low)), all(high));
-    return tame ? bounded + ROUNDER - ROUNDER : bounded;
+    return tame ? round_small(bounded) : bounded;
 }
 
 /* Towards zero. What no integer holds becomes 0, as the lowest byte of x86's result is. */

@@ -135,8 +135,8 @@ typedef struct { float first, step; int steps, absolute, bounded; } Steps;
 typedef struct { floats l, ll, lx; } Moments;
 
 /* A step's sums each wait for the last addition, so `runs` searches, of n values each, go side by side. */
-enum { RUNS = 2 };
-#define EACH_RUN _Pragma("GCC unroll 2") EACH(r, runs)
+enum { RUNS = 4 };
+#define EACH_RUN _Pragma("GCC unroll 4") EACH(r, runs)
 
 INLINE void measure(int runs, int n, const Line *lines, const floats *x, const floats *w, const floats *l, int absolute,
                     floats *errors) {
@@ -150,16 +150,19 @@ INLINE void measure(int runs, int n, const Line *lines, const floats *x, const f
 /* Here a line's scale is in levels for each unit. */
 INLINE void place(int runs, int n, int top, const Line *grids, const floats *x, const floats *w, floats *l, int tame,
                   Moments *sums) {
-    EACH_RUN {
-        Moments own = {all(0), all(0), all(0)};
-        _Pragma("GCC unroll 4") for (int i = r * n; i < r * n + n; i++) {
-            floats weighted = w[i] * (l[i] = level(grids[r].scale * (x[i] - grids[r].base), 0, top, tame));
-            own.l += weighted;
-            own.ll += weighted * l[i];
-            own.lx += weighted * x[i];
-        }
-        sums[r] = own;
+    /* In one loop, each sum would wait for a long chain of operations, which is slower than reading `l` again. */
+    EACH_RUN _Pragma("GCC unroll 8") EACH(i, n) {
+        l[r * n + i] = level(grids[r].scale * (x[r * n + i] - grids[r].base), 0, top, tame);
     }
+    Moments own[RUNS];
+    EACH_RUN own[r] = (Moments){all(0), all(0), all(0)};
+    _Pragma("GCC unroll 4") EACH(i, n) EACH_RUN {
+        floats weighted = w[r * n + i] * l[r * n + i];
+        own[r].l += weighted;
+        own[r].ll += weighted * l[r * n + i];
+        own[r].lx += weighted * x[r * n + i];
+    }
+    EACH_RUN sums[r] = own[r];
 }
 
 INLINE Line choose_line(ints where, Line yes, Line no) {
