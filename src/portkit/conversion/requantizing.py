@@ -21,7 +21,7 @@ from portkit.quantization.row_errors import RowErrors
 from portkit.system.worker import server
 
 Place = tuple[Path, GgufTensor]
-Written = tuple[GgufTensor, range, RowErrors]  # some rows of an output's tensor, and how they compare with the input's
+WrittenRows = tuple[GgufTensor, range, RowErrors]  # the output's tensor, the rows, and their errors
 
 
 def _row_bytes(tensor: GgufTensor) -> int:
@@ -40,7 +40,7 @@ class _Writer:
     compares: bool
     has_imatrix: bool
 
-    def jobs(self, source: Place, target: Place) -> Iterator[Callable[[], Written]]:
+    def jobs(self, source: Place, target: Place) -> Iterator[Callable[[], WrittenRows]]:
         """Yield a job for each batch of one expert's rows."""
         tensor, path = target[1], self.importances / f"{target[1].name}.importance"
         columns, height = (1, 1, *tensor.shape)[:-3:-1]
@@ -55,7 +55,7 @@ class _Writer:
                 guide = None if importance is None else importance[expert]
                 yield partial(self._write, source, target, rows[start : start + step], guide)
 
-    def _write(self, source: Place, target: Place, rows: range, guide: Any) -> Written:
+    def _write(self, source: Place, target: Place, rows: range, guide: Any) -> WrittenRows:
         (path, tensor), kind, data = target, source[1].type, _read(source, rows)
         errors, blocks = RowErrors(tensor.type, self.has_imatrix), data
         if kind != tensor.type:
@@ -93,9 +93,11 @@ def write_tensors(
     server.send("planned", sum(tensor.nbytes for tensor in tensors))
 
     def write_and_read_back(path: Path) -> Iterator[memoryview]:
+        """Write one shard's tensors, and yield the file's bytes as they become final."""
         in_file_order = sorted(shards[path].tensors, key=lambda tensor: tensor.offset)
         jobs = (job for each in in_file_order for job in writer.jobs(model.tensors[each.name], (path, each)))
         with path.open("rb", buffering=0) as file:  # a buffer would read ahead, into rows that aren't written yet
+            # The header comes before any job runs, or `scan` would report that job's error as a damaged header.
             yield memoryview(file.read(shards[path].length))
             for tensor, rows, batch in in_order(jobs):
                 errors[tensor.name].extend(batch)

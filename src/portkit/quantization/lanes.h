@@ -71,7 +71,7 @@ INLINE int anywhere(ints where) {
 
 INLINE ints nearest(floats value) { return ((ints)(value + ROUNDER) & 0x7fffff) - 0x400000; }
 
-/* To the nearest even integer, for a small value. A zero may have either sign. */
+/* To the nearest integer, with ties to even, for a ROUNDABLE value. A zero may have either sign. */
 #if defined(X86) && LANES == 8
 INLINE floats round_small(floats value) { return _mm256_round_ps(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 #else
