@@ -26,7 +26,7 @@ def upstreams(source: Path, folder: Path) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), help="hub ids, or numbers of an 8B's layers")
-    print("| Model | Upstream | And its KL | `release` | Speed against both | A second run | Peak |")
+    print("| Model | Upstream | Its KL | `release` | Speed against both | A second run | Peak memory |")
     for repo in parser.parse_args().models:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
