@@ -61,9 +61,15 @@ class OutputOptions:
         None, "f32, f16, bf16, q8_0, q4_k_m or any llama-quantize type. The default is a port's own, or auto.", "TYPE"
     )
     outfile: str | None = option(
-        None, "A file or a folder. The default is named after the model, in this folder.", "PATH", "--outfile", "-o"
+        None,
+        "A folder, or a file, which is replaced. The default is named after the model, in this folder.",
+        "PATH",
+        "--outfile",
+        "-o",
     )
-    overwrite: bool = option(False, "Replace a file even if portkit didn't write it from this source.")
+    overwrite: bool = option(
+        False, "Replace a file whose name portkit chose, even if it didn't write it from this source."
+    )
     model_name: str | None = option(None, "The model's name in the metadata.", "NAME")
 
 

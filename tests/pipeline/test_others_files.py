@@ -82,6 +82,23 @@ def test_faults_are_found_with_no_source(talker, good_gguf, spoil, run):
     assert "chat template doesn't render" in run("inspect", broken).out
 
 
+def test_an_eos_that_is_plain_text_is_named(good_gguf, spoil):
+    pieces = metadata(good_gguf)["tokenizer.ggml.tokens"]
+    bad = spoil(good_gguf, setting("tokenizer.ggml.eos_token_id", pieces.index("t")))
+    assert pieces.index("t") in runtime_stops(bad)
+    assert "EOS is the ordinary token 't'" in portkit.inspect(bad).files[0].warnings[0]
+    assert "EOS" not in str(portkit.inspect(good_gguf).files[0].warnings)
+
+
+def test_a_smaller_context_is_advised_only_if_the_weights_fit(good_gguf, run, tmp_path):
+    (tmp_path / "cut.gguf").write_bytes(good_gguf.read_bytes()[:100])
+    weights = portkit.inspect(shutil.copy(good_gguf, tmp_path)).files[0].memory.weights
+    assert "smaller --context" in run("inspect", tmp_path, "--memory", weights + 1).out
+    done = run("inspect", tmp_path, "--memory", 8)
+    assert done.code == 1 and "None runs in 8 bytes. The smallest weights alone" in done.out
+    assert done.out.splitlines()[2].split() == ["cut.gguf", "has", "problems"]
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
@@ -102,6 +119,15 @@ def test_a_header_is_verified_against_the_source_that_the_card_names(repository,
     done = run("verify", f"{repository}:F32", "--header-only")
     assert done.code == 0 and "org/Tiny" in done.err and done.out.endswith("tensors and outputs weren't compared.\n")
     assert max(hub.served.values()) < 2**17
+
+
+def test_a_failure_against_a_guessed_source_says_so(good, good_gguf, spoil, hub, run, tmp_path):
+    hub.add_folder("org/Base", good)
+    tuned = spoil(good_gguf, setting("llama.rope.freq_base", 50))
+    path = with_texts(tuned, tmp_path / "a.gguf", {"general.base_model.0.repo_url": "https://huggingface.co/org/Base"})
+    guessed = run("verify", path, "--header-only")
+    assert guessed.code == 1 and guessed.out.endswith("Name the source with --source.\n")
+    assert "`portkit repair`" in portkit.verify(path, source=good, header_only=True).advice
 
 
 @pytest.mark.sweep

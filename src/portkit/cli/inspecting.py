@@ -9,6 +9,7 @@ import portkit
 from portkit.checks import PASSED, unproven
 from portkit.cli.console import echo, print_json, print_rows, reporting
 from portkit.cli.flags import Json, TargetArgument, Verbose, with_flags
+from portkit.conversion.outtypes import memory_size
 from portkit.errors import InputError, format_size, list_some
 from portkit.inference.memory import Memory
 from portkit.pipeline.device_support import Offload
@@ -48,12 +49,25 @@ def inspect(
     else:
         _print_file(result.source, result.files[0])
     if memory and is_sound and not as_json:
-        advice = "Give a smaller --context, or see `portkit convert --fit-memory`."
-        echo(f"\nFor {memory}, take {result.choice}." if result.choice else f"\nNone runs in {memory}. {advice}")
+        echo(f"\nFor {memory}, take {result.choice}." if result.choice else f"\n{_why_none_runs(result, memory)}")
     if not is_sound:
         raise typer.Exit(InputError.exit_code)
     if memory and not result.choice:
         raise typer.Exit(1)
+
+
+def _why_none_runs(result: Inspection | FilesInspection, memory: str) -> str:
+    available = memory_size(memory, "--memory")
+    if isinstance(result, Inspection):
+        weights = [each.weights for each in result.memory.values()]
+    else:
+        sound = (each.memory for each in result.files if each.memory and not each.problems)
+        weights = [each.weights + result.projector_bytes for each in sound]
+    if weights and min(weights) >= available:
+        advice = f"The smallest weights alone take {format_size(min(weights))}. See `portkit convert --fit-memory`."
+    else:
+        advice = "Give a smaller --context, or see `portkit convert --fit-memory`."
+    return f"None runs in {format_size(available)}. {advice}"
 
 
 def _print_sections(sections: dict[str, list[str]]) -> None:
@@ -102,8 +116,8 @@ def _print_files(result: FilesInspection) -> None:
     rows = (
         [
             each.file,
-            format_size(each.size),
-            f"{each.bits_per_weight:.2f}",
+            format_size(each.size) if each.size else "",  # an unreadable file has no figures
+            f"{each.bits_per_weight:.2f}" if each.size else "",
             *_memory_cells(each.memory),
             "has problems" * bool(each.problems),
         ]

@@ -79,7 +79,7 @@ def verdict(report: Report) -> str:
         return ", ".join(check.name for check in report.checks if check.status == status)
 
     if checks_with(FAILED):
-        return f"FAILED: {checks_with(FAILED)}."
+        return f"FAILED: {checks_with(FAILED)}. {report.advice}".rstrip()
     if not report.passed:
         return f"NOT PROVEN: nothing failed, but these did not run: {checks_with(NOT_RUN)}."
     if report.header_only:
@@ -95,7 +95,9 @@ def verdict(report: Report) -> str:
 def repair(
     gguf: GgufArgument,
     source: Annotated[str, typer.Option("--source", metavar="SOURCE", help="The source model's folder or hub id.")],
-    outfile: Annotated[str, typer.Option("--outfile", "-o", metavar="PATH", help="The copy's name, or a folder.")],
+    outfile: Annotated[
+        str, typer.Option("--outfile", "-o", metavar="PATH", help="A folder, or a file, which is replaced.")
+    ],
     header_only: HeaderOnly = False,
     as_json: Json = False,
     verbose: Verbose = False,

@@ -1,16 +1,19 @@
 """Finds what is wrong with a GGUF from its header alone, with no source to compare it with."""
 
+import re
 from dataclasses import dataclass, field
 
 from portkit.checkpoint import kind
 from portkit.checkpoint.ggufs import TEMPLATE, vocabulary_of
 from portkit.checkpoint.tokenizer import turns
+from portkit.checkpoint.tokenizer.vocabulary import Vocabulary
 from portkit.errors import ConversionError, OutOfResources, list_some
 from portkit.gguf_file.model import GgufModel
 from portkit.runtime.logs import shorten_template_error
 from portkit.runtime.probe import ProbeEngine
 
 REPAIR = "`portkit repair` can mend that"
+MARKER = re.compile(r"<.+>|\[.+\]")  # older files give tokens such as </s> the type of ordinary ones
 
 
 @dataclass
@@ -23,14 +26,16 @@ class Diagnosis:
 
 def diagnose(probe: ProbeEngine, model: GgufModel) -> Diagnosis:
     header, loading = model.header, probe.load_header(model.first)
-    result = Diagnosis(loading.loaded, list(vocabulary_of(header).stops))
+    vocabulary = vocabulary_of(header)
+    result = Diagnosis(loading.loaded, list(vocabulary.stops))
     if not loading.loaded:
         result.problems.append(f"It doesn't load in llama.cpp: {loading.failure}")
     if header.metadata.get("tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.pre" not in header.metadata:
         result.warnings.append(f"It names no pre-tokenizer, so text may be split otherwise than in training. {REPAIR}.")
     if kind.kind_of_file(model) == kind.GENERATION:
+        _check_eos(vocabulary, result)
         try:
-            _check_chat(probe, model, result)
+            _check_chat(probe, model, vocabulary, result)
         except OutOfResources:
             raise
         except ConversionError as error:
@@ -38,8 +43,15 @@ def diagnose(probe: ProbeEngine, model: GgufModel) -> Diagnosis:
     return result
 
 
-def _check_chat(probe: ProbeEngine, model: GgufModel, result: Diagnosis) -> None:
-    has_template, vocabulary = TEMPLATE in model.header.metadata, vocabulary_of(model.header)
+def _check_eos(vocabulary: Vocabulary, result: Diagnosis) -> None:
+    """Warn of an EOS that is plain text, as when a config's default id 2 has become "#"."""
+    text = vocabulary.named.get("eos_token")
+    if text and not MARKER.fullmatch(text) and all(token["content"] != text for token in vocabulary.added):
+        result.warnings.append(f"Its EOS is the ordinary token {text!r}, so answers may be cut short. {REPAIR}.")
+
+
+def _check_chat(probe: ProbeEngine, model: GgufModel, vocabulary: Vocabulary, result: Diagnosis) -> None:
+    has_template = TEMPLATE in model.header.metadata
     samples = [(turns.MESSAGES[:1], True), *turns.SAMPLES] * has_template
     requests = [{"messages": messages, "tools": [], "variables": {}, "prompts": each} for messages, each in samples]
     answer = probe.vocabulary(model.first, chats=requests)

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from portkit.checkpoint.ggufs import first_shard, require_gguf
 from portkit.checkpoint.source import Source, open_source
-from portkit.checks import Findings
+from portkit.checks import FAILED, Findings
 from portkit.conversion.context import ConversionContext, new_context
 from portkit.conversion.locked import LockedRecipe
 from portkit.conversion.lossless import planned_headers
@@ -22,7 +22,7 @@ from portkit.events import SILENT, Reporter, WithoutWarnings
 from portkit.gguf_file import assembling
 from portkit.gguf_file.model import GgufModel
 from portkit.options import ChatOptions, Options, PathLike, RunOptions, takes_options
-from portkit.pipeline.stated_source import stated_source
+from portkit.pipeline.stated_source import StatedSource, stated_source
 from portkit.runtime.binaries import open_runtime
 from portkit.system.machine import file_sha256
 from portkit.system.workspace import workspace
@@ -32,6 +32,8 @@ from portkit.verification.oracle import Oracle
 from portkit.verification.reference import Reference, from_oracle, from_source, shipped_corpus
 from portkit.verification.report import Report
 from portkit.verification.run_checks import verify_file, verify_header
+
+REPAIRABLE = {"tokens", "chat", "settings", "metadata"}  # the checks of what `repair` replaces
 
 
 @takes_options(
@@ -77,8 +79,10 @@ def verify(
         raise InputError(f"--max-kl is {chosen.max_kl}. Give a number that is not negative.")
     with workspace() as scratch:
         headers = cache(lambda: GgufModel.read(first_shard(file, scratch)))
-        if source is None and port is None:
-            source, chosen = _stated(file, headers(), chosen, reporter)
+        stated = _stated(file, headers(), reporter) if source is None and port is None else None
+        if stated:
+            source = f"hf.co/{stated.repo}"
+            chosen = replace(chosen, revision=chosen.revision or stated.revision, subfolder=stated.subfolder)
         opened = None if port is None else open_port(port)
         if source is not None:
             context = new_context(resolve_target(source, chosen), chosen, reporter)
@@ -86,7 +90,7 @@ def verify(
             architecture = chosen.architecture or (opened and opened.settings.architecture)
             context = context.with_options(wrapper=opened and opened.wrapper, architecture=architecture)
             if header_only:
-                return _verify_header(headers(), context, scratch)
+                return _with_advice(_verify_header(headers(), context, scratch), stated)
             reference = source_reference(context, adapter, bool(lora))
         else:
             assert opened
@@ -100,7 +104,19 @@ def verify(
         projector=Path(mmproj) if mmproj else None,
         published=opened.settings.published if opened else None,
     )
-    return replace(report, strict=chosen.strict)
+    report = replace(report, strict=chosen.strict)
+    return report if source is None or adapter else _with_advice(report, stated)
+
+
+def _with_advice(report: Report, stated: StatedSource | None) -> Report:
+    """Return the report of a comparison with a source, with the next step if a check failed."""
+    failed = {check.name for check in report.checks if check.status == FAILED}
+    if failed and stated and stated.may_be_its_parent:
+        advice = f"The file may still be right: {stated.repo} may be only the model that its source was tuned from."
+        return replace(report, advice=f"{advice} Name the source with --source.")
+    if failed & REPAIRABLE and "tensors" not in failed:
+        return replace(report, advice="If this is the file's source, `portkit repair` can give a copy its metadata.")
+    return report
 
 
 def _verify_header(model: GgufModel, context: ConversionContext, scratch: Path) -> Report:
@@ -109,16 +125,14 @@ def _verify_header(model: GgufModel, context: ConversionContext, scratch: Path) 
     return verify_header(model, open_runtime(context.options.runtime, context.reporter), from_source(context), expected)
 
 
-def _stated(file: Source, model: GgufModel, options: Options, reporter: Reporter) -> tuple[str, Options]:
-    """Return the source that a file states, and the options with its revision."""
+def _stated(file: Source, model: GgufModel, reporter: Reporter) -> StatedSource:
+    """Return the source that a file states, and report it."""
     if not (stated := stated_source(file, model.header)):
         raise InputError(
             f"{file.names[0]} doesn't state its source. Say what to compare with: --source SOURCE, or --port PORT."
         )
     (reporter.warn if stated.may_be_its_parent else reporter.step)(f"The source is taken to be {stated}")
-    return f"hf.co/{stated.repo}", replace(
-        options, revision=options.revision or stated.revision, subfolder=stated.subfolder
-    )
+    return stated
 
 
 def read_for_comparing(

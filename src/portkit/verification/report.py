@@ -21,6 +21,7 @@ class Report:
     strict: bool = False
     header_only: bool = False  # then it passes without the checks that need weights, and the file is not proven
     caveat: str = ""  # what a pass doesn't show
+    advice: str = ""  # what to try after a failure
 
     @property
     def passed(self) -> bool:
