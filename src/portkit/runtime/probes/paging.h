@@ -135,6 +135,7 @@ class Pager {
         ggml_op       taken    = GGML_OP_NONE;  // the operation of the node that ggml is to skip
         std::vector<Values> held;
         std::exception_ptr  error;
+        std::thread         thread;
     };
 
     std::map<const ggml_tensor *, Place> places;
@@ -335,7 +336,7 @@ class Pager {
         std::vector<Run *> runs, ready;
         for (const auto & job : jobs) {
             Run * run = runs.emplace_back(new Run);
-            std::thread([this, run, job] {
+            run->thread = std::thread([this, run, job] {
                 {
                     std::unique_lock<std::mutex> lock(mutex);
                     turn_changed.wait(lock, [&] { return run->has_turn; });
@@ -346,7 +347,7 @@ class Pager {
                     run->error = std::current_exception();
                 }
                 pass_turn(*run, false, false);
-            }).detach();
+            });
         }
         for (ready = runs; !ready.empty();) {
             for (Run * run : ready) {
@@ -363,6 +364,9 @@ class Pager {
             if (!ready.empty()) {
                 serve(ready);
             }
+        }
+        for (Run * run : runs) {  // on Windows, a program may hang if it exits while a thread is ending
+            run->thread.join();
         }
     }
 };
