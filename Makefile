@@ -35,7 +35,7 @@ $(LOWEST)/installed: pyproject.toml
 	@$(PYTHON) -m venv $(LOWEST)
 	@$(LOWEST)/bin/python tests/lowest.py >$(LOWEST)/pins.txt
 	@$(LOWEST)/bin/python -m pip install --quiet --no-compile --only-binary :all: \
-		--requirement $(LOWEST)/pins.txt --editable . hypothesis pytest
+		--requirement $(LOWEST)/pins.txt --editable . hypothesis markdown-it-py pytest
 	@touch $@
 
 demo: install
