@@ -26,7 +26,9 @@ def upstreams(source: Path, folder: Path) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), help="hub ids, or numbers of an 8B's layers")
-    print("| Model | Upstream | Its KL | `release` | Speed against both | A second run | Peak memory |")
+    print(
+        "| Model | Upstream | Upstream's KL runs | `release` | Speed against their sum | A second run | Peak memory |"
+    )
     for repo in parser.parse_args().models:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)

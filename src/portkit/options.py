@@ -62,13 +62,13 @@ class OutputOptions:
     )
     outfile: str | None = option(
         None,
-        "A folder, or a file, which is replaced. The default is named after the model, in this folder.",
+        "A folder to write into, or a file to write or replace. The default is named after the model, in this folder.",
         "PATH",
         "--outfile",
         "-o",
     )
     overwrite: bool = option(
-        False, "Replace a file whose name portkit chose, even if it didn't write it from this source."
+        False, "Replace an existing file that portkit would refuse to, such as one from another source."
     )
     model_name: str | None = option(None, "The model's name in the metadata.", "NAME")
 

@@ -49,14 +49,14 @@ def inspect(
     else:
         _print_file(result.source, result.files[0])
     if memory and is_sound and not as_json:
-        echo(f"\nFor {memory}, take {result.choice}." if result.choice else f"\n{_why_none_runs(result, memory)}")
+        echo(f"\nFor {memory}, take {result.choice}." if result.choice else f"\n{_explain_no_fit(result, memory)}")
     if not is_sound:
         raise typer.Exit(InputError.exit_code)
     if memory and not result.choice:
         raise typer.Exit(1)
 
 
-def _why_none_runs(result: Inspection | FilesInspection, memory: str) -> str:
+def _explain_no_fit(result: Inspection | FilesInspection, memory: str) -> str:
     available = memory_size(memory, "--memory")
     if isinstance(result, Inspection):
         weights = [each.weights for each in result.memory.values()]

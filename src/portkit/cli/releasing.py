@@ -120,7 +120,7 @@ def _print_plan(as_json: bool, dry_run: bool, upload: str | None, plans: Sequenc
         if upload:
             echo(f"These files, and no others, are uploaded to {upload.replace('{name}', plan.name)}.", file=file)
     echo(f"It needs about {format_size(sum(plan.disk for plan in plans))} of free disk in --outdir.", file=file)
-    echo("Nothing was written or uploaded, because of --dry-run." * dry_run, file=file)
+    echo("Nothing was written or uploaded, because of --dry-run." if dry_run else "", file=file)
 
 
 def _print_result(result: api.Released) -> None:

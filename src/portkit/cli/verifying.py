@@ -96,7 +96,8 @@ def repair(
     gguf: GgufArgument,
     source: Annotated[str, typer.Option("--source", metavar="SOURCE", help="The source model's folder or hub id.")],
     outfile: Annotated[
-        str, typer.Option("--outfile", "-o", metavar="PATH", help="A folder, or a file, which is replaced.")
+        str,
+        typer.Option("--outfile", "-o", metavar="PATH", help="A folder to write into, or a file to write or replace."),
     ],
     header_only: HeaderOnly = False,
     as_json: Json = False,

@@ -13,7 +13,7 @@ from portkit.runtime.logs import shorten_template_error
 from portkit.runtime.probe import ProbeEngine
 
 REPAIR = "`portkit repair` can mend that"
-MARKER = re.compile(r"<.+>|\[.+\]")  # older files give tokens such as </s> the type of ordinary ones
+LOOKS_SPECIAL = re.compile(r"<.+>|\[.+\]")  # older files don't mark tokens such as </s> as special
 
 
 @dataclass
@@ -44,9 +44,9 @@ def diagnose(probe: ProbeEngine, model: GgufModel) -> Diagnosis:
 
 
 def _check_eos(vocabulary: Vocabulary, result: Diagnosis) -> None:
-    """Warn of an EOS that is plain text, as when a config's default id 2 has become "#"."""
+    """Warn if the EOS is ordinary text. A config's default id, 2, is "#" in many vocabularies."""
     text = vocabulary.named.get("eos_token")
-    if text and not MARKER.fullmatch(text) and all(token["content"] != text for token in vocabulary.added):
+    if text and not LOOKS_SPECIAL.fullmatch(text) and all(token["content"] != text for token in vocabulary.added):
         result.warnings.append(f"Its EOS is the ordinary token {text!r}, so answers may be cut short. {REPAIR}.")
 
 

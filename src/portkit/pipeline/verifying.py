@@ -33,7 +33,7 @@ from portkit.verification.reference import Reference, from_oracle, from_source, 
 from portkit.verification.report import Report
 from portkit.verification.run_checks import verify_file, verify_header
 
-REPAIRABLE = {"tokens", "chat", "settings", "metadata"}  # the checks of what `repair` replaces
+REPAIRABLE = {"tokens", "chat", "settings", "metadata"}  # the checks whose failures `repair` can fix
 
 
 @takes_options(
@@ -79,7 +79,7 @@ def verify(
         raise InputError(f"--max-kl is {chosen.max_kl}. Give a number that is not negative.")
     with workspace() as scratch:
         headers = cache(lambda: GgufModel.read(first_shard(file, scratch)))
-        stated = _stated(file, headers(), reporter) if source is None and port is None else None
+        stated = _require_stated_source(file, headers(), reporter) if source is None and port is None else None
         if stated:
             source = f"hf.co/{stated.repo}"
             chosen = replace(chosen, revision=chosen.revision or stated.revision, subfolder=stated.subfolder)
@@ -109,7 +109,7 @@ def verify(
 
 
 def _with_advice(report: Report, stated: StatedSource | None) -> Report:
-    """Return the report of a comparison with a source, with the next step if a check failed."""
+    """If a comparison with a source failed, add what to try next to its report."""
     failed = {check.name for check in report.checks if check.status == FAILED}
     if failed and stated and stated.may_be_its_parent:
         advice = f"The file may still be right: {stated.repo} may be only the model that its source was tuned from."
@@ -125,7 +125,7 @@ def _verify_header(model: GgufModel, context: ConversionContext, scratch: Path) 
     return verify_header(model, open_runtime(context.options.runtime, context.reporter), from_source(context), expected)
 
 
-def _stated(file: Source, model: GgufModel, reporter: Reporter) -> StatedSource:
+def _require_stated_source(file: Source, model: GgufModel, reporter: Reporter) -> StatedSource:
     """Return the source that a file states, and report it."""
     if not (stated := stated_source(file, model.header)):
         raise InputError(
